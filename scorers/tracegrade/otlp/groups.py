@@ -1,0 +1,60 @@
+"""Splits an export request into encoded items (spans, log records or metrics) and joins them again."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tracegrade.otlp.views_pb2 import Request, ScopeItems
+from tracegrade.otlp.wire import field, varint
+
+
+class Origin(NamedTuple):
+    """Who sent an item: an encoded `ResourceSpans` and `ScopeSpans` (or their twins), each without its list.
+
+    They keep everything else, schema URLs and unknown fields included.
+    """
+
+    resource: bytes
+    scope: bytes
+
+
+Group = tuple[Origin, list[bytes]]
+
+
+def split(payload: bytes) -> list[Group]:
+    """The items of a request by origin, in order. Raises `DecodeError` if the envelope is broken."""
+    groups = []
+    for resource in Request.FromString(payload).resources:
+        scopes = []
+        for scope in resource.scopes:
+            items = scope.items[:]
+            scope.ClearField("items")
+            scopes.append((scope.SerializeToString(), items))
+        resource.ClearField("scopes")
+        envelope = resource.SerializeToString()
+        groups += [(Origin(envelope, scope), items) for scope, items in scopes if items]
+    return groups
+
+
+def join(groups: Iterable[Group]) -> bytes:
+    """An export request that holds these items, with each resource written once."""
+    resources: dict[bytes, list[bytes]] = {}
+    for (resource, scope), items in groups:
+        body = ScopeItems(items=items).SerializeToString()
+        resources.setdefault(resource, []).extend((b"\x12", varint(len(scope) + len(body)), scope, body))
+    parts = []
+    for resource, scopes in resources.items():
+        parts += [b"\x0a", varint(len(resource) + sum(map(len, scopes))), resource, *scopes]
+    return b"".join(parts)
+
+
+def regroup(items: Iterable[tuple[Origin, bytes]]) -> list[Group]:
+    """Gather single items by their origin."""
+    groups: dict[Origin, list[bytes]] = {}
+    for origin, item in items:
+        groups.setdefault(origin, []).append(item)
+    return list(groups.items())
+
+
+def scope_named(name: str) -> bytes:
+    """The `Origin.scope` of an instrumentation scope that has only a name."""
+    return field(1, field(1, name.encode()))

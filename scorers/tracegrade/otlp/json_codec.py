@@ -1,0 +1,205 @@
+"""OTLP/JSON to protobuf bytes, and back.
+
+OTLP/JSON is not proto3 JSON: ids are hex, which the stock parser would silently read as base64. Reading
+is driven by the message descriptors, so one encoder serves every signal.
+"""
+
+import base64
+import re
+import struct
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import msgspec
+from google.protobuf import json_format
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.message import Message
+
+from tracegrade.otlp.wire import field, varint
+
+Encoder = Callable[[Any], bytes]
+
+_ID_KEYS = ("traceId", "spanId", "parentSpanId")
+_PACKED = {
+    FieldDescriptor.TYPE_FIXED64: (1, "<Q"),
+    FieldDescriptor.TYPE_SFIXED64: (1, "<q"),
+    FieldDescriptor.TYPE_FIXED32: (5, "<I"),
+}
+_ESCAPE = re.compile(rb"\\(?:u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..)|.)", re.DOTALL)
+_FAULTS = (TypeError, ValueError, AttributeError, KeyError, OverflowError, struct.error)
+
+
+class BadJson(ValueError):
+    """The text is not OTLP/JSON. The message says where."""
+
+
+def loads(body: bytes | str) -> Any:
+    """Parse JSON text."""
+    try:
+        try:
+            return msgspec.json.decode(body)
+        except msgspec.DecodeError:
+            # The JavaScript SDK cuts long values in the middle of a surrogate pair.
+            raw = body.encode() if isinstance(body, str) else body
+            return msgspec.json.decode(_ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], raw))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadJson(str(error)) from None
+
+
+def to_protobuf(document: Any, message: type[Message], on_bad_item: Callable[[str], None] | None = None) -> bytes:
+    """Encode a parsed OTLP/JSON request.
+
+    With `on_bad_item`, a span, log record or metric that cannot be read is reported and left out, and its
+    neighbours are kept.
+    """
+    descriptor: Any = message.DESCRIPTOR
+    try:
+        try:
+            return _message_encoder(descriptor)(document)
+        except BadJson:
+            if on_bad_item is None:
+                raise
+            return _without_bad_items(document, descriptor, on_bad_item, depth=3)
+    except RecursionError:
+        raise BadJson("values are nested too deeply") from None
+
+
+def to_document(message: Message) -> dict[str, Any]:
+    """A message as OTLP/JSON, ready for any JSON encoder."""
+    document = json_format.MessageToDict(message, use_integers_for_enums=True)
+    _ids_to_hex(document)
+    return document
+
+
+def _ids_to_hex(node: dict[str, Any]) -> None:
+    for key, value in node.items():
+        if key in _ID_KEYS:
+            node[key] = base64.b64decode(value).hex()
+        elif key != "attributes":
+            for child in value if isinstance(value, list) else (value,):
+                if isinstance(child, dict):
+                    _ids_to_hex(child)
+
+
+def _without_bad_items(node: Any, descriptor: Descriptor, report: Callable[[str], None], depth: int) -> bytes:
+    encode = _message_encoder(descriptor)
+    if depth == 0:
+        try:
+            return encode(node)
+        except BadJson as error:
+            report(str(error))
+            return b""
+    nested: Any = descriptor.fields_by_number[1 if depth == 3 else 2]
+    if not isinstance(node, dict) or not isinstance(node.get(nested.json_name), list):
+        return encode(node)
+    children = (_without_bad_items(child, nested.message_type, report, depth - 1) for child in node[nested.json_name])
+    return encode(node | {nested.json_name: None}) + b"".join(
+        field(nested.number, child) for child in children if child
+    )
+
+
+@cache
+def _message_encoder(descriptor: Descriptor) -> Encoder:
+    encoders: dict[str, Encoder] = {}
+
+    def encode(node: Any) -> bytes:
+        if not encoders:  # filled on first use, because AnyValue contains itself
+            for entry in descriptor.fields:
+                encoders[entry.json_name] = encoders[entry.name] = _field_encoder(entry)
+        if type(node) is not dict:
+            raise BadJson(f"expected an object for {descriptor.name}, not {type(node).__name__}")
+        parts = []
+        for key, value in node.items():
+            if value is not None and key in encoders:
+                try:
+                    parts.append(encoders[key](value))
+                except BadJson as error:
+                    raise BadJson(f"{key[:40]}: {error}"[:300]) from None
+                except _FAULTS:
+                    raise BadJson(f"{key} is not a valid value for {descriptor.name}") from None
+        return b"".join(parts)
+
+    return encode
+
+
+def _field_encoder(entry: Any) -> Encoder:
+    one = _value_encoder(entry)
+    # Only a repeated field has a list as its default.
+    if entry.default_value != []:
+        return one
+    if entry.message_type and entry.message_type.name == "KeyValue":
+        return _attributes_encoder(entry.number, one)
+    return lambda values: b"".join(map(one, _expect(values, list)))
+
+
+def _value_encoder(entry: Any) -> Encoder:
+    number, kind = entry.number, entry.type
+    if kind == FieldDescriptor.TYPE_MESSAGE:
+        encode = _message_encoder(entry.message_type)
+        return lambda value: field(number, encode(value))
+    if kind == FieldDescriptor.TYPE_STRING:
+        return lambda value: field(number, value.encode())
+    if kind == FieldDescriptor.TYPE_BYTES:
+        decode = bytes.fromhex if entry.json_name in _ID_KEYS else _base64
+        return lambda value: field(number, decode(value))
+    if kind == FieldDescriptor.TYPE_DOUBLE:
+        return _fixed_encoder(number, 1, "<d", float)
+    if kind in _PACKED:
+        return _fixed_encoder(number, *_PACKED[kind], _integer)
+    tag = varint(number << 3)
+    if kind == FieldDescriptor.TYPE_BOOL:
+        return lambda value: tag + varint(_expect(value, bool))
+    if kind == FieldDescriptor.TYPE_SINT32:
+        return lambda value: tag + varint(_integer(value) << 1 ^ _integer(value) >> 31)
+    # The spec wants enums as numbers, but files written by protobuf's own encoder have names.
+    names = {value.name: value.number for value in entry.enum_type.values} if entry.enum_type else {}
+    return lambda value: tag + varint(names[value] if value in names else _integer(value))
+
+
+def _fixed_encoder(number: int, wire_type: int, layout: str, convert: Callable[[Any], float]) -> Encoder:
+    tag, pack = varint(number << 3 | wire_type), struct.Struct(layout).pack
+    return lambda value: tag + pack(convert(value))
+
+
+def _attributes_encoder(number: int, general: Encoder) -> Encoder:
+    """String attributes are most of any request, so they skip the general encoder."""
+
+    @lru_cache(maxsize=4096)
+    def head(key: str, size: int) -> bytes:
+        value = b"\x0a" + varint(size)
+        pair = b"".join((field(1, key.encode()), b"\x12", varint(len(value) + size), value))
+        return b"".join((varint(number << 3 | 2), varint(len(pair) + size), pair))
+
+    def encode(pairs: Any) -> bytes:
+        parts: list[bytes] = []
+        for pair in _expect(pairs, list):
+            try:
+                key, string = pair["key"], pair["value"].get("stringValue")
+            except _FAULTS:
+                key = string = None
+            if type(string) is str and type(key) is str and len(key) < 256:
+                content = string.encode()
+                parts += (head(key, len(content)), content)
+            else:
+                parts.append(general(pair))
+        return b"".join(parts)
+
+    return encode
+
+
+def _expect(value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise TypeError
+    return value
+
+
+def _integer(value: Any) -> int:
+    number = int(value)
+    if (type(value) is float and number != value) or not -(2**63) <= number < 2**64:
+        raise ValueError
+    return number
+
+
+def _base64(value: str) -> bytes:
+    return base64.urlsafe_b64decode(value + "==")
