@@ -1,0 +1,3 @@
+from tracegrade_collector.cli import main
+
+main(prog_name="tracegrade")

@@ -1,0 +1,150 @@
+"""An outcome as the encoded events and attributes that it adds to spans."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from tracegrade import keys
+from tracegrade.assessments import Feedback, as_number
+from tracegrade.otlp.wire import attribute, field, fixed64
+from tracegrade.scoring.base import Scorer
+from tracegrade.scoring.outcome import Outcome
+from tracegrade.scoring.usage import ModelCall
+from tracegrade.traces import Trace
+
+ROOT = b""
+MAX_TEXT = 8_000
+MAX_CAUSE = 1_000
+MAX_METADATA = 64
+_SPAN, _EVENT = 9, 3  # the field number of the attributes in each
+
+
+class Result(msgspec.Struct, array_like=True, gc=False):
+    """One scorer's outcome on one trace, ready to splice."""
+
+    scorer: str
+    marks: dict[bytes, bytes]  # by span id, or ROOT: what to append to that span
+    passed: bool | None = None
+    error: str | None = None  # its code
+    skip: tuple[str, str] | None = None  # its code and reason
+    values: Sequence[tuple[str, float | None]] = ()  # each Feedback's name, and the number that it counts as
+    calls: Sequence[ModelCall] = ()
+
+
+def encode(
+    outcome: Outcome,
+    trace: Trace,
+    scorer: Scorer | None = None,
+    sample_rate: float | None = None,
+    version: str | None = None,
+) -> Result:
+    """Without the `scorer`, results of one name roll up by the default rule."""
+    name = outcome.scorer
+    if outcome.skip is not None:
+        code, reason = outcome.skip.code, outcome.skip.reason
+        mark = attribute(_SPAN, keys.SKIPPED_PREFIX + name, _capped(reason, MAX_CAUSE))
+        return Result(name, {ROOT: mark}, skip=(code, reason[:MAX_CAUSE]), calls=outcome.calls)
+
+    root = trace.root
+    root_end = root.end_time_ns if root else 0
+    spans: dict[str, Any] = {}
+    parts: dict[bytes, list[bytes]] = {ROOT: []}
+    by_name: dict[tuple[bytes, str], list[Feedback]] = {}
+    values = []
+    for feedback in outcome.feedbacks:
+        target, end = ROOT, root_end
+        if feedback.span_id is not None:
+            spans = spans or {span.span_id: span for span in trace.data.spans if span is not root}
+            if feedback.span_id in spans:
+                target, end = bytes.fromhex(feedback.span_id), spans[feedback.span_id].end_time_ns
+        # The event's time is its span's end: inside the span, and the same on a replay.
+        parts.setdefault(target, []).append(_event(feedback, end, name, sample_rate, version))
+        if feedback.value is not None:
+            by_name.setdefault((target, feedback.name), []).append(feedback)
+        values.append((feedback.name, as_number(feedback.value)))
+
+    if spans:
+        by_name = _with_roll_ups(by_name)
+    for (target, label), feedbacks in by_name.items():
+        value = feedbacks[0].value if len(feedbacks) == 1 else (scorer or Scorer(name=name)).roll_up(feedbacks)
+        parts[target].append(_value_attribute(label, value))
+    if error := outcome.error:
+        cause = _capped(str(error.error_message or error.error_code), MAX_CAUSE)
+        parts[ROOT].append(attribute(_SPAN, keys.ERROR_PREFIX + name, cause))
+    marks = {target: b"".join(encoded) for target, encoded in parts.items()}
+    return Result(name, marks, outcome.passed, str(error.error_code) if error else None, None, values, outcome.calls)
+
+
+def _with_roll_ups(
+    by_name: dict[tuple[bytes, str], list[Feedback]],
+) -> dict[tuple[bytes, str], list[Feedback]]:
+    everywhere: dict[tuple[bytes, str], list[Feedback]] = {}
+    for (_, label), feedbacks in by_name.items():
+        everywhere.setdefault((ROOT, label), []).extend(feedbacks)
+    return by_name | everywhere
+
+
+def _event(feedback: Feedback, time_ns: int, scorer: str, sample_rate: float | None, version: str | None) -> bytes:
+    source = feedback.source
+    head = _event_head(feedback.name, scorer, source.source_type, str(source.source_id), sample_rate, version)
+    parts = [b"\x09", fixed64(time_ns), head]
+    if error := feedback.error:
+        parts.append(attribute(_EVENT, keys.ERROR_TYPE, _capped(str(error.error_code), MAX_CAUSE)))
+        if error.error_message:
+            parts.append(attribute(_EVENT, keys.ERROR_MESSAGE, _capped(str(error.error_message), MAX_CAUSE)))
+    elif isinstance(feedback.value, list | dict):
+        parts.append(attribute(_EVENT, keys.JSON_VALUE, _capped(_json(feedback.value))))
+    elif feedback.value is not None:
+        parts.append(_score(_capped(feedback.value) if isinstance(feedback.value, str) else feedback.value))
+    if feedback.rationale:
+        parts.append(attribute(_EVENT, keys.EXPLANATION, _capped(feedback.rationale)))
+    if feedback.metadata:
+        for key, value in list(feedback.metadata.items())[:MAX_METADATA]:
+            parts.append(attribute(_EVENT, keys.METADATA_PREFIX + key[:MAX_CAUSE], _capped(str(value))))
+    return field(11, b"".join(parts))
+
+
+@lru_cache(maxsize=1024)
+def _event_head(name: str, scorer: str, source: str, source_id: str, rate: float | None, version: str | None) -> bytes:
+    attributes = {
+        keys.NAME: name,
+        keys.SOURCE: source,
+        keys.SOURCE_ID: source_id,
+        keys.SAMPLE_RATE: None if rate is None else float(rate),
+        keys.SCORER: None if scorer == name else scorer,
+        keys.SCORER_VERSION: version,
+    }
+    encoded = (attribute(_EVENT, key, value) for key, value in attributes.items() if value is not None)
+    return field(2, keys.EVENT.encode()) + b"".join(encoded)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _score(value: bool | float | str) -> bytes:
+    number = as_number(value)
+    encoded = b"" if number is None else attribute(_EVENT, keys.VALUE, number)
+    if isinstance(value, bool):
+        return encoded + attribute(_EVENT, keys.LABEL, "true" if value else "false")
+    return encoded + attribute(_EVENT, keys.LABEL, value) if isinstance(value, str) else encoded
+
+
+def _value_attribute(name: str, value: Any) -> bytes:
+    if isinstance(value, list | dict):
+        text = _json(value)
+        return attribute(_SPAN, keys.EVAL_PREFIX + name, value if len(text) <= MAX_TEXT else _capped(text))
+    return _scalar_attribute(name, _capped(value) if isinstance(value, str) else value)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _scalar_attribute(name: str, value: bool | float | str) -> bytes:
+    return attribute(_SPAN, keys.EVAL_PREFIX + name, value)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)  # unlike msgspec, it takes lone surrogates
+
+
+def _capped(text: str, limit: int = MAX_TEXT) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}… [cut from {len(text):,} characters]"

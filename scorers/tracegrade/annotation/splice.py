@@ -1,0 +1,95 @@
+"""Adds encoded results to encoded spans."""
+
+import time
+from collections.abc import Iterable, Sequence
+from hashlib import blake2s
+
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from tracegrade import keys
+from tracegrade.annotation.encode import ROOT, Result
+from tracegrade.otlp.groups import Group, regroup
+from tracegrade.otlp.views_pb2 import SpanHead
+from tracegrade.otlp.wire import attribute
+from tracegrade.traces import Trace
+
+VERDICTS = ("fail", "pending", "error", "pass")  # the first that applies
+_VERDICT_MARKS = {name: attribute(9, keys.VERDICT, name) for name in VERDICTS}
+_MICROSECOND = 1000
+
+
+def verdict(results: Iterable[Result], pending: bool = False) -> str | None:
+    found = "pending" if pending else None
+    for result in results:
+        if result.passed is False:
+            return "fail"
+        if result.error and found != "pending":
+            found = "error"
+        elif result.passed and found is None:
+            found = "pass"
+    return found
+
+
+def additions(results: Iterable[Result], overall: str | None) -> dict[bytes, bytes]:
+    """What these results and the trace's verdict add to each span: by span id, or ROOT."""
+    marks: dict[bytes, bytes] = {}
+    for result in results:
+        for target, mark in result.marks.items():
+            marks[target] = marks.get(target, b"") + mark
+    if overall:
+        marks[ROOT] = marks.get(ROOT, b"") + _VERDICT_MARKS[overall]
+    return marks
+
+
+def splice(span: bytes, mark: bytes) -> bytes:
+    """The span with `mark` added, and no attribute key twice."""
+    if b"eval." not in span and b"tracegrade." not in span:
+        return span + mark
+    old, new = Span.FromString(span), Span.FromString(mark)
+    added = {pair.key: pair.value for pair in new.attributes}
+    for index in reversed(range(len(old.attributes))):
+        pair = old.attributes[index]
+        if pair.key in added:
+            # Another collector graded this trace before us. Its failures and errors still count.
+            if pair.key == keys.VERDICT and pair.value.string_value in VERDICTS:
+                both = pair.value.string_value, added[pair.key].string_value
+                added[pair.key].string_value = min(both, key=VERDICTS.index)
+            del old.attributes[index]
+    return old.SerializeToString() + new.SerializeToString()
+
+
+def evaluation_span(parent: bytes, mark: bytes, identity: Iterable[str]) -> bytes:
+    """A child that carries `mark` for a span that has already left. Its id follows from `identity`."""
+    head = SpanHead.FromString(parent)
+    seed = b"\0".join([head.trace_id, head.span_id, *(part.encode(errors="replace") for part in sorted(identity))])
+    # Jaeger warns of a child outside its parent, and of one that takes no time.
+    start = max(head.start_time_unix_nano, head.end_time_unix_nano - _MICROSECOND)
+    span = Span(
+        trace_id=head.trace_id,
+        span_id=blake2s(seed, digest_size=8).digest(),
+        parent_span_id=head.span_id,
+        flags=head.flags & 0xFF | 0x100,
+        name=keys.EVALUATION_SPAN,
+        kind=Span.SPAN_KIND_INTERNAL,
+        start_time_unix_nano=start,
+        end_time_unix_nano=min(start + _MICROSECOND, 2**64 - 1),
+    )
+    scored_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    return span.SerializeToString() + attribute(9, keys.SCORED_AT, scored_at) + mark
+
+
+def annotate_trace(trace: Trace, results: Sequence[Result], *, late: Sequence[str] | None = None) -> list[Group]:
+    """The spans of a whole trace with the results on them.
+
+    With `late`, only `evaluation` spans, for a trace that the backend already has; it sets their ids apart
+    from those of other results of the same scorers.
+    """
+    marks = additions(results, verdict(results))
+    spans = []
+    for span in trace.data.spans:
+        mark = marks.get(ROOT if span is trace.root else bytes.fromhex(span.span_id))
+        if late is None:
+            spans.append((span.origin, splice(span.raw, mark) if mark else span.raw))
+        elif mark:
+            spans.append((span.origin, evaluation_span(span.raw, mark, [*late, *(each.scorer for each in results)])))
+    return regroup(spans)

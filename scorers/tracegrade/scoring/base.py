@@ -1,0 +1,148 @@
+"""The `Scorer` class."""
+
+import statistics
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
+
+from tracegrade.assessments import Feedback, as_number
+from tracegrade.scoring.case import Case
+from tracegrade.scoring.runner import Runner
+from tracegrade.scoring.sampling import Registration, ScorerSamplingConfig, ScorerStatus
+from tracegrade.scoring.signature import Parameter, declared
+from tracegrade.traces import Trace
+
+AGGREGATIONS = ("min", "max", "mean", "median", "variance", "p90")
+Aggregation = str | Callable[[list[float]], Any]
+
+
+class Scorer(BaseModel):
+    """Subclass this, add fields, and define `__call__` with any of the five scorer arguments.
+
+    Our own scorers define `score_case(case)` or `async ascore_case(case)` as well, which the runner prefers
+    unless a subclass overrides `__call__`.
+    """
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, defer_build=True, protected_namespaces=())
+
+    name: str = Field(min_length=1)
+    description: str | None = None
+    aggregations: list[Aggregation] | None = None
+    timeout: float | None = Field(default=None, ge=0)
+    pass_if: Callable[[Any], Any] | None = None
+
+    # True where every call goes to a model, so that budgets apply to it.
+    calls_model: ClassVar[bool] = False
+
+    _registration: Registration | None = PrivateAttr(default=None)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "__call__" in vars(cls) and not {"score_case", "ascore_case"} & vars(cls).keys():
+            declared(cls.__call__, cls.__name__, method=True)
+
+    @field_validator("aggregations")
+    @classmethod
+    def _known_aggregations(cls, aggregations: list[Aggregation] | None) -> list[Aggregation] | None:
+        for aggregation in aggregations or ():
+            if isinstance(aggregation, str) and aggregation not in AGGREGATIONS:
+                raise ValueError(f"unknown aggregation {aggregation!r}: use {', '.join(AGGREGATIONS)} or a function")
+        return aggregations
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, *, outputs, ...).")
+
+    def run(
+        self,
+        *,
+        inputs: Any = None,
+        outputs: Any = None,
+        expectations: dict[str, Any] | None = None,
+        trace: Trace | None = None,
+        session: list[Trace] | None = None,
+    ) -> Any:
+        """Call the scorer as the runner does: declared arguments only, a time limit, and a checked result."""
+        case = Case(trace, inputs=inputs, outputs=outputs, expectations=expectations, session=session)
+        return Runner(self).call(case)
+
+    @property
+    def is_session_level_scorer(self) -> bool:
+        return any(parameter.name == "session" for parameter in self._parameters())
+
+    def check_ready(self) -> None:
+        """Raise `ConfigError` if a model, key or extra is missing. Called before anything is scored."""
+
+    def _body(self) -> Callable[..., Any]:
+        return self.__call__
+
+    def _parameters(self) -> tuple[Parameter, ...]:
+        return declared(self._body(), self.name)
+
+    # How results are read
+
+    def passes(self, feedback: Feedback) -> bool | None:
+        """Whether one result passes, or None if it is neutral."""
+        value = feedback.value
+        if value is None:
+            return None
+        if self.pass_if is not None:
+            return bool(self.pass_if(value))
+        number = as_number(value) if isinstance(value, bool | str) else None
+        return None if number is None else number == 1
+
+    def passes_overall(self, feedbacks: list[Feedback]) -> bool | None:
+        """Whether a trace with these results passes, or None if all are neutral."""
+        verdicts = set(map(self.passes, feedbacks))
+        return False if False in verdicts else True if True in verdicts else None
+
+    def roll_up(self, feedbacks: list[Feedback]) -> Any:
+        """One value for several results of one name: the mean, or the worst verdict."""
+        if all(type(feedback.value) in (int, float) for feedback in feedbacks):
+            return statistics.mean(feedback.value for feedback in feedbacks)
+        return min(feedbacks, key=lambda feedback: (False, None, True).index(self.passes(feedback))).value
+
+    # Live scoring. The registry stores scorers, so it sits above this module and is looked up when needed.
+
+    def register(self, name: str | None = None, experiment_id: str | None = None) -> Self:
+        """Store a copy of this scorer for the collector. It does not score until it is started."""
+        return self._lifecycle("register", name=name, experiment_id=experiment_id)
+
+    def start(
+        self, *, sampling_config: ScorerSamplingConfig, name: str | None = None, experiment_id: str | None = None
+    ) -> Self:
+        """Score a share of live traces with this registered scorer."""
+        return self._lifecycle("start", sampling_config=sampling_config, name=name, experiment_id=experiment_id)
+
+    def update(
+        self, *, sampling_config: ScorerSamplingConfig, name: str | None = None, experiment_id: str | None = None
+    ) -> Self:
+        """Change the rate or the filter. A field that is None stays as it is."""
+        return self._lifecycle("update", sampling_config=sampling_config, name=name, experiment_id=experiment_id)
+
+    def stop(self, *, name: str | None = None, experiment_id: str | None = None) -> Self:
+        """Stop scoring, and stay registered."""
+        return self._lifecycle("stop", name=name, experiment_id=experiment_id)
+
+    def _lifecycle(self, step: str, **arguments: Any) -> Self:
+        changed: Self = getattr(import_module("tracegrade.registry.lifecycle"), step)(self, **arguments)
+        return changed
+
+    @property
+    def status(self) -> ScorerStatus:
+        if self._registration is None:
+            return ScorerStatus.UNREGISTERED
+        return ScorerStatus.STARTED if self._registration.sample_rate > 0 else ScorerStatus.STOPPED
+
+    @property
+    def sample_rate(self) -> float | None:
+        return self._registration.sample_rate if self._registration else None
+
+    @property
+    def filter_string(self) -> str | None:
+        return self._registration.filter_string if self._registration else None
+
+    @property
+    def scorer_version(self) -> int | None:
+        return self._registration.version if self._registration else None

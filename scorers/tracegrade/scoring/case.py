@@ -1,0 +1,74 @@
+"""What one scorer call is about."""
+
+from typing import Any
+
+from tracegrade.assessments import Expectation
+from tracegrade.errors import Skip
+from tracegrade.traces import Trace, request_text, response_text
+
+
+class Case:
+    """A trace, a data set's row or a session. Values that were given win over the trace's own."""
+
+    __slots__ = ("_expectations", "_inputs", "_outputs", "session", "trace")
+
+    def __init__(
+        self,
+        trace: Trace | None = None,
+        *,
+        inputs: Any = None,
+        outputs: Any = None,
+        expectations: dict[str, Any] | None = None,
+        session: list[Trace] | None = None,
+    ) -> None:
+        self.trace = trace
+        self._inputs = inputs
+        self._outputs = outputs
+        self._expectations = expectations
+        self.session = session and sorted(session, key=_start_time)
+
+    @property
+    def inputs(self) -> Any:
+        return self.trace.inputs if self._inputs is None and self.trace is not None else self._inputs
+
+    @property
+    def outputs(self) -> Any:
+        return self.trace.outputs if self._outputs is None and self.trace is not None else self._outputs
+
+    @property
+    def question(self) -> str | None:
+        if self._inputs is not None:
+            return request_text(self._inputs)
+        return None if self.trace is None else self.trace.question
+
+    @property
+    def answer(self) -> str | None:
+        if self._outputs is not None:
+            return response_text(self._outputs)
+        return None if self.trace is None else self.trace.answer
+
+    @property
+    def expectations(self) -> dict[str, Any] | None:
+        if self._expectations is not None or self.session:
+            return self._expectations
+        recorded = () if self.trace is None else self.trace.info.assessments
+        return {label.name: label.value for label in recorded if isinstance(label, Expectation) and label.valid}
+
+    @property
+    def subject(self) -> Trace | None:
+        """The trace that the results go on: of a session, its last turn."""
+        return self.session[-1] if self.session else self.trace
+
+    def need(self, what: str) -> Any:
+        """The named value, or a `Skip` that says why there is none."""
+        value = getattr(self, what)
+        if value is not None:
+            return value
+        what = {"question": "inputs", "answer": "outputs"}.get(what, what)
+        if self.trace is not None and what in ("inputs", "outputs"):
+            raise self.trace.why_missing(what)  # type: ignore[arg-type,unused-ignore]
+        raise Skip(f"no {what} to score: pass `{what}=`")
+
+
+def _start_time(trace: Trace) -> tuple[int, str]:
+    return trace.root.start_time_ns if trace.root else 0, trace.trace_id

@@ -1,0 +1,77 @@
+"""`@scorer`: a function as a `Scorer`."""
+
+from collections.abc import Callable
+from typing import Any, overload
+
+from pydantic import PrivateAttr
+
+from tracegrade.errors import ConfigError
+from tracegrade.scoring.base import Aggregation, Scorer
+
+
+class FunctionScorer(Scorer):
+    _function: Callable[..., Any] = PrivateAttr()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self._function
+
+    def _body(self) -> Callable[..., Any]:
+        return self._function
+
+
+@overload
+def scorer(
+    func: Callable[..., Any],
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    aggregations: list[Aggregation] | None = None,
+    pass_if: Callable[[Any], Any] | None = None,
+    timeout: float | None = None,
+) -> Scorer: ...
+
+
+@overload
+def scorer(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    aggregations: list[Aggregation] | None = None,
+    pass_if: Callable[[Any], Any] | None = None,
+    timeout: float | None = None,
+) -> Callable[[Callable[..., Any]], Scorer]: ...
+
+
+def scorer(
+    func: Callable[..., Any] | None = None,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    aggregations: list[Aggregation] | None = None,
+    pass_if: Callable[[Any], Any] | None = None,
+    timeout: float | None = None,
+) -> Any:
+    """Make a scorer of a function, sync or async, that takes any of inputs, outputs, expectations, trace, session."""
+
+    def make(function: Callable[..., Any]) -> Scorer:
+        if not callable(function) or isinstance(function, type):
+            raise ConfigError(
+                f"@scorer takes a function, not {function!r}. Name it with @scorer(name=...); for a class, "
+                "subclass Scorer."
+            )
+        made = FunctionScorer(
+            name=name or getattr(function, "__name__", type(function).__name__),
+            description=description,
+            aggregations=aggregations,
+            pass_if=pass_if,
+            timeout=timeout,
+        )
+        made._function = function
+        made._parameters()  # a signature that cannot be called fails here, not on every trace
+        return made
+
+    return make if func is None else make(func)

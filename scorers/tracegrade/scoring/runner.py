@@ -1,0 +1,136 @@
+"""The one runner. The collector and `evaluate()` both use it, so their results cannot drift apart."""
+
+import asyncio
+import inspect
+import math
+import os
+from collections.abc import Awaitable, Callable
+from concurrent.futures import wait
+from typing import TYPE_CHECKING, Any
+
+from tracegrade import keys
+from tracegrade.assessments import Feedback
+from tracegrade.errors import ConfigError, Skip
+from tracegrade.scoring.case import Case
+from tracegrade.scoring.outcome import Outcome, timeout_message
+from tracegrade.scoring.returns import as_feedbacks
+from tracegrade.scoring.signature import bind
+from tracegrade.scoring.threads import in_thread
+from tracegrade.scoring.usage import ModelCall, meter
+
+if TYPE_CHECKING:
+    from tracegrade.scoring.base import Scorer
+
+DEFAULT_TIMEOUT = 120.0
+INCOMPLETE = Skip("incomplete trace: its root never arrived, and it has several topmost spans", "incomplete")
+
+
+class Runner:
+    """Runs one scorer on many cases. Whatever the scorer does, `score` and `ascore` give an `Outcome`."""
+
+    def __init__(self, scorer: "Scorer", default_timeout: float | None = None) -> None:
+        self.scorer = scorer
+        self.name = scorer.name
+        limit = scorer.timeout if scorer.timeout is not None else default_timeout
+        self.timeout = (_timeout_from_environment() if limit is None else limit) or None
+        self._invoke, self.is_async = _entry_point(scorer)
+
+    def score(self, case: Case) -> Outcome:
+        """Score on this thread. The caller enforces `timeout`, since a thread cannot stop itself."""
+        calls: list[ModelCall] = []
+        token = meter.set(calls)
+        try:
+            return self._scored(self._finish(self._start(case)), case, calls)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            return self._unscored(error, case, calls)
+        finally:
+            meter.reset(token)
+
+    async def ascore(self, case: Case) -> Outcome:
+        """Score within `timeout`, without blocking the event loop: a sync scorer gets a thread."""
+        calls: list[ModelCall] = []
+        token = meter.set(calls)
+        limit = asyncio.timeout(self.timeout)
+        try:
+            async with limit:
+                if self.is_async:
+                    return self._scored(await self._start(case), case, calls)
+                return await asyncio.wrap_future(in_thread(lambda: self.score(case)))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            return self._unscored(timeout_message(self.timeout or 0) if limit.expired() else error, case, calls)
+        finally:
+            meter.reset(token)
+
+    def call(self, case: Case) -> Any:
+        """`Scorer.run`: the scorer's own return value, checked and named. Exceptions get through."""
+        if self.timeout is None and not self.is_async:
+            returned = self._finish(self._start(case))
+        else:
+            future = in_thread(lambda: self._finish(self._start(case)))
+            if not wait([future], self.timeout).done:
+                raise TimeoutError(f"Scorer {self.name!r} {timeout_message(self.timeout or 0)}")
+            returned = future.result()
+        feedbacks = as_feedbacks(returned, self.name)
+        if isinstance(returned, list):
+            return feedbacks
+        return feedbacks[0] if isinstance(returned, Feedback) or (feedbacks and feedbacks[0].error) else returned
+
+    def _start(self, case: Case) -> Any:
+        if case.trace is not None and not case.trace.is_complete:
+            raise Skip(INCOMPLETE.reason, INCOMPLETE.code)
+        return self._invoke(case)
+
+    @staticmethod
+    def _finish(returned: Any) -> Any:
+        # A sync wrapper around an async function hides that it is one.
+        return asyncio.run(_awaited(returned)) if hasattr(returned, "__await__") else returned
+
+    def _scored(self, returned: Any, case: Case, calls: list[ModelCall]) -> Outcome:
+        feedbacks = as_feedbacks(returned, self.name)
+        return _placed(Outcome(self.name, feedbacks, self.scorer.passes_overall(feedbacks), None, calls), case)
+
+    def _unscored(self, cause: BaseException | str, case: Case, calls: list[ModelCall]) -> Outcome:
+        if isinstance(cause, Skip):
+            return Outcome(self.name, skip=cause.with_traceback(None), calls=calls)
+        outcome = Outcome.failed(self.name, cause, getattr(self.scorer, "assessment_source", None))
+        outcome.calls = calls
+        return _placed(outcome, case)
+
+
+def _placed(outcome: Outcome, case: Case) -> Outcome:
+    if (trace := case.subject) is not None:
+        for feedback in outcome.feedbacks:
+            feedback.trace_id = trace.trace_id
+            if case.session and trace.session_id:
+                feedback.metadata = (feedback.metadata or {}) | {keys.SESSION: trace.session_id}
+    return outcome
+
+
+def _entry_point(scorer: "Scorer") -> tuple[Callable[[Case], Any], bool]:
+    """How to call the scorer on a case, and whether that gives something to await."""
+    for cls in type(scorer).__mro__:
+        for hook in ("ascore_case", "score_case"):
+            if hook in vars(cls):
+                return getattr(scorer, hook), hook == "ascore_case"
+        if "__call__" in vars(cls):
+            break
+    body, parameters = scorer._body(), scorer._parameters()
+    return lambda case: body(**bind(parameters, case)), inspect.iscoroutinefunction(body)
+
+
+async def _awaited(pending: Awaitable[Any]) -> Any:
+    return await pending
+
+
+def _timeout_from_environment() -> float:
+    text = os.environ.get("TRACEGRADE_SCORER_TIMEOUT_SECONDS")
+    try:
+        seconds = float(text or DEFAULT_TIMEOUT)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise ConfigError(f"TRACEGRADE_SCORER_TIMEOUT_SECONDS is {text!r}. Give seconds, or 0 for no limit.")
+    return seconds

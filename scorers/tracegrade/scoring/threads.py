@@ -1,0 +1,26 @@
+"""Runs code that may never return."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Call `function` on a thread of its own. Not on a pool: a hung call would block it, and the program's exit."""
+    future: Future[T] = Future()
+    context = contextvars.copy_context()
+
+    def run() -> None:
+        with contextlib.suppress(InvalidStateError):  # the caller gave up waiting
+            try:
+                future.set_result(context.run(function))
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, name="tracegrade-scorer", daemon=True).start()
+    return future
