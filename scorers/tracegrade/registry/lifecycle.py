@@ -1,0 +1,201 @@
+"""Register, start, update, stop and delete live scorers. A running collector follows the registry."""
+
+import logging
+import math
+from difflib import get_close_matches
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from tracegrade.errors import ConfigError
+from tracegrade.paths import data_dir
+from tracegrade.registry.filters import compile_filter
+from tracegrade.registry.spec import Source
+from tracegrade.registry.store import Entry, Store
+from tracegrade.registry.user_code import recording
+
+if TYPE_CHECKING:
+    from tracegrade.scoring import Scorer, ScorerSamplingConfig
+
+log = logging.getLogger("tracegrade")
+
+
+def register(scorer: "Scorer", name: str | None = None, experiment_id: str | None = None) -> "Scorer":
+    from tracegrade.registry.packing import definition, pack
+
+    name = scorer.name if name is None else name
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise ConfigError(f"A scorer cannot be registered as {name!r}. Give a name such as 'safety'.")
+    service = _service(experiment_id)
+    copy = scorer.model_copy(update={"name": name})
+    copy._registration = None
+    if recorded := recording.get():
+        recorded.originals.append(scorer)
+        recorded.scorers[name] = _with(copy, 1, 0.0, None, service)
+        return recorded.scorers[name]
+    store = Store(data_dir())
+    if service and (earlier := store.get(name)) and earlier.service not in (None, service):
+        raise ConfigError(
+            f"{name!r} is already registered for the service {earlier.service!r}. Register this scorer under another "
+            f"name, or register one scorer for all services and start it with a filter such as "
+            f'"service IN ({earlier.service!r}, {service!r})".'
+        )
+    entry = store.add(name, pack(copy), definition(copy), service)
+    return _with(copy, entry.version, entry.rate, entry.filter_string, entry.service)
+
+
+def start(
+    scorer: "Scorer", sampling_config: "ScorerSamplingConfig", name: str | None = None, experiment_id: str | None = None
+) -> "Scorer":
+    rate, filter_string = checked(sampling_config)
+    if not rate:
+        raise ConfigError("Starting a scorer needs a sample rate above 0: ScorerSamplingConfig(sample_rate=0.2).")
+    if recorded := recording.get():
+        recorded.any_started = True
+    started = _change(scorer, name, experiment_id, rate, filter_string)
+    if not recorded:
+        give_notices(started)
+    return started
+
+
+def update(
+    scorer: "Scorer", sampling_config: "ScorerSamplingConfig", name: str | None = None, experiment_id: str | None = None
+) -> "Scorer":
+    return _change(scorer, name, experiment_id, *checked(sampling_config))
+
+
+def stop(scorer: "Scorer", name: str | None = None, experiment_id: str | None = None) -> "Scorer":
+    return _change(scorer, name, experiment_id, 0.0, None)
+
+
+def get_scorer(*, name: str, version: int | None = None, experiment_id: str | None = None) -> "Scorer":
+    """A registered scorer, by default its latest version."""
+    from tracegrade.registry.packing import unpack
+
+    if (recorded := recording.get()) and name in recorded.scorers:
+        return recorded.scorers[name]
+    return unpack(Source.registered(find(name, version, experiment_id)))
+
+
+def list_scorers(*, experiment_id: str | None = None) -> "list[Scorer]":
+    """The latest version of each registered scorer. With `experiment_id`, of those that cover that service."""
+    from tracegrade.registry.packing import unpack
+
+    scorers = []
+    for entry in Store(data_dir()).latest():
+        if experiment_id is None or entry.service in (None, _service(experiment_id)):
+            try:
+                scorers.append(unpack(Source.registered(entry)))
+            except ConfigError as error:
+                log.warning("%s", error)
+    return scorers
+
+
+def delete_scorer(*, name: str, version: int | Literal["all"] | None = None, experiment_id: str | None = None) -> None:
+    """Delete one version of a registered scorer, or with `version="all"` the scorer itself."""
+    if version != "all" and type(version) is not int:
+        raise ConfigError(f'Say which version of {name!r} to delete: a number, or version="all".')
+    if recorded := recording.get():
+        recorded.scorers.pop(name, None)
+        return
+    number = version if isinstance(version, int) else None
+    find(name, number, experiment_id)
+    Store(data_dir()).delete(name, number)
+
+
+def find(name: str, version: int | None = None, experiment_id: str | None = None) -> Entry:
+    store = Store(data_dir())
+    latest = store.get(name)
+    if latest is None:
+        names = [entry.name for entry in store.latest()]
+        close = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), names, 1))
+        raise ConfigError(
+            f"No scorer named {name!r} is registered in {store.path.parent}.{close} "
+            f"Registered: {', '.join(names) or 'none'}. Call .register() on a scorer first."
+        )
+    if experiment_id is not None and latest.service not in (None, _service(experiment_id)):
+        raise ConfigError(f"{name!r} is registered for the service {latest.service!r}, not {experiment_id!r}.")
+    entry = latest if version is None else store.get(name, version)
+    if entry is None:
+        raise ConfigError(f"{name!r} has no version {version}. Its latest is {latest.version}.")
+    return entry
+
+
+def checked(config: "ScorerSamplingConfig") -> tuple[float | None, str | None]:
+    """The rate and the filter, once both are known to be good."""
+    if not hasattr(config, "sample_rate"):
+        raise ConfigError(f"sampling_config takes a ScorerSamplingConfig(sample_rate=...), not {config!r}.")
+    rate, filter_string = config.sample_rate, config.filter_string
+    if rate is not None:
+        rate = float(rate) if isinstance(rate, Real) else math.nan
+        if not 0 <= rate <= 1:
+            raise ConfigError(f"The sample rate must be a number from 0 to 1, not {config.sample_rate!r}.")
+    if filter_string is not None:
+        if not isinstance(filter_string, str):
+            raise ConfigError(f"A filter is text such as \"status = 'OK'\", not {filter_string!r}.")
+        if filter_string := filter_string.strip():
+            compile_filter(filter_string)
+    return rate, filter_string
+
+
+def give_notices(scorer: "Scorer") -> None:
+    """Say why a scorer that was just started may produce nothing."""
+    if not _collector_uses(folder := data_dir()):
+        log.warning(
+            "%r is started, but no collector is using %s. It will score once `tracegrade serve` runs with that "
+            "TRACEGRADE_DATA_DIR.",
+            scorer.name,
+            folder,
+        )
+    if _needs_expectations(scorer):
+        log.warning(
+            "%r compares with ground truth, so it will skip live traces on which the app recorded no expectations.",
+            scorer.name,
+        )
+
+
+def _collector_uses(folder: Path) -> bool:
+    import filelock
+
+    try:
+        with filelock.FileLock(folder / "collector.lock", blocking=False):
+            return False
+    except (filelock.Timeout, PermissionError):
+        return True
+
+
+def _needs_expectations(scorer: "Scorer") -> bool:
+    return bool(getattr(scorer, "needs_expectations", False))
+
+
+def _change(
+    scorer: "Scorer", name: str | None, experiment_id: str | None, rate: float | None, filter_string: str | None
+) -> "Scorer":
+    name = name or scorer.name
+    # Naming a service when stopping must not leave the scorer limited to it.
+    service = _service(experiment_id) if rate != 0 else None
+    if recorded := recording.get():
+        known = recorded.scorers[name] if name in recorded.scorers else register(scorer, name)
+        assert known._registration is not None
+        _, old_rate, old_filter, old_service = known._registration
+        rate, filter_string = old_rate if rate is None else rate, old_filter if filter_string is None else filter_string
+        recorded.scorers[name] = _with(known, 1, rate, filter_string or None, service or old_service)
+        return recorded.scorers[name]
+    find(name, None, experiment_id)
+    Store(data_dir()).configure(name, rate, filter_string, service)
+    entry = find(name)
+    if (scorer.name, scorer.scorer_version) != (name, entry.version):
+        return get_scorer(name=name)
+    return _with(scorer, entry.version, entry.rate, entry.filter_string, entry.service)
+
+
+def _with(scorer: "Scorer", version: int, rate: float, filter_string: str | None, service: str | None) -> "Scorer":
+    from tracegrade.scoring.sampling import Registration
+
+    copy = scorer.model_copy()
+    copy._registration = Registration(version, rate, filter_string, service)
+    return copy
+
+
+def _service(experiment_id: str | None) -> str | None:
+    return None if experiment_id is None else str(experiment_id) or None

@@ -1,0 +1,124 @@
+"""Turns `Source` values into scorers.
+
+The collector's main process only calls `read_sources` and `applies`. `load` runs users' code, in workers.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+from tracegrade.errors import ConfigError
+from tracegrade.registry.filters import applies
+from tracegrade.registry.spec import Source, read_sources
+from tracegrade.registry.user_code import cause_of
+
+if TYPE_CHECKING:
+    from tracegrade.registry.files import ScorerFile
+    from tracegrade.scoring import Scorer
+    from tracegrade.traces import Trace
+
+__all__ = ["LiveScorer", "Source", "applies", "load", "load_scorers", "read_sources"]
+
+
+@dataclass(frozen=True, slots=True)
+class LiveScorer:
+    scorer: "Scorer"
+    rate: float
+    filter_string: str | None
+    service: str | None
+    version: str
+    source: Source
+
+    def applies(self, trace: "Trace") -> bool:
+        return applies(self.filter_string, self.service, trace)
+
+
+def load(
+    sources: Iterable[Source], on_error: Callable[[Source, ConfigError], None] | None = None, *, check: bool = True
+) -> list[LiveScorer]:
+    """The scorers of these sources, ready to run. A source that fails raises, or goes to `on_error` and is left out.
+
+    Without `check`, a scorer need not have its model and key in this process.
+    """
+    loaded: dict[str, LiveScorer] = {}
+    files: dict[tuple[str, str], ScorerFile] = {}
+    for source in sorted(sources, key=lambda source: source.kind == "registered"):
+        if source.kind == "registered" and source.name in loaded:
+            continue
+        try:
+            added: dict[str, LiveScorer] = {}
+            for live in _scorers_of(source, files):
+                name = live.scorer.name
+                if other := added.get(name) or loaded.get(name):
+                    where = f"in {source}" if name in added else f"from {other.source} and from {source}"
+                    raise ConfigError(f"Two scorers are named {name!r}, {where}. Remove one, or give it another name.")
+                if check and live.rate:
+                    _check_ready(live.scorer)
+                added[name] = live
+            loaded |= added
+        except ConfigError as error:
+            if on_error is None:
+                raise
+            on_error(source, error)
+    return list(loaded.values())
+
+
+def load_scorers(spec: str) -> "list[Scorer]":
+    """The scorers that a list in the form of `TRACEGRADE_SCORERS` names, whatever their rates."""
+    return [live.scorer for live in load(read_sources(spec, None))]
+
+
+def _scorers_of(source: Source, files: "dict[tuple[str, str], ScorerFile]") -> list[LiveScorer]:
+    from tracegrade.registry.files import ScorerFile
+    from tracegrade.registry.packing import unpack
+
+    settings = source.rate, source.filter_string, source.service
+    if source.kind == "registered":
+        return [LiveScorer(unpack(source), *settings, str(source.version), source)]
+    if source.kind == "builtin":
+        from importlib.metadata import version
+
+        return [LiveScorer(_built_in(source.name or ""), *settings, version("tracegrade"), source)]
+    key = source.path, source.text
+    file = files[key] = files.get(key) or ScorerFile(*key)
+    found = []
+    for scorer in [file.select(source.name)] if source.name else file.scorers():
+        own = scorer._registration
+        rate = own.sample_rate if own and own.sample_rate else source.rate
+        limits = (own.filter_string, own.experiment_id) if own else (source.filter_string, source.service)
+        found.append(LiveScorer(scorer, rate, *limits, file.version, source))
+    return found
+
+
+def _built_in(name: str) -> "Scorer":
+    from pydantic import ValidationError
+
+    from tracegrade.builtin import BY_NAME
+
+    def plain(spelling: str) -> str:
+        return re.sub(r"[-_ ]|\(\)$", "", spelling).lower()
+
+    names = {plain(known): known for known in BY_NAME}
+    if plain(name) not in names:
+        close = "".join(f" Did you mean {names[match]!r}?" for match in get_close_matches(plain(name), names, 1))
+        raise ConfigError(
+            f"No built-in scorer is named {name!r}.{close} Choose from {', '.join(sorted(BY_NAME))}, or give your "
+            "own as checks.py or checks.py:name."
+        )
+    cls = BY_NAME[names[plain(name)]]
+    try:
+        return cls()  # type: ignore[call-arg,unused-ignore]
+    except ValidationError as error:
+        raise ConfigError(
+            f"The scorer {name!r} needs arguments ({cause_of(error)}). Write `check = {cls.__name__}(...)` in a "
+            "Python file, and name that file instead."
+        ) from None
+
+
+def _check_ready(scorer: "Scorer") -> None:
+    try:
+        scorer.check_ready()
+    except Exception as error:
+        raise ConfigError(f"The scorer {scorer.name!r} cannot run: {cause_of(error)}") from None

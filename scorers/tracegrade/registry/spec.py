@@ -1,0 +1,90 @@
+"""Reads `TRACEGRADE_SCORERS` and the registry into `Source` values. No scorer's code runs here."""
+
+import math
+import os
+import re
+from importlib.util import decode_source
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from tracegrade.errors import ConfigError
+from tracegrade.registry.store import Entry, Store
+
+EXAMPLE = "safety,checks.py:word_count@0.5,more.py"
+_ENTRY = re.compile(r"(?P<target>.*?)(?:\s*@(?P<rate>(?:(?!\.py)[^@/\\])*))?", re.DOTALL)
+_FILE = re.compile(r"(?P<path>.+\.py)(?:\s*::?\s*(?P<name>[^\\]*))?", re.IGNORECASE)
+
+
+class Source(msgspec.Struct, frozen=True, omit_defaults=True):
+    """All that a worker needs to load a scorer. It carries the code, so a later, broken edit cannot spoil it."""
+
+    kind: Literal["builtin", "file", "registered"]
+    name: str | None = None  # of a file: the one scorer to take, or None for all
+    rate: float = 1.0
+    filter_string: str | None = None
+    service: str | None = None
+    path: str = ""
+    text: str = ""
+    payload: bytes = b""
+    version: int = 0
+
+    @classmethod
+    def registered(cls, entry: Entry) -> "Source":
+        settings = entry.rate, entry.filter_string, entry.service
+        return cls("registered", entry.name, *settings, payload=entry.payload, version=entry.version)
+
+    def __str__(self) -> str:
+        if self.kind == "file":
+            return f"{self.path}:{self.name}" if self.name else self.path
+        return f"{self.name} (registered, version {self.version})" if self.version else str(self.name)
+
+
+def read_sources(spec: str, data_dir: Path | None) -> list[Source]:
+    """The entries of `spec`, then the started scorers of the registry in `data_dir`, if it has one."""
+    entries = re.split(r",\s*|\n\s*", spec.strip()) if spec.strip() else []
+    if not all(entry.strip() for entry in entries):
+        raise ConfigError(f"The list of scorers {spec!r} has an empty entry. Remove the extra comma.")
+    sources = [_parse(entry.strip()) for entry in entries]
+    if data_dir is not None:
+        sources += map(Source.registered, Store(data_dir).latest(only_started=True))
+    return sources
+
+
+def _parse(entry: str) -> Source:
+    parts = _ENTRY.fullmatch(entry)
+    if parts is None or not parts["target"]:
+        raise ConfigError(f"The entry {entry!r} names no scorer. A list of scorers looks like {EXAMPLE}.")
+    rate = 1.0 if parts["rate"] is None else _rate(parts["rate"].strip(), entry)
+    file = _FILE.fullmatch(parts["target"])
+    if file is None:
+        return Source("builtin", parts["target"], rate)
+    # Links are not resolved: Kubernetes updates a ConfigMap by pointing them elsewhere.
+    path = os.path.abspath(os.path.expanduser(file["path"]))
+    if file["name"] == "":
+        raise ConfigError(f"The entry {entry!r} has no name after its colon. Give one, or remove the colon.")
+    return Source("file", file["name"], rate, path=path, text=_read(path))
+
+
+def _rate(text: str, entry: str) -> float:
+    try:
+        rate = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        rate = math.nan
+    if not 0 <= rate <= 1:
+        raise ConfigError(
+            f"The sample rate in {entry!r} must be a number from 0 to 1. For one trace in five, write @0.2."
+        )
+    return rate
+
+
+def _read(path: str) -> str:
+    try:
+        return decode_source(Path(path).read_bytes())
+    except FileNotFoundError:
+        raise ConfigError(f"The scorer file {path} does not exist. Check its name and the current folder.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot read the scorer file {path}: {error.strerror}.") from None
+    except (SyntaxError, ValueError):
+        raise ConfigError(f"The scorer file {path} is not UTF-8 text. Save it as UTF-8.") from None

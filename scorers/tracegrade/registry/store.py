@@ -1,0 +1,108 @@
+"""The registry's SQLite file. A name has one sampling setting, and its latest version is the one that runs."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from tracegrade.errors import ConfigError
+from tracegrade.paths import make_private
+from tracegrade.sqlite import open_store
+
+FORMAT_VERSION = 1
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS scorers (
+    name TEXT PRIMARY KEY,
+    last_version INTEGER NOT NULL,  -- assessments name their version, so a deleted one's number is not reused
+    rate REAL NOT NULL DEFAULT 0,
+    filter_string TEXT,
+    service TEXT
+);
+CREATE TABLE IF NOT EXISTS versions (
+    name TEXT NOT NULL,
+    version INTEGER NOT NULL,
+    registered_at REAL NOT NULL,
+    definition TEXT NOT NULL,  -- for display
+    payload BLOB NOT NULL,
+    PRIMARY KEY (name, version)
+)
+"""
+_SELECT = """
+SELECT name, version, rate, filter_string, service, registered_at, definition, payload
+FROM scorers JOIN versions USING (name)
+WHERE version = coalesce(?, (SELECT max(version) FROM versions AS other WHERE other.name = scorers.name))
+"""
+
+
+class Entry(NamedTuple):
+    """One version of a scorer, with the sampling setting of its name."""
+
+    name: str
+    version: int
+    rate: float
+    filter_string: str | None
+    service: str | None
+    registered_at: float
+    definition: str
+    payload: bytes
+
+
+class Store:
+    """Each call opens the file afresh, so it follows a data directory that is replaced. Only `add` creates it."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self.path = data_dir / "registry.db"
+
+    def latest(self, *, only_started: bool = False) -> list[Entry]:
+        return self._select(f"{'AND rate > 0' if only_started else ''} ORDER BY name", None)
+
+    def get(self, name: str, version: int | None = None) -> Entry | None:
+        return next(iter(self._select("AND name = ?", version, name)), None)
+
+    def add(self, name: str, payload: bytes, definition: str, service: str | None) -> Entry:
+        make_private(self.path.parent)
+        with self._transaction("IMMEDIATE") as db:
+            db.execute("INSERT OR IGNORE INTO scorers (name, last_version) VALUES (?, 0)", (name,))
+            db.execute(
+                "UPDATE scorers SET last_version = last_version + 1, service = coalesce(?, service) WHERE name = ?",
+                (service, name),
+            )
+            db.execute(
+                "INSERT INTO versions SELECT name, last_version, ?, ?, ? FROM scorers WHERE name = ?",
+                (time.time(), definition, payload, name),
+            )
+            return Entry(*db.execute(f"{_SELECT} AND name = ?", (None, name)).fetchone())
+
+    def configure(self, name: str, rate: float | None, filter_string: str | None, service: str | None) -> None:
+        """Change the settings that are not None. An empty filter or service removes it."""
+        with self._transaction("IMMEDIATE") as db:
+            db.execute(
+                "UPDATE scorers SET rate = coalesce(?, rate), filter_string = nullif(coalesce(?, filter_string), ''), "
+                "service = nullif(coalesce(?, service), '') WHERE name = ?",
+                (rate, filter_string, service, name),
+            )
+
+    def delete(self, name: str, version: int | None) -> None:
+        """Delete one version, or all. The name goes with its last version."""
+        with self._transaction("IMMEDIATE") as db:
+            db.execute("DELETE FROM versions WHERE name = ? AND version = coalesce(?, version)", (name, version))
+            db.execute("DELETE FROM scorers WHERE name NOT IN (SELECT name FROM versions)")
+
+    def _select(self, condition: str, *values: object) -> list[Entry]:
+        if not self.path.exists():
+            return []
+        with self._transaction("DEFERRED") as db:
+            return [Entry(*row) for row in db.execute(f"{_SELECT} {condition}", values)]
+
+    @contextmanager
+    def _transaction(self, mode: str) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(open_store(self.path, _SCHEMA, FORMAT_VERSION)) as db, db:
+                db.execute(f"BEGIN {mode}")
+                yield db
+        except sqlite3.Error as error:
+            raise ConfigError(
+                f"Cannot use the scorer registry {self.path}: {error}. Check its permissions and the free disk space."
+            ) from error
