@@ -1,0 +1,196 @@
+"""What a dialect tells us about a span, and the readings that most libraries share."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.documents import Document, parse_documents
+from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_prompt, parse_reply, tool_result
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.text import QUESTION_KEYS, is_prose, named_answer, named_question, texts_in
+from tracegrade.traces.values import as_dict, as_str, first_of, from_json, from_json_or_repr, maybe_json, whole
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+_INPUT_TOKENS = ("input_tokens", "prompt_tokens", "input", "prompt", "inputTokens", "promptTokens")
+_OUTPUT_TOKENS = ("output_tokens", "completion_tokens", "output", "completion", "outputTokens", "completionTokens")
+_QUESTION_ATTRIBUTES = ("question", "user_message", "user_input", "user.message", "user.question", "app.question")
+
+
+class Dialect:
+    """How one instrumentation library writes spans.
+
+    Most dialects only name their keys. Override a method where that is not enough. Methods must not raise on
+    odd data: return None, or an empty list, for what cannot be read.
+    """
+
+    name = "plain"
+    # A span that has any of these attributes is in this dialect.
+    markers: tuple[str, ...] = ()
+    # The attribute that holds a span's type, and the `SpanType` of each of its values.
+    type_key = ""
+    types: Mapping[str, str] = {}
+    # For each of these, the first attribute that a span has is used.
+    input_keys: tuple[str, ...] = ()
+    output_keys: tuple[str, ...] = ()
+    tool_name_keys: tuple[str, ...] = ("gen_ai.tool.name",)
+    tool_id_keys: tuple[str, ...] = ("gen_ai.tool.call.id",)
+    model_keys: tuple[str, ...] = ("gen_ai.request.model", "gen_ai.response.model")
+    # These are looked for on every span, since apps often set them on a plain one.
+    session_keys: tuple[str, ...] = ()
+    user_keys: tuple[str, ...] = ()
+    # Completes the sentence "To record it, ...".
+    capture_switch = "turn on content capture in the instrumentation library"
+    is_genai = True
+
+    def matches(self, span: "Span") -> bool:
+        """A closer look at a span that has one of the markers. Without markers, at every span."""
+        return True
+
+    def span_type(self, span: "Span") -> str:
+        return self.types.get(str(span.get(self.type_key)), SpanType.UNKNOWN)
+
+    def attribute(self, key: str, value: Any) -> Any:
+        """An attribute's value as the app set it."""
+        return value
+
+    def inputs(self, span: "Span") -> Any:
+        return maybe_json(span.get(*self.input_keys))
+
+    def outputs(self, span: "Span") -> Any:
+        return maybe_json(span.get(*self.output_keys))
+
+    def arguments(self, span: "Span") -> Any:
+        """The inputs, without the wrapper that a decorator puts around a function's arguments."""
+        value = span.inputs
+        if not isinstance(value, dict) or not value or not value.keys() <= {"args", "kwargs"}:
+            return value
+        args, kwargs = value.get("args"), as_dict(value.get("kwargs"))
+        return kwargs if not args or not isinstance(args, list) else [*args, kwargs] if kwargs else args
+
+    def input_messages(self, span: "Span") -> list[Message]:
+        return (parse_prompt if span.is_model_call else parse_messages)(self.arguments(span))
+
+    def output_messages(self, span: "Span") -> list[Message]:
+        value = whole(span.recorded_outputs)
+        return parse_reply(value) if span.is_model_call else parse_messages(value, "assistant")
+
+    def question(self, span: "Span") -> str | None:
+        """The question in this span's inputs, if it is beyond doubt."""
+        value = self.arguments(span)
+        if value is not span.inputs and isinstance(value, list):  # positional arguments have no names to go by
+            if not any(isinstance(item, str) and is_prose(item) for item in value):
+                return next(filter(None, (named_question(item) for item in value if not isinstance(item, str))), None)
+            return named_question(value[0] if len(value) == 1 else as_dict(value[-1]))
+        return named_question(value)
+
+    def answer(self, span: "Span") -> str | None:
+        """The answer in this span's outputs, if it is beyond doubt."""
+        return named_answer(whole(span.recorded_outputs))
+
+    def question_hints(self, span: "Span") -> Iterable[str | None]:
+        """Texts on this span that a prompt below it may have been made from, such as a template's variables."""
+        if (request := span.get("fastapi.arguments.values")) is not None:
+            request = whole(from_json(request))
+            prose = list(filter(is_prose, texts_in(request)))
+            yield named_question(request) or (prose[0] if len(prose) == 1 else None)
+        yield as_str(span.get(*_QUESTION_ATTRIBUTES))
+
+    def documents(self, span: "Span") -> list[Document] | None:
+        """What a retriever found: [] for nothing, None if the text was not recorded."""
+        return parse_documents(whole(span.recorded_outputs))
+
+    def retriever_outputs(self, span: "Span") -> Any:
+        documents = self.documents(span)
+        return whole(span.recorded_outputs) if documents is None else [item.to_dict() for item in documents]
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        """The call that a TOOL span stands for, if any."""
+        return ToolCall(
+            name=self._text(span, self.tool_name_keys) or span.name.removeprefix("execute_tool "),
+            arguments=whole(from_json_or_repr(self.arguments(span))),
+            result=tool_result(span.outputs),
+            exception=span.exception,
+            id=self._text(span, self.tool_id_keys),
+            span=span,
+        )
+
+    def tools(self, span: "Span") -> Any:
+        """The definitions of the tools that a model was offered, in any provider's shape."""
+        return from_json(span.get("gen_ai.tool.definitions")) or as_dict(span.inputs).get("tools")
+
+    def is_output_tool(self, span: "Span", name: str) -> bool:
+        """Whether a model's call of this tool only hands over its structured answer."""
+        return False
+
+    def is_sequel(self, span: "Span") -> bool:
+        """Whether this model span only adds the output to an earlier span of the same call."""
+        return False
+
+    def model(self, span: "Span") -> str | None:
+        return self._text(span, self.model_keys)
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        return token_usage(span.under("gen_ai.usage."))
+
+    def cost(self, span: "Span") -> dict[str, float] | None:
+        return costs(span.under("gen_ai.cost.") or {"total": span.get("operation.cost", "gen_ai.usage.cost")})
+
+    def switch(self, span: "Span") -> str:
+        """How to make the library that wrote this span record content."""
+        return self.capture_switch
+
+    def _text(self, span: "Span", keys: Iterable[str]) -> str | None:
+        return next((value for key in keys if (value := as_str(span.get_attribute(key)))), None)
+
+
+def token_usage(counts: Any) -> dict[str, int] | None:
+    """Token counts under any library's names for them."""
+    counts = as_dict(counts)
+    names = _INPUT_TOKENS, _OUTPUT_TOKENS, ("total_tokens", "total", "totalTokens")
+    read, written, both = (_number(first_of(counts, *keys)) for keys in names)
+    if read is None and written is None and both is None:
+        return None
+    read, written = int(read or 0), int(written or 0)
+    return {"input_tokens": read, "output_tokens": written, "total_tokens": int(both or read + written)}
+
+
+def costs(amounts: Any) -> dict[str, float] | None:
+    names = {
+        "input_cost": ("input_cost", "input", "prompt"),
+        "output_cost": ("output_cost", "output", "completion"),
+        "total_cost": ("total_cost", "total"),
+    }
+    found = {name: cost for name, keys in names.items() if (cost := _number(first_of(as_dict(amounts), *keys)))}
+    return {"total_cost": sum(found.values())} | found if found else None
+
+
+def _number(value: Any) -> float | None:
+    value = from_json(value)
+    return value if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e18 else None
+
+
+def template_question(variables: Any) -> str | None:
+    return as_str(first_of(as_dict(variables), *QUESTION_KEYS))
+
+
+def unflatten(flat: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """`{"0.a": x, "1.a": y}` as `[{"a": x}, {"a": y}]`. A missing index leaves no gap."""
+    rows: dict[int, dict[str, Any]] = {}
+    for key, value in flat.items():
+        index, rest = _split_index(key)
+        if index is not None:
+            rows.setdefault(index, {})[rest] = value
+    return [rows[index] for index in sorted(rows)]
+
+
+def nested(row: Mapping[str, Any], prefix: str) -> list[dict[str, Any]]:
+    """The list that is flattened under `prefix` in one row of another."""
+    return unflatten({key[len(prefix) :]: value for key, value in row.items() if key.startswith(prefix)})
+
+
+@lru_cache(maxsize=4096)
+def _split_index(key: str) -> tuple[int | None, str]:
+    index, _, rest = key.partition(".")
+    return int(index) if index.isdecimal() and len(index) < 10 else None, rest

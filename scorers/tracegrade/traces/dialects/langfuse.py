@@ -1,0 +1,52 @@
+"""The Langfuse SDK. Strings are written as they are, and everything else as JSON."""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import Dialect, costs, token_usage
+from tracegrade.traces.messages import Message
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import as_text, from_json, maybe_json
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+
+class Langfuse(Dialect):
+    name = "Langfuse"
+    markers = ("langfuse.observation.type", "langfuse.observation.input", "langfuse.trace.input")
+    type_key = "langfuse.observation.type"
+    types = {
+        "generation": SpanType.LLM,
+        "retriever": SpanType.RETRIEVER,
+        "tool": SpanType.TOOL,
+        "agent": SpanType.AGENT,
+        "chain": SpanType.CHAIN,
+        "span": SpanType.CHAIN,
+        "embedding": SpanType.EMBEDDING,
+        "guardrail": SpanType.GUARDRAIL,
+        "evaluator": SpanType.EVALUATOR,
+    }
+    input_keys = ("langfuse.observation.input", "langfuse.trace.input")
+    output_keys = ("langfuse.observation.output", "langfuse.trace.output")
+    model_keys = ("langfuse.observation.model.name",)
+    session_keys = ("langfuse.session.id",)
+    user_keys = ("langfuse.user.id",)
+    capture_switch = (
+        "unset LANGFUSE_OBSERVE_DECORATOR_IO_CAPTURE_ENABLED, and leave capture_input and capture_output on in @observe"
+    )
+
+    def outputs(self, span: "Span") -> Any:
+        value = span.get(*self.output_keys)
+        return None if value == "null" else maybe_json(value)
+
+    def output_messages(self, span: "Span") -> list[Message]:
+        found = super().output_messages(span)
+        if not found and span.is_model_call and isinstance(span.outputs, dict) and span.outputs:
+            return [Message("assistant", as_text(span.get(*self.output_keys)))]  # a streamed structured answer
+        return found
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        return token_usage(from_json(span.get("langfuse.observation.usage_details")))
+
+    def cost(self, span: "Span") -> dict[str, float] | None:
+        return costs(from_json(span.get("langfuse.observation.cost_details")))

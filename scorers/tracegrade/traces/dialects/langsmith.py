@@ -1,0 +1,50 @@
+"""LangSmith's OpenTelemetry export. Its `gen_ai.operation.name` misleads, so only its own span kind counts."""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import Dialect
+from tracegrade.traces.messages import ToolCall, tool_result
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import from_json
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+
+class LangSmith(Dialect):
+    name = "LangSmith"
+    markers = ("langsmith.span.kind",)
+    type_key = "langsmith.span.kind"
+    types = {
+        "llm": SpanType.LLM,
+        "retriever": SpanType.RETRIEVER,
+        "tool": SpanType.TOOL,
+        "embedding": SpanType.EMBEDDING,
+        "chain": SpanType.CHAIN,
+        "prompt": SpanType.CHAIN,
+        "parser": SpanType.CHAIN,
+    }
+    session_keys = tuple(f"langsmith.metadata.{name}" for name in ("session_id", "thread_id", "conversation_id"))
+    user_keys = ("langsmith.metadata.user_id",)
+    capture_switch = "unset LANGSMITH_HIDE_INPUTS and LANGSMITH_HIDE_OUTPUTS"
+
+    def inputs(self, span: "Span") -> Any:
+        return _recorded(span.get("gen_ai.prompt"))
+
+    def outputs(self, span: "Span") -> Any:
+        return _recorded(span.get("gen_ai.completion"))
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        call = super().tool_call(span)
+        if call is not None:
+            if isinstance(call.result, dict) and call.result.keys() == {"output"}:
+                call.result = tool_result(call.result["output"])
+            if span.get("gen_ai.prompt") == "{}":
+                call.arguments = {}
+        return call
+
+
+def _recorded(text: Any) -> Any:
+    # Hidden values, and those of a run that returned nothing, are written as empty.
+    value = from_json(text)
+    return None if value in ({}, {"output": None}, {"input": ""}) else value

@@ -1,0 +1,71 @@
+"""MLflow Tracing, and our own `@trace`. Every attribute that they set is JSON text."""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import Dialect, costs, token_usage
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import Cut, as_str, from_json, to_json, whole
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+TYPE = "mlflow.spanType"
+INPUTS = "mlflow.spanInputs"
+OUTPUTS = "mlflow.spanOutputs"
+TAG_PREFIX = "mlflow.traceTag."
+# MLflow's OTLP export has no place for these.
+METADATA_PREFIX = "tracegrade.trace_metadata."
+EXPECTATION_PREFIX = "tracegrade.expectation."
+
+_NOT_JSON = (TAG_PREFIX, "tracegrade.", "eval.")
+
+
+class MLflow(Dialect):
+    name = "MLflow"
+    markers = (TYPE, INPUTS, OUTPUTS)
+    model_keys = ("mlflow.llm.model", "model", *Dialect.model_keys)
+    session_keys = ("mlflow.trace.session", TAG_PREFIX + "mlflow.trace.session")
+    user_keys = ("mlflow.trace.user", TAG_PREFIX + "mlflow.trace.user")
+    capture_switch = "call span.set_inputs() and span.set_outputs(), or use the @trace decorator"
+
+    def matches(self, span: "Span") -> bool:
+        # On a shared provider, MLflow stamps a null type on every other library's spans.
+        attributes = span.view.attributes
+        return INPUTS in attributes or OUTPUTS in attributes or span.get(TYPE) != "null"
+
+    def span_type(self, span: "Span") -> str:
+        return as_str(from_json(span.get(TYPE))) or SpanType.UNKNOWN
+
+    def attribute(self, key: str, value: Any) -> Any:
+        if not isinstance(value, str) or key.startswith(_NOT_JSON):
+            return value
+        decoded = from_json(value)
+        return value if isinstance(decoded, Cut) else decoded
+
+    def inputs(self, span: "Span") -> Any:
+        return from_json(span.get(INPUTS))
+
+    def outputs(self, span: "Span") -> Any:
+        return from_json(span.get(OUTPUTS))
+
+    def retriever_outputs(self, span: "Span") -> Any:
+        return whole(span.recorded_outputs)
+
+    def tools(self, span: "Span") -> Any:
+        return from_json(span.get("mlflow.chat.tools")) or super().tools(span)
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        return token_usage(from_json(span.get("mlflow.chat.tokenUsage"))) or super().usage(span)
+
+    def cost(self, span: "Span") -> dict[str, float] | None:
+        return costs(from_json(span.get("mlflow.llm.cost")))
+
+
+def encode_attribute(key: str, value: Any) -> Any:
+    """What `MLflow.attribute` reads back as `value`. Plain values stay plain where they can, for backends to search."""
+    if not key.startswith("mlflow."):
+        if type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63):
+            return value
+        if type(value) is str and value.isprintable() and (key.startswith(_NOT_JSON) or from_json(value) is value):
+            return value
+    return to_json(value)

@@ -1,0 +1,163 @@
+"""OpenInference (Arize Phoenix). Lists are flattened into one attribute for each field."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import Dialect, costs, nested, template_question, token_usage, unflatten
+from tracegrade.traces.documents import Document, parse_documents
+from tracegrade.traces.messages import Message, ToolCall, parse_messages, user_text
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import Cut, as_dict, from_json, is_placeholder, maybe_json
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+_PROMPT, _REPLY = "llm.input_messages.", "llm.output_messages."
+
+
+class OpenInference(Dialect):
+    name = "OpenInference"
+    markers: tuple[str, ...] = ("openinference.span.kind",)
+    tool_name_keys = ("tool.name", "tool_call.function.name")
+    tool_id_keys = ("tool.id", "tool_call.id")
+    model_keys = ("llm.model_name", "llm.request.model_name", "embedding.model_name", "reranker.model_name")
+    capture_switch = "unset the OPENINFERENCE_HIDE_* variables, and the hide_* fields of TraceConfig"
+
+    def span_type(self, span: "Span") -> str:
+        kind = span.get("openinference.span.kind")
+        if not isinstance(kind, str):
+            return SpanType.LLM if "llm.model_name" in span.view.attributes else SpanType.UNKNOWN
+        return SpanType.CHAIN if kind == "PROMPT" else kind.upper()
+
+    def inputs(self, span: "Span") -> Any:
+        value = _value(span, "input.value", "input.mime_type")
+        return _as_request(_messages(span, _PROMPT)) if value is None and span.is_model_call else value
+
+    def outputs(self, span: "Span") -> Any:
+        value = _value(span, "output.value", "output.mime_type")
+        return _as_request(_messages(span, _REPLY)) if value is None and span.is_model_call else value
+
+    def input_messages(self, span: "Span") -> list[Message]:
+        # Prefer the request itself: a long conversation overruns the SDK's limit of 128 attributes.
+        recorded = parse_messages(span.inputs) if isinstance(span.inputs, dict) else []
+        if user_text(recorded) or not span.is_model_call:
+            return recorded or super().input_messages(span)
+        flat = _messages(span, _PROMPT)
+        if span.view.dropped_attributes_count and user_text(whole_request := super().input_messages(span)):
+            return whole_request
+        return flat or super().input_messages(span)
+
+    def output_messages(self, span: "Span") -> list[Message]:
+        if not span.is_model_call:
+            return super().output_messages(span)
+        recorded = parse_messages(span.recorded_outputs, "assistant")
+        if any(message.content or message.tool_calls for message in recorded):
+            return recorded
+        return _messages(span, _REPLY) or super().output_messages(span)
+
+    def question_hints(self, span: "Span") -> Iterable[str | None]:
+        yield template_question(from_json(span.get("llm.prompt_template.variables")))
+        yield from super().question_hints(span)
+
+    def documents(self, span: "Span") -> list[Document] | None:
+        reranker = span.span_type == SpanType.RERANKER
+        rows = unflatten(span.under("reranker.output_documents." if reranker else "retrieval.documents."))
+        if not rows or span.view.dropped_attributes_count:
+            recorded = super().documents(span)
+            if not rows or len(recorded or ()) >= len(rows):
+                return recorded
+        limit = _length_limit(span)
+        return parse_documents(
+            [
+                {
+                    "page_content": _uncut(row.get("document.content"), limit),
+                    "id": row.get("document.id"),
+                    "score": row.get("document.score"),
+                    "metadata": row.get("document.metadata"),
+                }
+                for row in rows
+            ]
+        )
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        if span.name.startswith("handoff") and "tool.name" not in span.view.attributes:
+            return None  # The model's request names the call, and this span does not.
+        return super().tool_call(span)
+
+    def tools(self, span: "Span") -> Any:
+        return [row.get("tool.json_schema") for row in unflatten(span.under("llm.tools."))] or super().tools(span)
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        return token_usage(span.under("llm.token_count."))
+
+    def cost(self, span: "Span") -> dict[str, float] | None:
+        return costs(span.under("llm.cost."))
+
+
+class UntypedOpenInference(OpenInference):
+    """Hand-written spans, and those whose kind fell to the SDK's attribute limit."""
+
+    name = "OpenInference without a span kind"
+    markers = ("input.value", "output.value", "llm.model_name")
+
+
+def _value(span: "Span", key: str, type_key: str) -> Any:
+    value = span.get(key)
+    if not isinstance(value, str):
+        return value
+    if is_placeholder(value):
+        return None
+    if value[:1] not in '{["':
+        return value
+    mime_type = span.get(type_key)
+    if mime_type == "application/json":
+        return from_json(value)
+    # Where the type is missing or cut, the text has to speak for itself.
+    return value if mime_type == "text/plain" else maybe_json(value)
+
+
+def _length_limit(span: "Span") -> int | None:
+    """Broken JSON shows where the SDK cuts values, which plain text does not."""
+    values = _value(span, "input.value", "input.mime_type"), _value(span, "output.value", "output.mime_type")
+    return next((len(value.text) for value in values if isinstance(value, Cut)), None)
+
+
+def _uncut(text: Any, limit: int | None) -> Any:
+    return None if isinstance(text, str) and len(text) == limit else text
+
+
+def _messages(span: "Span", prefix: str) -> list[Message]:
+    rows = unflatten(span.under(prefix))
+    limit = _length_limit(span) if rows else None
+    messages = []
+    for row in rows:
+        message = {
+            "role": row.get("message.role", "assistant" if prefix == _REPLY else "unknown"),
+            "content": _uncut(row.get("message.content"), limit),
+            "tool_call_id": row.get("message.tool_call_id"),
+        }
+        if len(row) > 2 or "message.content" not in row:
+            parts = [
+                {"type": part.get("message_content.type"), "text": _uncut(part.get("message_content.text"), limit)}
+                for part in nested(row, "message.contents.")
+            ]
+            message["content"] = parts or message["content"]
+            message["tool_calls"] = [
+                {key.rpartition(".")[2]: value for key, value in call.items()}
+                for call in nested(row, "message.tool_calls.")
+            ]
+            message["function_call"] = as_dict(
+                "message.function_call_name" in row
+                and {
+                    "name": row["message.function_call_name"],
+                    "arguments": row.get("message.function_call_arguments_json"),
+                }
+            )
+        messages.append(message)
+    return parse_messages(messages)
+
+
+def _as_request(messages: list[Message]) -> dict[str, Any] | None:
+    if not any(message.content or message.tool_calls for message in messages):
+        return None
+    return {"messages": [message.to_dict() for message in messages]}

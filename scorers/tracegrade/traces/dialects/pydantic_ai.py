@@ -1,0 +1,43 @@
+"""The span of a pydantic-ai run. Its model and tool spans follow the GenAI conventions."""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.genai import GenAi, if_any_content
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import as_dict, from_json, from_json_or_repr, maybe_json
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+
+class PydanticAi(GenAi):
+    name = "pydantic-ai"
+    markers = ("pydantic_ai.all_messages", "tool_arguments")
+
+    def matches(self, span: "Span") -> bool:
+        return "pydantic_ai.all_messages" in span.view.attributes or "gen_ai.tool.name" in span.view.attributes
+
+    def span_type(self, span: "Span") -> str:
+        return SpanType.TOOL if "tool_arguments" in span.view.attributes else SpanType.AGENT
+
+    def inputs(self, span: "Span") -> Any:
+        if span.span_type == SpanType.TOOL:  # instrumentation version 2
+            return from_json_or_repr(span.get("tool_arguments"))
+        messages = from_json(span.get("pydantic_ai.all_messages"))
+        if not isinstance(messages, list):
+            return messages
+        # The list runs on to the end of the turn. The input is what came before the model's first reply in it.
+        start = span.get("pydantic_ai.new_message_index") or 0
+        if not isinstance(start, int) or (start == 0 and sum(map(_is_question, messages)) > 1):
+            return None
+        replies = (i for i in range(max(start, 0), len(messages)) if as_dict(messages[i]).get("role") == "assistant")
+        return if_any_content(messages[: next(replies, None)])
+
+    def outputs(self, span: "Span") -> Any:
+        return maybe_json(span.get("final_result", "tool_response"))
+
+
+def _is_question(message: Any) -> bool:
+    parts = as_dict(message).get("parts")
+    is_user = as_dict(message).get("role") == "user" and isinstance(parts, list)
+    return is_user and any(as_dict(part).get("type") == "text" for part in message["parts"])

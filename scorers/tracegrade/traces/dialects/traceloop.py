@@ -1,0 +1,115 @@
+"""OpenLLMetry (Traceloop). Its current model spans follow the GenAI conventions; older ones index their messages."""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import Dialect, nested, unflatten
+from tracegrade.traces.dialects.genai import TRACELOOP_SWITCH, GenAi
+from tracegrade.traces.messages import Message, ToolCall, parse_messages
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import Cut, as_dict, as_list, from_json, from_json_or_repr, maybe_json, whole
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+_PROPERTIES = "traceloop.association.properties."
+
+
+class Traceloop(Dialect):
+    """The spans of decorators and of framework steps."""
+
+    name = "OpenLLMetry"
+    markers = ("traceloop.span.kind",)
+    type_key = "traceloop.span.kind"
+    types = {
+        "workflow": SpanType.CHAIN,
+        "task": SpanType.CHAIN,
+        "agent": SpanType.AGENT,
+        "tool": SpanType.TOOL,
+        "guardrail": SpanType.GUARDRAIL,
+    }
+    tool_name_keys = ("gen_ai.tool.name", "traceloop.entity.name")
+    session_keys = tuple(_PROPERTIES + name for name in ("session_id", "thread_id", "conversation_id", "chat_id"))
+    user_keys = (_PROPERTIES + "user_id",)
+    capture_switch = TRACELOOP_SWITCH
+
+    def matches(self, span: "Span") -> bool:
+        attributes = span.view.attributes
+        return "traceloop.entity.input" in attributes or not any(key in attributes for key in _MODEL_MARKERS)
+
+    def span_type(self, span: "Span") -> str:
+        if span.get("gen_ai.operation.name") in ("vector_db_retrieve", "retrieval"):
+            return SpanType.RETRIEVER
+        if span.view.name.endswith(b"Retriever.task"):  # LlamaIndex
+            return SpanType.RETRIEVER
+        return super().span_type(span)
+
+    def inputs(self, span: "Span") -> Any:
+        value = from_json(span.get("traceloop.entity.input"))
+        # LangChain's callbacks add their tags and metadata around the value.
+        return (
+            value["inputs"]
+            if isinstance(value, dict) and "tags" in value and value.get("inputs") is not None
+            else value
+        )
+
+    def outputs(self, span: "Span") -> Any:
+        value = from_json(span.get("traceloop.entity.output"))
+        if isinstance(value, dict) and "kwargs" in value and len(value) == 2:
+            return value.get("outputs", value.get("output", value))
+        return value
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        call = super().tool_call(span)
+        if call is not None and "input_str" in as_dict(call.arguments):
+            call.arguments = whole(from_json_or_repr(call.arguments["input_str"]))
+        return call
+
+
+_MODEL_MARKERS = ("gen_ai.input.messages", "gen_ai.prompt.0.role", "gen_ai.tool.call.arguments")
+
+
+class IndexedMessages(GenAi):
+    """Model spans with one attribute for each field of each message, as OpenLLMetry 0.40 writes them."""
+
+    name = "OpenLLMetry 0.40"
+    markers = ("llm.request.type", "gen_ai.prompt.0.role", "gen_ai.prompt.0.content", "gen_ai.completion.0.content")
+    type_key = "llm.request.type"
+    types = {"embedding": SpanType.EMBEDDING, "rerank": SpanType.RERANKER}
+
+    def matches(self, span: "Span") -> bool:
+        return "gen_ai.input.messages" not in span.view.attributes
+
+    def span_type(self, span: "Span") -> str:
+        return self.types.get(str(span.get(self.type_key)), SpanType.LLM)
+
+    def inputs(self, span: "Span") -> Any:
+        return _messages(span, "gen_ai.prompt.", "user") or super().inputs(span)
+
+    def outputs(self, span: "Span") -> Any:
+        return _messages(span, "gen_ai.completion.", "assistant") or super().outputs(span)
+
+    def output_messages(self, span: "Span") -> list[Message]:
+        # The entries are a chat completion's choices, or the blocks of one Anthropic message.
+        messages = [message for message in parse_messages(span.outputs) if message.content or message.tool_calls]
+        return [message for message in messages if message.tool_calls][:1] or messages[:1]
+
+    def tools(self, span: "Span") -> Any:
+        return unflatten(span.under("llm.request.functions.")) or super().tools(span)
+
+
+def _messages(span: "Span", prefix: str, role: str) -> list[dict[str, Any]] | None:
+    rows = unflatten(span.under(prefix))
+    messages = []
+    for row in rows:
+        content = row.get("content", row.get("user"))
+        # A list of parts is written as JSON, and so is an answer that happens to be JSON.
+        if isinstance(content, str) and content.startswith("[{"):
+            parts = maybe_json(content)
+            if isinstance(parts, Cut) or all("type" in as_dict(part) for part in as_list(parts) or [None]):
+                content = whole(parts)
+        message = {"role": row.get("role", role if len(rows) == 1 or role != "user" else "unknown"), "content": content}
+        if len(row) > 2 or content is None:
+            extras = {"tool_calls": nested(row, "tool_calls."), "tool_call_id": row.get("tool_call_id")}
+            message |= {key: value for key, value in extras.items() if value}
+        messages.append(message)
+    return messages if any(message["content"] or "tool_calls" in message for message in messages) else None

@@ -1,0 +1,69 @@
+"""The Vercel AI SDK up to version 6. Version 7 follows the GenAI conventions."""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import Dialect, token_usage
+from tracegrade.traces.messages import Message, parse_prompt, parse_tool_calls, user_text
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import as_str, from_json
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+_METADATA = "ai.telemetry.metadata."
+
+
+class Vercel(Dialect):
+    name = "Vercel AI SDK"
+    markers = ("ai.operationId",)
+    tool_name_keys = ("ai.toolCall.name",)
+    tool_id_keys = ("ai.toolCall.id",)
+    model_keys = ("ai.model.id",)
+    session_keys = tuple(_METADATA + name for name in ("sessionId", "session_id", "conversationId", "threadId"))
+    user_keys = (_METADATA + "userId", _METADATA + "user_id")
+    capture_switch = "leave recordInputs and recordOutputs on in the call's telemetry settings"
+
+    def span_type(self, span: "Span") -> str:
+        operation = str(span.get("ai.operationId"))
+        if operation.endswith((".doGenerate", ".doStream")):
+            return SpanType.LLM
+        if operation.startswith("ai.embed"):
+            return SpanType.EMBEDDING
+        if operation.startswith("ai.rerank"):
+            return SpanType.RERANKER
+        return SpanType.TOOL if operation == "ai.toolCall" else SpanType.AGENT
+
+    def inputs(self, span: "Span") -> Any:
+        keys = "ai.prompt", "ai.prompt.messages", "ai.toolCall.args", "ai.toolCall.input", "ai.value", "ai.values"
+        return from_json(span.get(*keys))
+
+    def outputs(self, span: "Span") -> Any:
+        if text := span.get("ai.response.text"):
+            return text
+        value = span.get("ai.response.object", "ai.toolCall.result", "ai.toolCall.output", "ai.response.toolCalls")
+        return text if value is None else from_json(value)
+
+    def input_messages(self, span: "Span") -> list[Message]:
+        return parse_prompt(span.inputs)
+
+    def output_messages(self, span: "Span") -> list[Message]:
+        text = as_str(span.get("ai.response.text", "ai.response.object"))
+        if text is not None and span.outputs is None:
+            text = None
+        if (requested := span.get("ai.response.toolCalls")) not in (None, "[]"):
+            calls = parse_tool_calls(from_json(requested))
+            return [Message("assistant", text if calls else None, calls)]
+        return [] if text is None else [Message("assistant", text)]
+
+    def question(self, span: "Span") -> str | None:
+        return user_text(span.input_messages)
+
+    def answer(self, span: "Span") -> str | None:
+        messages = span.output_messages
+        return super().answer(span) if messages and messages[0].content and not messages[0].tool_calls else None
+
+    def tools(self, span: "Span") -> Any:
+        return span.get("ai.prompt.tools")
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        return token_usage(span.under("ai.usage.")) or super().usage(span)

@@ -1,0 +1,112 @@
+"""The spans of one trace as a tree, whatever order they came in and whatever is wrong with their parents."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from google.protobuf.message import DecodeError
+
+from tracegrade import keys
+from tracegrade.otlp.groups import Group
+from tracegrade.traces.lazy import lazy
+from tracegrade.traces.logs import logs_by_span
+from tracegrade.traces.span import Span
+
+_NO_PARENT = (b"", bytes(8))
+_EVALUATION = keys.EVALUATION_SPAN.encode()
+
+
+def start_order(span: Span) -> tuple[int, int, bytes]:
+    # Of spans that start together, the longer one is likelier the parent.
+    view = span.view
+    return view.start, -view.end, view.span_id
+
+
+class SpanGraph:
+    def __init__(self, groups: Iterable[Group], logs: list[Group]) -> None:
+        self.by_id: dict[bytes, Span] = {}
+        self.evaluations: dict[bytes, Span] = {}
+        for origin, items in groups:
+            for raw in items:
+                try:
+                    span = Span(raw, origin)
+                except DecodeError:
+                    continue
+                view = span.view
+                late = view.name == _EVALUATION and keys.SCORED_AT in view.attributes
+                known = self.evaluations if late else self.by_id
+                other = known.setdefault(view.span_id, span)
+                if other is not span and _completeness(span) > _completeness(other):
+                    known[view.span_id] = span
+        if logs:
+            for span_id, records in logs_by_span(logs).items():
+                if span_id in self.by_id:
+                    self.by_id[span_id].logs = records
+        true_roots = [span for span in self.by_id.values() if span.view.parent_span_id in _NO_PARENT]
+        roots = true_roots or self.tops
+        self.root = roots[0] if len(roots) == 1 else None
+
+    @lazy
+    def spans(self) -> list[Span]:
+        """In start order, but the root first."""
+        spans = sorted(self.by_id.values(), key=start_order)
+        if self.root is not None and spans[0] is not self.root:
+            spans.remove(self.root)
+            spans.insert(0, self.root)
+        return spans
+
+    @lazy
+    def parents(self) -> dict[Span, Span | None]:
+        """Each span's parent. A cycle is opened at its earliest span."""
+        by_id = self.by_id
+        parents = {
+            span: None if (parent := span.view.parent_span_id) in _NO_PARENT else by_id.get(parent)
+            for span in by_id.values()
+        }
+        visited: dict[Span, Span] = {}
+        for origin in parents:
+            span: Span | None = origin
+            while span is not None and span not in visited:
+                visited[span] = origin
+                span = parents[span]
+            if span is not None and visited[span] is origin:
+                cycle = [span]
+                while (above := parents[cycle[-1]]) is not span and above is not None:
+                    cycle.append(above)
+                parents[min(cycle, key=start_order)] = None
+        return parents
+
+    @lazy
+    def tops(self) -> list[Span]:
+        return sorted((span for span, parent in self.parents.items() if parent is None), key=start_order)
+
+    @lazy
+    def children(self) -> dict[Span, list[Span]]:
+        """In start order. A leaf has no entry."""
+        children: dict[Span, list[Span]] = {}
+        parents = self.parents
+        for span in self.spans:
+            if (parent := parents[span]) is not None:
+                children.setdefault(parent, []).append(span)
+        return children
+
+    def walk(self, tops: Iterable[Span], enter: Callable[[Span], bool] = lambda _: True) -> Iterator[Span]:
+        """These spans and those below them, parents first. The children of a span are visited if `enter` says so."""
+        children = self.children
+        stack = list(tops)[::-1]
+        while stack:
+            span = stack.pop()
+            yield span
+            if span in children and enter(span):
+                stack += children[span][::-1]
+
+    def path_to(self, span: Span) -> list[Span]:
+        """From the root down to this span. The root stands above an orphan too."""
+        path = [span]
+        while (parent := self.parents[path[-1]]) is not None:
+            path.append(parent)
+        if self.root is not None and path[-1] is not self.root:
+            path.append(self.root)
+        return path[::-1]
+
+
+def _completeness(span: Span) -> tuple[int, int, bytes, tuple[bytes, bytes]]:
+    return span.view.end, len(span.raw), span.raw, span.origin

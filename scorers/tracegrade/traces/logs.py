@@ -1,0 +1,66 @@
+"""GenAI log records, which carry the messages of a span that has none of its own."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from tracegrade import keys
+from tracegrade.otlp.groups import Group
+from tracegrade.traces.lazy import lazy
+from tracegrade.traces.values import decode, decode_pairs
+from tracegrade.traces.views_pb2 import LogView
+
+
+class LogRecord:
+    def __init__(self, raw: bytes) -> None:
+        self.raw = raw
+        self.view = LogView.FromString(raw)
+
+    @lazy
+    def name(self) -> str:
+        # Before log records had a field for it, the event's name was an attribute.
+        return self.view.event_name.decode(errors="replace") or str(self.attributes.get("event.name", ""))
+
+    @lazy
+    def body(self) -> Any:
+        return decode(self.view.body)
+
+    @lazy
+    def attributes(self) -> dict[str, Any]:
+        return decode_pairs(self.view.attributes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LogRecord, (self.raw,)
+
+
+def is_genai_log(record: bytes) -> bool:
+    """Whether an encoded log record can hold messages of a model call, and so belongs with its trace."""
+    if b"gen_ai." not in record:
+        return False
+    try:
+        log = LogRecord(record)
+    except DecodeError:
+        return False
+    if log.name.startswith("gen_ai."):
+        return log.name != keys.EVENT
+    return "gen_ai.input.messages" in log.attributes or "gen_ai.output.messages" in log.attributes
+
+
+def logs_by_span(groups: Iterable[Group]) -> dict[bytes, list[LogRecord]]:
+    """The records of each span id, oldest first. One that was sent twice counts once."""
+    # A coarse clock gives the messages of one call the same time, and then only their position tells their order.
+    positions: dict[bytes, int] = {}
+    for _, records in groups:
+        for position, raw in enumerate(dict.fromkeys(records)):
+            positions[raw] = max(position, positions.get(raw, 0))
+    logs = []
+    for raw in positions:
+        try:
+            logs.append(LogRecord(raw))
+        except DecodeError:
+            continue
+    found: dict[bytes, list[LogRecord]] = {}
+    for log in sorted(logs, key=lambda log: (log.view.time or log.view.observed_time, positions[log.raw], log.raw)):
+        found.setdefault(log.view.span_id, []).append(log)
+    return found

@@ -1,0 +1,250 @@
+"""One span, read from its encoded bytes only as far as it is asked."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from tracegrade.otlp.groups import Origin
+from tracegrade.traces import dialects
+from tracegrade.traces.lazy import lazy
+from tracegrade.traces.span_types import MODEL_CALLS, SpanType
+from tracegrade.traces.values import decode, decode_pairs, is_placeholder, whole
+from tracegrade.traces.views_pb2 import EventView, LinkView, ResourceView, ScopeView, SpanPairs, SpanView
+
+if TYPE_CHECKING:
+    from tracegrade.traces.logs import LogRecord
+    from tracegrade.traces.messages import Message
+
+_parse = SpanView.FromString
+
+
+class SpanStatusCode(StrEnum):
+    UNSET = "UNSET"
+    OK = "OK"
+    ERROR = "ERROR"
+
+
+@dataclass(slots=True)
+class SpanStatus:
+    status_code: SpanStatusCode
+    description: str = ""
+
+
+@dataclass(slots=True)
+class SpanEvent:
+    name: str
+    timestamp: int | None = None
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+
+class SpanLink(NamedTuple):
+    trace_id: str
+    span_id: str
+    attributes: dict[str, Any]
+
+
+class Span:
+    """A span of any instrumentation library, with the surface of MLflow's."""
+
+    # The GenAI log records that were emitted in this span, oldest first.
+    logs: "Sequence[LogRecord]" = ()
+
+    def __init__(self, raw: bytes, origin: Origin) -> None:
+        self.raw = raw
+        self.origin = origin
+        self.view = _parse(raw)
+
+    @property
+    def name(self) -> str:
+        return self.view.name.decode(errors="replace")
+
+    @property
+    def trace_id(self) -> str:
+        return self.view.trace_id.hex()
+
+    @property
+    def span_id(self) -> str:
+        return self.view.span_id.hex()
+
+    @property
+    def parent_id(self) -> str | None:
+        parent = self.view.parent_span_id
+        return parent.hex() if any(parent) else None
+
+    @property
+    def start_time_ns(self) -> int:
+        return self.view.start
+
+    @property
+    def end_time_ns(self) -> int:
+        return self.view.end
+
+    @property
+    def failed(self) -> bool:
+        return self.view.status.code == 2
+
+    @property
+    def status(self) -> SpanStatus:
+        status = self.view.status
+        code = {1: SpanStatusCode.OK, 2: SpanStatusCode.ERROR}.get(status.code, SpanStatusCode.UNSET)
+        return SpanStatus(code, status.message.decode(errors="replace"))
+
+    @property
+    def resource(self) -> dict[str, Any]:
+        """The attributes of the process that sent the span, such as `service.name`."""
+        return dict(resource_attributes(self.origin.resource))
+
+    @property
+    def scope(self) -> str:
+        """The name of the instrumentation scope, which says what library made the span."""
+        return _scope_name(self.origin.scope)
+
+    @lazy
+    def dialect(self) -> "dialects.Dialect":
+        return dialects.recognise(self)
+
+    @lazy
+    def span_type(self) -> str:
+        return self.dialect.span_type(self)
+
+    @property
+    def is_model_call(self) -> bool:
+        return self.span_type in MODEL_CALLS
+
+    @lazy
+    def recorded_inputs(self) -> Any:
+        """The inputs, or a `Cut` if a length limit has broken them."""
+        value = self.dialect.inputs(self)
+        return None if is_placeholder(value) else value
+
+    @lazy
+    def recorded_outputs(self) -> Any:
+        value = self.dialect.outputs(self)
+        return None if is_placeholder(value) else value
+
+    @property
+    def inputs(self) -> Any:
+        return whole(self.recorded_inputs)
+
+    @lazy
+    def outputs(self) -> Any:
+        if self.span_type in (SpanType.RETRIEVER, SpanType.RERANKER):
+            return self.dialect.retriever_outputs(self)
+        return whole(self.recorded_outputs)
+
+    @lazy
+    def input_messages(self) -> "list[Message]":
+        return self.dialect.input_messages(self)
+
+    @lazy
+    def output_messages(self) -> "list[Message]":
+        return self.dialect.output_messages(self)
+
+    @property
+    def model_name(self) -> str | None:
+        return self.dialect.model(self)
+
+    @property
+    def token_usage(self) -> dict[str, int] | None:
+        return self.dialect.usage(self)
+
+    @property
+    def llm_cost(self) -> dict[str, float] | None:
+        return self.dialect.cost(self)
+
+    @lazy
+    def attributes(self) -> dict[str, Any]:
+        recorded = decode_pairs(SpanPairs.FromString(self.raw).attributes)
+        return {key: self.dialect.attribute(key, value) for key, value in recorded.items()}
+
+    def get_attribute(self, key: str) -> Any:
+        return self.dialect.attribute(key, self.get(key))
+
+    def get(self, *keys: str) -> Any:
+        """The value of the first of these attributes that the span has, exactly as it was recorded."""
+        attributes = self.view.attributes
+        for key in keys:
+            if key in attributes:
+                return decode(attributes[key])
+        return None
+
+    def under(self, prefix: str) -> dict[str, Any]:
+        """The attributes whose keys start with `prefix`, by the rest of the key."""
+        if prefix.encode() not in self.raw:
+            return {}
+        attributes, size = self.view.attributes, len(prefix)
+        return {key[size:]: decode(attributes[key]) for key in self._keys if key.startswith(prefix)}
+
+    @lazy
+    def _keys(self) -> list[str]:
+        return sorted(self.view.attributes)
+
+    @lazy
+    def events(self) -> list[SpanEvent]:
+        return [
+            SpanEvent(event.name.decode(errors="replace"), event.time, decode_pairs(event.attributes))
+            for event in _readable(EventView, self.view.events)
+        ]
+
+    @property
+    def links(self) -> list[SpanLink]:
+        return [
+            SpanLink(link.trace_id.hex(), link.span_id.hex(), decode_pairs(link.attributes))
+            for link in _readable(LinkView, self.view.links)
+        ]
+
+    @property
+    def exception(self) -> str | None:
+        """What went wrong, if the span failed."""
+        if not self.failed:
+            return None
+        raised = next((event.attributes for event in reversed(self.events) if event.name == "exception"), {})
+        named = ": ".join(str(raised[key]) for key in ("exception.type", "exception.message") if raised.get(key))
+        return named or self.status.description or str(self.get("error.type") or "error")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "trace_id": self.trace_id,
+            "span_id": self.span_id,
+            "parent_span_id": self.parent_id,
+            "name": self.name,
+            "span_type": self.span_type,
+            "start_time_unix_nano": self.start_time_ns,
+            "end_time_unix_nano": self.end_time_ns,
+            "status": {"code": f"STATUS_CODE_{self.status.status_code}", "message": self.status.description},
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "attributes": self.attributes,
+            "events": [asdict(event) for event in self.events],
+            "links": [link._asdict() for link in self.links],
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Span, (self.raw, self.origin), {"logs": self.logs}
+
+    def __repr__(self) -> str:
+        return f"Span(name={self.name!r}, span_type={self.span_type!r}, span_id={self.span_id!r})"
+
+
+def _readable(view: Any, encoded: Sequence[bytes]) -> list[Any]:
+    found = []
+    for item in encoded:
+        try:
+            found.append(view.FromString(item))
+        except DecodeError:
+            continue
+    return found
+
+
+@lru_cache(maxsize=256)
+def resource_attributes(envelope: bytes) -> dict[str, Any]:
+    return next((decode_pairs(view.resource.attributes) for view in _readable(ResourceView, [envelope])), {})
+
+
+@lru_cache(maxsize=256)
+def _scope_name(envelope: bytes) -> str:
+    return next((view.scope.name.decode(errors="replace") for view in _readable(ScopeView, [envelope])), "")

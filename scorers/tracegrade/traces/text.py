@@ -1,0 +1,119 @@
+"""The text in a value that an app took or returned."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tracegrade.traces.messages import final_text, from_parts, parse_messages, user_text, without_reasoning
+from tracegrade.traces.values import as_dict, as_list, as_text, is_placeholder, is_repr, to_plain
+
+# Names that say what a field is, the clearest first.
+QUESTION_KEYS = (
+    *("question", "user_question", "user_message", "user_msg", "user_input", "user_query", "user_prompt"),
+    *("userMessage", "userInput", "query", "query_str", "message", "new_message", "input", "q", "prompt"),
+)
+_ANSWER_KEYS = ("answer", "final_answer", "final_output", "final_response", "reply", "response", "generation")
+# These name the answer only where no other text stands beside them.
+_VAGUE_ANSWER_KEYS = ("output", "outputs", "output_text", "result", "text", "content", "message", "completion")
+_BACKGROUND = ("context", "doc", "system", "instruction", "history", "notes", "template", "config", "self")
+_MAX_DEPTH = 4
+
+
+def request_text(value: Any) -> str:
+    """A string as it is, the content of a lone message, a longer history as JSON, or else the value as JSON."""
+    if isinstance(value, str):
+        return value
+    value = to_plain(value)
+    if messages := as_list(as_dict(value).get("messages")):
+        parsed = parse_messages(messages) if len(messages) == 1 else []
+        return parsed[0].content if len(parsed) == 1 and parsed[0].content is not None else as_text(messages)
+    return as_text(value)
+
+
+def response_text(value: Any) -> str:
+    """A string as it is, the text of a model's response or of the last message, or else the value as JSON."""
+    if isinstance(value, str):
+        return value
+    value = to_plain(value)
+    if isinstance(value, dict):
+        messages = parse_messages(value, "assistant")
+        if "messages" not in value:
+            messages = [message for message in messages if message.role == "assistant" and message.content is not None]
+        if messages and messages[-1].content is not None:
+            return messages[-1].content
+    return as_text(value)
+
+
+def is_prose(text: str) -> bool:
+    """Whether this could be something a person said, as opposed to an id, a code or a setting."""
+    return " " in text or not text.isascii()
+
+
+def named_question(value: Any, depth: int = 0) -> str | None:
+    """The question in an app's input, where its shape or its name leaves no doubt."""
+    if isinstance(value, str):
+        return value if not is_placeholder(value) and not is_repr(value) else None
+    if depth > _MAX_DEPTH:
+        return None
+    if not isinstance(value, dict):
+        if messages := parse_messages(value):
+            return user_text(messages)
+        is_content = isinstance(value, list) and all("type" in as_dict(part) for part in value)
+        return from_parts("user", value)[-1].content if is_content else None
+    # Beside a field that names the question, `messages` holds the earlier turns.
+    for key in QUESTION_KEYS:
+        if (
+            key in value
+            and not (key == "prompt" and "messages" in value)
+            and (found := named_question(value[key], depth + 1))
+        ):
+            return found
+    if messages := parse_messages(value):
+        return user_text(messages)
+    for key, inner in value.items():
+        if isinstance(inner, dict) and not _is_background(key) and (found := named_question(inner, depth + 1)):
+            return found
+    return None
+
+
+def named_answer(value: Any, depth: int = 0) -> str | None:
+    """The answer in an app's output, where its shape or its name leaves no doubt."""
+    if isinstance(value, str):
+        return without_reasoning(value) if not is_placeholder(value) and not is_repr(value) else None
+    if depth > _MAX_DEPTH:
+        return None
+    if isinstance(value, dict):
+        for key in _ANSWER_KEYS:
+            if key in value and (found := named_answer(value[key], depth + 1)) is not None:
+                return found
+    if messages := parse_messages(value, "assistant"):
+        return final_text(messages)
+    if isinstance(value, dict):
+        others = [key for key, item in value.items() if isinstance(item, str) and is_prose(item)]
+        for key in _VAGUE_ANSWER_KEYS:
+            alone = all(other == key or other in QUESTION_KEYS for other in others)
+            if key in value and alone and (found := named_answer(value[key], depth + 1)) is not None:
+                return found
+    return None
+
+
+def texts_in(value: Any, depth: int = 0) -> Iterator[str]:
+    """The strings in a value that could be a question or an answer. Of a conversation, only the user's last."""
+    if isinstance(value, str):
+        if value and not is_placeholder(value) and not is_repr(value):
+            yield value
+    elif depth > _MAX_DEPTH:
+        return
+    elif messages := parse_messages(value):
+        if text := user_text(messages):
+            yield text
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if not _is_background(key):
+                yield from texts_in(item, depth + 1)
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_in(item, depth + 1)
+
+
+def _is_background(key: Any) -> bool:
+    return isinstance(key, str) and any(word in key for word in _BACKGROUND)

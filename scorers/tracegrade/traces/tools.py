@@ -1,0 +1,150 @@
+"""The tools that a trace used, and those that it offered the model.
+
+A call shows up in the model's output, in a tool span and in every later prompt. Tool spans say what ran, the
+model's outputs give the order and stand in where there are no spans, and prompts supply only results.
+"""
+
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+from tracegrade.traces.calls import TWIN_WINDOW, ModelCall, overlap
+from tracegrade.traces.graph import SpanGraph, start_order
+from tracegrade.traces.messages import ToolCall
+from tracegrade.traces.span import Span
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import as_dict, as_list, first_of, from_json, maybe_json, to_json, whole
+
+
+def tool_calls(graph: SpanGraph, calls: list[ModelCall]) -> list[ToolCall]:
+    """Each call once, in the order in which the model asked for them."""
+    executed = _executed(graph)
+    spanned = {call.name for call in executed}
+    waiting: dict[tuple[str, ...], deque[ToolCall]] = {}
+    for call in executed:
+        for key in _keys(call):
+            waiting.setdefault(key, deque()).append(call)
+    requests = [
+        ((model_call.start, position), number, request)
+        for number, model_call in enumerate(calls)
+        for position, request in enumerate(_requested(model_call))
+    ]
+    places: dict[int, tuple[int, int]] = {}
+    # By id first, then by arguments, then by name alone, so that a loose match never takes a better one's span.
+    for level in range(3):
+        unmatched = []
+        for entry in requests:
+            place, _, request = entry
+            queue = waiting.get(_keys(request)[level]) if level or request.id else None
+            while queue and (id(queue[0]) in places or _start(queue[0]) < place[0] - 1_000_000):
+                queue.popleft()
+            if queue:
+                call = queue.popleft()
+                places[id(call)] = place
+                call.id = call.id or request.id
+                if not isinstance(call.arguments, dict) and request.arguments is not None:
+                    call.arguments = request.arguments
+            else:
+                unmatched.append(entry)
+        requests = unmatched
+    placed = [(places.get(id(call), (_start(call), 0)), call) for call in executed]
+    results = _Results(calls)
+    for place, number, request in requests:
+        result = results.of(request, number)
+        # Beside tool spans, a request without one counts only if its tool is not traced and it got a result.
+        if not executed or (result is not None and request.name not in spanned):
+            placed.append((place, replace(request, result=result)))
+    return [call for _, call in sorted(placed, key=lambda entry: entry[0])]
+
+
+def _start(call: ToolCall) -> int:
+    return call.span.view.start if call.span else 0
+
+
+def _keys(call: ToolCall) -> tuple[tuple[str, ...], ...]:
+    arguments = call.arguments
+    text = to_json(
+        sorted(arguments.items(), key=lambda item: str(item[0])) if isinstance(arguments, dict) else arguments
+    )
+    return ("id", call.name, call.id or ""), ("arguments", call.name, text), ("name", call.name)
+
+
+def _requested(call: ModelCall) -> list[ToolCall]:
+    span = call.replier
+    asked = (request for message in call.reply for request in message.tool_calls)
+    return [request for request in asked if not span.dialect.is_output_tool(span, request.name)]
+
+
+class _Results:
+    """Finds what a tool returned in the prompts that followed the request for it."""
+
+    def __init__(self, calls: list[ModelCall]) -> None:
+        self.calls = calls
+        self.by_call: dict[int, dict[str | None, str | None]] = {}
+
+    def of(self, request: ToolCall, number: int) -> Any:
+        for later in range(number + 1, min(number + 1 + TWIN_WINDOW, len(self.calls))) if request.id else ():
+            if later not in self.by_call:
+                prompt = self.calls[later].prompt
+                self.by_call[later] = {item.tool_call_id: item.content for item in prompt if item.role == "tool"}
+            if request.id in self.by_call[later]:
+                text = self.by_call[later][request.id]
+                parsed = whole(maybe_json(text))
+                return text if parsed is None else parsed
+        return None
+
+
+def _executed(graph: SpanGraph) -> list[ToolCall]:
+    calls: list[ToolCall] = []
+    recent: deque[ToolCall] = deque(maxlen=TWIN_WINDOW)
+    for span in sorted((span for span in graph.spans if span.span_type == SpanType.TOOL), key=start_order):
+        call = span.dialect.tool_call(span)
+        if call is None:
+            continue
+        twin = next((other for other in recent if other.name == call.name and _is_twin(graph, other, call)), None)
+        if twin is None:
+            calls.append(call)
+            recent.append(call)
+            continue
+        if not isinstance(twin.arguments, dict) and call.arguments is not None:
+            twin.arguments = call.arguments
+        twin.result = call.result if twin.result is None else twin.result
+        twin.id = twin.id or call.id
+    return calls
+
+
+def _is_twin(graph: SpanGraph, earlier: ToolCall, later: ToolCall) -> bool:
+    first, second = earlier.span, later.span
+    if first is None or second is None or (earlier.id and later.id and earlier.id != later.id):
+        return False
+    if isinstance(earlier.arguments, dict) and isinstance(later.arguments, dict):
+        shared = earlier.arguments.keys() & later.arguments.keys()
+        if any(earlier.arguments[key] != later.arguments[key] for key in shared):
+            return False
+    if graph.parents[second] is first:
+        return True
+    return first.origin.scope != second.origin.scope and overlap(first, second)
+
+
+def available_tools(spans: list[Span]) -> list[dict[str, Any]]:
+    """Every tool that a model was offered, once, in the shape of OpenAI's chat API."""
+    tools: dict[str, dict[str, Any]] = {}
+    for span in spans:
+        for entry in as_list(span.dialect.tools(span)):
+            entry = as_dict(from_json(entry))
+            for item in as_list(first_of(entry, "function_declarations", "functionDeclarations")) or [entry]:
+                item = as_dict(item)
+                item = as_dict(first_of(item, "function", "toolSpec")) or item
+                if isinstance(name := item.get("name"), str) and name not in tools:
+                    schema = first_of(item, "parameters", "input_schema", "inputSchema", "parameters_json_schema")
+                    schema = as_dict(from_json(schema))
+                    function = {
+                        "name": name,
+                        "description": item.get("description"),
+                        "parameters": schema.get("json", schema),
+                    }
+                    tools[name] = {
+                        "type": "function",
+                        "function": {key: value for key, value in function.items() if value},
+                    }
+    return list(tools.values())

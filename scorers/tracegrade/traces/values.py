@@ -1,0 +1,207 @@
+"""Recorded values: from OTLP bytes to Python, from JSON text to Python, and from an app's objects to JSON.
+
+Nothing here raises on bad data. JSON that an SDK's length limit has cut becomes a `Cut`, which is not a
+string, so that no reader can mistake it for what somebody said.
+"""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from tracegrade.traces.views_pb2 import Pair, Value
+
+_decode = msgspec.json.Decoder().decode
+_BAD_JSON = (msgspec.DecodeError, ValueError, RecursionError)
+_JSON_START = re.compile(r'\{\s*("|$)|\[\s*([{\["]|$)')
+# What libraries write in place of content that they were told not to record.
+_PLACEHOLDER = re.compile(r"<elided>|__REDACTED__|\[?<?REDACTED>?\]?|\[Scrubbed due to [^\]]*\]|<not specified>")
+_REPR = re.compile(
+    r"<[\w.<> ]+ (object|at 0x)"  # <generator object ...>
+    r"|<[A-Z]\w+(\(| \[|>$)"  # <NodeWithScore(...)>, <Response [200]>
+    r"|[A-Z]\w+\(\w+=.*[)…]$"  # ChatMessage(role=...)
+    r"|content=['\"\[].* additional_kwargs="  # a LangChain message
+    r"|RunResult(Streaming)?:\n",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """JSON text that ends too soon."""
+
+    text: str
+
+
+def decode(encoded: bytes) -> Any:
+    """The Python value of an encoded `AnyValue`."""
+    if len(encoded) > 2 and encoded[0] == 0x0A:
+        # Nearly every value is a string shorter than 16 KiB.
+        size, start = (encoded[1], 2) if encoded[1] < 0x80 else (encoded[1] & 0x7F | encoded[2] << 7, 3)
+        if size + start == len(encoded) and size < 0x4000:
+            return encoded[start:].decode(errors="replace")
+    try:
+        return _plain(Value.FromString(encoded))
+    except DecodeError:
+        return None
+
+
+def decode_pairs(pairs: Iterable[Pair]) -> dict[str, Any]:
+    return {pair.key.decode(errors="replace"): decode(pair.value) for pair in pairs}
+
+
+def _plain(value: Value) -> Any:
+    kind = value.WhichOneof("kind")
+    if kind == "text":
+        return value.text.decode(errors="replace")
+    if kind == "entries":
+        return {entry.key.decode(errors="replace"): _plain(entry.value) for entry in value.entries.values}
+    if kind == "items":
+        return [_plain(item) for item in value.items.values]
+    return getattr(value, kind) if kind else None
+
+
+def from_json(value: Any) -> Any:
+    """Read a value that a library always writes as JSON text. Text that never was JSON stays as it is."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if not isinstance(value, str):
+        return value
+    try:
+        return _decode(value)
+    except _BAD_JSON:
+        pass
+    if "NaN" in value or "Infinity" in value or "\\ud" in value:
+        # Python's encoder writes these, and JavaScript's cuts surrogate pairs. Only the standard parser reads them.
+        try:
+            return _decode(json.dumps(json.loads(value), ensure_ascii=False).encode(errors="replace"))
+        except _BAD_JSON:
+            try:
+                return json.loads(value, parse_constant=lambda _: None)
+            except _BAD_JSON:
+                pass
+    return Cut(value) if value[:1] in '{["' else value
+
+
+def maybe_json(value: Any) -> Any:
+    """Read a value that is plain text, or JSON text when it is an object or a list."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if not isinstance(value, str) or not value.startswith(("{", "[")):
+        return value
+    parsed = from_json(value)
+    if isinstance(parsed, Cut) and not (_JSON_START.match(value) and _is_unfinished(value)):
+        return value
+    return parsed
+
+
+def _is_unfinished(text: str) -> bool:
+    try:
+        _decode(text)
+    except _BAD_JSON as error:
+        return "trailing characters" not in str(error)
+    return False
+
+
+def from_json_or_repr(value: Any) -> Any:
+    """Read tool arguments or results, which come as a value, as JSON text, or as the repr of a dict."""
+    if not isinstance(value, str):
+        return value
+    if value.startswith("{'") and len(value) < 100_000:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return ast.literal_eval(value)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return value
+    if value.startswith('"') and isinstance(inner := from_json(value), str):
+        value = inner
+    return maybe_json(value)
+
+
+def is_placeholder(value: Any) -> bool:
+    return isinstance(value, str) and len(value) < 80 and _PLACEHOLDER.fullmatch(value) is not None
+
+
+def is_repr(text: str) -> bool:
+    """Whether a library wrote this text for an object that it could not serialise."""
+    return _REPR.match(text) is not None
+
+
+def whole(value: Any) -> Any:
+    return None if isinstance(value, Cut) else value
+
+
+def as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def as_str(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def first_of(mapping: Mapping[str, Any], *keys: str) -> Any:
+    for key in keys:
+        if (value := mapping.get(key)) is not None:
+            return value
+    return None
+
+
+def to_json(value: Any) -> str:
+    """The JSON form of any object, with characters unescaped. What has none is written as its repr."""
+    try:
+        return _encode(value).decode()
+    except Exception:  # an app's objects can raise anything
+        return _encode(_tamed(value, set())).decode()
+
+
+def to_plain(value: Any) -> Any:
+    """The JSON form of any object, as Python values."""
+    return whole(from_json(to_json(value)))
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, and anything else as JSON on one line."""
+    return value if isinstance(value, str) else msgspec.json.format(to_json(value), indent=0)
+
+
+def _convert(value: Any) -> Any:
+    if not isinstance(value, type):
+        for method in ("model_dump", "to_dict", "tolist"):
+            if callable(getattr(type(value), method, None)):
+                return getattr(value, method)()
+    if isinstance(value, Mapping):
+        return dict(value)
+    for base in (str, int, float):  # msgspec refuses their subclasses
+        if isinstance(value, base):
+            return base(value)
+    return repr(value)
+
+
+def _tamed(value: Any, seen: set[int], depth: int = 0) -> Any:
+    """The same value without what the encoder refuses: odd keys, lone surrogates, cycles, broken objects."""
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if isinstance(value, dict | list | tuple):
+        if id(value) in seen or depth > 50:
+            return "..."
+        inside = seen | {id(value)}
+        if isinstance(value, dict):
+            return {_tamed(str(key), seen): _tamed(item, inside, depth + 1) for key, item in value.items()}
+        return [_tamed(item, inside, depth + 1) for item in value]
+    try:
+        return msgspec.Raw(_encode(value))
+    except Exception:
+        return f"<{type(value).__name__} object>"
+
+
+_encode = msgspec.json.Encoder(enc_hook=_convert).encode
