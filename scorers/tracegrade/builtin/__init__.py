@@ -1,0 +1,54 @@
+"""The scorers that ship with tracegrade."""
+
+from tracegrade.builtin.conversation import (
+    ConversationalGuidelines,
+    ConversationalRoleAdherence,
+    ConversationalSafety,
+    ConversationalToolCallEfficiency,
+    ConversationCompleteness,
+    KnowledgeRetention,
+    UserFrustration,
+)
+from tracegrade.builtin.labelled import Correctness, Equivalence, ExpectationsGuidelines
+from tracegrade.builtin.response import Completeness, Fluency, Guidelines, RelevanceToQuery, Safety, Summarization
+from tracegrade.builtin.retrieval import RetrievalGroundedness, RetrievalRelevance, RetrievalSufficiency
+from tracegrade.builtin.rules import PIIDetection, RegexMatch, ResponseLength
+from tracegrade.builtin.tools import ToolCallCorrectness, ToolCallEfficiency
+from tracegrade.scoring.base import Scorer
+
+__all__ = [
+    "Completeness",
+    "ConversationCompleteness",
+    "ConversationalGuidelines",
+    "ConversationalRoleAdherence",
+    "ConversationalSafety",
+    "ConversationalToolCallEfficiency",
+    "Correctness",
+    "Equivalence",
+    "ExpectationsGuidelines",
+    "Fluency",
+    "Guidelines",
+    "KnowledgeRetention",
+    "PIIDetection",
+    "RegexMatch",
+    "RelevanceToQuery",
+    "ResponseLength",
+    "RetrievalGroundedness",
+    "RetrievalRelevance",
+    "RetrievalSufficiency",
+    "Safety",
+    "Summarization",
+    "ToolCallCorrectness",
+    "ToolCallEfficiency",
+    "UserFrustration",
+    "get_all_scorers",
+]
+
+_CLASSES = [globals()[name] for name in __all__ if name[0].isupper()]
+BY_NAME: dict[str, type[Scorer]] = {kind.model_fields["name"].default: kind for kind in _CLASSES}
+_NEED_ARGUMENTS = (Guidelines, ConversationalGuidelines, RegexMatch, ResponseLength)
+
+
+def get_all_scorers() -> list[Scorer]:
+    """One of each built-in scorer that needs no argument."""
+    return [kind(name=name) for name, kind in BY_NAME.items() if kind not in _NEED_ARGUMENTS]

@@ -1,0 +1,219 @@
+"""`Judge`: a scorer that asks a model. Subclasses say what to ask; calling, parsing and failing are written here."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import msgspec
+from pydantic import Field, field_validator
+
+from tracegrade.assessments import AssessmentSource, Feedback
+from tracegrade.errors import ConfigError
+from tracegrade.judges import background, client, failures, local
+from tracegrade.judges.failures import JudgeError
+from tracegrade.judges.lessons import AlignmentReport, Lessons
+from tracegrade.judges.prompt import SYSTEM, Question, render
+from tracegrade.judges.providers import (
+    LOCAL,
+    checked_url,
+    find_endpoint,
+    named_model,
+    parse_model,
+    require_extra,
+    required_model,
+)
+from tracegrade.judges.settings import settings
+from tracegrade.judges.verdict import Verdict, metadata
+from tracegrade.paths import data_dir
+from tracegrade.scoring.builtin import BuiltInScorer
+from tracegrade.scoring.case import Case
+from tracegrade.scoring.runner import Runner
+from tracegrade.traces import Trace
+
+if TYPE_CHECKING:
+    from tracegrade.judges.alignment import AlignmentOptimizer
+
+CALLS_AT_ONCE = 16  # for one case, such as the turns of a long session
+
+
+class Plan(NamedTuple):
+    """The calls that one case needs (often one, sometimes none), and how their verdicts become its result."""
+
+    questions: Sequence[Question]
+    conclude: Callable[[Sequence[Verdict]], Any]
+
+
+class Judge(BuiltInScorer):
+    """The base of built-in and custom judges.
+
+    A direct call raises `Skip` on missing data and `JudgeError` on a broken provider, so that a scorer that wraps a
+    judge cannot take either for a "no". The runner records them as a skip and an error.
+    """
+
+    model: str | None = None
+    inference_params: dict[str, Any] | None = None
+    extra_headers: dict[str, str] | None = Field(default=None, repr=False)
+    base_url: str | None = None
+    lessons: Lessons | None = Field(default=None, repr=False)
+    alignment: AlignmentReport | None = Field(default=None, repr=False)
+
+    model_config = {"hide_input_in_errors": True}
+    calls_model: ClassVar[bool] = True
+    runs_locally: ClassVar[bool] = False
+    can_align: ClassVar[bool] = True
+
+    def plan(self, case: Case) -> Plan:
+        """Raises `Skip` if the case lacks something that the judge reads."""
+        return Plan([self.question(case)], lambda verdicts: self.feedback(verdicts[0]))
+
+    def question(self, case: Case) -> Question:
+        raise NotImplementedError
+
+    def feedback(self, verdict: Verdict, **fields: Any) -> Feedback:
+        source = self.assessment_source
+        fields["metadata"] = metadata(source.source_id, [verdict]) | fields.get("metadata", {})
+        return Feedback(self.name, verdict.value, source=source, rationale=verdict.rationale, **fields)
+
+    @property
+    def assessment_source(self) -> AssessmentSource:
+        try:
+            name = named_model(self.model)
+        except ConfigError:
+            name = None
+        return AssessmentSource("LLM_JUDGE", str(name or "default"))
+
+    # Calling
+
+    def score_case(self, case: Case) -> Any:
+        plan = self.plan(case)
+        return plan.conclude(self.ask(plan.questions))
+
+    async def ascore_case(self, case: Case) -> Any:
+        try:
+            return await self._judge(case)
+        except (JudgeError, ConfigError) as error:
+            cause = error if isinstance(error, JudgeError) else JudgeError(str(error), failures.CONFIG)
+            return Feedback(self.name, error=cause.as_assessment_error(), source=self.assessment_source)
+
+    async def acall(
+        self,
+        *,
+        inputs: Any = None,
+        outputs: Any = None,
+        expectations: dict[str, Any] | None = None,
+        trace: Trace | None = None,
+        session: list[Trace] | None = None,
+    ) -> Any:
+        """A direct call that does not block the event loop."""
+        return await self._judge(
+            Case(trace, inputs=inputs, outputs=outputs, expectations=expectations, session=session)
+        )
+
+    def ask(self, questions: Sequence[Question]) -> list[Verdict]:
+        return background.run(self._calls(questions)) if questions else []
+
+    async def _judge(self, case: Case) -> Any:
+        plan = self.plan(case)
+        if not plan.questions:
+            return plan.conclude([])
+        return plan.conclude(await asyncio.wrap_future(background.submit(self._calls(plan.questions))))
+
+    def _calls(self, questions: Sequence[Question]) -> Coroutine[Any, Any, list[Verdict]]:
+        name = required_model(self.model, self.name)
+        if name.provider == LOCAL:
+            self._check_local()
+            return _all(partial(local.ask, name), questions)
+        return _all(partial(client.ask, self._target()), list(map(self._taught, questions)))
+
+    def _taught(self, question: Question) -> Question:
+        return self.lessons.apply(question) if self.lessons else question
+
+    def _target(self) -> client.Target:
+        name = required_model(self.model, self.name)
+        endpoint = find_endpoint(name, self.base_url, self.extra_headers)
+        if name.provider == "anthropic":
+            require_extra(name, "anthropic")
+        # Just inside the runner's limit, so that a provider that hangs is named, and counted as failing.
+        seconds = (limit := Runner(self).timeout) and limit - min(limit * 0.05, 0.5)
+        params, headers = self.inference_params or {}, self.extra_headers or {}
+        return client.Target(name, endpoint, params, headers, self.name, seconds, settings(), data_dir())
+
+    def prompts(self, case: Case) -> list[str]:
+        """What would be sent for this case. It needs no key, and calls nobody."""
+        name, questions = named_model(self.model), self.plan(case).questions
+        if name and name.provider == LOCAL:
+            return [local.shown(question) for question in questions]
+        limit = client.max_chars(name, settings())
+        return [f"{SYSTEM}\n\n{render(self._taught(question), limit).text}" for question in questions]
+
+    # Setting up
+
+    def check_ready(self) -> None:
+        name = required_model(self.model, self.name)
+        if name.provider == LOCAL:
+            self._check_local()
+            local.check_ready(name)
+        else:
+            self._target()
+
+    def _check_local(self) -> None:
+        if not self.runs_locally:
+            raise ConfigError(
+                f"The judge {self.name!r} cannot use a local: model, which serves RelevanceToQuery and "
+                "RetrievalRelevance only. Against human labels, small models reached a balanced accuracy of only 0.53 "
+                "for safety and 0.64 for groundedness, where chance is 0.5. Give it a chat model, such as "
+                "model='ollama:/<model>' to keep the content on your machine."
+            )
+
+    def model_post_init(self, context: Any) -> None:
+        if self.model is not None and parse_model(self.model).provider == LOCAL:
+            self._check_local()
+
+    @field_validator("base_url")
+    @classmethod
+    def _is_address(cls, url: str | None) -> str | None:
+        if url is not None:
+            checked_url(url, "base_url")
+        return url
+
+    @field_validator("extra_headers")
+    @classmethod
+    def _are_headers(cls, headers: dict[str, str] | None) -> dict[str, str] | None:
+        for name, value in (headers or {}).items():
+            if not ((name + value).isascii() and (name + value).isprintable()):
+                raise ValueError(f"the header {name!r} holds a line break or a character outside ASCII")
+        return headers
+
+    @field_validator("inference_params")
+    @classmethod
+    def _are_parameters(cls, params: dict[str, Any] | None) -> dict[str, Any] | None:
+        if ours := {"model", "messages", "system", "stream"} & set(params or ()):
+            raise ValueError(f"the judge sets {', '.join(sorted(ours))} itself")
+        try:
+            return params and dict(msgspec.json.decode(msgspec.json.encode(params)))
+        except TypeError as error:
+            raise ValueError(f"each value must be JSON: {error}") from None
+
+    def align(self, traces: Iterable[Trace], optimizer: "AlignmentOptimizer | None" = None) -> Self:
+        """A new judge, tuned on the human Feedback that has this judge's name. Its `alignment` says how it did."""
+        aligned: Self = import_module("tracegrade.judges.alignment").align(self, traces, optimizer)
+        return aligned
+
+
+async def _all(ask: Callable[[Question], Awaitable[Verdict]], questions: Sequence[Question]) -> list[Verdict]:
+    if len(questions) == 1:
+        return [await ask(questions[0])]
+    slots = asyncio.Semaphore(CALLS_AT_ONCE)
+
+    async def in_turn(question: Question) -> Verdict:
+        async with slots:
+            return await ask(question)
+
+    tasks = [asyncio.ensure_future(in_turn(question)) for question in questions]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,109 @@
+"""`make_judge`: a judge from instructions in plain words."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from tracegrade.errors import ConfigError, Skip
+from tracegrade.judges import evidence
+from tracegrade.judges.base import Judge
+from tracegrade.judges.outline import outline
+from tracegrade.judges.prompt import Block, Question, as_text
+from tracegrade.judges.results import ResultType, result_type
+from tracegrade.scoring.base import Aggregation
+from tracegrade.scoring.case import Case
+
+VARIABLES = ("outputs", "inputs", "trace", "conversation", "expectations")  # in the order of their blocks
+_VARIABLE = re.compile(r"\{\{\s*([^{}]*?)\s*\}\}")
+_SPOKEN = {"trace": "the span blocks above", "conversation": "the conversation above"}
+
+
+class CustomJudge(Judge):
+    instructions: str
+    feedback_value_type: Any = str
+    include_timing_in_conversation: bool = False
+    generate_rationale_first: bool = True
+
+    @property
+    def template_variables(self) -> set[str]:
+        return set(_VARIABLE.findall(self.instructions))
+
+    @property
+    def is_session_level_scorer(self) -> bool:
+        return "conversation" in self.template_variables
+
+    def question(self, case: Case) -> Question:
+        """The values go first, as fenced data, and the instructions point to them."""
+        used = self.template_variables
+        blocks = [block for variable in VARIABLES if variable in used for block in self._blocks(variable, case)]
+        task = _VARIABLE.sub(lambda found: _SPOKEN.get(found[1], f"the {found[1]} block above"), self.instructions)
+        return Question(blocks, task.strip(), self._result_type())
+
+    def _blocks(self, variable: str, case: Case) -> list[Block]:
+        if variable == "trace":
+            return outline(case.need("trace"))
+        if variable == "conversation":
+            return evidence.conversation(case.need("session"), timing=self.include_timing_in_conversation)
+        if variable == "expectations":
+            if not (labels := evidence.expectations(case)):
+                raise Skip("no expectations, which the instructions mention", "no_expectations")
+            return [Block(variable, as_text(labels))]
+        return [Block(variable, as_text(case.need(variable)))]
+
+    def _result_type(self) -> ResultType:
+        return _result_type(repr(self.feedback_value_type), self.feedback_value_type, self.generate_rationale_first)
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        result_type(self.feedback_value_type)
+        used, offered = self.template_variables, ", ".join(f"{{{{ {variable} }}}}" for variable in VARIABLES)
+        if unknown := used - set(VARIABLES):
+            raise ConfigError(f"The instructions of {self.name!r} use {{{{ {min(unknown)} }}}}. Use only {offered}.")
+        if not used:
+            raise ConfigError(f"The instructions of {self.name!r} name nothing to judge. Use one of {offered}.")
+        if "conversation" in used and (others := used - {"conversation", "expectations"}):
+            raise ConfigError(
+                f"The instructions of {self.name!r} use {{{{ conversation }}}}, which combines only with "
+                f"{{{{ expectations }}}}. Remove {{{{ {min(others)} }}}}."
+            )
+
+
+@lru_cache(maxsize=256)
+def _result_type(spelling: str, annotation: Any, rationale_first: bool) -> ResultType:
+    """`spelling` tells apart Literals that are equal but list their values in another order."""
+    return result_type(annotation, rationale_first=rationale_first)
+
+
+def make_judge(
+    name: str,
+    instructions: str,
+    model: str | None = None,
+    description: str | None = None,
+    feedback_value_type: Any = None,
+    inference_params: dict[str, Any] | None = None,
+    base_url: str | None = None,
+    extra_headers: dict[str, str] | None = None,
+    include_timing_in_conversation: bool = False,
+    generate_rationale_first: bool = True,
+    *,
+    aggregations: list[Aggregation] | None = None,
+    pass_if: Callable[[Any], Any] | None = None,
+    timeout: float | None = None,
+) -> CustomJudge:
+    """A judge of `{{ inputs }}`, `{{ outputs }}`, `{{ expectations }}`, `{{ trace }}` or `{{ conversation }}`."""
+    return CustomJudge(
+        name=name,
+        instructions=instructions,
+        model=model,
+        description=description,
+        feedback_value_type=str if feedback_value_type is None else feedback_value_type,
+        inference_params=inference_params,
+        base_url=base_url,
+        extra_headers=extra_headers,
+        include_timing_in_conversation=include_timing_in_conversation,
+        generate_rationale_first=generate_rationale_first,
+        aggregations=aggregations,
+        pass_if=pass_if,
+        timeout=timeout,
+    )

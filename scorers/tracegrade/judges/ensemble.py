@@ -1,0 +1,204 @@
+"""One result from several scorers."""
+
+import asyncio
+import inspect
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+
+from tracegrade.assessments import AssessmentError, AssessmentSource, Feedback, as_number
+from tracegrade.errors import ConfigError, Skip
+from tracegrade.judges.failures import JudgeError
+from tracegrade.judges.previews import prompts_of
+from tracegrade.judges.prompt import as_text
+from tracegrade.judges.results import as_bool
+from tracegrade.scoring.base import Aggregation, Scorer
+from tracegrade.scoring.builtin import BuiltInScorer
+from tracegrade.scoring.case import Case
+from tracegrade.scoring.outcome import SCORER_ERROR, Outcome
+from tracegrade.scoring.runner import Runner
+from tracegrade.scoring.threads import in_thread
+from tracegrade.scoring.usage import record_call
+
+SUB_FEEDBACKS = "mlflow.ensemble.sub_feedbacks"
+
+
+def majority_vote(values: Sequence[Any]) -> Feedback:
+    """The commonest value. A tie between yes and no is no, and any other goes to the first in text order."""
+    votes = Counter(map(_ballot, _complete(values, "majority_vote")))
+    winner = min(votes, key=lambda ballot: (-votes[ballot], ballot))
+    value = next(value for value in values if _ballot(value) == winner)
+    return Feedback(value=value, rationale=f"{votes[winner]} of {len(values)} scorers gave {as_text(value)}.")
+
+
+def mean(values: Sequence[Any]) -> Feedback:
+    return _summary("mean", statistics.fmean(_numbers(values, "mean")), values)
+
+
+def minimum(values: Sequence[Any]) -> Feedback:
+    return _summary("minimum", min(_numbers(values, "minimum")), values)
+
+
+def maximum(values: Sequence[Any]) -> Feedback:
+    return _summary("maximum", max(_numbers(values, "maximum")), values)
+
+
+def agg_all(values: Sequence[Any]) -> Feedback:
+    passed = _bools(values, "agg_all")
+    return Feedback(value=all(passed), rationale=f"{sum(passed)} of {len(passed)} scorers passed, and all must.")
+
+
+def agg_any(values: Sequence[Any]) -> Feedback:
+    passed = _bools(values, "agg_any")
+    return Feedback(value=any(passed), rationale=f"{sum(passed)} of {len(passed)} scorers passed, and one is enough.")
+
+
+_BUILT_IN = {one.__name__: one for one in (majority_vote, mean, minimum, maximum, agg_all, agg_any)}
+
+
+class Ensemble(BuiltInScorer):
+    scorers: list[Scorer]
+    ensemble_fn: Callable[..., Any]
+
+    @property
+    def is_session_level_scorer(self) -> bool:
+        return self.scorers[0].is_session_level_scorer
+
+    def check_ready(self) -> None:
+        for member in self.scorers:
+            member.check_ready()
+
+    def prompts(self, case: Case) -> list[str]:
+        return [prompt for member in self.scorers for prompt in prompts_of(member, case)]
+
+    def score_case(self, case: Case) -> Feedback:
+        # Members may be users' code, so they get a loop of their own.
+        return raising(in_thread(lambda: asyncio.run(self.ascore_case(case))).result())
+
+    async def acall(self, **arguments: Any) -> Feedback:
+        """A direct call that does not block the event loop."""
+        return raising(await self.ascore_case(Case(**arguments)))
+
+    async def ascore_case(self, case: Case) -> Feedback:
+        outcomes = await asyncio.gather(*(member_outcome(member, case) for member in self.scorers))
+        feedbacks = list(map(only_feedback, outcomes))
+        members = msgspec.json.encode([_described(feedback) for feedback in feedbacks], enc_hook=str).decode()
+        feedback = Feedback(self.name, source=AssessmentSource("CODE", self.name), metadata={SUB_FEEDBACKS: members})
+        if self.ensemble_fn in _BUILT_IN.values():
+            for outcome in outcomes:
+                if error := outcome.error:
+                    feedback.error = AssessmentError(error.error_code, f"{outcome.scorer}: {error.error_message}")
+                    return feedback
+        skips = [(outcome.scorer, outcome.skip) for outcome in outcomes if outcome.skip]
+        if skips and (self.ensemble_fn in _BUILT_IN.values() or len(skips) == len(outcomes)):
+            name, skip = skips[0]
+            raise Skip(f"{name}: {skip.reason}", skip.code)
+        takes_feedbacks = next(iter(_parameters(self.ensemble_fn)), None) == "feedbacks"
+        result = self.ensemble_fn(feedbacks if takes_feedbacks else [member.value for member in feedbacks])
+        if isinstance(result, Feedback):
+            feedback.value, feedback.rationale, feedback.error = result.value, result.rationale, result.error
+            feedback.metadata = (result.metadata or {}) | {SUB_FEEDBACKS: members}
+        else:
+            feedback.value = result
+        return feedback
+
+
+class _JudgeEnsemble(Ensemble):
+    calls_model: ClassVar[bool] = True
+
+
+def make_scorer_ensemble(
+    *,
+    name: str,
+    scorers: Sequence[Scorer],
+    ensemble_fn: str | Callable[..., Any],
+    description: str | None = None,
+    aggregations: list[Aggregation] | None = None,
+    pass_if: Callable[[Any], Any] | None = None,
+) -> Scorer:
+    """A scorer that runs `scorers` side by side, and combines their values with `ensemble_fn`."""
+    members = list(scorers)
+    if not members or not all(isinstance(member, Scorer) for member in members):
+        raise ConfigError(f"The ensemble {name!r} needs a list of Scorer instances, such as [Safety(), Fluency()].")
+    if len({member.is_session_level_scorer for member in members}) > 1:
+        raise ConfigError(f"The ensemble {name!r} mixes session scorers with trace scorers. Make one for each level.")
+    function = _BUILT_IN.get(ensemble_fn) if isinstance(ensemble_fn, str) else ensemble_fn
+    if not callable(function):
+        raise ConfigError(f"ensemble_fn is {ensemble_fn!r}. Give a function, or one of {', '.join(_BUILT_IN)}.")
+    kind = _JudgeEnsemble if any(member.calls_model for member in members) else Ensemble
+    return kind(
+        name=name,
+        scorers=members,
+        ensemble_fn=function,
+        description=description,
+        aggregations=aggregations,
+        pass_if=pass_if,
+    )
+
+
+async def member_outcome(member: Scorer, case: Case) -> Outcome:
+    """Run a scorer inside another, whose model calls these are too."""
+    outcome = await Runner(member).ascore(case)
+    for call in outcome.calls:
+        record_call(call)
+    return outcome
+
+
+def raising(feedback: Feedback) -> Feedback:
+    """For direct calls, whose callers might take an error's missing value for a "no"."""
+    if feedback.error:
+        raise JudgeError(str(feedback.error_message), feedback.error.error_code)
+    return feedback
+
+
+def only_feedback(outcome: Outcome) -> Feedback:
+    if len(outcome.feedbacks) > 1:
+        message = f"{outcome.scorer} gave {len(outcome.feedbacks)} results, and only a scorer that gives one fits here."
+        raise JudgeError(message, SCORER_ERROR)
+    reason = f"Skipped: {outcome.skip.reason}" if outcome.skip else None
+    return outcome.feedbacks[0] if outcome.feedbacks else Feedback(outcome.scorer, rationale=reason)
+
+
+def _described(feedback: Feedback) -> dict[str, Any]:
+    # Without times and stack traces, so that one case gives the same text each time, and it fits on a span.
+    described = feedback.to_dict()
+    described["feedback"].get("error", {}).pop("stack_trace", None)
+    return {key: value for key, value in described.items() if not key.endswith("_time")}
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except ValueError:  # built-ins such as max have no signature
+        return []
+
+
+def _ballot(value: Any) -> str:
+    verdict = as_number(value) if isinstance(value, bool | str) else None
+    return as_text(value) if verdict is None else "yes" if verdict else "no"
+
+
+def _complete(values: Sequence[Any], function: str) -> Sequence[Any]:
+    if not values or any(value is None for value in values):
+        raise ValueError(f"{function} needs a value from every scorer, and got {as_text(values)}.")
+    return values
+
+
+def _numbers(values: Sequence[Any], function: str) -> Sequence[float]:
+    if not all(isinstance(value, int | float) for value in _complete(values, function)):
+        raise TypeError(f"{function} takes numbers and bools, not {as_text(values)}. Use majority_vote for labels.")
+    return values
+
+
+def _bools(values: Sequence[Any], function: str) -> list[bool]:
+    verdicts = [as_bool(value) for value in _complete(values, function)]
+    if None in verdicts:
+        raise TypeError(f"{function} takes bools and words such as yes and no, not {as_text(values)}.")
+    return list(map(bool, verdicts))
+
+
+def _summary(function: str, value: float, values: Sequence[Any]) -> Feedback:
+    return Feedback(value=value, rationale=f"The {function} of {as_text(values)}.")

@@ -1,0 +1,80 @@
+"""What judges read from a trace or a session, besides the question and the answer."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tracegrade.errors import Skip
+from tracegrade.judges.prompt import Block, as_text, numbered
+from tracegrade.judges.questions import described_call
+from tracegrade.scoring.case import Case
+from tracegrade.traces import Trace
+
+
+class Found(NamedTuple):
+    """What one retriever span found."""
+
+    span_id: str
+    documents: dict[int, str]  # the text of each that has one, by its place in the span's outputs
+
+
+def expectations(case: Case) -> dict[str, Any]:
+    """Of a session, those of its turns, where a later one wins."""
+    if case.expectations is None and case.session:
+        return {name: value for trace in case.session for name, value in expectations(Case(trace)).items()}
+    return case.expectations or {}
+
+
+def retrievals(trace: Trace, *, whole: bool) -> list[Found]:
+    """With `whole`, documents that were not recorded are a skip, since the response may rest on just those."""
+    lost = [found.span for found in trace.retrievals if found.documents is None]
+    if len(lost) == len(trace.retrievals) or (whole and not all(span.failed for span in lost)):
+        raise trace.why_missing("documents")
+    return [
+        Found(span.span_id, {n: one.page_content for n, one in enumerate(documents) if one.page_content.strip()})
+        for span, documents in trace.retrievals
+        if documents is not None
+    ]
+
+
+def other_support(trace: Trace) -> list[Block]:
+    """What a response may rest on besides documents: tool results, and the turns before this one."""
+    results = [call for call in trace.tool_calls if call.exception or call.result not in (None, "", "[]", [], {})]
+    earlier = [message for message in trace.history if message.role != "system" and message.content]
+    return [
+        *numbered("tool result", map(described_call, results)),
+        *(Block(f"earlier {message.role} turn", as_text(message.content)) for message in earlier),
+    ]
+
+
+def conversation(session: Sequence[Trace], *, tools: bool = False, timing: bool = False) -> list[Block]:
+    """Each turn has fences of its own, so a user cannot put words in the assistant's mouth."""
+    if not session:
+        raise Skip("the session has no turns")
+    for text, what in (("answer", "outputs"), ("question", "inputs")):
+        if all(getattr(trace, text) is None for trace in session):
+            raise session[-1].why_missing(what)
+    blocks = []
+    for number, trace in enumerate(session, 1):
+        if trace.question is not None:
+            blocks.append(Block(f"user turn {number}", trace.question))
+        if tools:
+            blocks += numbered(f"turn {number}, tool call", map(described_call, trace.tool_calls))
+        if trace.answer is not None:
+            blocks.append(Block(f"assistant turn {number}", trace.answer))
+        else:
+            # Without this, a reply that was merely not captured would look like an ask that was ignored.
+            failed = trace.info.state == "ERROR"
+            note = "The application failed, and gave no reply." if failed else "The reply was not recorded."
+            blocks.append(Block(f"note on turn {number}", note))
+        if timing:
+            blocks.append(Block(f"duration of turn {number}", f"{(trace.info.execution_duration or 0) / 1000:.2f} s"))
+    return blocks
+
+
+def system_messages(session: Sequence[Trace]) -> list[Block]:
+    first_seen: dict[str, int] = {}
+    for number, trace in enumerate(session, 1):
+        for message in trace.history:
+            if message.role == "system" and message.content:
+                first_seen.setdefault(message.content, number)
+    return [Block(f"system message from turn {number}", text) for text, number in first_seen.items()]

@@ -1,0 +1,124 @@
+"""How hard to push a provider: adaptive concurrency, and a pause while it is down or out of quota."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+
+from tracegrade.judges import failures
+from tracegrade.judges.failures import JudgeError
+
+log = logging.getLogger("tracegrade.judges")
+
+FAILURES_BEFORE_PAUSE = 5
+FIRST_PAUSE = 1.0
+PATIENT_PAUSE = 4.0  # calls sit out pauses up to this long, so that a blip costs no verdict
+LONGEST_PAUSE = 30.0
+CALM_SECONDS = 10.0
+
+
+class Concurrency:
+    """Starts at the ceiling, falls to what the provider accepts when it pushes back, and climbs on success."""
+
+    def __init__(self, ceiling: int) -> None:
+        self._ceiling = ceiling
+        self._limit = float(ceiling)
+        self._in_flight = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._pushed_back = -CALM_SECONDS
+
+    async def __aenter__(self) -> None:
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting.append(turn)
+        self._admit()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self._in_flight -= 1
+        self._admit()
+
+    def succeeded(self) -> None:
+        calm = time.monotonic() - self._pushed_back > CALM_SECONDS
+        self._limit = min(self._limit + (1 if calm else 0.1), self._ceiling)
+
+    def overloaded(self) -> None:
+        # Refusals come back at once, so the other calls still in flight are the ones that it accepted.
+        self._limit = min(self._limit, max(self._in_flight - 1, self._limit * 0.75, 1))
+        self._pushed_back = time.monotonic()
+
+    def _admit(self) -> None:
+        while self._waiting and self._in_flight + 1 <= self._limit:
+            if not (turn := self._waiting.popleft()).done():
+                self._in_flight += 1
+                turn.set_result(None)
+
+
+class Health:
+    """Pauses one model after repeated failures. When a pause ends, one call finds out for all whether it is back."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._failures = 0
+        self._cause: JudgeError | None = None  # set while paused
+        self._pause = 0.0
+        self._resume_at = 0.0
+        self._probe: asyncio.Event | None = None
+        self._logged: dict[str, float] = {}
+
+    @contextlib.asynccontextmanager
+    async def admitted(self) -> AsyncIterator[bool]:
+        """Wraps one attempt, and gives True if it is the probe. Raises if the model stays paused."""
+        pause = self._pause
+        while True:
+            remaining = self._resume_at - time.monotonic()
+            if self._cause is None:
+                if remaining <= 0:
+                    yield False
+                    return
+            elif remaining <= 0 and self._probe is None:
+                break
+            elif self._pause > PATIENT_PAUSE or 0 < pause < self._pause:
+                raise self._cause.copy(" Calls to it are paused, and resume once it answers.")
+            pause = self._pause
+            await (self._probe.wait() if self._probe else asyncio.sleep(remaining))
+        self._probe = probe = asyncio.Event()
+        try:
+            yield True
+        finally:
+            self._probe = None
+            asyncio.get_running_loop().call_soon(probe.set)
+
+    def hold_off(self, seconds: float) -> None:
+        """The provider asked for this with Retry-After, so it goes for every call."""
+        self._resume_at = max(self._resume_at, time.monotonic() + seconds)
+
+    def answered(self) -> None:
+        if self._cause is not None:
+            log.info("%s answers again.", self._model)
+            self._resume_at = 0.0
+        self._failures, self._cause, self._pause = 0, None, 0.0
+
+    def failed(self, error: JudgeError, *, probe: bool = False, pause: float = 0.0) -> None:
+        """A call has given up."""
+        self._failures += 1
+        if error.code == failures.QUOTA:
+            pause = LONGEST_PAUSE
+        elif not pause and (probe or (self._cause is None and self._failures >= FAILURES_BEFORE_PAUSE)):
+            pause = min(max(self._pause * 2, FIRST_PAUSE), LONGEST_PAUSE)
+        if pause:
+            self._cause, self._pause = error.copy(), pause
+            self.hold_off(pause)
+        self.report(error)
+
+    def report(self, error: JudgeError) -> None:
+        # Only the code: a provider's message may quote the prompt, and logs hold no trace content.
+        if (now := time.monotonic()) > self._logged.get(error.code, 0):
+            self._logged[error.code] = now + 60
+            log.warning("Calls to %s fail with %s. Each assessment's error has the details.", self._model, error.code)

@@ -1,0 +1,108 @@
+"""`local:` models: relevance from a small ONNX encoder, on this machine's CPU.
+
+The request and its texts go through the model together. Other traces' texts never join a batch: a quantized model
+scales by the whole batch, so a verdict would depend on the traffic around it.
+"""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tracegrade.errors import ConfigError
+from tracegrade.judges import background
+from tracegrade.judges.prompt import Question
+from tracegrade.judges.providers import ModelName, require_extra
+from tracegrade.judges.verdict import Verdict
+from tracegrade.scoring.usage import ModelCall, record_call
+
+if TYPE_CHECKING:
+    from tracegrade.judges.encoder import Encoder
+
+REQUEST = "request"  # the label of the block that the others are compared with
+ONNX_FILES = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
+RETRY_SECONDS = 30
+
+
+def check_ready(name: ModelName) -> None:
+    require_extra(name, "onnxruntime", "tokenizers", "huggingface_hub")
+    _folder(name)
+
+
+async def ask(name: ModelName, question: Question) -> Verdict:
+    model = background.shared(_Model, name)
+    started, ok = time.monotonic(), False
+    try:
+        verdict = await asyncio.get_running_loop().run_in_executor(model.thread, model.judge, question)
+        ok = True
+        return verdict
+    finally:
+        record_call(ModelCall(str(name), seconds=time.monotonic() - started, ok=ok))  # no tokens: they are free
+
+
+def shown(question: Question) -> str:
+    return "\n\n".join(f"{label}: {text}" for label, text in question.blocks)
+
+
+class _Model:
+    def __init__(self, name: ModelName) -> None:
+        self._name = name
+        self._encoder: Encoder | None = None
+        self._failure, self._retry_at = "", 0.0
+        self.thread = ThreadPoolExecutor(1, "tracegrade-local-judge")
+
+    def judge(self, question: Question) -> Verdict:
+        encoder = self._loaded()
+        request = next(text for label, text in question.blocks if label == REQUEST)
+        scores, cut = encoder.scores(request, [text for label, text in question.blocks if label != REQUEST])
+        verdicts = [encoder.verdict(score) for score in scores]
+        return Verdict(verdicts, "", cut) if question.result.per_block else Verdict(*verdicts[0], cut)
+
+    def _loaded(self) -> "Encoder":
+        if self._encoder is None and time.monotonic() >= self._retry_at:
+            check_ready(self._name)
+            from tracegrade.judges.encoder import Encoder
+
+            try:
+                self._encoder = Encoder(*_files(self._name))
+            except Exception as error:  # the hub, the runtime and the tokenizer each raise their own
+                self._failure = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+                self._retry_at = time.monotonic() + RETRY_SECONDS
+        if self._encoder is None:
+            raise ConfigError(
+                f"Cannot load {self._name} ({self._failure}). It must be a Hugging Face model, or a folder, with "
+                "tokenizer.json and an ONNX file, such as local:/Xenova/all-MiniLM-L6-v2."
+            )
+        return self._encoder
+
+
+def _folder(name: ModelName) -> Path | None:
+    """None for a hub name. `local:/models/x` is the folder `models/x` or `/models/x`, if either exists."""
+    path = name.model
+    folder = next((one for one in (Path(path).expanduser(), Path("/", path)) if one.is_dir()), None)
+    if folder is None:
+        if path.startswith(("/", ".", "~")) or path.count("/") > 1:
+            raise ConfigError(f"{name} is neither a folder nor a hub name such as local:/Xenova/all-MiniLM-L6-v2.")
+    elif not (folder / "tokenizer.json").is_file() or not any((folder / file).is_file() for file in ONNX_FILES):
+        raise ConfigError(f"The folder of {name} must hold tokenizer.json and one of {', '.join(ONNX_FILES)}.")
+    return folder
+
+
+def _files(name: ModelName) -> tuple[Path, Path]:
+    """The model and its tokenizer. Once they are on disk, the hub is not asked again."""
+    if folder := _folder(name):
+        return next(folder / file for file in ONNX_FILES if (folder / file).is_file()), folder / "tokenizer.json"
+    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
+
+    def fetched(*choices: str) -> Path:
+        for file in choices:
+            if isinstance(cached := try_to_load_from_cache(name.model, file), str):
+                return Path(cached)
+        offered = list_repo_files(name.model)
+        for file in choices:
+            if file in offered:
+                return Path(hf_hub_download(name.model, file))
+        raise FileNotFoundError(f"it has no {' or '.join(choices)}")
+
+    return fetched(*ONNX_FILES), fetched("tokenizer.json")

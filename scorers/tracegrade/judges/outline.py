@@ -1,0 +1,52 @@
+"""A whole trace as a judge reads it: one block a span, with nothing said twice."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tracegrade.judges.prompt import Block, as_text
+from tracegrade.traces import Message, Span, Trace
+
+WORTH_A_REFERENCE = 80  # characters
+
+
+def outline(trace: Trace) -> list[Block]:
+    spans = trace.data.spans
+    if all(span.inputs is None and span.outputs is None and not span.output_messages for span in spans):
+        raise trace.why_missing("outputs")
+    numbers = {span.span_id: number for number, span in enumerate(spans, 1)}
+    start = min(span.start_time_ns for span in spans)
+    shown: dict[str, str] = {}
+    blocks = []
+    for number, span in enumerate(spans, 1):
+        inside = f", inside span {numbers[span.parent_id]}" if span.parent_id in numbers else ""
+        at, took = (span.start_time_ns - start) / 1e6, (span.end_time_ns - span.start_time_ns) / 1e6
+        lines = [f"{span.name} ({span.span_type}{inside}), at {at:.0f} ms for {took:.0f} ms"]
+        for part, text in _content(span):
+            if text not in shown or len(text) < WORTH_A_REFERENCE:
+                lines.append(f"{part}: {text}")
+            elif part != "was sent":  # each call of an agent repeats the whole conversation
+                lines.append(f"{part}: the same as {shown[text]}")
+            shown.setdefault(text, f'"{part}" in span {number}')
+        if span.failed:
+            lines.append(f"error: {span.exception or 'no details'}")
+        blocks.append(Block(f"span {number}", "\n".join(lines)))
+    if trace.available_tools:
+        blocks.append(Block("available tools", as_text(trace.available_tools)))
+    return blocks
+
+
+def _content(span: Span) -> Iterator[tuple[str, str]]:
+    sides: list[tuple[str, Any, str, list[Message]]] = [
+        ("inputs", span.inputs, "was sent", span.input_messages if span.is_model_call else []),
+        ("outputs", span.outputs, "replied", span.output_messages if span.is_model_call else []),
+    ]
+    for name, value, verb, messages in sides:
+        if messages:
+            yield from ((verb, _spoken(message)) for message in messages)
+        elif value is not None:
+            yield name, as_text(value)
+
+
+def _spoken(message: Message) -> str:
+    calls = (f"calls {call.name}({as_text(call.arguments or '')})" for call in message.tool_calls)
+    return " ".join(filter(None, (f"[{message.role}]", message.content, *calls)))
