@@ -76,7 +76,8 @@ class LiveSpan:
     def set_status(self, status: SpanStatus | str, description: str | None = None) -> None:
         """`status` is "OK", "ERROR" or a `SpanStatus`."""
         if isinstance(status, SpanStatus):
-            status, description = status.status_code, status.description
+            description = status.description
+            status = status.status_code
         code = otel.StatusCode.__members__.get(status.upper())
         if code is None:
             raise ConfigError(f'A span\'s status is "OK", "ERROR" or "UNSET", not {status!r}.')

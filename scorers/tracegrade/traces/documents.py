@@ -5,10 +5,22 @@ from typing import Any
 
 from tracegrade.traces.values import as_dict, first_of, is_placeholder, is_repr, maybe_json
 
-_TEXT_KEYS = ("page_content", "content", "text", "pageContent", "document", "chunk", "chunk_text", "passage", "snippet")
-_TEXT_KEYS += ("body",)
-_LIST_KEYS = ("documents", "docs", "results", "matches", "hits", "nodes", "chunks", "passages", "points", "data")
-_LIST_KEYS += ("output", "outputs", "result", "context")
+_TEXT_KEYS = (
+    "page_content",
+    "content",
+    "text",
+    "pageContent",
+    "document",
+    "chunk",
+    "chunk_text",
+    "passage",
+    "snippet",
+    "body",
+)
+_LIST_KEYS = (
+    *("documents", "docs", "results", "matches", "hits", "nodes", "chunks", "passages", "points", "data"),
+    *("output", "outputs", "result", "context"),
+)
 # Where LangChain, LlamaIndex, Qdrant, Elasticsearch, Weaviate and Pinecone keep a hit's own fields.
 _INNER_KEYS = ("kwargs", "node", "document", "text_resource", "payload", "_source", "properties", "metadata")
 

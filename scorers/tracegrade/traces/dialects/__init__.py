@@ -67,8 +67,8 @@ def register_dialect(dialect: D) -> D:
     return dialect
 
 
-def registered() -> list[Dialect]:
-    return list(_dialects)
+def registered() -> tuple[Dialect, ...]:
+    return tuple(_dialects)
 
 
 @cache

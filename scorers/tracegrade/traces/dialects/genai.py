@@ -109,7 +109,7 @@ class GenAi(Dialect):
         content = message.get("content")
         if isinstance(content, dict) and "parts" in content:  # Gemini's whole message
             return {"role": role} | content
-        fields = {key: message[key] for key in ("tool_calls", "id") if key in message}
+        fields: dict[str, Any] = {key: message[key] for key in ("tool_calls", "id") if key in message}
         return {"role": role, "content": content, **fields}
 
     def input_messages(self, span: "Span") -> list[Message]:

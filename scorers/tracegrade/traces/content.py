@@ -1,0 +1,156 @@
+"""Removes what people and models said from spans and log records, and keeps their shape, figures and scores.
+
+Libraries put content under ever new keys, so a span that has anything to do with GenAI keeps only the text that
+is known to be harmless. Numbers and booleans always stay. Any other span keeps everything but the few places
+where request bodies, arguments and error messages go.
+"""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from tracegrade import keys
+from tracegrade.otlp.groups import Origin
+from tracegrade.otlp.views_pb2 import LogHead, SpanHead
+from tracegrade.traces.content_pb2 import LogContent, SpanContent
+from tracegrade.traces.dialects import label_keys, registered
+from tracegrade.traces.span import Span
+from tracegrade.traces.values import decode
+
+__all__ = ["strip_log", "strip_span"]
+
+
+def _any_of(*patterns: str) -> Callable[[str], Any]:
+    return re.compile("|".join(patterns)).fullmatch
+
+
+_is_genai_key = _any_of(
+    r"(gen_ai|llm|ai|embedding|retrieval|reranker|tool|traceloop|langfuse|langsmith|openinference|pydantic_ai)\..*",
+    r"(openlit|litellm|gcp\.vertex\.agent|mlflow\.(chat|chunk|spanInputs|spanOutputs)).*",
+)
+# Where content goes on spans that are otherwise ordinary.
+_is_content_key = _any_of(
+    r"(.*[._])?(body|payload|arguments?|args|kwargs|inputs?|outputs?|prompt|completion|question|answer|content)",
+    r"(.*[._])?(messages?|documents?|user_query|reply|transcript)|query|text|response|result|return",
+    r".*\.(body|arguments)\.(content|text|values|errors)|logfire\.(msg|scrubbed)",
+    r"exception\.(message|stacktrace)|db\.query\.(result|embeddings).*|db\.(vector|search)\..*",
+    r"tracegrade\.expectation\..*",
+)
+_is_harmless_key = _any_of(
+    # Ordinary infrastructure
+    r"(http|url|server|client|net|network|peer|rpc|db|messaging|thread|process|host|service|deployment)\..*",
+    r"(telemetry|otel|k8s|cloud|container|user_agent|asgi)\..*|code\.(function.*|file.*|namespace)|span\.kind",
+    r"error\.type|exception\.(type|escaped)|event\.name",
+    # Ids, kinds, models and counts
+    r"(.*[._])?(id|Id|model|provider|role|finish_reasons?|finishReason|stop_reason|mime_type|version|kind)",
+    r"(.*\.)?(model_name|agent_name|operationId|functionId)|.*[._](start_time|end_time|timestamp)",
+    r"(gen_ai\.(operation|provider|agent|workflow|tool|task)|tool|agent|ai\.toolCall|traceloop\.(entity|workflow))\.name",
+    r"gen_ai\.(system|tool\.(type|status)|output\.type|task\.status)|llm\.(system|request\.type)",
+    r"(gen_ai|llm|ai)\.(usage|token_count|cost)\..*|operation\.(name|cost)|logfire\.(span_type|msg_template)",
+    r"mlflow\.(spanType|traceRequestId|spanFunctionName|spanLogLevel|message\.format|chat\.tokenUsage|llm\.cost)",
+    r"langfuse\.(environment|release|observation\.(type|level|model\.name|usage_details|cost_details))",
+    r"langsmith\.trace\.(name|session_name)|mlflow\.traceTag\..*",
+    # Ours. The reasons for skips are missing here because a scorer writes them.
+    r"eval\..*|gen_ai\.evaluation\.(name|score\..*)",
+    r"tracegrade\.(verdict|source|source_id|sample_rate|scorer|scorer_version|scored_at|run_id|row)",
+    r"tracegrade\.metadata\.(chunk_index|mlflow\.trace\.session|.*_tokens|.*cost)",
+)
+# Their presence is a result in itself, so they stay, without their text.
+_BLANKED = (keys.SKIPPED_PREFIX, keys.ERROR_PREFIX)
+_STRIPPED = b"\x0a\x0a[stripped]"
+# A label is a word or two. Anything longer is a scorer's free text, which may quote the trace.
+_MAX_LABEL = 64
+_NUMBER_TAGS = (b"\x10", b"\x18", b"\x21")
+_NO_ORIGIN = Origin(b"", b"")
+
+
+def strip_span(span: bytes) -> bytes:
+    """An encoded span without prompts, answers, documents, tool arguments and results, rationales and error texts."""
+    try:
+        view = SpanContent.FromString(span)
+        names = [pair.key for pair in view.attributes]
+        strict = any(map(_marks_genai, names)) or Span(span, _NO_ORIGIN).dialect.is_genai
+    except DecodeError:
+        return _only_head(SpanHead, span)
+    # Logfire turns a function's arguments and a message's fields into attributes, and lists them in a schema.
+    _filter(view.attributes, strict or b"logfire.json_schema" in names)
+    for event in view.events:
+        _filter(event.attributes, strict or event.name.startswith(b"gen_ai.") or _has_genai_key(event.attributes))
+        if strict and b" " in event.name:  # a log line, not the name of a kind of event
+            event.name = b"[stripped]"
+    for link in view.links:
+        _filter(link.attributes, strict)
+    if view.status.message:
+        view.status.ClearField("message")
+    return view.SerializeToString()
+
+
+def strip_log(record: bytes) -> bytes:
+    """An encoded log record without content. Only a GenAI record loses its body."""
+    try:
+        view = LogContent.FromString(record)
+    except DecodeError:
+        return _only_head(LogHead, record)
+    named = [decode(pair.value) for pair in view.attributes if pair.key == b"event.name"]
+    strict = view.event_name.startswith(b"gen_ai.") or str(named[:1]).startswith("['gen_ai.")
+    strict = strict or _has_genai_key(view.attributes)
+    _filter(view.attributes, strict)
+    if strict:
+        view.ClearField("body")
+    return view.SerializeToString()
+
+
+def _only_head(head: type[SpanHead | LogHead], item: bytes) -> bytes:
+    """What cannot be read cannot be checked, so only its ids and times go on."""
+    try:
+        view = head.FromString(item)
+    except DecodeError:
+        return b""
+    view.DiscardUnknownFields()
+    return view.SerializeToString()
+
+
+def _has_genai_key(pairs: Any) -> bool:
+    return any(_marks_genai(pair.key) for pair in pairs)
+
+
+@lru_cache(maxsize=8192)
+def _marks_genai(key: bytes) -> bool:
+    return bool(_is_genai_key(key.decode(errors="replace")))
+
+
+def _filter(pairs: Any, strict: bool) -> None:
+    dialects = registered()
+    doomed = []
+    for index, pair in enumerate(pairs):
+        fate = _fate(pair.key, strict, dialects)
+        if fate == "keep" or (fate != "drop" and pair.value.startswith(_NUMBER_TAGS)):
+            continue
+        if fate == "blank" or (fate == "label" and len(pair.value) > _MAX_LABEL):
+            pair.value = _STRIPPED
+        elif fate != "label":
+            doomed.append(index)
+    for index in reversed(doomed):
+        del pairs[index]
+
+
+@lru_cache(maxsize=8192)
+def _fate(encoded: bytes, strict: bool, dialects: tuple[Any, ...]) -> str:
+    """keep, drop, blank, label (keep if short) or number (keep if it is one)."""
+    key = encoded.decode(errors="replace")
+    if key.startswith(_BLANKED):
+        return "blank"
+    if key.startswith(keys.EVAL_PREFIX) or key == keys.LABEL:
+        return "label"
+    if any(key in dialect.input_keys or key in dialect.output_keys for dialect in dialects):
+        return "drop"
+    if key in label_keys("session") or key in label_keys("user"):
+        return "keep"
+    if any(key == dialect.type_key or key in dialect.model_keys for dialect in dialects):
+        return "keep"
+    if _is_content_key(key):
+        return "drop" if key.startswith(("gen_ai.tool.", "ai.toolCall.")) else "number"
+    return "keep" if not strict or _is_harmless_key(key) else "number"
