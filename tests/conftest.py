@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.support.backend import Backend
+from tests.support.collector import Collector
 from tests.support.servers import Jaeger
 
 _OUTSIDE = ("TRACEGRADE_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_")
@@ -21,3 +23,27 @@ def jaeger():
     server = Jaeger()
     yield server
     server.stop()
+
+
+@pytest.fixture
+def backend(request):
+    """A recording OTLP backend. Parametrize it indirectly with "grpc" or "http"."""
+    server = Backend(getattr(request, "param", "http"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts collectors: `serve(backend, code=..., hold_seconds=1)`. See `Collector`."""
+    started = []
+
+    def start(backend=None, *, start=True, **options):
+        started.append(Collector(tmp_path, backend, **options))
+        return started[-1].start() if start else started[-1]
+
+    yield start
+    for collector in started:
+        collector.kill()
+    for collector in started:
+        assert "Traceback" not in collector.log, collector.log

@@ -4,8 +4,6 @@ from enum import StrEnum
 from importlib import import_module
 from typing import Any
 
-from google.protobuf.message import Message
-
 
 class Signal(StrEnum):
     TRACES = "traces"
@@ -21,11 +19,11 @@ class Signal(StrEnum):
         return f"opentelemetry.proto.collector.{self._stem}.v1.{self._stem.title()}Service"
 
     @property
-    def request(self) -> type[Message]:
+    def request(self) -> Any:
         return self._message("Request")
 
     @property
-    def response(self) -> type[Message]:
+    def response(self) -> Any:
         return self._message("Response")
 
     def _message(self, kind: str) -> Any:

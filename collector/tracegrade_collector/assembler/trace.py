@@ -1,0 +1,154 @@
+"""A trace on its way through the collector."""
+
+from collections.abc import Iterable
+from enum import IntEnum, StrEnum
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tracegrade.otlp.groups import Group, Origin
+from tracegrade.otlp.views_pb2 import SpanHead
+from tracegrade_collector.journal import Record
+
+if TYPE_CHECKING:
+    from tracegrade_collector.assembler.closed import Closed
+
+# What a span and a trace cost in memory beyond their bytes.
+ITEM_BYTES, TRACE_BYTES = 350, 1500
+_PARENT_KNOWN, _PARENT_REMOTE = 0x100, 0x200
+_SERVER, _CONSUMER = 2, 5
+_NO_PARENT = (b"", bytes(8))
+
+Packed = tuple[list[Group], list[Group]]  # spans and log records
+
+
+class CloseReason(StrEnum):
+    SETTLED = "settled"  # quiet after its root
+    ENTRY_SPAN = "entry_span"  # quiet under a span whose remote parent may never come
+    ROOT_NEVER_ARRIVED = "root_never_arrived"
+    LATE = "late"  # spans of a trace that had closed
+    TOO_LARGE = "too_large"
+    TOO_OLD = "too_old"
+    OVERLOADED = "overloaded"
+
+
+class Place(IntEnum):
+    HELD = 0
+    LEAVING = 1  # in this pass of the chain, so it can still take results
+    LEFT = 2  # a copy, kept for scoring
+
+
+class Item(msgspec.Struct, gc=False, eq=False):
+    """One span or log record, and where it is in the journal."""
+
+    raw: bytes
+    origin: Origin
+    record: Record | None  # None for a copy whose record is already settled
+    index: int
+    place: Place = Place.LEFT
+    span_id: bytes = b""
+    parent_id: bytes = b""
+    end: int = 0  # 0 while the span is unfinished
+    held_since: float = 0.0
+
+    @classmethod
+    def span(cls, raw: bytes, origin: Origin, record: Record | None, index: int, place: Place, now: float) -> "Item":
+        head = SpanHead.FromString(raw)
+        return cls(raw, origin, record, index, place, head.span_id, head.parent_span_id, head.end_time_unix_nano, now)
+
+    @property
+    def is_root(self) -> bool:
+        return self.parent_id in _NO_PARENT
+
+    @property
+    def is_entry(self) -> bool:
+        """Whether a request entered a service here. Older SDKs do not say, and then the span's kind tells."""
+        head = SpanHead.FromString(self.raw)
+        return bool(head.flags & _PARENT_REMOTE) if head.flags & _PARENT_KNOWN else head.kind in (_SERVER, _CONSUMER)
+
+
+class LiveTrace:
+    """The assembler fills in the spans and the `reason`. The processors share the other fields."""
+
+    def __init__(self, trace_id: bytes, partition: int, point: float, earlier: "Closed | None" = None) -> None:
+        self.trace_id = trace_id
+        self.partition = partition
+        self.point = point  # it is sampled at every rate above this
+        self.earlier = earlier  # what is remembered of this trace, if it had closed before
+        self.spans: dict[bytes, Item] = {}
+        self.logs: list[Item] = []
+        self.size = 0  # of the spans and log records
+        self.root: Item | None = None  # the true root; after the close, whichever span serves as one
+        self.first_seen = self.last_seen = 0.0
+        self.reason: CloseReason | None = None  # None while the trace is open
+        self.memory: Closed | None = None  # what is remembered of it from the close on
+
+        self.holds = True  # False lets each span leave as it comes
+        self.held: list[Item] = []
+        self.timer: Any = None
+        self.overdue = False  # the hold time of something here is up
+        self.keep: bool | None = None  # None until decided
+        self.wants_scoring = False  # it has closed, and no processor has begun to score it
+        self.quiet = 0.0  # for how long it had been at the close
+        self.grading: Any = None  # a `Grading`, once scoring has begun
+        self.waiting = False  # a processor still owes something, and will resume the trace
+        self.delivered: set[tuple[str, bytes]] = set()  # the scorer and target of each result that has been written
+        self.in_flight = 0  # exports and writes that must succeed before the journal may forget the trace
+        self.decided = False  # nothing more will leave
+        self.seen_by: set[object] = set()  # processors that act once on a trace
+
+        # What one pass of the chain sends
+        self.leaving: list[Item] = []
+        self.outgoing: list[tuple[Origin, bytes]] = []
+        self.carried: list[tuple[str, bytes]] = []
+
+    @property
+    def weight(self) -> int:
+        return self.size + ITEM_BYTES * (len(self.spans) + len(self.logs)) + TRACE_BYTES
+
+    def add_spans(self, items: Iterable[Item]) -> list[Item]:
+        """Take these spans in, and give back the repeats, which are neither scored nor sent."""
+        spans, repeats = self.spans, []
+        for item in items:
+            if item.place is Place.HELD:
+                self.held.append(item)
+            if (known := spans.setdefault(item.span_id, item)) is not item:
+                repeats.append(self._choose(known, item))
+            else:
+                self.size += len(item.raw)
+            if item.parent_id in _NO_PARENT and item.end and spans[item.span_id] is item:
+                self.root = item
+        if repeats:
+            dropped = set(repeats)
+            self.held = [item for item in self.held if item not in dropped]
+        return repeats
+
+    def _choose(self, known: Item, new: Item) -> Item:
+        """Keep the more complete of two spans with one id, whichever came first, and give back the other."""
+        if (new.end, len(new.raw), new.raw) <= (known.end, len(known.raw), known.raw):
+            return new
+        self.spans[new.span_id] = new
+        self.size += len(new.raw) - len(known.raw)
+        if known is self.root:
+            self.root = None
+        if known.place is Place.LEFT:
+            new.place = Place.LEFT  # it is still sent, but as it came: its id is at the backend already
+        return known
+
+    def add_logs(self, items: list[Item]) -> None:
+        self.logs += items
+        self.size += sum(len(item.raw) for item in items)
+
+    def topmost(self) -> list[Item]:
+        spans = self.spans
+        return [item for item in spans.values() if item.parent_id not in spans or item.parent_id == item.span_id]
+
+    def packed(self) -> Packed:
+        return _groups(self.spans.values()), _groups(self.logs) if self.logs else []
+
+
+def _groups(items: Iterable[Item]) -> list[Group]:
+    groups: dict[Origin, list[bytes]] = {}
+    for item in items:
+        groups.setdefault(item.origin, []).append(item.raw)
+    return list(groups.items())

@@ -1,0 +1,39 @@
+"""`tracegrade serve`"""
+
+import asyncio
+import signal
+
+import click
+
+
+@click.command("serve")
+def command() -> None:
+    """Run the collector.
+
+    It is set up by TRACEGRADE_* variables, and its backend by OTEL_EXPORTER_OTLP_ENDPOINT. For example:
+
+    \b
+        OTEL_EXPORTER_OTLP_ENDPOINT=http://localhost:14317 \\
+        TRACEGRADE_SCORERS=pii_detection,checks.py@0.5 tracegrade serve
+    """
+    from tracegrade_collector import logs, service
+    from tracegrade_collector.settings import load_settings
+
+    settings = load_settings()
+    logs.configure(settings.log_format, settings.log_level)
+
+    async def until_signalled(running: service.Running) -> None:
+        stop = asyncio.Event()
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        scheme = "https" if settings.tls_certificate else "http"
+        logs.log.info(
+            "Listening on %s (OTLP/gRPC) and %s://%s (OTLP/HTTP)", settings.grpc_address, scheme, settings.http_address
+        )
+        logs.log.info("Sending to %s", running.backend or "this terminal, since OTEL_EXPORTER_OTLP_ENDPOINT is not set")
+        logs.log.info("Scorers: %s", running.scorers)
+        logs.log.info("Data directory: %s", settings.data_dir)
+        await stop.wait()
+        logs.log.info("Shutting down: forwarding what is held, within 25 s.")
+
+    service.run(settings, until_signalled)

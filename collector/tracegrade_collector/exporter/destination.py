@@ -1,0 +1,131 @@
+"""Where each signal goes, from the standard `OTEL_EXPORTER_OTLP_*` variables."""
+
+import os
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from tracegrade.errors import ConfigError
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.logs import log
+from tracegrade_collector.settings import Address
+
+PROTOCOLS = ("grpc", "http/protobuf", "http/json")
+_PREFIX = "OTEL_EXPORTER_OTLP_"
+_DEFAULT_TIMEOUT = 10.0
+
+
+@dataclass(frozen=True)
+class Destination:
+    signal: Signal
+    variable: str  # the one that gave the endpoint
+    protocol: str
+    url: SplitResult = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+    timeout: float | None
+    gzip: bool
+    certificate: Path | None
+    client_certificate: Path | None
+    client_key: Path | None
+
+    @property
+    def secure(self) -> bool:
+        return self.url.scheme == "https"
+
+    @property
+    def address(self) -> Address:
+        return Address(self.url.hostname or "", self.url.port or (443 if self.secure else 80))
+
+    def __str__(self) -> str:
+        """Without credentials or query, either of which may be a key."""
+        return f"{self.url.scheme}://{self.address}{'' if self.protocol == 'grpc' else self.url.path}"
+
+    def scrub(self, reply: str) -> str:
+        """A backend's words, fit for the log: some quote the credentials that they refuse."""
+        secrets = [*self.headers.values(), self.url.password or "", *re.split("[&=]", self.url.query)]
+        for word in sorted({word for secret in secrets for word in secret.split()}, key=len, reverse=True):
+            reply = reply.replace(word, "…") if len(word) > 3 else reply
+        return reply[:300]
+
+    def tls_context(self) -> ssl.SSLContext:
+        try:
+            context = ssl.create_default_context(cafile=self.certificate)
+            if self.client_certificate:
+                context.load_cert_chain(self.client_certificate, self.client_key, password="")
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot load the {_PREFIX}*CERTIFICATE and KEY files, which must be PEM: {error}"
+            ) from None
+        return context
+
+
+def destination_of(signal: Signal) -> Destination | None:
+    variable, endpoint = _lookup(signal, "ENDPOINT")
+    if not endpoint:
+        return None
+    name, protocol = _lookup(signal, "PROTOCOL")
+    if protocol and protocol.lower() not in PROTOCOLS:
+        raise ConfigError(f"{name} is {protocol!r}. Use one of {', '.join(PROTOCOLS)}.")
+    if "://" not in endpoint:
+        endpoint = f"{'http' if _lookup(signal, 'INSECURE')[1].lower() == 'true' else 'https'}://{endpoint}"
+    try:
+        url = urlsplit(endpoint)
+        port = url.port
+        if url.scheme not in ("http", "https") or not url.hostname:
+            raise ValueError
+    except ValueError:
+        raise ConfigError(f"{variable} is not a URL. Write it like http://localhost:14317.") from None
+    protocol = protocol.lower() or ("grpc" if str(port).endswith("4317") else "http/protobuf")
+    if variable == f"{_PREFIX}ENDPOINT":
+        url = url._replace(path=f"{url.path.rstrip('/')}/v1/{signal}")
+    name, compression = _lookup(signal, "COMPRESSION")
+    if compression.lower() not in ("", "none", "gzip"):
+        raise ConfigError(f"{name} is {compression!r}. Use gzip or none.")
+    files = [_file(signal, kind) for kind in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")]
+    if bool(files[1]) != bool(files[2]):
+        raise ConfigError(f"Mutual TLS needs both {_PREFIX}CLIENT_CERTIFICATE and {_PREFIX}CLIENT_KEY.")
+    return Destination(
+        signal, variable, protocol, url, _headers(signal), _timeout(signal), compression.lower() == "gzip", *files
+    )
+
+
+def _lookup(signal: Signal, option: str) -> tuple[str, str]:
+    own = f"{_PREFIX}{signal.upper()}_{option}"
+    name = own if os.environ.get(own, "").strip() else _PREFIX + option
+    return name, os.environ.get(name, "").strip()
+
+
+def _headers(signal: Signal) -> dict[str, str]:
+    name, text = _lookup(signal, "HEADERS")
+    headers = {}
+    for position, pair in enumerate(filter(str.strip, text.split(",")), 1):
+        key, equals, value = (unquote(part.strip()) for part in pair.partition("="))
+        if not (equals and re.fullmatch(r"[\w.-]+", key, re.ASCII) and value.isascii() and value.isprintable()):
+            raise ConfigError(f"Entry {position} of {name} is not a header. Write them as key1=value1,key2=value2.")
+        headers[key.lower()] = value
+    return headers
+
+
+def _timeout(signal: Signal) -> float | None:
+    name, text = _lookup(signal, "TIMEOUT")
+    if not text:
+        return _DEFAULT_TIMEOUT
+    if not re.fullmatch(r"\d+(\.\d*)?", text):
+        log.warning("%s is %r, not a number of milliseconds. Using 10000.", name, text)
+        return _DEFAULT_TIMEOUT
+    if 0 < float(text) < 100:
+        # Every export would time out after it was delivered, and be sent again.
+        log.warning(
+            "%s is in milliseconds, and %s is too few. Reading it as seconds, as the Python SDK does.", name, text
+        )
+        return float(text)
+    return float(text) / 1000 or None
+
+
+def _file(signal: Signal, option: str) -> Path | None:
+    name, path = _lookup(signal, option)
+    if path and not os.access(path, os.R_OK):
+        raise ConfigError(f"{name} names {path}, which cannot be read.")
+    return Path(path) if path else None

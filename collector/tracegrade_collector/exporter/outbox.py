@@ -1,0 +1,90 @@
+"""The way out for every signal. Single spans gather here into requests, and whole requests pass as they are."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+
+from tracegrade.otlp.groups import Origin, join
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.exporter.batches import count_items
+from tracegrade_collector.exporter.queue import ExportQueue, Parcel
+from tracegrade_collector.logs import warn_rarely
+from tracegrade_collector.metrics import Metrics
+
+Done = Callable[[], None]
+_PARCEL_BYTES = 2**20
+
+
+class Outbox:
+    def __init__(self, queues: dict[Signal, ExportQueue], metrics: Metrics) -> None:
+        """Traces always have a queue. Logs and metrics have one only if they have a destination."""
+        self.queues, self._metrics = queues, metrics
+        self._spans = queues[Signal.TRACES]
+        self._groups: dict[Origin, list[bytes]] = {}
+        self._callbacks: list[Done] = []
+        self._size = self._count = 0
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def full(self) -> bool:
+        return self._spans.full
+
+    @property
+    def failing(self) -> bool:
+        return self._spans.delivery.failing
+
+    @property
+    def idle(self) -> bool:
+        return not self._callbacks and all(queue.idle for queue in self.queues.values())
+
+    def add_spans(self, spans: Sequence[tuple[Origin, bytes]], done: Done) -> None:
+        """These travel together unless they exceed a batch. `done` is called once the backend has them."""
+        if not self._callbacks:
+            self._loop.call_soon(self._seal)
+        groups, size = self._groups, 0
+        for origin, span in spans:
+            size += len(span)
+            if origin in groups:
+                groups[origin].append(span)
+            else:
+                groups[origin] = [span]
+        self._callbacks.append(done)
+        self._count += len(spans)
+        self._size += size
+        if self._size >= _PARCEL_BYTES:
+            self._seal()
+
+    def add_request(
+        self, signal: Signal, payload: bytes, count: int | None, done: Done, reload: Callable[[], Awaitable[bytes]]
+    ) -> None:
+        if queue := self.queues.get(signal):
+            # A full queue of spans stops the pipeline. The others do not, so their backlog stays on disk.
+            queue.put(Parcel(payload, count, done, None if queue is self._spans else reload))
+        else:
+            self._let_go(signal, count_items(payload), "no_destination")
+            done()
+
+    def offer(self, signal: Signal, payload: bytes, count: int) -> None:
+        """Send something that is not in the journal, if there is room."""
+        queue = self.queues.get(signal)
+        if queue and not queue.full:
+            queue.put(Parcel(payload, count, lambda: None))
+        else:
+            self._let_go(signal, count, "queue_full" if queue else "no_destination")
+
+    def _let_go(self, signal: Signal, count: int, reason: str) -> None:
+        self._metrics.discarded[signal, reason] += count
+        if reason == "no_destination":
+            warn_rarely(
+                (signal, reason), "No endpoint is set for %s. They are counted and let go.", signal, every=math.inf
+            )
+
+    def _seal(self) -> None:
+        if callbacks := self._callbacks:
+
+            def done() -> None:
+                for callback in callbacks:
+                    callback()
+
+            self._spans.put(Parcel(join(self._groups.items()), self._count, done))
+            self._groups, self._callbacks, self._size, self._count = {}, [], 0, 0

@@ -1,0 +1,63 @@
+"""Builds the export queues that the settings ask for."""
+
+from collections.abc import Callable
+
+from tracegrade.errors import ConfigError
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.exporter.delivery import Delivery
+from tracegrade_collector.exporter.destination import Destination, destination_of
+from tracegrade_collector.exporter.outbox import Outbox
+from tracegrade_collector.exporter.parking import Parking
+from tracegrade_collector.exporter.queue import ExportQueue
+from tracegrade_collector.exporter.transport import Transport, connect
+from tracegrade_collector.logs import warn_rarely
+from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.receiver.listeners import is_loopback, reaches
+from tracegrade_collector.settings import Settings
+
+
+def checked_destinations(settings: Settings) -> dict[Signal, Destination]:
+    destinations = {signal: found for signal in Signal if (found := destination_of(signal))}
+    listeners = settings.grpc_address, settings.http_address
+    for destination in destinations.values():
+        if any(reaches(destination.address, listener) for listener in listeners):
+            raise ConfigError(
+                f"{destination.variable} is {destination.address}, this collector's own listener, so spans would go "
+                "round for ever. That address is for your app. Give the collector your backend's."
+            )
+    if Signal.TRACES not in destinations and not all(map(is_loopback, listeners)):
+        raise ConfigError(
+            "There is no backend to forward to, and the collector listens beyond this machine, so it would acknowledge "
+            "spans and lose them. Set OTEL_EXPORTER_OTLP_ENDPOINT, or listen on localhost to see traces here."
+        )
+    return destinations
+
+
+def build_outbox(
+    destinations: dict[Signal, Destination],
+    parking: Parking,
+    metrics: Metrics,
+    transform: Callable[[Signal, bytes], bytes] | None,
+    wrap: Callable[[Transport], Transport] | None = None,
+) -> Outbox:
+    """`wrap` goes around the transport of a backend's traces."""
+
+    async def park(signal: Signal, payload: bytes, cause: str) -> None:
+        await parking.park(signal, payload, cause)
+        metrics.parked[signal,] += 1
+        message = "The backend refused one of the %s for good (%s). It is parked: `tracegrade resend` sends it again."
+        warn_rarely(("parked", signal), message, signal, cause)
+
+    transports: dict[Signal, Transport] = {signal: connect(found) for signal, found in destinations.items()}
+    if Signal.TRACES not in transports:
+        from tracegrade_collector.exporter.console import ConsoleTransport
+
+        transports[Signal.TRACES] = ConsoleTransport()
+    elif wrap:
+        transports[Signal.TRACES] = wrap(transports[Signal.TRACES])
+    queues = {
+        signal: ExportQueue(Delivery(signal, transport, str(destinations.get(signal)), metrics, park), transform)
+        for signal, transport in transports.items()
+    }
+    metrics.gauge("parked_bytes", "Size of what waits for `tracegrade resend`.", lambda: parking.size)
+    return Outbox(queues, metrics)

@@ -1,0 +1,171 @@
+"""Follows each trace or session from the choice of its scorers to their last result."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tracegrade.annotation import Result, encode
+from tracegrade.errors import Skip
+from tracegrade.scoring.outcome import NameOwners, Outcome
+from tracegrade.traces import Trace
+from tracegrade_collector.assembler.trace import Packed
+from tracegrade_collector.grading.plan import Plan
+from tracegrade_collector.grading.receipts import Receipts
+from tracegrade_collector.grading.spending import Spending
+from tracegrade_collector.grading.tally import labels_of, tally
+from tracegrade_collector.journal.database import Database
+from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.workers.lane import Task
+from tracegrade_collector.workers.pool import Pool
+from tracegrade_collector.workers.protocol import Facts
+
+OVERLOADED = Skip("overloaded: the collector shed scoring to keep spans moving", "overloaded")
+OVER_BUDGET = Skip("over budget: TRACEGRADE_BUDGET is spent for this period", "over_budget")
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Grading(Task):
+    key: bytes  # the same after a restart
+    trace_id: bytes
+    pool: Pool
+    since: float  # when its last span came
+    on_done: Callable[[], None] | None = None
+    results: list[Result] = field(default_factory=list)
+    delivered: list[tuple[str, bytes]] | None = None  # by an earlier run
+    counted: int = 0  # how many of the results are in the metrics
+    slow_calls: dict[str, bool] | None = None  # and whether each holds a part of the budget
+    owners: NameOwners | None = None
+
+    @property
+    def done(self) -> bool:
+        return not self.rates and self.facts is not None
+
+    def subject(self) -> Trace:
+        return Trace.from_groups(*self.traces[-1])
+
+
+class Grader:
+    def __init__(self, settings: Settings, database: Database, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self.receipts = Receipts(database)
+        self.spending = Spending(settings.budget, settings, database, metrics) if settings.budget else None
+        self.plan = Plan(settings, metrics, self, self.spending.check if self.spending else lambda scorers: None)
+        self.slow_bytes = 0  # of the traces that wait for slow scorers
+        self._slow_room = settings.memory_mb * MIB / 4
+        metrics.gauge("scorer_sample_rate", "The rate in force.", self._rates_in_force, "scorer")
+
+    def _rates_in_force(self) -> dict[str, float]:
+        rate_of = self.spending.rate_of if self.spending else lambda info: info.rate
+        return {name: rate_of(info) for name, info in self.plan.pool.scorers.items()}
+
+    def choose(self, point: float, *, session: bool = False) -> dict[str, float]:
+        """The scorers that sample a trace or session at this point, each with the rate in force."""
+        counts, rates = self._metrics.scorer_traces, {}
+        for info in self.plan.session_scorers if session else self.plan.trace_scorers:
+            rate = self.spending.rate_of(info) if self.spending else info.rate
+            counts[info.name, "seen"] += 1
+            if point < rate:
+                rates[info.name] = rate
+            else:
+                counts[info.name, "sampled_out"] += 1
+        return rates
+
+    def prepare(
+        self, key: bytes, trace_id: bytes, traces: list[Packed], size: int, rates: dict[str, float], *, quiet: float, session: bool = False
+    ) -> Grading:  # fmt: skip
+        since = time.monotonic() - quiet
+        return Grading(traces, size, session, rates, key=key, trace_id=trace_id, pool=self.plan.pool, since=since)
+
+    def begin(self, grading: Grading, on_done: Callable[[], None]) -> None:
+        if receipt := self.receipts.recall(grading.key):
+            grading.delivered = receipt.delivered
+            for result in receipt.results:
+                grading.rates.pop(result.scorer, None)
+                grading.results.append(result)
+            grading.counted = len(grading.results)
+        grading.on_done = on_done
+        grading.pool.fast.put(grading)
+        grading.pool.dispatch_soon()
+
+    def skip(self, grading: Grading, skip: Skip, facts: Facts) -> None:
+        """Give every scorer this skip, without a worker."""
+        grading.facts = facts
+        for name in list(grading.rates):
+            self._record(grading, Outcome(name, skip=skip))
+        self.on_progress(grading)
+
+    def cancel(self, grading: Grading) -> None:
+        grading.on_done = None
+        for name in list(grading.rates):
+            self._close_call(grading, name, None)
+
+    def shed_queued(self) -> None:
+        for pool in self.plan.pools:
+            for task, name in pool.queued_slow_calls():
+                assert isinstance(task, Grading)
+                self._record(task, Outcome(name, skip=OVERLOADED))
+                self.on_progress(task)
+
+    # What the workers report
+
+    def admit(self, task: Grading, scorer: str) -> bool:
+        covered = self.spending is not None and self.spending.covers(task.pool.scorers[scorer])
+        if not task.slow_calls and self.slow_bytes and self.slow_bytes + task.size > self._slow_room:
+            self._record(task, Outcome(scorer, skip=OVERLOADED))
+            return False
+        if covered and self.spending and not self.spending.reserve(scorer):
+            self._record(task, Outcome(scorer, skip=OVER_BUDGET))
+            return False
+        if not task.slow_calls:
+            task.slow_calls = {}
+            self.slow_bytes += task.size
+        task.slow_calls[scorer] = covered
+        return True
+
+    def on_result(self, task: Grading, result: Result, paid: bool) -> None:
+        name = result.scorer
+        if not self._close_call(task, name, result):
+            return
+        if result.values and (len(result.values) > 1 or result.values[0][0] != name):
+            task.owners = task.owners or NameOwners([name, *task.rates, *(other.scorer for other in task.results)])
+            if clash := task.owners.claim(name, [label for label, _ in result.values]):
+                clash.calls = result.calls
+                result = encode(clash, task.subject())
+        task.results.append(result)
+        if paid and not result.skip:
+            self.receipts.note(task.key, result)
+
+    def on_failure(self, task: Grading, scorer: str, cause: str) -> None:
+        self._record(task, Outcome.failed(scorer, cause))
+
+    def on_filtered(self, task: Grading, scorer: str) -> None:
+        self._close_call(task, scorer, None)
+        self._metrics.scorer_traces[scorer, "filtered"] += 1
+
+    def on_progress(self, task: Grading) -> None:
+        if task.facts is None:
+            return
+        if task.counted < len(task.results):
+            labels, seconds = labels_of(self._metrics, task.facts), time.monotonic() - task.since
+            for result in task.results[task.counted :]:
+                tally(self._metrics, result, labels, task.trace_id, seconds)
+            task.counted = len(task.results)
+        if not task.rates and (on_done := task.on_done):
+            task.on_done = None
+            on_done()
+
+    def _record(self, task: Grading, outcome: Outcome) -> None:
+        if (rate := task.rates.get(outcome.scorer)) is not None:
+            version = task.pool.scorers[outcome.scorer].version
+            self.on_result(task, encode(outcome, task.subject(), None, rate, version), False)
+
+    def _close_call(self, task: Grading, scorer: str, result: Result | None) -> bool:
+        """Whether the scorer still owed a result."""
+        reserved = False
+        if task.slow_calls and scorer in task.slow_calls:
+            reserved = task.slow_calls.pop(scorer)
+            self.slow_bytes -= 0 if task.slow_calls else task.size
+        if self.spending and (reserved or (result and result.calls)):
+            self.spending.settle(scorer, result.calls if result else ())
+        return task.rates.pop(scorer, None) is not None

@@ -1,0 +1,57 @@
+"""The budget as the collector runs it: on the wall clock, stored with the journal, and shown in `/metrics`."""
+
+import time
+from collections.abc import Sequence
+
+from tracegrade.scoring.usage import ModelCall
+from tracegrade_collector.budget import Budget, parse_budget, parse_prices
+from tracegrade_collector.journal.database import Database
+from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.settings import Settings
+from tracegrade_collector.workers.protocol import ScorerInfo
+
+
+class Spending:
+    def __init__(self, limit: str, settings: Settings, database: Database, metrics: Metrics) -> None:
+        self._db = database
+        saved = database.connection.execute("SELECT value FROM state WHERE key = 'budget'").fetchone()
+        self.budget = budget = Budget(parse_budget(limit), parse_prices(settings.prices), saved and saved[0])
+        self._unsaved = False
+        metrics.gauge(
+            "budget_spent", "Spent in this period, in the budget's unit.", lambda: budget.spent_by_scorer, "scorer"
+        )
+        metrics.gauge(
+            "budget_rate_factor", "What the budget multiplies sample rates by.", lambda: budget.factor(time.time())
+        )
+
+    def check(self, scorers: list[ScorerInfo]) -> None:
+        self.budget.check_priced([info.model for info in scorers if info.model and not _is_free(info)])
+
+    def covers(self, info: ScorerInfo) -> bool:
+        return not _is_free(info) and (info.calls_model or self.budget.spends(info.name))
+
+    def rate_of(self, info: ScorerInfo) -> float:
+        """The rate in force. Once nothing is left it is the scorer's own, and its traces get a skip that says so."""
+        now = time.time()
+        if not self.covers(info) or self.budget.exhausted(now):
+            return info.rate
+        return float(f"{info.rate * self.budget.factor(now):.6g}")
+
+    def reserve(self, scorer: str) -> bool:
+        if self.budget.exhausted(time.time()):
+            return False
+        self.budget.reserve(scorer, time.time())
+        return True
+
+    def settle(self, scorer: str, calls: Sequence[ModelCall]) -> None:
+        self.budget.settle(scorer, calls, time.time())
+        self._unsaved = True
+
+    def save(self) -> None:
+        if self._unsaved:
+            self._unsaved, row = False, [self.budget.dump()]
+            self._db.later(lambda db: db.execute("REPLACE INTO state VALUES ('budget', ?)", row))
+
+
+def _is_free(info: ScorerInfo) -> bool:
+    return (info.model or "").startswith("local:")

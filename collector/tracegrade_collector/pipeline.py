@@ -1,0 +1,140 @@
+"""Everything after the journal. This loop owns the clock, so that the stages need none."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.exporter.outbox import Outbox
+from tracegrade_collector.grading.grader import Grader
+from tracegrade_collector.journal import Journal, Record
+from tracegrade_collector.journal.database import Database
+from tracegrade_collector.ledger import Ledger
+from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.pressure import Pressure
+from tracegrade_collector.processors.chain import Chain
+from tracegrade_collector.router import Router
+from tracegrade_collector.sessions.gatherer import Sessions
+from tracegrade_collector.settings import Settings
+from tracegrade_collector.tracker import Tracker
+
+_TICK = 0.05
+_UNSTORED_TURNS = 32 * 2**20
+# Of the 25 s that a shutdown may take
+_SCORE_SECONDS, _EXPORT_SECONDS = 15, 21
+_HANDOVER_SECONDS = 10
+
+
+class Pipeline:
+    def __init__(
+        self, settings: Settings, database: Database, journal: Journal, grader: Grader, outbox: Outbox, metrics: Metrics
+    ) -> None:
+        self._journal, self._grader, self._outbox = journal, grader, outbox
+        self._ledger = Ledger(settings, database, journal, grader.receipts)
+        self._chain = Chain(settings, journal, grader, outbox, self._ledger, metrics)
+        self._tracker = Tracker(settings, grader.plan, self._chain, self._ledger, metrics)
+        self._router = Router(settings, journal, grader.plan, self._tracker, outbox, self._ledger, metrics)
+        self._pressure = Pressure(settings, journal, self._tracker, grader, outbox, metrics)
+        self.sessions = Sessions(settings, journal, grader, outbox, self._ledger, self._chain.log_events)
+        self._routing = asyncio.Lock()
+        self._leaving: set[int] = set()  # partitions that are being handed over
+        journal.on_revoke = self._hand_over
+
+    async def run(self) -> None:
+        last_tick = last_sweep = 0.0
+        while True:
+            if self._pressure.may_read and self.sessions.unstored < _UNSTORED_TURNS:
+                records = await self._journal.read(_TICK)
+                async with self._routing:
+                    for record in records:
+                        await self._route(record)
+                await asyncio.sleep(0)
+            else:
+                await asyncio.sleep(0.005)
+            if (now := time.monotonic()) - last_tick >= _TICK * 0.9:
+                last_tick = now
+                self._tick()
+                if now - last_sweep >= 1:
+                    last_sweep = now
+                    self._ledger.expire(caught_up=self._journal.lag < 1)
+
+    async def _route(self, record: Record) -> None:
+        if record.partition in self._tracker.assemblers and self._journal.lag > _TICK:
+            # In a backlog, a tick spans many arrivals. Closing must not depend on how fast we read.
+            self._tracker.close_due(record.partition, record.arrival)
+        if record.stream == Signal.TRACES:
+            await self._router.route_spans(record, self._pressure.delay)
+        elif record.stream == Signal.LOGS:
+            self._router.route_logs(record)
+        elif record.stream == Signal.METRICS:
+            self._router.route_metrics(record)
+        else:
+            self.sessions.add(record)
+
+    def _tick(self) -> None:
+        for partition in self._tracker.assemblers.keys() - self._leaving:
+            self._tracker.close_due(partition, self._journal.clock(partition))
+        self._pressure.update()
+        self._router.count_unsampled()
+        self._grader.plan.tick(self._journal.share)
+        if spending := self._grader.spending:
+            spending.budget.share = self._journal.share
+            spending.save()
+
+    async def drain(self) -> None:
+        """Forward everything, with scores where there is time. `run` keeps going meanwhile."""
+        start, tracker, chain = time.monotonic(), self._tracker, self._chain
+        self.sessions.paused = True
+        for queue in self._outbox.queues.values():
+            queue.delivery.hurry()
+        if await _within(start + _SCORE_SECONDS, lambda: not self._journal.lag and not self._routing.locked()):
+            for assembler in tracker.assemblers.values():
+                for trace in assembler.close_rooted():
+                    tracker.closed(trace)
+            self._release(only_open=True)
+        await _within(
+            start + _SCORE_SECONDS, lambda: self.sessions.idle and not any(each.waiting for each in chain.traces)
+        )
+        self._release(only_open=False)
+        await _within(start + _EXPORT_SECONDS, self._emptied)
+
+    def _release(self, *, only_open: bool) -> None:
+        """Let held spans go. Their traces stay in the journal, and are scored after the restart."""
+        self._tracker.holding = False
+        for trace in list(self._chain.traces):
+            if trace.reason is None or not only_open:
+                trace.holds, trace.overdue = False, True
+                self._chain.advance(trace)
+
+    def _emptied(self) -> bool:
+        in_flight = any(trace.in_flight for trace in self._chain.traces)
+        return not (self._journal.lag or self._routing.locked() or in_flight) and self._outbox.idle
+
+    async def _hand_over(self, partitions: Collection[int]) -> None:
+        """Finish the closed traces of these partitions, and let go of the open ones."""
+        async with self._routing:
+            self._leaving.update(partitions)
+
+        def finished() -> bool:
+            return not any(
+                each.partition in partitions and (each.reason or each.in_flight) for each in self._chain.traces
+            )
+
+        await _within(time.monotonic() + _HANDOVER_SECONDS, finished)
+        self._tracker.drop(partitions)
+        self._leaving.difference_update(partitions)
+        self._ledger.flush()
+
+    async def close(self) -> None:
+        self._ledger.flush()
+        if self._grader.spending:
+            self._grader.spending.save()
+        await self.sessions.close()
+
+
+async def _within(deadline: float, condition: Callable[[], bool]) -> bool:
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        await asyncio.sleep(0.02)
+    return True

@@ -1,0 +1,85 @@
+"""When there is too much: pause reading, then shed scoring. Only the journal's cap pushes senders back.
+
+Of `TRACEGRADE_MEMORY_MB`, open traces may take a half, traces that wait for slow scorers a quarter, and the
+memory of closed traces an eighth.
+"""
+
+import math
+
+from tracegrade_collector.assembler import CloseReason
+from tracegrade_collector.exporter.outbox import Outbox
+from tracegrade_collector.grading.grader import Grader
+from tracegrade_collector.journal import Journal
+from tracegrade_collector.logs import log, warn_rarely
+from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.tracker import Tracker
+
+# Shedding ends at a lower level than it starts at, so that it does not flap.
+_RESUME = 0.8
+_OVERSHOOT = 1.1
+_JOURNAL_LIMIT = 0.8
+
+
+class Pressure:
+    def __init__(
+        self, settings: Settings, journal: Journal, tracker: Tracker, grader: Grader, outbox: Outbox, metrics: Metrics
+    ) -> None:
+        self._journal, self._tracker, self._grader, self._outbox = journal, tracker, grader, outbox
+        self._open_room = settings.memory_mb * MIB / 2
+        self._queue_room = settings.memory_mb * MIB / 32
+        self._patience = max(settings.hold_seconds / 2, 5)
+        self._excused_lag = math.inf  # what downtime or the backend caused, and scoring did not
+        metrics.gauge("shedding", "1 while traces are forwarded unscored.", lambda: int(tracker.shedding))
+        metrics.gauge("journal_lag_seconds", "How long the oldest unread record has waited.", lambda: journal.lag)
+
+    @property
+    def may_read(self) -> bool:
+        return not self._outbox.full and (self._tracker.shedding or not self._workers_behind)
+
+    @property
+    def _workers_behind(self) -> bool:
+        return sum(pool.fast.queued_bytes for pool in self._grader.plan.pools) > self._queue_room
+
+    @property
+    def delay(self) -> float:
+        """How long scoring has kept the next record waiting."""
+        return max(self._journal.lag - self._excused_lag, 0)
+
+    def update(self) -> None:
+        tracker, lag, workers_behind = self._tracker, self._journal.lag, self._workers_behind
+        backend_behind = self._outbox.full or self._outbox.failing
+        self._excused_lag = min(lag, self._excused_lag) if workers_behind and not backend_behind else lag
+        self._give_up(self._open_room * _RESUME, stalled_only=True)
+        self._give_up(self._open_room * _OVERSHOOT, stalled_only=False)
+        # A full journal is scoring's fault only if it is all read, and the backend keeps up.
+        pinned = 0 if backend_behind or (lag > 1 and not workers_behind) else self._journal.fullness / _JOURNAL_LIMIT
+        if pinned > _OVERSHOOT:
+            self._give_up(tracker.weight * _RESUME, stalled_only=False)
+            self._grader.shed_queued()
+
+        loads = {
+            "open traces are near TRACEGRADE_MEMORY_MB": tracker.weight / self._open_room,
+            "traces that wait for scores are filling the journal (TRACEGRADE_JOURNAL_MB)": pinned,
+            "the scorers cannot keep up (lower their rates, or raise TRACEGRADE_WORKERS)": max(
+                self.delay / self._patience, tracker.shedding and workers_behind and _RESUME + 0.01
+            ),
+        }
+        cause = max(loads, key=loads.__getitem__)
+        shedding = loads[cause] > (_RESUME if tracker.shedding else 1)
+        if shedding and not tracker.shedding:
+            warn_rarely("shedding", "New traces are forwarded unscored, because %s.", cause)
+        elif tracker.shedding and not shedding:
+            log.debug("Scoring has resumed.")
+        tracker.shedding = shedding
+
+    def _give_up(self, room: float, *, stalled_only: bool) -> None:
+        """Close the quietest open traces, unscored, until the rest fit."""
+        if (excess := self._tracker.weight - room) <= 0:
+            return
+        for assembler in sorted(self._tracker.assemblers.values(), key=lambda each: -each.weight):
+            for trace in assembler.longest_quiet(stalled_only=stalled_only):
+                if excess <= 0:
+                    return
+                excess -= trace.weight
+                self._tracker.closed(assembler.close(trace, CloseReason.OVERLOADED))

@@ -1,0 +1,1 @@
+"""OTLP in: gRPC and HTTP in front of one `Intake`."""

@@ -1,0 +1,96 @@
+"""OTLP/gRPC. The handlers take and give raw bytes."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from tracegrade.errors import ConfigError
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.receiver.intake import RETRY_SECONDS, Intake, Refusal, Status
+from tracegrade_collector.receiver.listeners import bind
+from tracegrade_collector.settings import Address, Settings
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+class GrpcReceiver:
+    def __init__(self, settings: Settings, intake: Intake) -> None:
+        self._intake = intake
+        options = {
+            "grpc.max_receive_message_length": intake.max_bytes,
+            "grpc.so_reuseport": 0,
+            "grpc.max_concurrent_streams": 256,
+            "grpc.http2.min_ping_interval_without_data_ms": 5000,
+            "grpc.keepalive_permit_without_calls": 1,
+            "grpc.enable_channelz": 0,
+        }
+        self._server = grpc.aio.server(options=list(options.items()))
+        for signal in Signal:
+            # With a token, the message is read only after the check, so that strangers cannot fill our memory.
+            handler: Any = (
+                grpc.stream_unary_rpc_method_handler(partial(self._export_guarded, signal))
+                if intake.needs_token
+                else grpc.unary_unary_rpc_method_handler(partial(self._export, signal))
+            )
+            service = grpc.method_handlers_generic_handler(signal.grpc_service, {"Export": handler})
+            self._server.add_generic_rpc_handlers([service])
+        self._listen(settings)
+
+    def _listen(self, settings: Settings) -> None:
+        # gRPC does not say why it cannot bind, so try first.
+        probes = bind(settings.grpc_address, "TRACEGRADE_GRPC_ADDRESS")
+        addresses = [str(Address(*probe.getsockname()[:2])) for probe in probes]
+        for probe in probes:
+            probe.close()
+        try:
+            for address in addresses:
+                if settings.tls_certificate and settings.tls_key:
+                    pair = settings.tls_key.read_bytes(), settings.tls_certificate.read_bytes()
+                    authority = settings.tls_client_ca.read_bytes() if settings.tls_client_ca else None
+                    credentials = grpc.ssl_server_credentials([pair], authority, authority is not None)
+                    self._server.add_secure_port(address, credentials)
+                else:
+                    self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise ConfigError(f"Cannot listen on {settings.grpc_address}. Change TRACEGRADE_GRPC_ADDRESS.") from None
+
+    async def start(self) -> None:
+        await self._server.start()
+
+    async def stop(self, grace: float) -> None:
+        await self._server.stop(grace)
+
+    async def _export_guarded(self, signal: Signal, bodies: AsyncIterator[bytes], context: Any) -> bytes:
+        try:
+            self._intake.authorize(dict(context.invocation_metadata()).get("authorization"))
+            body = await anext(aiter(bodies), None)
+            if body is None:
+                raise Refusal(Status.BAD_REQUEST, "the call carried no message")
+        except Refusal as refusal:
+            return self._refuse(refusal, context)
+        return await self._export(signal, body, context)
+
+    async def _export(self, signal: Signal, body: bytes, context: Any) -> bytes:
+        try:
+            try:
+                self._intake.reserve(len(body))
+                reply = await self._intake.accept(signal, body)
+            finally:
+                self._intake.release(len(body))
+        except Refusal as refusal:
+            return self._refuse(refusal, context)
+        return reply.SerializeToString() if reply else b""
+
+    def _refuse(self, refusal: Refusal, context: Any) -> bytes:
+        self._intake.note(refusal)
+        status = status_pb2.Status(code=refusal.status.grpc, message=str(refusal))
+        if refusal.status is Status.UNAVAILABLE:
+            status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": RETRY_SECONDS}))
+        # Not `abort`: its exception would keep the request alive until the next garbage collection.
+        context.set_code(_CODES[status.code])
+        context.set_details(status.message)
+        context.set_trailing_metadata((("grpc-status-details-bin", status.SerializeToString()),))
+        return b""

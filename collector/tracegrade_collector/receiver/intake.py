@@ -1,0 +1,113 @@
+"""What happens to a request, whichever protocol brought it. It is acknowledged only once it is in the journal."""
+
+import hmac
+from collections.abc import Callable
+from enum import Enum
+
+from google.protobuf.message import Message
+
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.journal import Journal, Unavailable
+from tracegrade_collector.logs import warn_rarely
+from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.receiver.validation import BadRequest, check
+from tracegrade_collector.settings import MIB, Settings
+
+RETRY_SECONDS = 1
+
+
+class Status(Enum):
+    """Why a request is refused, with its HTTP status and its gRPC code."""
+
+    BAD_REQUEST = 400, 3
+    UNAUTHENTICATED = 401, 16
+    ORIGIN_NOT_ALLOWED = 403, 7
+    NOT_FOUND = 404, 5
+    WRONG_METHOD = 405, 12
+    TOO_LARGE = 413, 8
+    UNSUPPORTED_TYPE = 415, 3
+    UNAVAILABLE = 503, 14
+
+    def __init__(self, http: int, grpc: int) -> None:
+        self.http, self.grpc = http, grpc
+
+
+class Refusal(Exception):
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Intake:
+    def __init__(
+        self,
+        settings: Settings,
+        journal: Journal,
+        metrics: Metrics,
+        transform: Callable[[Signal, bytes], bytes] | None,
+        blocker: Callable[[], str | None],
+    ) -> None:
+        """`transform` sees every request before it is stored. `blocker` says why none can be taken now."""
+        self._journal, self._metrics, self._transform, self._blocker = journal, metrics, transform, blocker
+        self._token = settings.auth_token.get_secret_value().strip().encode() if settings.auth_token else None
+        self.max_bytes = int(settings.max_request_mb * MIB)
+        self._room = max(settings.memory_mb * MIB / 8, 2 * self.max_bytes)
+        self._in_memory = 0
+
+    @property
+    def needs_token(self) -> bool:
+        return self._token is not None
+
+    def why_not_ready(self) -> str | None:
+        return self._blocker() or ("the journal is full" if self._journal.fullness >= 0.98 else None)
+
+    def authorize(self, header: str | None) -> None:
+        if self._token is not None:
+            scheme, _, token = (header or "").partition(" ")
+            shown = token.strip().encode(errors="surrogateescape")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(shown, self._token):
+                raise Refusal(Status.UNAUTHENTICATED, "send the header `Authorization: Bearer <TRACEGRADE_AUTH_TOKEN>`")
+
+    def check_size(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise Refusal(
+                Status.TOO_LARGE,
+                f"the request is over {self.max_bytes / MIB:g} MiB. Send smaller batches, or raise "
+                "TRACEGRADE_MAX_REQUEST_MB.",
+            )
+
+    def reserve(self, size: int) -> None:
+        """Count bytes that wait in memory for the journal. Give them back with `release`, refused or not."""
+        self._in_memory += size
+        if self._in_memory > self._room:
+            raise Refusal(Status.UNAVAILABLE, "too many requests are waiting for the journal")
+
+    def release(self, size: int) -> None:
+        self._in_memory -= size
+
+    async def accept(self, signal: Signal, body: bytes, *, is_json: bool = False) -> Message | None:
+        """The reply to a partial success, or None if all was accepted. Raises `Refusal`."""
+        if blocker := self._blocker():
+            raise Refusal(Status.UNAVAILABLE, blocker)
+        try:
+            checked = check(signal, body, is_json=is_json)
+            if checked.count:
+                payload = self._transform(signal, checked.payload) if self._transform else checked.payload
+                await self._journal.append(signal, payload, trace_ids=checked.trace_ids)
+        except BadRequest as error:
+            raise Refusal(Status.BAD_REQUEST, str(error)) from None
+        except Unavailable as error:
+            raise Refusal(Status.UNAVAILABLE, str(error)) from None
+        self._metrics.accepted[signal,] += checked.count
+        if not checked.rejected:
+            return None
+        self._metrics.rejected[signal,] += checked.rejected
+        causes = "; ".join(sorted(checked.causes))
+        warn_rarely("rejected", "Left %d invalid items out of a request for %s: %s.", checked.rejected, signal, causes)
+        counter = {"traces": "rejected_spans", "logs": "rejected_log_records", "metrics": "rejected_data_points"}
+        reply: Message = signal.response(partial_success={counter[signal]: checked.rejected, "error_message": causes})
+        return reply
+
+    def note(self, refusal: Refusal) -> None:
+        self._metrics.refused_requests[refusal.status.name.lower(),] += 1
+        warn_rarely(refusal.status, "Refused a request with status %d: %s", refusal.status.http, refusal)

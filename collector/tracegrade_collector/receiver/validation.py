@@ -1,0 +1,111 @@
+"""Makes a request valid, or says why it cannot be. One bad item does not cost its neighbours."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from tracegrade.otlp import json_codec
+from tracegrade.otlp.groups import Origin, join, split
+from tracegrade.otlp.signals import Signal
+from tracegrade.otlp.views_pb2 import FlatRequest, SpanIds
+
+_ITEM: dict[Signal, Any] = {Signal.TRACES: Span, Signal.LOGS: LogRecord, Signal.METRICS: Metric}
+_REQUEST = {signal: signal.request for signal in Signal}
+_NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
+_NOWHERE = Origin(b"", b"")
+
+
+class BadRequest(ValueError):
+    """The request cannot be decoded, so sending it again will not help."""
+
+
+@dataclass(slots=True)
+class Checked:
+    payload: bytes = b""
+    count: int = 0
+    trace_ids: Sequence[bytes] | None = None
+    rejected: int = 0
+    causes: set[str] = field(default_factory=set)
+
+    def reject(self, cause: str) -> None:
+        self.rejected += 1
+        if len(self.causes) < 5:
+            self.causes.add(cause)
+
+
+def check(signal: Signal, body: bytes, *, is_json: bool = False) -> Checked:
+    checked = Checked(body)
+    try:
+        if is_json:
+            checked.payload = json_codec.to_protobuf(json_codec.loads(body), _REQUEST[signal], checked.reject)
+        if not _all_valid(signal, checked):
+            _drop_bad_items(signal, checked)
+            if not _all_valid(signal, checked):
+                raise DecodeError("a resource or scope is malformed")
+    except json_codec.BadJson as error:
+        raise BadRequest(f"the body is not OTLP/JSON: {error}") from None
+    except DecodeError as error:
+        raise BadRequest(f"the body is not an OTLP protobuf request for {signal} ({error})") from None
+    return checked
+
+
+def trace_ids_of(payload: bytes) -> list[bytes]:
+    """The trace id of each span of a valid request."""
+    return SpanIds.FromString(payload).resources.scopes.spans.trace_id[:]
+
+
+def _all_valid(signal: Signal, checked: Checked) -> bool:
+    """The usual case, with no Python code for each item."""
+    try:
+        _REQUEST[signal].FromString(checked.payload)
+    except DecodeError:
+        return False
+    checked.count = len(FlatRequest.FromString(checked.payload).resources.scopes.items)
+    if signal is not Signal.TRACES:
+        return True
+    ids = SpanIds.FromString(checked.payload).resources.scopes.spans
+    checked.trace_ids, span_ids = ids.trace_id[:], ids.span_id[:]
+    return (
+        len(checked.trace_ids) == len(span_ids) == checked.count
+        and set(map(len, checked.trace_ids)) <= {16}
+        and set(map(len, span_ids)) <= {8}
+        and set(map(len, ids.parent_span_id[:])) <= {0, 8}
+        and _NO_TRACE not in checked.trace_ids
+        and _NO_SPAN not in span_ids
+    )
+
+
+def _drop_bad_items(signal: Signal, checked: Checked) -> None:
+    groups = []
+    for origin, items in split(checked.payload):
+        kept = []
+        for raw in items:
+            try:
+                item = _ITEM[signal].FromString(raw)
+                # The runtime limits nesting, and a request adds three levels to its items'.
+                _REQUEST[signal].FromString(join([(_NOWHERE, [raw])]))
+            except DecodeError:
+                checked.reject("malformed protobuf, text that is not UTF-8, or values nested too deeply")
+                continue
+            if cause := _id_fault(item) if signal is Signal.TRACES else None:
+                checked.reject(cause)
+            else:
+                kept.append(item.SerializeToString())
+        if kept:
+            groups.append((origin, kept))
+    checked.payload = join(groups)
+
+
+def _id_fault(span: Span) -> str | None:
+    if len(span.trace_id) != 16 or span.trace_id == _NO_TRACE:
+        return "a trace id must be 16 bytes (32 hex digits in JSON), not all zero"
+    if len(span.span_id) != 8 or span.span_id == _NO_SPAN:
+        return "a span id must be 8 bytes (16 hex digits in JSON), not all zero"
+    if len(span.parent_span_id) not in (0, 8):
+        return "a parent span id must be 8 bytes (16 hex digits in JSON), or empty"
+    return None

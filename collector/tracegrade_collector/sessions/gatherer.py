@@ -1,0 +1,127 @@
+"""Stores turns as they come, and scores each session that has gone idle."""
+
+import asyncio
+import sqlite3
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import msgspec
+
+from tracegrade.annotation import annotate_trace, verdict
+from tracegrade.scoring.sampling import sample_point
+from tracegrade_collector.assembler import CloseReason
+from tracegrade_collector.assembler.assembler import MAX_BYTES
+from tracegrade_collector.exporter.outbox import Outbox
+from tracegrade_collector.grading.grader import Grader, Grading
+from tracegrade_collector.journal import Journal, Record
+from tracegrade_collector.ledger import Ledger
+from tracegrade_collector.processors.log_events import LogEvents
+from tracegrade_collector.processors.score import GIVEN_UP
+from tracegrade_collector.sessions.store import Idle, SessionStore
+from tracegrade_collector.sessions.turn import Turn
+from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.workers.protocol import Facts
+
+_POLL_SECONDS = 0.1
+_AT_ONCE = 256
+_DECODER = msgspec.msgpack.Decoder(Turn)
+
+
+class Sessions:
+    def __init__(
+        self,
+        settings: Settings,
+        journal: Journal,
+        grader: Grader,
+        outbox: Outbox,
+        ledger: Ledger,
+        log_events: LogEvents | None,
+    ) -> None:
+        self._settings, self._journal, self._grader, self._outbox = settings, journal, grader, outbox
+        self._ledger, self._log_events = ledger, log_events
+        self._store = SessionStore(settings.data_dir)
+        self._scoring: dict[bytes, int] = {}  # the size of each session that is being scored
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.unstored = 0  # bytes of turns on their way to disk
+        self.paused = False
+
+    @property
+    def idle(self) -> bool:
+        return not self._tasks
+
+    def add(self, record: Record) -> None:
+        async def store() -> None:
+            await _persistently(lambda: self._store.add(_DECODER.decode(record.payload), record.payload))
+            self.unstored -= record.size
+            self._ledger.settle(record)
+
+        self.unstored += record.size
+        self._spawn(store())
+
+    async def run(self) -> None:
+        settings, polls = self._settings, 0
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            # A backlog may hold the next turn of a session that looks idle.
+            if not self._store.in_use or self.paused or self._journal.lag > 1 or self._outbox.full:
+                continue
+            if (polls := polls + 1) % 10 == 0:
+                self._store.expire(settings.session_ttl_seconds, settings.sessions_mb * MIB)
+            busy = set(self._scoring)  # one that ends during the query may still be in its rows
+            for session in await self._store.idle(settings.session_idle_seconds, _AT_ONCE):
+                if session.key not in busy and sum(self._scoring.values()) < settings.memory_mb * MIB / 16:
+                    self._scoring[session.key] = min(session.size, MAX_BYTES)
+                    self._spawn(self._score(session))
+
+    async def _score(self, session: Idle) -> None:
+        too_large = session.size > MAX_BYTES
+        turns = [_DECODER.decode(turn) for turn in await self._store.turns(session.key, 1 if too_large else -1)]
+        if turns and (rates := self._grader.choose(sample_point(turns[-1].session_id.encode()), session=True)):
+            last = turns[-1]
+            key = session.key + last.trace_id + str(len(turns)).encode()
+            traces, quiet = [turn.trace for turn in turns], self._settings.session_idle_seconds
+            grading = self._grader.prepare(key, last.trace_id, traces, session.size, rates, quiet=quiet, session=True)
+            if too_large:
+                self._grader.skip(grading, GIVEN_UP[CloseReason.TOO_LARGE], Facts(service=last.service))
+            else:
+                await _called_back(lambda done: self._grader.begin(grading, done))
+            await self._export(grading, last)
+            await _persistently(lambda: self._store.scored(session))
+            self._grader.receipts.forget(key)
+        else:
+            await _persistently(lambda: self._store.scored(session))
+        del self._scoring[session.key]
+
+    async def _export(self, grading: Grading, last: Turn) -> None:
+        trace, results = grading.subject(), grading.results
+        if self._log_events and trace.root:
+            self._log_events.emit(results, last.trace_id, bytes.fromhex(trace.root.span_id), trace.root.origin)
+        if last.kept:
+            groups = annotate_trace(trace, results, late=[f"session of {len(grading.traces)}"])
+        else:  # dropped by score, so only a failure brings it back, and whole
+            groups = annotate_trace(trace, results) if verdict(results) in ("fail", "error") else []
+        if spans := [(origin, span) for origin, group in groups for span in group]:
+            await _called_back(lambda done: self._outbox.add_spans(spans, done))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self._store.close()
+
+
+async def _called_back(start: Callable[[Callable[[], None]], None]) -> None:
+    done = asyncio.Event()
+    start(done.set)
+    await done.wait()
+
+
+async def _persistently(write: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            return await write()
+        except sqlite3.Error:  # a full disk, which the database has logged
+            await asyncio.sleep(1)

@@ -1,0 +1,189 @@
+"""Every `TRACEGRADE_` variable, declared once. docs/settings.md is generated from this class."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, FilePath, SecretStr, ValidationError, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from tracegrade.errors import ConfigError
+from tracegrade.paths import data_dir
+
+PREFIX = "TRACEGRADE_"
+MIB = 2**20
+# Kubernetes gives every pod variables like these for a Service whose name starts with "tracegrade".
+_SERVICE_LINK = re.compile(r".*_(SERVICE_HOST=|SERVICE_PORT\w*=|PORT=(tcp|udp)://|PORT_\d+_(TCP|UDP)\w*=)")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _address(text: Any) -> Any:
+    if not isinstance(text, str):
+        return text
+    found = re.fullmatch(r"(?:\[([^\]]+)\]|([^:/]*)):(\d{1,5})", text.strip())
+    if not found or not 0 < int(found[3]) < 65536:
+        raise ValueError("write it as host:port, such as localhost:4317 or 0.0.0.0:4317")
+    return Address(found[1] or found[2] or "0.0.0.0", int(found[3]))
+
+
+def _commas(text: Any) -> Any:
+    return [part.strip() for part in text.split(",") if part.strip()] if isinstance(text, str) else text
+
+
+def _lines(text: Any) -> Any:
+    return [line.strip() for line in text.splitlines() if line.strip()] if isinstance(text, str) else text
+
+
+Listener = Annotated[Address, NoDecode, BeforeValidator(_address)]
+CommaList = Annotated[list[str], NoDecode, BeforeValidator(_commas)]
+LineList = Annotated[list[str], NoDecode, BeforeValidator(_lines)]
+_AnyCase = BeforeValidator(lambda text: str(text).strip().lower())
+
+
+def _setting(section: str, default: Any, description: str, **bounds: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"section": section}, **bounds)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, allow_inf_nan=False)
+
+    grpc_address: Listener = _setting(
+        "Listening", "localhost:4317", "The OTLP/gRPC listener. `localhost` means both loopbacks."
+    )
+    http_address: Listener = _setting(
+        "Listening", "localhost:4318", "The OTLP/HTTP listener. It also serves `/healthz`, `/readyz` and `/metrics`."
+    )
+    auth_token: SecretStr | None = _setting(
+        "Listening", None, "Bearer token that senders and `/metrics` scrapers must show. The health probes need none."
+    )
+    tls_certificate: FilePath | None = _setting("Listening", None, "PEM certificate chain. Turns on TLS for both.")
+    tls_key: FilePath | None = _setting("Listening", None, "PEM private key of that certificate.")
+    tls_client_ca: FilePath | None = _setting(
+        "Listening", None, "PEM CA that must have signed each client's certificate (mutual TLS)."
+    )
+    allowed_origins: CommaList = _setting(
+        "Listening", [], "Web origins that may post from a browser, such as `https://app.example.com`, or `*`."
+    )
+    max_request_mb: float = _setting("Listening", 64, "The largest request, after decompression.", gt=0, le=900)
+
+    scorers: str = _setting(
+        "Scoring",
+        "",
+        "`safety,relevance_to_query@0.2,checks.py:word_count@0.5,more.py`: built-ins by name, one scorer of a file, "
+        "or a whole file. `@` gives the sample rate, 1 by default.",
+    )
+    scorer_timeout_seconds: float = _setting("Scoring", 120, "One scorer on one trace. 0 means no limit.", ge=0)
+    workers: int | None = _setting(
+        "Scoring", None, "The most processes for fast scorers, started as needed. Unset: one a core, up to 8.", ge=1
+    )
+    scorer_concurrency: int = _setting(
+        "Scoring", 256, "Calls in flight for each scorer that waits, such as one that calls its own LLM.", ge=1
+    )
+    worker_memory_mb: float = _setting(
+        "Scoring", 2048, "A worker that has grown by this much since it loaded the scorers is replaced.", gt=0
+    )
+
+    judge_model: str | None = _setting("Judges", None, "`<provider>:/<model>` for judges that name no model.")
+    judge_concurrency: int = _setting("Judges", 256, "The most calls in flight to one provider.", ge=1)
+    judge_rate_limits: str | None = _setting("Judges", None, "Requests a minute, as `openai=500,anthropic=50`.")
+    judge_max_chars: int | None = _setting(
+        "Judges", None, "The most trace content in one prompt. Unset: by provider. A cut is flagged.", ge=1000
+    )
+    judge_cache_days: float = _setting("Judges", 7, "How long a verdict is kept for reuse. 0 keeps none.", ge=0)
+    budget: str | None = _setting("Judges", None, "What judges may spend, as `2000000 tokens/day` or `$50/month`.")
+    prices: str = _setting(
+        "Judges", "", "Per million input and output tokens, as `openai:/gpt-4.1-mini=0.40/1.60`, for a budget in money."
+    )
+
+    settle_seconds: float = _setting("Timing", 6, "Quiet time after the root, before a trace is scored.", ge=0)
+    hold_seconds: float = _setting("Timing", 60, "The longest that any span is delayed.", ge=0)
+    trace_timeout_seconds: float = _setting("Timing", 300, "Quiet time after which a rootless trace is scored.", gt=0)
+    max_trace_age_seconds: float = _setting(
+        "Timing", 3600, "A trace that is still growing after this long is forwarded with a skip.", gt=0
+    )
+    session_idle_seconds: float = _setting("Timing", 300, "Quiet time after which a session is scored.", ge=0)
+    session_ttl_seconds: float = _setting("Timing", 86400, "How long an idle session is kept, to resume.", gt=0)
+
+    forward: Annotated[Literal["all", "scores"], _AnyCase] = _setting(
+        "Export", "all", "`scores` exports only `evaluation` spans, for a collector that is fed a copy of the traffic."
+    )
+    keep_rate: float = _setting(
+        "Export",
+        1,
+        "Share of passing and unscored traces that is forwarded. Below 1 every trace is held, and one that failed or "
+        "broke a scorer, has an error span or is undecided at the hold time is always kept.",
+        ge=0,
+        le=1,
+    )
+    export_log_events: bool = _setting("Export", False, "Also emit each assessment as an OTLP log event.")
+
+    redact: CommaList = _setting(
+        "Privacy", [], "Kinds to mask before anything is stored, such as `email,phone,card,secret`."
+    )
+    redact_patterns: LineList = _setting("Privacy", [], "Your own regular expressions to mask, one a line.")
+    strip_content: bool = _setting(
+        "Privacy", False, "Remove prompts, answers, documents and rationales at export, after scoring."
+    )
+
+    data_dir: Path = Field(
+        default_factory=data_dir,
+        description="Holds the journal, the registry and runs, with mode 0700. Unset: the platform's user data folder.",
+        json_schema_extra={"section": "Storage"},
+    )
+    journal_mb: float = _setting("Storage", 2048, "The journal's cap. At it, senders get a retryable refusal.", gt=0)
+    parked_mb: float = _setting(
+        "Storage", 256, "The cap on what the backend refused for good. At it, senders get a retryable refusal.", gt=0
+    )
+    sessions_mb: float = _setting("Storage", 4096, "The cap on stored sessions. The longest idle go first.", gt=0)
+    memory_mb: float = _setting(
+        "Storage", 1024, "Memory for traces that wait. Near it, traces are forwarded with a skip.", gt=0
+    )
+
+    metric_labels: CommaList = _setting(
+        "Observing",
+        [],
+        "Extra labels on result metrics: `model`, or resource and root span attributes such as `service.version`.",
+    )
+    log_format: Annotated[Literal["text", "json"], _AnyCase] = _setting("Observing", "text", "`json` or `text`.")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = _setting(
+        "Observing", "info", "`debug`, `info`, `warning` or `error`."
+    )
+
+    jaeger_url: str | None = _setting(
+        "Offline", None, "Jaeger's query address, for `search_traces` and `tracegrade evaluate`."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.data_dir = self.data_dir.expanduser()
+        if bool(self.tls_certificate) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_key):
+            raise ValueError(f"TLS needs both {PREFIX}TLS_CERTIFICATE and {PREFIX}TLS_KEY")
+        if self.forward == "scores" and self.keep_rate < 1:
+            raise ValueError(f"{PREFIX}KEEP_RATE drops spans, and {PREFIX}FORWARD=scores forwards none. Unset one")
+        return self
+
+
+def load_settings(**overrides: Any) -> Settings:
+    """The settings of the environment, or one message that says what is wrong with them."""
+    known = [PREFIX + name.upper() for name in Settings.model_fields]
+    for name, value in os.environ.items():
+        if name.upper().startswith(PREFIX) and name not in known and not _SERVICE_LINK.match(f"{name}={value}"):
+            close = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.75)
+            fix = f"Did you mean {close[0]}?" if close else "Unset it; docs/settings.md lists those that exist."
+            raise ConfigError(f"{name} is not a setting. {fix}")
+    try:
+        return Settings(**overrides)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        where = f"{PREFIX}{str(problem['loc'][0]).upper()} is {problem['input']!r}: " if problem["loc"] else ""
+        raise ConfigError(f"{where}{cause}.") from None

@@ -1,0 +1,1 @@
+"""Transforms see every span and log record, sampled or not, on the way in or out."""

@@ -1,0 +1,89 @@
+"""The fast lane's worker: one call at a time, with the board saying which, so that a crash or a hang has a name."""
+
+from collections import Counter
+from time import perf_counter, thread_time
+
+from tracegrade_collector.workers.bench import Bench
+from tracegrade_collector.workers.protocol import JOB, RETIRED, SCORER, TICKS, TRIAGE, Batch, Job, Reply
+
+_FLUSH_SECONDS = 0.02
+_SLOW_CALL, _LONG_WAIT = 0.005, 0.1
+# The scheduler makes any call look like a wait now and then. A scorer that really waits does so often.
+_WAIT_WEIGHT, _WAITS_TO_DEMOTE = 10, 25
+
+
+def serve(bench: Bench) -> None:
+    FastWorker(bench).serve()
+
+
+class _Retired(Exception):
+    """The collector has given our other jobs to another worker."""
+
+
+class FastWorker:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._replies: list[Reply] = []
+        self._waits: Counter[str] = Counter()
+
+    def serve(self) -> None:
+        bench = self._bench
+        while True:
+            batch = bench.receive(Batch)
+            slow = set(batch.slow_scorers)
+            flushed = perf_counter()
+            for job in batch.jobs:
+                try:
+                    self._run(job, slow, batch.wants_session)
+                except _Retired:
+                    return
+                if job is batch.jobs[-1] or perf_counter() - flushed > _FLUSH_SECONDS:
+                    bench.board[JOB] = 0
+                    spent = self._replies[-1].spent = bench.leaking
+                    self._flush()
+                    flushed = perf_counter()
+                    if spent:
+                        return
+
+    def _run(self, job: Job, slow: set[str], wants_session: bool) -> None:
+        bench, board = self._bench, self._bench.board
+        board[SCORER], board[JOB] = TRIAGE, job.id
+        board[TICKS] += 1
+        case, trace = bench.case_of(job)
+        names, facts = bench.triage(job, case, trace, wants_session)
+        results, handed_back = [], []
+        cpu = thread_time()
+        for position, name in enumerate(job.rates):
+            if name not in names:
+                continue
+            if name in slow:
+                handed_back.append(name)
+                continue
+            if (runner := bench.runners.get(name)) is None:
+                results.append(bench.not_loaded(name, trace))
+                continue
+            if board[RETIRED]:
+                raise _Retired
+            board[SCORER] = position
+            board[TICKS] += 1
+            result = bench.result(name, runner.score(case), trace, job.rates[name])
+            if runner.seconds < _SLOW_CALL and not result.calls:
+                results.append(result)
+                if self._waits and self._waits[name]:
+                    self._waits[name] -= 1
+                continue
+            # Sent at once, so that it is not paid for twice if the next call brings this worker down.
+            waited = runner.seconds - (thread_time() - cpu)
+            cpu = thread_time()
+            self._waits[name] += _WAIT_WEIGHT if waited > 0.8 * runner.seconds else 0
+            demote = bool(result.calls) or waited > _LONG_WAIT or self._waits[name] > _WAITS_TO_DEMOTE
+            if demote:
+                slow.add(name)
+                self._waits[name] = 0
+            self._replies.append(Reply(job.id, [result], waited=True, demote=demote))
+            self._flush()
+        self._replies.append(Reply(job.id, results, facts, handed_back))
+
+    def _flush(self) -> None:
+        self._bench.send(self._replies)
+        self._replies = []

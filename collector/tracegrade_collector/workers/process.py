@@ -1,0 +1,117 @@
+"""The collector's handle on one worker process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+
+from tracegrade_collector.workers.protocol import (
+    BOARD_BYTES,
+    HEADER,
+    TICKS,
+    Batch,
+    Loaded,
+    Reply,
+    Setup,
+    frame,
+    open_board,
+)
+
+LOAD_SECONDS = 300
+_REPLIES = msgspec.msgpack.Decoder(list[Reply])
+# Scorers need none of the collector's own credentials.
+_WITHHELD = ("OTEL_EXPORTER_OTLP_", "TRACEGRADE_AUTH_TOKEN", "TRACEGRADE_KAFKA_")
+
+
+class Owner(Protocol):
+    def on_loaded(self, worker: "Worker") -> None: ...
+    def on_replies(self, worker: "Worker", replies: list[Reply]) -> None: ...
+    def on_exit(self, worker: "Worker") -> None: ...
+
+
+class Worker:
+    def __init__(self, setup: Setup, data_dir: Path, owner: Owner) -> None:
+        self.loaded: Loaded | None = None
+        self.jobs: dict[int, Any] = {}  # what it has been sent and has not answered
+        self.retired = False  # it gets no more
+        self.cause = ""  # of its end
+        self.last_used = self._last_tick = time.monotonic()
+        self._owner, self._ticks, self._killed = owner, 0, False
+        ours, theirs = socket.socketpair()
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**21)
+        # A scorer's own traced calls would come back to be scored.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
+        environment |= {"OTEL_SDK_DISABLED": "true", "TRACEGRADE_DATA_DIR": str(data_dir), "PYTHONUNBUFFERED": "1"}
+        with theirs, _scratch_file(data_dir) as board:
+            board.truncate(BOARD_BYTES)
+            self.board = open_board(board.fileno())
+            descriptors = theirs.fileno(), board.fileno()
+            # A new interpreter: gRPC's threads rule out a fork, and multiprocessing would import `__main__`.
+            command = [sys.executable, "-P", "-m", "tracegrade_collector.workers.child", *map(str, descriptors)]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors, start_new_session=True
+            )
+        self.task = asyncio.create_task(self._talk(ours, setup))
+
+    @property
+    def available(self) -> bool:
+        return self.loaded is not None and not self.retired
+
+    def send(self, batch: Batch) -> None:
+        self.last_used = time.monotonic()
+        if not self._writer.is_closing():
+            self._writer.write(frame(batch))
+
+    def still_for(self, now: float) -> float:
+        """Seconds since the worker was last seen to move on."""
+        if self._process.poll() is not None:
+            self.kill()  # a child of its own may be holding the socket open
+        if self.board[TICKS] != self._ticks or (self.loaded and not self.jobs):
+            self._ticks, self._last_tick = self.board[TICKS], now
+        return now - self._last_tick
+
+    def kill(self, cause: str = "") -> None:
+        self.retired = True
+        if not self._killed:
+            self._killed, self.cause = True, cause
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    async def _talk(self, connection: socket.socket, setup: Setup) -> None:
+        reader, self._writer = await asyncio.open_connection(sock=connection, limit=2**20)
+        try:
+            self._writer.write(frame(setup))
+            self.loaded = msgspec.msgpack.decode(await _read_frame(reader), type=Loaded)
+            self._last_tick = time.monotonic()
+            self._owner.on_loaded(self)
+            while True:
+                self._owner.on_replies(self, _REPLIES.decode(await _read_frame(reader)))
+        except (asyncio.IncompleteReadError, ConnectionError, msgspec.DecodeError):
+            pass
+        finally:
+            self._writer.close()
+            self.kill()
+        status = await asyncio.to_thread(self._process.wait)
+        self.cause = self.cause or (f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}")
+        self._owner.on_exit(self)
+
+
+def _scratch_file(data_dir: Path) -> Any:
+    """In memory where the system can, so that a worker starts even on a full disk."""
+    if sys.platform == "linux":
+        return open(os.memfd_create("board"), "r+b")
+    return tempfile.TemporaryFile(dir=data_dir)
+
+
+async def _read_frame(reader: asyncio.StreamReader) -> bytes:
+    [size] = HEADER.unpack(await reader.readexactly(HEADER.size))
+    return await reader.readexactly(size)
