@@ -1,0 +1,163 @@
+"""`tracegrade evaluate`"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tracegrade.errors import ConfigError
+from tracegrade.evaluation import display, evaluate, load_run, read_dataset, search_traces
+from tracegrade.evaluation.gates import Gate, Status
+from tracegrade.evaluation.running import CONCURRENCY
+from tracegrade.otlp.signals import Signal
+from tracegrade.registry.sources import load_scorers
+from tracegrade.registry.user_code import explained
+from tracegrade_collector.cli._evaluation import (
+    EXIT_STATUSES,
+    FILE,
+    INTERRUPTED,
+    Review,
+    comparison_options,
+    note,
+    run_options,
+    send,
+)
+
+
+@click.command("evaluate", epilog=EXIT_STATUSES)
+@click.argument("file", type=FILE, required=False)
+@click.option("--scorers", multiple=True, required=True, help="As in TRACEGRADE_SCORERS: safety,checks.py:word_count")
+@click.option("--predict", metavar="FILE.py:NAME", help="The function that answers each row; also module:name.")
+@click.option("--encoding", help="The encoding of FILE, if it is not Unicode.")
+@click.option("--service", help="Score this service's traces from Jaeger, in place of a FILE.")
+@click.option("--jaeger", metavar="URL", help="The address of Jaeger's UI.  [default: TRACEGRADE_JAEGER_URL]")
+@click.option("--since", metavar="TIME", help="An age such as 7d, or a date and time.  [default: 1d]")
+@click.option("--until", metavar="TIME", help="Likewise.  [default: now]")
+@click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="Only traces with this tag: eval.safety=no")
+@click.option("--filter", "filter_string", help="Only traces from Jaeger that match this filter string.")
+@click.option("--limit", type=click.IntRange(1), help="At most this many traces from Jaeger, newest first.")
+@click.option("--only-missing", is_flag=True, help="Leave out a scorer where the trace has its result already.")
+@click.option("--concurrency", type=click.IntRange(1), default=CONCURRENCY, show_default=True, help="Calls at once.")
+@click.option("--name", help="A name by which to refer to the run.")
+@click.option("--save", type=FILE, help="Also write the run to this file, such as a baseline for CI.")
+@click.option("--export", is_flag=True, help="Send the scored traces to OTEL_EXPORTER_OTLP_ENDPOINT.")
+@click.option("--write-back", is_flag=True, help="Send only `evaluation` spans, for traces that the backend has.")
+@click.option("--baseline", metavar="RUN", help="Compare with this run or saved file.")
+@comparison_options
+@run_options
+def command(
+    file: Path | None,
+    scorers: tuple[str, ...],
+    predict: str | None,
+    encoding: str | None,
+    service: str | None,
+    jaeger: str | None,
+    since: str | None,
+    until: str | None,
+    tags: tuple[str, ...],
+    filter_string: str | None,
+    limit: int | None,
+    only_missing: bool,
+    concurrency: int,
+    name: str | None,
+    save: Path | None,
+    export: bool,
+    write_back: bool,
+    baseline: str | None,
+    **options: Any,
+) -> None:
+    """Score a data set, a trace file or traces from Jaeger.
+
+    FILE is CSV, JSON or JSON Lines, an OTLP file, or a download from Jaeger's UI.
+    """
+    review = Review(**options)
+    search = jaeger, since, until, tags, filter_string, limit
+    mistakes = {
+        "Give either a FILE or a --service.": (file is None) == (service is None),
+        "--jaeger, --since, --until, --tag, --filter and --limit need --service.": file and any(search),
+        "Write a tag as KEY=VALUE, such as eval.safety=no.": any("=" not in tag for tag in tags),
+        "--no-worse and --lower-is-better need a --baseline.": (review.no_worse or review.lower_is_better)
+        and not baseline,
+        "--predict makes new traces, so there is nothing to write back to. Use --export.": predict and write_back,
+        "The backend has these traces, and would show each span twice. Use --write-back alone.": export
+        and (write_back or (service and not predict)),
+    }
+    for message, made in mistakes.items():
+        if made:
+            raise click.UsageError(message)
+    if export or write_back:
+        _check_backend()
+        os.environ["OTEL_TRACES_EXPORTER"] = "none"  # the spans of --predict go out once, with their results
+    earlier = load_run(baseline) if baseline else None
+    # What users' code prints must not end up in the JSON.
+    with contextlib.redirect_stdout(sys.stderr if review.as_json else sys.stdout):
+        loaded = load_scorers(",".join(scorers))
+        predict_fn = _function(predict) if predict else None
+        if file:
+            data = read_dataset(file, encoding=encoding, predict_fn=predict_fn)
+        else:
+            data = search_traces(
+                service=service,
+                jaeger_url=jaeger,
+                since=since,
+                until=until,
+                tags=dict(tag.split("=", 1) for tag in tags),
+                filter_string=filter_string,
+                max_results=limit,
+                return_type="list",
+            )
+            if not data:
+                raise ConfigError(f"No trace of {service!r} matches. Try a longer --since, or fewer tags.")
+        result = evaluate(
+            data,
+            loaded,
+            predict_fn,
+            quality_criteria=review.criteria,
+            name=name,
+            concurrency=concurrency,
+            max_error_rate=review.max_error_rate,
+            only_missing=only_missing,
+            quiet=review.as_json,
+        )
+    if result.interrupted:
+        display.say(display.console(stderr=True), display.plain(f"Kept the finished rows as run {result.run_id}"))
+        sys.exit(INTERRUPTED)
+    if save:
+        note(f"Saved the run to {result.save(save)}")
+    if export or write_back:
+        send(result, write_back=write_back)
+    comparison = review.compare(result, earlier) if earlier else None
+    gates = review.gates(result, comparison)
+    nothing_was_missing = only_missing and not any(counts["errors"] for counts in result.counts.values())
+    if not (gates or result.tally.series or nothing_was_missing):
+        gates.append(Gate("the run", Status.UNDECIDED, "no scorer gave a value"))
+    review.finish(result, comparison, gates)
+
+
+def _check_backend() -> None:
+    from tracegrade_collector.exporter.destination import destination_of
+
+    if destination_of(Signal.TRACES) is None:
+        raise ConfigError("There is no backend to send to. Set OTEL_EXPORTER_OTLP_ENDPOINT.")
+
+
+def _function(reference: str) -> Callable[..., Any]:
+    place, _, name = reference.rpartition(":")
+    if not place or not name.isidentifier():
+        raise ConfigError(f"--predict is {reference!r}. Give a file or a module, and a function in it: app.py:answer")
+    folder, module = os.path.split(place.removesuffix(".py")) if place.endswith(".py") else ("", place)
+    if place.endswith(".py") and not os.path.isfile(place):
+        raise ConfigError(f"There is no file {place}, which --predict names.")
+    sys.path.insert(0, os.path.abspath(folder))
+    try:
+        function: Callable[..., Any] | None = getattr(import_module(module), name, None)
+    except (Exception, SystemExit) as error:
+        raise explained(error, place) from None
+    if function is None or not callable(function):
+        raise ConfigError(f"{place} has no function named {name!r}.")
+    return function

@@ -1,0 +1,277 @@
+"""`compare_evaluations`: did a change help, row by row and beyond chance?"""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal, NamedTuple
+
+from tracegrade.errors import ConfigError
+from tracegrade.evaluation import stats
+from tracegrade.evaluation.gates import Gate, Status, run_gates, too_many
+from tracegrade.evaluation.pairing import Cell, Side, pair
+from tracegrade.evaluation.result import EvaluationResult, RunReference, load_run
+from tracegrade.evaluation.store import write_file
+from tracegrade.evaluation.table import make_table
+
+MIN_PAIRS = 6  # with fewer, no result can be significant at 0.05
+
+
+class RowChange(NamedTuple):
+    row: int  # in the candidate's data, from 1
+    trace_id: str
+    baseline_trace_id: str
+    baseline: Any
+    candidate: Any
+
+
+@dataclass
+class ScorerComparison:
+    """One metric over the rows that have a value in both runs. `diff` is the candidate's minus the baseline's."""
+
+    scorer: str
+    status: Literal["ok", "scorer_errors", "insufficient_pairs"]
+    n_paired: int
+    n_baseline_errors: int
+    n_candidate_errors: int
+    greater_is_better: bool
+    baseline_mean: float | None = None
+    candidate_mean: float | None = None
+    diff: float | None = None
+    ci_low: float | None = None
+    ci_high: float | None = None
+    p_value: float | None = None
+    method: str | None = None
+    effect_size: float | None = None
+    ties: int | None = None
+    worse: list[RowChange] = field(default_factory=list, repr=False)
+    better: list[RowChange] = field(default_factory=list, repr=False)
+    # Known with any number of pairs, unlike the statistics: both means.
+    means: tuple[float, float] | None = field(default=None, repr=False)
+    # Pairs that only the baseline has a value for, or on which either run's scorer broke.
+    unscored: int = field(default=0, repr=False)
+
+    @property
+    def gain(self) -> float:
+        """The change of the mean, positive where it is for the better."""
+        before, after = self.means or (0.0, 0.0)
+        if math.isclose(before, after, rel_tol=1e-12):
+            return 0.0
+        return after - before if self.greater_is_better else before - after
+
+    def verdict(self, alpha: float = 0.05) -> str:
+        if self.p_value is None:
+            return "too few rows"
+        if self.p_value < alpha and self.gain:
+            return "better" if self.gain > 0 else "worse"
+        return "not significant" if self.worse or self.better else "same"
+
+
+@dataclass(repr=False)
+class ComparisonResult:
+    candidate: EvaluationResult
+    baseline: EvaluationResult
+    confidence_level: float
+    scorers: dict[str, ScorerComparison]
+    pairs: list[tuple[int, int]]  # the positions of the baseline's and the candidate's row
+    unpaired_baseline_trace_ids: list[str]
+    unpaired_candidate_trace_ids: list[str]
+    only_in_baseline: list[str]  # metrics
+    only_in_candidate: list[str]
+
+    @property
+    def candidate_run_id(self) -> str:
+        return self.candidate.run_id
+
+    @property
+    def baseline_run_id(self) -> str:
+        return self.baseline.run_id
+
+    def summary(self) -> Any:
+        """A table with one row for each metric."""
+        columns = [each.name for each in fields(ScorerComparison) if each.repr]
+        return make_table([vars(metric) for metric in self.scorers.values()], columns)
+
+    def assert_improved(self, scorers: Sequence[str] | None = None, alpha: float = 0.05) -> None:
+        """Raise `AssertionError` unless each metric is significantly better, with no scorer errors."""
+        if not 0 < alpha < 1:
+            raise ConfigError(f"alpha is {alpha}. Give a significance level between 0 and 1, such as 0.05.")
+        names = self._chosen(scorers, list(self.scorers))
+        failures = [] if names else ["the runs share no metric"]
+        failures += [str(gate) for gate in run_gates(self.candidate.run, self.candidate.tally)]
+        for name in names:
+            metric = self.scorers.get(name)
+            if metric is None:
+                failures.append(f"{name} is not in both runs")
+            elif metric.status != "ok":
+                failures.append(f"{name} has the status {metric.status}, with {metric.n_paired} pairs")
+            elif metric.verdict(alpha) != "better":
+                failures.append(f"{name} did not improve: it changed by {metric.diff:+.3g} (p = {metric.p_value:.3g})")
+        if failures:
+            raise AssertionError("\n".join(failures))
+
+    def no_worse(
+        self,
+        scorers: Sequence[str] | None = None,
+        *,
+        tolerance: float = 0.0,
+        alpha: float | None = None,
+        max_error_rate: float = 0.05,
+    ) -> list[Gate]:
+        """A gate for each metric of the baseline. It fails on a drop above `tolerance`, if significant at `alpha`."""
+        names = self._chosen(scorers, [*self.scorers, *self.only_in_baseline])
+        gates = run_gates(self.candidate.run, self.candidate.tally)
+        lost, rows = len(self.unpaired_baseline_trace_ids), self.baseline.tally.rows
+        if self.baseline.interrupted:
+            gates.append(Gate("the baseline", Status.UNDECIDED, f"it stopped after {rows} of {self.baseline.run.size}"))
+        if lost > max_error_rate * rows:
+            gates.append(Gate("pairing", Status.UNDECIDED, f"the candidate lacks {lost} of the baseline's {rows} rows"))
+        elif not names:
+            gates.append(Gate("no worse", Status.UNDECIDED, "the baseline has no metric"))
+        for name in names:
+            gates.append(Gate(f"{name} no worse", *_no_worse(self.scorers.get(name), tolerance, alpha, max_error_rate)))
+        return gates
+
+    def assert_no_worse(self, scorers: Sequence[str] | None = None, **limits: Any) -> None:
+        """Raise `AssertionError` unless every gate of `no_worse` passes."""
+        if failures := [str(gate) for gate in self.no_worse(scorers, **limits) if gate.status]:
+            raise AssertionError("\n".join(failures))
+
+    def save_report(self, path: str | os.PathLike[str]) -> Path:
+        """Write the comparison as one HTML page that needs no server and no network."""
+        from tracegrade.evaluation.report import render
+
+        return write_file(Path(path), [render(self.candidate, self).encode()])
+
+    @staticmethod
+    def _chosen(scorers: Sequence[str] | None, default: list[str]) -> list[str]:
+        if scorers is not None and not scorers:
+            raise ConfigError("`scorers` is empty, so nothing would be checked. Leave it out to check every metric.")
+        return default if scorers is None else [scorers] if isinstance(scorers, str) else list(scorers)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"\n  {name}: {metric.means[0]:.3g} -> {metric.means[1]:.3g}, {metric.verdict(1 - self.confidence_level)}"
+            for name, metric in self.scorers.items()
+            if metric.means
+        ]
+        return f"ComparisonResult({len(self.pairs)} paired rows{''.join(lines)}\n)"
+
+
+def _no_worse(
+    metric: ScorerComparison | None, tolerance: float, alpha: float | None, max_error_rate: float
+) -> tuple[Status, str]:
+    if metric is None or metric.means is None:
+        return Status.UNDECIDED, "no row has a value for it in both runs"
+    if metric.unscored > max_error_rate * (rows := metric.n_paired + metric.unscored):
+        return Status.UNDECIDED, too_many(metric.unscored, rows, max_error_rate)
+    change = f"{metric.means[0]:.4g} to {metric.means[1]:.4g}"
+    if -metric.gain <= tolerance * (1 + 1e-9):
+        return Status.PASSED, change
+    if alpha is None:
+        return Status.FAILED, change
+    if metric.p_value is None:
+        return Status.UNDECIDED, f"{change}, and {metric.n_paired} pairs are too few for a test"
+    return Status.FAILED if metric.p_value < alpha else Status.PASSED, f"{change}, p = {metric.p_value:.3g}"
+
+
+def compare_evaluations(
+    candidate_run_id: RunReference,
+    baseline_run_id: RunReference,
+    *,
+    greater_is_better: Mapping[str, bool] | None = None,
+    confidence_level: float = 0.95,
+) -> ComparisonResult:
+    """Compare two runs over the rows that they share. Each is a run id, a run's name, a saved file or a result."""
+    if not 0 < confidence_level < 1:
+        raise ConfigError(f"confidence_level is {confidence_level}. Give a share between 0 and 1, such as 0.95.")
+    candidate, baseline = load_run(candidate_run_id), load_run(baseline_run_id)
+    before, after = _metric_owners(baseline, candidate), _metric_owners(candidate, baseline)
+    directions = greater_is_better or {}
+    if unknown := set(directions) - set(before) - set(after):
+        raise ConfigError(f"Neither run has a metric {min(unknown)!r}. They have {', '.join(before | after)}.")
+    pairs, left_before, left_after = pair(baseline.rows(), candidate.rows())
+    return ComparisonResult(
+        candidate,
+        baseline,
+        confidence_level,
+        {
+            name: _compare(name, pairs, before[name], after[name], directions.get(name), confidence_level)
+            for name in after
+            if name in before
+        },
+        [(old.position, new.position) for old, new in pairs],
+        [side.trace_id for side in left_before],
+        [side.trace_id for side in left_after],
+        [name for name in before if name not in after],
+        [name for name in after if name not in before],
+    )
+
+
+def _metric_owners(run: EvaluationResult, other: EvaluationResult) -> dict[str, str]:
+    """The scorer of each name that can be compared. One that only broke stands for its names in the other run."""
+    owners = {}
+    for scorer, calls in run.tally.calls.items():
+        tally = run.tally if run.tally.names_of(scorer) or not calls.errors else other.tally
+        names = tally.names_of(scorer)
+        for name in names:
+            if tally.series[name].numbers or set(tally.series[name].verdicts) != {None}:
+                owners[name] = scorer
+        if calls.errors and not names:
+            owners[scorer] = scorer
+    return owners
+
+
+def _compare(
+    name: str, pairs: list[tuple[Side, Side]], old_scorer: str, new_scorer: str, upward: bool | None, level: float
+) -> ScorerComparison:
+    usable = []
+    old_errors = new_errors = unscored = 0
+    for old, new in pairs:
+        old_broke, new_broke = old_scorer in old.errors, new_scorer in new.errors
+        old_errors += old_broke
+        new_errors += new_broke
+        before, after = _number(old.cells.get(name)), _number(new.cells.get(name))
+        if old_broke or new_broke or (before is not None and after is None):
+            unscored += 1
+        elif before is not None and after is not None:
+            usable.append((old, new, before, after))
+    if upward is None:
+        upward = not _passes_when_low([side.cells[name] for old, new, *_ in usable for side in (old, new)])
+    metric = ScorerComparison(name, "ok", len(usable), old_errors, new_errors, upward, unscored=unscored)
+    if old_errors or new_errors:
+        metric.status = "scorer_errors"
+    elif len(usable) < MIN_PAIRS:
+        metric.status = "insufficient_pairs"
+    for old, new, before, after in usable:
+        if before != after:
+            values = old.cells[name].value, new.cells[name].value
+            change = RowChange(new.position + 1, new.trace_id, old.trace_id, *values)
+            (metric.better if (after > before) == upward else metric.worse).append(change)
+    befores, afters = [each[2] for each in usable], [each[3] for each in usable]
+    if usable:
+        metric.means = fmean(befores), fmean(afters)
+    if metric.means and len(usable) >= MIN_PAIRS:
+        changes = [after - before for before, after in zip(befores, afters, strict=True)]
+        metric.baseline_mean, metric.candidate_mean = metric.means
+        metric.diff, metric.ties, metric.effect_size = fmean(changes), changes.count(0), stats.effect_size(changes)
+        metric.ci_low, metric.ci_high = stats.bootstrap_interval(changes, level)
+        test = stats.mcnemar if {*befores, *afters} <= {0.0, 1.0} else stats.wilcoxon
+        metric.method, metric.p_value = test(changes)
+    return metric
+
+
+def _number(cell: Cell | None) -> float | None:
+    """A category counts as 1 if it passes and 0 if it fails."""
+    if cell is None or cell.number is not None:
+        return cell.number if cell else None
+    return None if cell.passed is None else float(cell.passed)
+
+
+def _passes_when_low(cells: list[Cell]) -> bool:
+    """Whether the scorer's `pass_if` shows that less is better."""
+    passing = [cell.number for cell in cells if cell.number is not None and cell.passed]
+    failing = [cell.number for cell in cells if cell.number is not None and cell.passed is False]
+    return bool(passing and failing) and max(passing) < min(failing)

@@ -1,0 +1,157 @@
+"""What a run shows in a terminal or a notebook. Users' text goes through `plain`, so it stays text."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from tracegrade.evaluation.comparison import ComparisonResult
+from tracegrade.evaluation.gates import Gate, Status
+from tracegrade.evaluation.metrics import Series
+from tracegrade.evaluation.records import text_of
+from tracegrade.evaluation.result import EvaluationResult
+
+_GATE_STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.UNDECIDED: "bold yellow"}
+_WORSE_SHOWN = 10
+
+
+def console(*, stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, highlight=False)
+    if not made.is_terminal and not made.is_jupyter:
+        made.width = max(made.width, 200)  # a log has no edge to wrap at
+    return made
+
+
+def plain(text: str, style: str = "", limit: int = 300) -> Text:
+    line = " ".join(text[: limit * 4].split())
+    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line[:limit])
+    return Text(shown + ("..." if len(line) > limit else ""), style)
+
+
+def say(out: Console, line: Text) -> None:
+    line.plain = line.plain.encode(out.encoding, "replace").decode(out.encoding)
+    out.print(line, soft_wrap=True)
+
+
+def table(*headings: str, left: int = 1) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, heading in enumerate(headings):
+        made.add_column(heading, justify="left" if index < left else "right", overflow="fold")
+    return made
+
+
+def number(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return "-"
+    return (
+        f"{value:{sign}.3f}"
+        if value == 0 or 0.001 <= abs(value) < 100
+        else f"{value:{sign}.{5 if abs(value) > 1 else 2}g}"
+    )
+
+
+@contextmanager
+def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
+    out = console(stderr=True)
+    columns = TextColumn("Evaluating"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    # Output is left alone, so that the application's prints and a debugger keep working.
+    bar = Progress(*columns, console=out, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+    with bar:
+        task = bar.add_task("", total=total)
+        yield lambda done: bar.update(task, completed=done, refresh=True)
+
+
+def show_run(result: EvaluationResult, out: Console) -> None:
+    run, tally = result.run, result.tally
+    rows = f"{tally.rows:,} rows" if not result.interrupted else f"stopped after {tally.rows:,} of {run.size:,} rows"
+    say(out, plain(f"Run {run.run_id}{f' ({run.name})' if run.name else ''}: {rows} in {run.seconds:.1f} s", "bold"))
+    shown = table("metric", "mean", "95% interval", "scored", "failed", "skipped", "errors")
+    for scorer, calls in tally.calls.items():
+        for name in tally.names_of(scorer) or [scorer]:
+            series = tally.series.get(name) or Series(scorer)
+            interval = series.interval()
+            labels = ", ".join(f"{label[:20]} {count}" for label, count in series.labels.most_common(3))
+            shown.add_row(
+                plain(name),
+                plain(labels) if labels and not series.numbers else number(series.aggregate("mean")),
+                " to ".join(map(number, interval)) if interval else "-",
+                f"{series.verdicts.total():,}",
+                _count(series.verdicts[False], "red"),
+                _count(calls.skips.total(), "yellow"),
+                _count(calls.errors.total(), "red"),
+            )
+    out.print(shown)
+    for key, value in result.metrics.items():
+        if not key.endswith(("/mean", "/skip_count", "error_count")):
+            say(out, plain(f"{key}: {number(value)}"))
+    for cause, count in tally.predict_errors.most_common(1):
+        say(out, plain(f"predict_fn raised on {tally.predict_errors.total():,} rows; {count:,} x {cause}", "red"))
+    for scorer, calls in tally.calls.items():
+        for kind, causes, style in (("errors", calls.errors, "red"), ("skips", calls.skips, "yellow")):
+            for cause, count in causes.most_common(1):
+                say(out, plain(f"{scorer} {kind}: {count:,} x {cause}", style))
+    if tally.model_calls:
+        tokens = f"{tally.input_tokens:,} tokens in, {tally.output_tokens:,} out"
+        say(out, plain(f"Judges made {tally.model_calls:,} model calls: {tokens}", "dim"))
+
+
+def _count(count: int, style: str) -> Text:
+    return Text(f"{count:,}", style if count else "dim")
+
+
+def show_gates(gates: Iterable[Gate], out: Console) -> None:
+    for gate in gates:
+        say(out, plain(f"{gate.status.name} {gate.condition}: {gate.detail}", _GATE_STYLES[gate.status], 600))
+
+
+def pairing_notes(comparison: ComparisonResult) -> list[str]:
+    """What the comparison leaves out."""
+    left_out = {
+        "Rows only in the baseline": len(comparison.unpaired_baseline_trace_ids),
+        "Rows only in the candidate": len(comparison.unpaired_candidate_trace_ids),
+        "Metrics only in the baseline": ", ".join(comparison.only_in_baseline),
+        "Metrics only in the candidate": ", ".join(comparison.only_in_candidate),
+        "Rows on which the candidate's predict_fn raised": comparison.candidate.tally.predict_errors.total(),
+    }
+    for name, metric in comparison.scorers.items():
+        left_out[f"Rows left out of {name}, for an error or a missing value"] = metric.unscored
+    return [f"{what}: {found}" for what, found in left_out.items() if found]
+
+
+def show_comparison(comparison: ComparisonResult, out: Console) -> None:
+    candidate, baseline = comparison.candidate.run.label, comparison.baseline.run.label
+    say(out, plain(f"Candidate {candidate} against baseline {baseline}: {len(comparison.pairs):,} paired rows", "bold"))
+    level = comparison.confidence_level
+    shown = table("metric", "baseline", "candidate", "change", f"{level * 100:g}% interval", "p", "worse", "verdict")
+    worse: dict[int, list[str]] = {}
+    for name, metric in comparison.scorers.items():
+        before, after = metric.means or (None, None)
+        verdict = metric.verdict(1 - level)
+        shown.add_row(
+            plain(name if metric.greater_is_better else f"{name} (lower is better)"),
+            number(before),
+            number(after),
+            number(metric.means and metric.means[1] - metric.means[0], "+"),
+            "-" if metric.diff is None else f"{number(metric.ci_low, '+')} to {number(metric.ci_high, '+')}",
+            "-" if metric.p_value is None else f"{metric.p_value:.2g}",
+            _count(len(metric.worse), "red"),
+            Text(verdict, {"better": "green", "worse": "bold red"}.get(verdict, "dim")),
+        )
+        for change in metric.worse:
+            worse.setdefault(change.row, []).append(f"{name} {change.baseline} -> {change.candidate}")
+    out.print(shown)
+    for note in pairing_notes(comparison):
+        say(out, plain(note, "yellow"))
+    if worse:
+        say(out, plain(f"Rows that got worse: {len(worse):,}", "bold"))
+        listed = set(sorted(worse, key=lambda row: (-len(worse[row]), row))[:_WORSE_SHOWN])
+        for row in comparison.candidate.rows():
+            if row.position + 1 in listed:
+                what = f"row {row.position + 1}, {plain(text_of(row.inputs), limit=70)}"
+                say(out, Text("  ") + plain(f"{what}: {'; '.join(worse[row.position + 1])}"))
+        if len(worse) > len(listed):
+            say(out, Text(f"  and {len(worse) - len(listed):,} more, which --html shows"))

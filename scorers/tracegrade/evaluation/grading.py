@@ -1,0 +1,182 @@
+"""Takes one example to a finished row: its trace, each scorer's call, and the record of the outcomes."""
+
+import copy
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tracegrade import keys
+from tracegrade.annotation import encode
+from tracegrade.assessments import Expectation, Feedback
+from tracegrade.errors import Skip
+from tracegrade.evaluation.data import Example
+from tracegrade.evaluation.experiments import service_name
+from tracegrade.evaluation.records import Grade, Row, Score
+from tracegrade.evaluation.scheduler import Scheduler
+from tracegrade.otlp.groups import join
+from tracegrade.scoring import Scorer
+from tracegrade.scoring.case import Case
+from tracegrade.scoring.outcome import NameOwners, Outcome
+from tracegrade.scoring.runner import Runner
+from tracegrade.traces import Trace
+
+if TYPE_CHECKING:
+    from tracegrade.evaluation.predict import Predictor
+
+_HAS_RESULT = Skip("the trace has this result already")
+
+
+def inputs_of(example: Example) -> Any:
+    return example.trace.inputs if example.inputs is None and example.trace else example.inputs
+
+
+class Grader:
+    def __init__(
+        self, examples: Sequence[Example], scorers: Sequence[Scorer], predictor: "Predictor | None", only_missing: bool
+    ) -> None:
+        self._examples = examples
+        self._predictor = predictor
+        self._only_missing = only_missing
+        self._scorers = {scorer.name: scorer for scorer in scorers}
+        self._runners = [(Runner(scorer), scorer.is_session_level_scorer) for scorer in scorers]
+        self._owners = NameOwners(self._scorers)
+        self._service = service_name()
+        self._started = time.time_ns()
+        self._prepared: dict[int, tuple[Row, Case]] = {}
+        self._sessions: dict[int, Case] = {}  # by the position of each one's last turn
+        if any(by_session for _, by_session in self._runners):
+            self._group_sessions()
+
+    def _group_sessions(self) -> None:
+        turns: dict[str, dict[Trace, int]] = {}
+        for position in range(len(self._examples)):
+            _, case = self._prepared[position] = self._as_given(position)
+            if case.trace and case.trace.session_id:
+                turns.setdefault(case.trace.session_id, {})[case.trace] = position
+        for positions in turns.values():
+            case = Case(session=list(positions))
+            if case.subject:
+                self._sessions[positions[case.subject]] = case
+
+    async def grade(self, position: int, scheduler: Scheduler) -> Row:
+        if self._predictor:
+            row, case = await self._predicted(position, self._predictor)
+        else:
+            row, case = self._prepared.pop(position) if self._prepared else self._as_given(position)
+        if row.predict_error is not None or case.trace is None:
+            return row
+        session = self._sessions.pop(position, None)
+        known = case.trace.scored_by if self._only_missing else ()
+        due = [(runner, each) for runner, by_session in self._runners if (each := session if by_session else case)]
+        outcomes = await scheduler.score([call for call in due if call[0].name not in known])
+        outcomes += [Outcome(runner.name, skip=_HAS_RESULT) for runner, _ in due if runner.name in known]
+        row.grades = [self._record(outcome, case.trace) for outcome in outcomes]
+        return row
+
+    def _as_given(self, position: int) -> tuple[Row, Case]:
+        example = self._examples[position]
+        if example.trace is not None:
+            trace = copy.copy(example.trace)  # the caller's stays as it is
+            trace.session_id = example.trace.session_id
+            row = self._row_of(position, trace, "trace", inputs_of(example), example.outputs, example.expectations)
+            row.outputs = trace.outputs if example.outputs is None else example.outputs
+            return row, _case(trace, example.inputs, example.outputs)
+        # Times follow the order of the data, which is then the order of a session's turns.
+        started = self._started + position * 1000
+        session_id = example.session_id or example.tags.get(keys.SESSION)
+        trace = Trace.from_values(
+            example.inputs,
+            example.outputs,
+            service=self._service,
+            session_id=session_id,
+            tags=example.tags,
+            start_time_ns=started,
+        )
+        row = Row(position, trace.trace_id, started, "values", example.inputs, example.outputs, example.expectations)
+        row.tags, row.service, row.session_id, row.request_id = (
+            example.tags,
+            self._service,
+            session_id,
+            example.request_id,
+        )
+        _add_expectations(trace, example.expectations)
+        return row, Case(trace)
+
+    async def _predicted(self, position: int, predictor: "Predictor") -> tuple[Row, Case]:
+        example = self._examples[position]
+        inputs = inputs_of(example)
+        trace, outputs, error = await predictor.predict(inputs)
+        expectations = (Case(example.trace).expectations or {}) | example.expectations
+        row = self._row_of(position, trace, "predicted", inputs, outputs, expectations)
+        row.predict_error, row.sent = error, predictor.recorder.may_export
+        return row, _case(trace, inputs, outputs)
+
+    def _row_of(
+        self, position: int, trace: Trace, origin: Any, inputs: Any, outputs: Any, expectations: dict[str, Any]
+    ) -> Row:
+        example, info = self._examples[position], trace.info
+        trace.session_id = example.session_id or trace.session_id
+        info.tags = info.tags | example.tags
+        earlier = [assessment.to_dict() for assessment in info.assessments]
+        _add_expectations(trace, expectations)
+        source = example.trace
+        return Row(
+            position,
+            trace.trace_id,
+            time.time_ns(),
+            origin,
+            inputs,
+            outputs,
+            expectations,
+            {str(key): str(value) for key, value in info.tags.items()},
+            {str(key): str(value) for key, value in info.trace_metadata.items()},
+            session_id=trace.session_id,
+            request_id=example.request_id or (source.info.client_request_id or source.trace_id if source else None),
+            earlier=earlier,
+            spans=join(trace.groups()),
+            logs=join(trace.log_groups()),
+        )
+
+    def _record(self, outcome: Outcome, trace: Trace) -> Grade:
+        name, calls = outcome.scorer, outcome.calls
+        grade = Grade(name)
+        if calls:
+            grade.tokens = len(calls), sum(call.input_tokens for call in calls), sum(c.output_tokens for c in calls)
+        if outcome.skip is not None:
+            grade.skip = str(outcome.skip.reason)
+            return grade
+        outcome = self._owners.claim(name, [feedback.name for feedback in outcome.feedbacks]) or outcome
+        feedbacks, grade.passed = outcome.feedbacks, outcome.passed
+        if len(feedbacks) == 1:
+            grade.scores = [Score.of(feedbacks[0], outcome.passed)]
+            return grade
+        scorer = self._scorers[name]
+        grade.scores = [Score.of(feedback, _passes(scorer, feedback)) for feedback in feedbacks]
+        if len({feedback.name for feedback in feedbacks}) < len(feedbacks):
+            grade.marks = {span.hex(): mark for span, mark in encode(outcome, trace, scorer).marks.items()}
+        return grade
+
+
+def _passes(scorer: Scorer, feedback: Feedback) -> bool | None:
+    try:
+        return scorer.passes(feedback)
+    except Exception:  # a scorer with its own rule for the whole trace may not expect each value here
+        return None
+
+
+def _add_expectations(trace: Trace, expectations: dict[str, Any]) -> None:
+    if expectations:
+        labels = [Expectation(name, value, trace_id=trace.trace_id) for name, value in expectations.items()]
+        trace.info.assessments = [*trace.info.assessments, *labels]
+
+
+def _case(trace: Trace, inputs: Any, outputs: Any) -> Case:
+    """Where the trace holds the same value, it is read from there, so the question and answer are as they are live."""
+    return Case(trace, inputs=_unless_same(inputs, trace.inputs), outputs=_unless_same(outputs, trace.outputs))
+
+
+def _unless_same(given: Any, recorded: Any) -> Any:
+    try:
+        return None if type(given) is type(recorded) and given == recorded else given
+    except (ValueError, TypeError):  # it holds an array
+        return given

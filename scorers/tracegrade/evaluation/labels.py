@@ -1,0 +1,126 @@
+"""People's labels on stored traces."""
+
+import hashlib
+import os
+import uuid
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tracegrade.assessments import DEFAULT_NAME, Assessment, AssessmentError, AssessmentSource, Expectation, Feedback
+from tracegrade.errors import ConfigError
+from tracegrade.evaluation import datafiles
+from tracegrade.evaluation.search import get_trace
+from tracegrade.evaluation.store import Store
+from tracegrade.scoring.returns import as_feedbacks
+from tracegrade.traces import Trace
+
+A = TypeVar("A", bound=Assessment)
+
+
+def log_assessment(trace_id: str, assessment: A) -> A:
+    """Attach a Feedback or an Expectation to a stored trace, and give it back with its `assessment_id`."""
+    if not isinstance(assessment, Assessment):
+        raise ConfigError(f"log_assessment takes a Feedback or an Expectation, not a {type(assessment).__name__}.")
+    Store().add_labels([_attached(assessment, _known(trace_id), f"a-{uuid.uuid4().hex}")])
+    return assessment
+
+
+def log_feedback(
+    *,
+    trace_id: str,
+    name: str = DEFAULT_NAME,
+    value: Any = None,
+    source: AssessmentSource | None = None,
+    error: AssessmentError | BaseException | str | None = None,
+    rationale: str | None = None,
+    metadata: dict[str, Any] | None = None,
+    span_id: str | None = None,
+) -> Feedback:
+    """Label a stored trace. The source is `HUMAN` unless you give one, so `judge.align` learns from the label."""
+    if value is None and error is None:
+        raise ConfigError(f"The feedback {name!r} needs a `value` or an `error`.")
+    source = source or AssessmentSource("HUMAN")
+    feedback = Feedback(name, value, error, source, metadata=metadata, span_id=span_id, rationale=rationale)
+    return log_assessment(trace_id, feedback)
+
+
+def log_expectation(
+    *,
+    trace_id: str,
+    name: str,
+    value: Any,
+    source: AssessmentSource | None = None,
+    metadata: dict[str, Any] | None = None,
+    span_id: str | None = None,
+) -> Expectation:
+    """Add ground truth to a stored trace. Scorers get it in `expectations` when the trace is evaluated."""
+    return log_assessment(trace_id, Expectation(name, value, source, metadata=metadata, span_id=span_id))
+
+
+def override_feedback(
+    *,
+    trace_id: str,
+    assessment_id: str,
+    value: Any,
+    rationale: str | None = None,
+    source: AssessmentSource | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> Feedback:
+    """Replace a Feedback, which stays on the trace as invalid."""
+    for old in _known(trace_id).info.assessments:
+        if old.assessment_id == assessment_id and isinstance(old, Feedback):
+            new = Feedback(old.name, value, None, source or AssessmentSource("HUMAN"), None, metadata, old.span_id)
+            new.rationale, new.overrides = rationale, assessment_id
+            return log_assessment(trace_id, new)
+    raise ConfigError(f"Trace {trace_id} has no Feedback with the id {assessment_id!r}. See trace.info.assessments.")
+
+
+def load_labels(path: str | os.PathLike[str], *, source_id: str = "report") -> list[Trace]:
+    """Put the labels that a report's buttons saved on their traces, and give those traces, ready for `align`.
+
+    A label replaces the one that the same `source_id` gave earlier, so loading a file twice counts it once.
+    """
+    file = Path(path)
+    text = datafiles.read_text(file, datafiles.read_bytes(file), None)
+    traces: dict[str, Trace] = {}
+    labels = []
+    for where, record in datafiles.json_records(file, text):
+        try:
+            if not isinstance(record, dict) or None in map(record.get, ("trace_id", "name", "value")):
+                raise ConfigError("a label needs a trace_id, a name and a value.")
+            trace_id, name = str(record["trace_id"]), str(record["name"])
+            trace = traces[trace_id] = traces.get(trace_id) or _known(trace_id)
+            source = AssessmentSource("HUMAN", source_id)
+            feedback = Feedback(name, record["value"], source=source, rationale=record.get("rationale") or None)
+            digest = hashlib.blake2s(ascii((trace.trace_id, name, source_id)).encode(), digest_size=16).hexdigest()
+            labels.append(_attached(feedback, trace, f"a-{digest}"))
+        except ConfigError as error:
+            raise ConfigError(f"{file}, {where}: {error}") from None
+    if not labels:
+        raise ConfigError(f"{file} has no labels. Agree or disagree with some verdicts in the report first.")
+    Store().add_labels(labels)
+    return [_known(trace_id) for trace_id in traces]
+
+
+def _known(trace_id: str) -> Trace:
+    if (trace := get_trace(trace_id)) is None:
+        raise ConfigError(
+            f"No stored run has the trace {trace_id!r}. Evaluate it first, bring its run here with "
+            "`tracegrade runs import`, or set TRACEGRADE_JAEGER_URL for a trace that is in Jaeger."
+        )
+    return trace
+
+
+def _attached(assessment: Assessment, trace: Trace, assessment_id: str) -> dict[str, Any]:
+    if assessment.span_id is not None and not trace.search_spans(span_id=assessment.span_id):
+        raise ConfigError(f"Trace {trace.trace_id} has no span {assessment.span_id!r}.")
+    if isinstance(assessment, Feedback):
+        try:
+            [checked] = as_feedbacks(assessment, assessment.name)
+        except TypeError as error:
+            raise ConfigError(f"Cannot log {assessment.name!r}: {error}") from None
+        if checked.error and not assessment.error:
+            raise ConfigError(f"Cannot log {assessment.name!r}: its value is NaN or infinite.")
+        assessment.value = checked.value
+    assessment.trace_id, assessment.assessment_id = trace.trace_id, assessment_id
+    return assessment.to_dict()

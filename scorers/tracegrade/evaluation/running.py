@@ -1,0 +1,208 @@
+"""`evaluate()`.
+
+Rows are graded on an event loop of our own. The caller's thread only stores them and draws the progress, so
+Ctrl-C is heard at once whatever a scorer is doing, and finds every finished row in one list.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tracegrade.errors import ConfigError
+from tracegrade.evaluation.data import examples_of
+from tracegrade.evaluation.experiments import current_experiment
+from tracegrade.evaluation.gates import parse_criteria
+from tracegrade.evaluation.grading import Grader, inputs_of
+from tracegrade.evaluation.metrics import AGGREGATE
+from tracegrade.evaluation.records import Row, Run
+from tracegrade.evaluation.result import EvaluationResult
+from tracegrade.evaluation.scheduler import Scheduler, event_loop
+from tracegrade.evaluation.store import Store
+from tracegrade.scoring import Scorer
+from tracegrade.scoring.base import Aggregation
+
+CONCURRENCY = 32
+_ROWS_AT_ONCE = 128  # at least, without a predict_fn: enough to fill the batches of quick scorers
+_SAVE_SECONDS = 0.25
+
+
+def evaluate(
+    data: Any,
+    scorers: Sequence[Scorer],
+    predict_fn: Callable[..., Any] | None = None,
+    model_id: str | None = None,
+    quality_criteria: str | None = None,
+    *,
+    name: str | None = None,
+    concurrency: int = CONCURRENCY,
+    max_error_rate: float = 0.05,
+    only_missing: bool = False,
+    quiet: bool = False,
+) -> EvaluationResult:
+    """Score each row of `data`, and store the run.
+
+    Args:
+        data: Dicts or a DataFrame with `inputs` and optionally `outputs`, `expectations` and `tags`; traces; what
+            `search_traces` gives; or the path of a data set or trace file.
+        scorers: Scorer instances with distinct names.
+        predict_fn: The application, sync or async. It is called as `predict_fn(**inputs)`, and traced.
+        model_id: A note of what was evaluated.
+        quality_criteria: Conditions that decide `passed`, such as "safety >= 0.9 AND `latency/p90` <= 2".
+        name: A name that serves wherever the run's id does.
+        concurrency: The most calls of `predict_fn` at once, and likewise of scorers.
+        max_error_rate: The share of a scorer's rows that may be errors before a condition on it is undecided.
+        only_missing: Skip a scorer on a trace whose spans carry its result already.
+        quiet: Show no progress and no summary.
+
+    On Ctrl-C it gives the rows that are finished, as a result that is `interrupted`.
+    """
+    scorers = _checked(scorers, predict_fn)
+    if not isinstance(concurrency, int) or concurrency < 1:
+        raise ConfigError(f"concurrency is {concurrency!r}. Give a whole number, 1 or more.")
+    if not 0 <= max_error_rate <= 1:
+        raise ConfigError(f"max_error_rate is {max_error_rate!r}. Give a share from 0 to 1.")
+    aggregations = _aggregations(scorers, quality_criteria)
+    examples = examples_of(data, predict_fn)
+    for scorer in scorers:
+        scorer.check_ready()
+    started = time.time()
+    run = Run(uuid.uuid4().hex, int(started * 1000), list(aggregations), len(examples), "unfinished")
+    run.name, run.model_id = (None if text is None else str(text) for text in (name, model_id))
+    run.experiment, run.criteria, run.max_error_rate = current_experiment(), quality_criteria, max_error_rate
+    predictor = None
+    if predict_fn is not None:
+        from tracegrade.evaluation.predict import Predictor  # it loads the OpenTelemetry SDK
+
+        predictor = Predictor(predict_fn, run.run_id, concurrency)
+        predictor.check([inputs_of(example) for example in examples])
+    grader = Grader(examples, scorers, predictor, only_missing)
+    store = Store()
+    store.save(run)
+    # Few rows are open at once where each costs a prediction, since Ctrl-C loses those.
+    window = 2 * concurrency if predictor else max(2 * concurrency, _ROWS_AT_ONCE)
+    stored = _Progress(run, store).follow(grader, concurrency, window, quiet)
+
+    run.status, run.seconds = "finished" if stored == run.size else "interrupted", time.time() - started
+    result = EvaluationResult(run, store)
+    run.metrics = result.tally.metrics(aggregations)
+    store.save(run)
+    if not quiet:
+        from tracegrade.evaluation import display
+
+        display.show_run(result, display.console())
+    if not only_missing:
+        _warn_of_idle_scorers(result, scorers)
+    return result
+
+
+class _Progress:
+    """One run, from its first row until its last or until something stops it."""
+
+    def __init__(self, run: Run, store: Store) -> None:
+        self._run, self._store = run, store
+        self._finished: list[Row] = []
+        self._stored = 0
+        self._over = threading.Event()
+        self._cause: BaseException | None = None
+
+    def follow(self, grader: Grader, concurrency: int, window: int, quiet: bool) -> int:
+        """How many rows were stored."""
+        bar: Any = contextlib.nullcontext(lambda done: None)
+        if not quiet:
+            from tracegrade.evaluation.display import progress_bar
+
+            bar = progress_bar(self._run.size)
+        with bar as show:
+            work = asyncio.run_coroutine_threadsafe(self._grade_all(grader, concurrency, window), event_loop())
+            try:
+                while not self._over.wait(_SAVE_SECONDS):
+                    show(self._save())
+            except KeyboardInterrupt:
+                pass
+            finally:
+                work.cancel()
+                show(self._save())
+        if self._cause is not None and not isinstance(self._cause, KeyboardInterrupt):
+            raise self._cause
+        return self._stored
+
+    def _save(self) -> int:
+        """Safe to interrupt: rows leave the list only once they are stored, and storing them twice is harmless."""
+        if count := len(self._finished):
+            self._store.save(self._run, self._finished[:count])
+            self._stored, self._finished[:count] = self._stored + count, []
+        return self._stored
+
+    async def _grade_all(self, grader: Grader, concurrency: int, window: int) -> None:
+        positions = iter(range(self._run.size))
+        loop = asyncio.get_running_loop()
+
+        def stop(cause: BaseException) -> None:
+            self._cause = self._cause or cause
+            loop.call_later(_SAVE_SECONDS, self._over.set)  # rows that are about to finish still do
+
+        async def work() -> None:
+            try:
+                for position in positions:
+                    if self._cause is not None:
+                        return
+                    self._finished.append(await grader.grade(position, scheduler))
+            except (Exception, KeyboardInterrupt) as error:
+                stop(error)
+
+        scheduler = Scheduler(concurrency, stop)
+        try:
+            await asyncio.gather(*(work() for _ in range(min(window, self._run.size))))
+        finally:
+            scheduler.close()
+            self._over.set()
+
+
+def _checked(scorers: Sequence[Scorer], predict_fn: Callable[..., Any] | None) -> list[Scorer]:
+    if not isinstance(scorers, list | tuple) or not scorers:
+        raise ConfigError("`scorers` is a list of one or more scorers, such as [Safety(), my_scorer].")
+    names = set()
+    scorer: object
+    for scorer in scorers:
+        if isinstance(scorer, type):
+            raise ConfigError(f"{scorer.__name__} is a class. Pass an instance of it: {scorer.__name__}().")
+        if not isinstance(scorer, Scorer):
+            fix = "Put @scorer on the function." if callable(scorer) else "Pass one such as Safety()."
+            raise ConfigError(f"{getattr(scorer, '__name__', scorer)!r} is not a scorer. {fix}")
+        if scorer.name in names:
+            raise ConfigError(f"Two scorers are named {scorer.name!r}. Give one of them another `name`.")
+        if predict_fn is not None and scorer.is_session_level_scorer:
+            raise ConfigError(
+                f"{scorer.name!r} scores whole sessions, which a predict_fn cannot make, since rows run apart. "
+                "Evaluate it on the sessions' traces, or on rows with `outputs` and a `session_id`."
+            )
+        names.add(scorer.name)
+    if threading.current_thread().name == "tracegrade-evaluate":
+        raise ConfigError("evaluate() cannot run inside an async scorer or predict_fn. Use asyncio.to_thread.")
+    return list(scorers)
+
+
+def _aggregations(scorers: list[Scorer], quality_criteria: str | None) -> dict[str, list[Aggregation]]:
+    wanted: dict[str, list[Aggregation]] = {
+        each.name: ["mean"] if each.aggregations is None else list(each.aggregations) for each in scorers
+    }
+    for criterion in parse_criteria(quality_criteria, wanted):
+        if criterion.aggregation in AGGREGATE:
+            wanted[criterion.scorer].append(criterion.aggregation)
+    return wanted
+
+
+def _warn_of_idle_scorers(result: EvaluationResult, scorers: list[Scorer]) -> None:
+    for scorer in scorers:
+        calls = result.tally.calls[scorer.name]
+        if calls.scored or calls.errors or result.interrupted:
+            continue
+        if calls.skips:
+            warnings.warn(f"{scorer.name!r} skipped every row: {calls.skips.most_common(1)[0][0]!r}", stacklevel=3)
+        elif scorer.is_session_level_scorer:
+            warnings.warn(f"{scorer.name!r} scored no session. Give each row a `session_id`.", stacklevel=3)

@@ -1,0 +1,176 @@
+"""Runs scorer calls: quick ones in batches on one thread, and those that wait side by side.
+
+Handing a call to a thread costs more than most code scorers do, so calls of quick scorers share one. A batch that
+is held up gives its other calls back, and its thread is left to finish, or to hang, on its own. Slots are handed
+out in order, so the judges of one row run together and share the provider's prefix cache.
+"""
+
+import asyncio
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from time import monotonic
+from typing import Any
+
+from tracegrade.scoring.case import Case
+from tracegrade.scoring.outcome import Outcome
+from tracegrade.scoring.runner import Runner
+from tracegrade.scoring.threads import in_thread
+
+_QUICK = 0.001  # seconds a call, as a moving average
+_PATIENCE = 0.02  # seconds for which a batch may run
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    """The loop that runs evaluations. It is not the caller's, which in a notebook is already running."""
+    return _loop_of(os.getpid())
+
+
+@cache
+def _loop_of(_pid: int) -> asyncio.AbstractEventLoop:
+    # It outlives a run, because an application's async client keeps connections that belong to one loop.
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="tracegrade-evaluate", daemon=True).start()
+    return loop
+
+
+@dataclass(slots=True)
+class _Call:
+    runner: Runner
+    case: Case
+    deliver: Callable[[Outcome], None]
+    started: float = 0.0
+    seconds: float = 0.0
+    outcome: Outcome | BaseException | None = None
+
+
+class Scheduler:
+    """`on_stop` hears of a KeyboardInterrupt in a scorer, and of any fault of ours."""
+
+    def __init__(self, concurrency: int, on_stop: Callable[[BaseException], None]) -> None:
+        self._slots = asyncio.Semaphore(concurrency)
+        self._on_stop = on_stop
+        self._pace: dict[Runner, float] = {}
+        self._batch: deque[_Call] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    async def score(self, work: Sequence[tuple[Runner, Case]]) -> list[Outcome]:
+        """One outcome for each call, in order."""
+        outcomes: dict[str, Outcome] = {}
+        done = asyncio.get_running_loop().create_future()
+
+        def deliver(outcome: Outcome) -> None:
+            outcomes[outcome.scorer] = outcome
+            if len(outcomes) == len(work) and not done.cancelled():
+                done.set_result(None)
+
+        for runner, case in work:
+            self._route(_Call(runner, case, deliver))
+        if work:
+            await done
+        return [outcomes[runner.name] for runner, _ in work]
+
+    def close(self) -> None:
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+
+    def _route(self, call: _Call) -> None:
+        if call.runner.is_async:
+            self._spawn(self._await(call))
+        elif self._pace.get(call.runner, 0.0) > _QUICK:
+            self._spawn(self._run(deque([call])))
+        elif self._batch is None:
+            self._batch = deque([call])
+            self._spawn(self._run(self._batch))
+        else:
+            self._batch.append(call)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_stop(error)
+
+    async def _await(self, call: _Call) -> None:
+        async with self._slots:
+            try:
+                call.outcome = await call.runner.ascore(call.case)
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:
+                call.outcome = error
+        self._deliver(call)
+
+    async def _run(self, waiting: deque[_Call]) -> None:
+        async with self._slots:
+            if self._batch is waiting:
+                self._batch = None
+            calls = list(waiting)
+            thread = asyncio.wrap_future(in_thread(lambda: self._work_through(waiting)))
+            try:
+                await asyncio.wait([thread], timeout=_PATIENCE)
+                # The thread takes calls from the left, so those that it has started stay a prefix.
+                given_back = list(_drain(waiting.pop)) if len(calls) > 1 else []
+                started = calls[: len(calls) - len(given_back)]
+                running = None
+                for call in started:
+                    if call.outcome is None:
+                        running = call
+                        call.seconds = monotonic() - (call.started or monotonic())
+                    self._time(call)
+                    if call is not running:
+                        self._deliver(call)
+                for call in reversed(given_back):
+                    self._route(call)
+                if running is not None:
+                    limit = running.runner.timeout
+                    await asyncio.wait([thread], timeout=limit and max(limit - running.seconds, 0))
+                    self._deliver(running)
+            finally:
+                thread.cancel()
+
+    def _work_through(self, waiting: deque[_Call]) -> None:
+        for call in _drain(waiting.popleft):
+            if self._closed:
+                return
+            call.started = monotonic()
+            try:
+                outcome = call.runner.score(call.case)
+            except BaseException as error:
+                call.outcome = error
+                return
+            call.seconds = monotonic() - call.started
+            call.outcome = outcome
+
+    def _time(self, call: _Call) -> None:
+        pace = self._pace.get(call.runner, call.seconds)
+        self._pace[call.runner] = 0.8 * pace + 0.2 * min(call.seconds, _PATIENCE)
+
+    def _deliver(self, call: _Call) -> None:
+        runner, outcome = call.runner, call.outcome
+        if isinstance(outcome, KeyboardInterrupt):
+            self._on_stop(outcome)
+        elif isinstance(outcome, BaseException):
+            call.deliver(Outcome.failed(runner.name, outcome))
+        elif outcome is None or (runner.timeout and call.seconds > runner.timeout):
+            call.deliver(Outcome.timed_out(runner.name, runner.timeout or 0))
+        else:
+            call.deliver(outcome)
+
+
+def _drain(take: Callable[[], _Call]) -> Iterator[_Call]:
+    """Two threads may drain one deque: each call goes to exactly one of them."""
+    try:
+        while True:
+            yield take()
+    except IndexError:
+        return

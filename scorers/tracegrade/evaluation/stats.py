@@ -1,0 +1,125 @@
+"""Intervals and paired tests, on the standard library alone."""
+
+import math
+import random
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from statistics import NormalDist, fmean
+
+_NORMAL = NormalDist()
+_EXACT_MCNEMAR = 25  # changed pairs from which the chi-square approximation is used
+_EXACT_WILCOXON = 50  # changed pairs up to which the exact distribution is used
+_RESAMPLED = 500  # pairs up to which the bootstrap draws samples
+_DRAWS = 1_000_000
+
+
+def quantile(ordered: Sequence[float], share: float) -> float:
+    """Linear interpolation between the two nearest of the sorted values."""
+    position = share * (len(ordered) - 1)
+    below = int(position)
+    return ordered[below] + (position - below) * (ordered[min(below + 1, len(ordered) - 1)] - ordered[below])
+
+
+def variance(values: Sequence[float]) -> float:
+    """Of the population."""
+    mean = fmean(values)
+    return fmean([(value - mean) * (value - mean) for value in values])
+
+
+def share_interval(share: float, rows: int, level: float) -> tuple[float, float]:
+    """Wilson's interval, which stays honest at 0% and 100%."""
+    z = _NORMAL.inv_cdf((1 + level) / 2)
+    centre = share + z * z / (2 * rows)
+    spread = z * math.sqrt(share * (1 - share) / rows + z * z / (4 * rows * rows))
+    scale = 1 + z * z / rows
+    return (centre - spread) / scale if share > 0 else 0.0, (centre + spread) / scale if share < 1 else 1.0
+
+
+def mean_interval(sums: Sequence[float], counts: Sequence[int], level: float) -> tuple[float, float] | None:
+    """Student's interval for a pooled mean. Values of one row are not independent, so rows are the sample."""
+    rows, total = len(sums), sum(counts)
+    if rows < 2:
+        return None
+    mean = math.fsum(sums) / total
+    residuals = [part - mean * count for part, count in zip(sums, counts, strict=True)]
+    error = math.hypot(*residuals) * math.sqrt(rows / (rows - 1)) / total
+    spread = _t_quantile((1 + level) / 2, rows - 1) * error
+    return mean - spread, mean + spread
+
+
+def _t_quantile(p: float, df: int) -> float:
+    if df == 1:
+        return math.tan(math.pi * (p - 0.5))
+    if df == 2:
+        return (2 * p - 1) / math.sqrt(2 * p * (1 - p))
+    z = _NORMAL.inv_cdf(p)  # the Cornish-Fisher expansion
+    terms = (
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return z + math.fsum(term / df**power for power, term in enumerate(terms, 1))
+
+
+def mcnemar(changes: Sequence[float]) -> tuple[str, float]:
+    """The method and two-sided p-value for paired 0/1 values."""
+    up, down = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
+    changed = up + down
+    if changed < _EXACT_MCNEMAR:
+        return "mcnemar_exact", min(1.0, 2 * sum(math.comb(changed, k) for k in range(min(up, down) + 1)) / 2**changed)
+    return "mcnemar_chi2", math.erfc(max(abs(up - down) - 1, 0) / math.sqrt(2 * changed))
+
+
+def wilcoxon(changes: Sequence[float]) -> tuple[str, float]:
+    """The method and two-sided p-value of the signed-rank test. Unchanged pairs are left out."""
+    # Rounded, or 0.3 - 0.2 and 0.2 - 0.1 would not tie.
+    changes = [float(f"{change:.12g}") for change in changes if change]
+    n = len(changes)
+    tied = Counter(map(abs, changes))
+    doubled_rank, below = {}, 0  # doubled, so that the mean rank of a tie is whole
+    for size in sorted(tied):
+        doubled_rank[size] = 2 * below + tied[size] + 1
+        below += tied[size]
+    positive = sum(doubled_rank[change] for change in changes if change > 0)
+    smaller = min(positive, n * (n + 1) - positive)
+    if n > _EXACT_WILCOXON:
+        spread = n * (n + 1) * (2 * n + 1) / 24 - sum(count**3 - count for count in tied.values()) / 48
+        return "wilcoxon_asymptotic", math.erfc((n * (n + 1) / 4 - smaller / 2) / math.sqrt(2 * spread))
+    ways = [1] + [0] * smaller  # how many choices of signs give each rank sum
+    for change in changes:
+        rank = doubled_rank[abs(change)]
+        for total in range(smaller, rank - 1, -1):
+            ways[total] += ways[total - rank]
+    return "wilcoxon_exact", min(1.0, 2 * sum(ways) / 2**n)
+
+
+def bootstrap_interval(values: Sequence[float], level: float) -> tuple[float, float]:
+    """The BCa bootstrap interval of the mean. The same values in any order give the same interval."""
+    values = sorted(values)
+    n, mean = len(values), fmean(values)
+    norm = math.hypot(*(value - mean for value in values))
+    if values[0] == values[-1] or not norm:
+        return mean, mean
+    acceleration = math.fsum(((value - mean) / norm) ** 3 for value in values) / 6
+    z = _NORMAL.inv_cdf((1 + level) / 2)
+    if n > _RESAMPLED:
+        # For a mean, the limit of endless resampling has a closed form (DiCiccio and Efron's ABC interval).
+        low, high = (mean + norm / n * w / (1 - acceleration * w) ** 2 for w in (acceleration - z, acceleration + z))
+        return low, high
+    draw = random.Random(0).choices
+    means = sorted(math.fsum(draw(values, k=n)) / n for _ in range(min(9999, _DRAWS // n)))
+    slack = 1e-9 * norm / n
+    below = (bisect_left(means, mean - slack) + bisect_right(means, mean + slack)) / (2 * len(means))
+    bias = _NORMAL.inv_cdf(below)
+    low, high = (quantile(means, _NORMAL.cdf(bias + w / (1 - acceleration * w))) for w in (bias - z, bias + z))
+    return low, high
+
+
+def effect_size(changes: Sequence[float]) -> float:
+    """Cohen's d_z, or NaN where every pair changed alike."""
+    if min(changes) == max(changes):
+        return math.nan
+    mean = fmean(changes)
+    return mean * math.sqrt(len(changes) - 1) / math.hypot(*(change - mean for change in changes))
