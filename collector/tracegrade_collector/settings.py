@@ -43,10 +43,17 @@ def _lines(text: Any) -> Any:
     return [line.strip() for line in text.splitlines() if line.strip()] if isinstance(text, str) else text
 
 
+def _kafka_name(text: Any) -> Any:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,110}", name := str(text).strip()):
+        raise ValueError("use up to 110 letters, digits, dots, dashes and underscores")
+    return name
+
+
 Listener = Annotated[Address, NoDecode, BeforeValidator(_address)]
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_commas)]
 LineList = Annotated[list[str], NoDecode, BeforeValidator(_lines)]
-_AnyCase = BeforeValidator(lambda text: str(text).strip().lower())
+_AnyCase = BeforeValidator(lambda text: text if text is None else str(text).strip().lower())
+KafkaName = Annotated[str, BeforeValidator(_kafka_name)]
 
 
 def _setting(section: str, default: Any, description: str, **bounds: Any) -> Any:
@@ -148,6 +155,36 @@ class Settings(BaseSettings):
         "Storage", 1024, "Memory for traces that wait. Near it, traces are forwarded with a skip.", gt=0
     )
 
+    kafka_brokers: CommaList = _setting(
+        "Kafka", [], "`host:port,host:port`. Makes Kafka the journal, so that replicas can share the traffic."
+    )
+    role: Annotated[Literal["all", "receive", "score"], _AnyCase] = _setting(
+        "Kafka", "all", "`receive` only writes to Kafka, and needs no backend or scorers. `score` takes no OTLP."
+    )
+    kafka_topic: KafkaName = _setting(
+        "Kafka", "tracegrade.spans", "Created if it is missing, as are the topics whose names start with it."
+    )
+    kafka_group: KafkaName = _setting("Kafka", "tracegrade", "The consumer group of the replicas that score.")
+    kafka_partitions: int = _setting(
+        "Kafka", 12, "Of a topic that is created, and so the most replicas that can score.", ge=1, le=10_000
+    )
+    kafka_security_protocol: Annotated[Literal["plaintext", "ssl", "sasl_plaintext", "sasl_ssl"] | None, _AnyCase] = (
+        _setting(
+            "Kafka",
+            None,
+            "`plaintext`, `ssl`, `sasl_plaintext` or `sasl_ssl`. Unset: `sasl_ssl` with a user name, `ssl` with a TLS "
+            "file, else `plaintext`.",
+        )
+    )
+    kafka_sasl_mechanism: Annotated[Literal["plain", "scram-sha-256", "scram-sha-512"], _AnyCase] = _setting(
+        "Kafka", "plain", "`plain`, `scram-sha-256` or `scram-sha-512`."
+    )
+    kafka_sasl_username: str | None = _setting("Kafka", None, "The SASL user name.")
+    kafka_sasl_password: SecretStr | None = _setting("Kafka", None, "The SASL password.")
+    kafka_tls_ca: FilePath | None = _setting("Kafka", None, "PEM CA of the brokers. Unset: the system's.")
+    kafka_tls_certificate: FilePath | None = _setting("Kafka", None, "PEM client certificate, for mutual TLS.")
+    kafka_tls_key: FilePath | None = _setting("Kafka", None, "PEM private key of that certificate.")
+
     metric_labels: CommaList = _setting(
         "Observing",
         [],
@@ -169,6 +206,25 @@ class Settings(BaseSettings):
             raise ValueError(f"TLS needs both {PREFIX}TLS_CERTIFICATE and {PREFIX}TLS_KEY")
         if self.forward == "scores" and self.keep_rate < 1:
             raise ValueError(f"{PREFIX}KEEP_RATE drops spans, and {PREFIX}FORWARD=scores forwards none. Unset one")
+        return self
+
+    @model_validator(mode="after")
+    def _kafka_consistent(self) -> Self:
+        if self.role != "all" and not self.kafka_brokers:
+            raise ValueError(f"{PREFIX}ROLE={self.role} needs {PREFIX}KAFKA_BROKERS, where the replicas meet")
+        if bool(self.kafka_tls_certificate) != bool(self.kafka_tls_key):
+            raise ValueError(f"Mutual TLS needs both {PREFIX}KAFKA_TLS_CERTIFICATE and {PREFIX}KAFKA_TLS_KEY")
+        sasl, tls = self.kafka_sasl_username or self.kafka_sasl_password, self.kafka_tls_ca or self.kafka_tls_key
+        protocol = self.kafka_security_protocol or ("sasl_ssl" if sasl else "ssl" if tls else "plaintext")
+        self.kafka_security_protocol = protocol
+        if protocol.startswith("sasl") and not (self.kafka_sasl_username and self.kafka_sasl_password):
+            raise ValueError(f"SASL needs both {PREFIX}KAFKA_SASL_USERNAME and {PREFIX}KAFKA_SASL_PASSWORD")
+        if (sasl and not protocol.startswith("sasl")) or (tls and not protocol.endswith("ssl")):
+            unused = "SASL" if sasl and not protocol.startswith("sasl") else "TLS"
+            raise ValueError(
+                f"{PREFIX}KAFKA_SECURITY_PROTOCOL={protocol} would ignore the {PREFIX}KAFKA_{unused}_ variables. "
+                "Change it, or unset them"
+            )
         return self
 
 
