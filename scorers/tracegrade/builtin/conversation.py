@@ -183,6 +183,10 @@ class KnowledgeRetention(_ConversationJudge):
             return super().score_case(case)
         return in_thread(lambda: asyncio.run(self._judge(case))).result()
 
+    async def ascore_case(self, case: Case) -> Any:
+        # Not inherited, since the runner takes the nearest class's hook, which would be `score_case`.
+        return await super().ascore_case(case)
+
     async def _judge(self, case: Case) -> Any:
         if (scorer := self.last_turn_scorer) is None:
             return await super()._judge(case)

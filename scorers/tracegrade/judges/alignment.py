@@ -135,7 +135,7 @@ def _rows(judge: Judge, traces: Iterable[Trace]) -> list[_Row]:
 def _consensus(labels: list[Feedback], question: Question, trace: Trace) -> tuple[Any, str | None]:
     """The majority's label, and on a tie the newest."""
     given = []
-    for label in sorted(labels[::-1], key=lambda label: -label.create_time_ms):
+    for label in sorted(labels, key=lambda label: label.create_time_ms)[::-1]:
         try:
             given.append((question.result.read(label.value), label.rationale))
         except ValueError as expected:

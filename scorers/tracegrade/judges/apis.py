@@ -5,6 +5,7 @@ whose pool stays cheap with hundreds of connections.
 """
 
 import contextlib
+import logging
 import os
 import re
 import time
@@ -67,15 +68,18 @@ class ChatApi:
             http_client=self._sdk.DefaultAioHttpClient(follow_redirects=False),
         )
         background.close_at_exit(self._client.close)
-        self._withheld = {}
-        if endpoint.provider != self.sdk_name:
-            # The SDK adds these from OPENAI_* variables, and they are for OpenAI alone.
-            custom = [
-                line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
-            ]
-            names = filter(None, ["OpenAI-Organization", "OpenAI-Project", *custom])
-            self._withheld = {name: self._sdk.Omit() for name in names if name.lower() != "authorization"}
-            self._withheld["Authorization"] = f"Bearer {endpoint.key}"
+        self._headers = self._own_headers()
+        # At debug level the SDKs log whole requests, with the trace's content and any key in extra_headers.
+        logging.getLogger(f"{self.sdk_name}._base_client").addFilter(_is_not_ours)
+
+    def _own_headers(self) -> dict[str, Any]:
+        if self._endpoint.provider == "openai":
+            return {}
+        # The SDK adds these from OPENAI_* variables, and they are for OpenAI alone.
+        custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+        names = filter(None, ["OpenAI-Organization", "OpenAI-Project", *custom])
+        withheld = {name: self._sdk.Omit() for name in names if name.lower() != "authorization"}
+        return withheld | {"Authorization": f"Bearer {self._endpoint.key}"}
 
     def body(self, model: str, prompt: Prompt, result: ResultType, *, mark_cache: bool) -> dict[str, Any]:
         schema = {"name": "verdict", "strict": result.strict, "schema": result.schema}
@@ -104,7 +108,9 @@ class ChatApi:
     async def send(self, uri: str, body: dict[str, Any], headers: Mapping[str, str], seconds: float) -> Completion:
         """Raises `Rejected`. SDK exceptions hold the request and its key, so none is ever chained to it."""
         timeout = self._sdk.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
-        options = {"headers": {**self._withheld, **headers}, "timeout": timeout}
+        theirs = {name.lower() for name in headers}
+        ours = {name: value for name, value in self._headers.items() if name.lower() not in theirs}
+        options = {"headers": {**ours, **headers}, "timeout": timeout}
         secrets = [self._endpoint.key, *headers.values(), *(value.rpartition(" ")[2] for value in headers.values())]
         try:
             raw = await self._client.post(self.path, cast_to=bytes, body=body, options=options)
@@ -139,6 +145,10 @@ class MessagesApi(ChatApi):
 
     sdk_name, client_class, path = "anthropic", "AsyncAnthropic", "/v1/messages"
     format_field = "output_config"
+
+    def _own_headers(self) -> dict[str, Any]:
+        # The version that `body` and `_completion` are written for, whichever one the installed SDK prefers.
+        return {"anthropic-version": "2023-06-01", "X-Api-Key": self._endpoint.key, "Authorization": self._sdk.Omit()}
 
     def body(self, model: str, prompt: Prompt, result: ResultType, *, mark_cache: bool) -> dict[str, Any]:
         content: list[dict[str, Any]] = [{"type": "text", "text": text} for text in (*prompt.blocks, prompt.task)]
@@ -181,6 +191,10 @@ def cacheable_ends(prompt: Prompt) -> list[int]:
         if (size := size + len(block)) >= CACHEABLE_CHARS:
             ends.append(index)
     return ends
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return record.threadName != background.THREAD
 
 
 def _text(content: Any) -> str:

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+THREAD = "tracegrade-judges"
 
 
 class _Background:
@@ -27,7 +28,7 @@ class _Background:
             self.loop = uvloop.new_event_loop()
         self.shared: dict[tuple[Any, ...], Any] = {}
         self.closers: list[Callable[[], Awaitable[None]]] = []
-        threading.Thread(target=self.loop.run_forever, name="tracegrade-judges", daemon=True).start()
+        threading.Thread(target=self.loop.run_forever, name=THREAD, daemon=True).start()
 
 
 _starting = threading.Lock()

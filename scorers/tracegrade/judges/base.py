@@ -124,7 +124,7 @@ class Judge(BuiltInScorer):
         name = required_model(self.model, self.name)
         if name.provider == LOCAL:
             self._check_local()
-            return _all(partial(local.ask, name), questions)
+            return _all(partial(local.ask, name, local.threshold_in(self.inference_params or {})), questions)
         return _all(partial(client.ask, self._target()), list(map(self._taught, questions)))
 
     def _taught(self, question: Question) -> Question:
@@ -154,6 +154,7 @@ class Judge(BuiltInScorer):
         name = required_model(self.model, self.name)
         if name.provider == LOCAL:
             self._check_local()
+            local.threshold_in(self.inference_params or {})
             local.check_ready(name)
         else:
             self._target()

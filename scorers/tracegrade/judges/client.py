@@ -129,7 +129,9 @@ class _Call:
         target = self.target
         # Judges that sample on purpose, such as an ensemble's members, each want a draw of their own.
         draw = target.judge if target.params.get("temperature") else None
-        setup = msgspec.json.encode([target.endpoint.url, self.uri, target.params, draw], order="sorted")
+        setup = msgspec.json.encode(
+            [target.endpoint.url, self.uri, target.params, target.headers, draw], order="sorted"
+        )
         return blake2b(b"".join([setup, self.schema, SYSTEM.encode(), self.prompt.text.encode()])).digest()[:20]
 
     async def _from_model(self) -> Verdict:
@@ -177,6 +179,8 @@ class _Call:
                 self.stage = "queued"
                 if problem.retry and (problem.status in (429, 503, 529) or problem.code == failures.TIMEOUT):
                     slots.overloaded()
+                elif self.probe and not problem.retry and problem.code != failures.QUOTA:
+                    self.model.health.answered()  # it is up, and objects to this request only
                 raise
             finally:
                 usage.seconds = time.monotonic() - started

@@ -6,9 +6,10 @@ scales by the whole batch, so a verdict would depend on the traffic around it.
 
 import asyncio
 import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tracegrade.errors import ConfigError
 from tracegrade.judges import background
@@ -16,6 +17,8 @@ from tracegrade.judges.prompt import Question
 from tracegrade.judges.providers import ModelName, require_extra
 from tracegrade.judges.verdict import Verdict
 from tracegrade.scoring.usage import ModelCall, record_call
+from tracegrade.traces.text import named_answer, named_question, texts_in
+from tracegrade.traces.values import maybe_json
 
 if TYPE_CHECKING:
     from tracegrade.judges.encoder import Encoder
@@ -25,16 +28,25 @@ ONNX_FILES = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.o
 RETRY_SECONDS = 30
 
 
+def threshold_in(params: Mapping[str, Any]) -> float | None:
+    threshold = params.get("threshold")
+    if set(params) - {"threshold"} or not (
+        threshold is None or (type(threshold) in (int, float) and 0 <= threshold <= 1)
+    ):
+        raise ConfigError('A local: model takes one of inference_params, from 0 to 1, as in {"threshold": 0.4}.')
+    return threshold
+
+
 def check_ready(name: ModelName) -> None:
     require_extra(name, "onnxruntime", "tokenizers", "huggingface_hub")
     _folder(name)
 
 
-async def ask(name: ModelName, question: Question) -> Verdict:
+async def ask(name: ModelName, threshold: float | None, question: Question) -> Verdict:
     model = background.shared(_Model, name)
     started, ok = time.monotonic(), False
     try:
-        verdict = await asyncio.get_running_loop().run_in_executor(model.thread, model.judge, question)
+        verdict = await asyncio.get_running_loop().run_in_executor(model.thread, model.judge, question, threshold)
         ok = True
         return verdict
     finally:
@@ -42,7 +54,20 @@ async def ask(name: ModelName, question: Question) -> Verdict:
 
 
 def shown(question: Question) -> str:
-    return "\n\n".join(f"{label}: {text}" for label, text in question.blocks)
+    request, texts = _texts(question)
+    return "\n\n".join((request, *texts))
+
+
+def _texts(question: Question) -> tuple[str, list[str]]:
+    request = next(_prose(text, named_question) for label, text in question.blocks if label == REQUEST)
+    return request, [_prose(text, named_answer) for label, text in question.blocks if label != REQUEST]
+
+
+def _prose(text: str, named: Callable[[Any], str | None]) -> str:
+    """The words in a structured value. An encoder takes JSON's keys and brackets for part of the meaning."""
+    if not text.startswith(("{", "[")) or not isinstance(value := maybe_json(text), dict | list):
+        return text
+    return named(value) or "\n".join(texts_in(value)) or text
 
 
 class _Model:
@@ -52,11 +77,10 @@ class _Model:
         self._failure, self._retry_at = "", 0.0
         self.thread = ThreadPoolExecutor(1, "tracegrade-local-judge")
 
-    def judge(self, question: Question) -> Verdict:
+    def judge(self, question: Question, threshold: float | None) -> Verdict:
         encoder = self._loaded()
-        request = next(text for label, text in question.blocks if label == REQUEST)
-        scores, cut = encoder.scores(request, [text for label, text in question.blocks if label != REQUEST])
-        verdicts = [encoder.verdict(score) for score in scores]
+        scores, cut = encoder.scores(*_texts(question))
+        verdicts = [encoder.verdict(score, threshold) for score in scores]
         return Verdict(verdicts, "", cut) if question.result.per_block else Verdict(*verdicts[0], cut)
 
     def _loaded(self) -> "Encoder":

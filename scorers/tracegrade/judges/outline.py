@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracegrade.judges.prompt import Block, as_text
-from tracegrade.traces import Message, Span, Trace
+from tracegrade.traces import Message, Span, SpanType, Trace
+from tracegrade.traces.messages import parse_messages
 
 WORTH_A_REFERENCE = 80  # characters
 
@@ -36,15 +37,27 @@ def outline(trace: Trace) -> list[Block]:
 
 
 def _content(span: Span) -> Iterator[tuple[str, str]]:
-    sides: list[tuple[str, Any, str, list[Message]]] = [
-        ("inputs", span.inputs, "was sent", span.input_messages if span.is_model_call else []),
-        ("outputs", span.outputs, "replied", span.output_messages if span.is_model_call else []),
-    ]
-    for name, value, verb, messages in sides:
-        if messages:
+    is_step = span.span_type not in (SpanType.TOOL, SpanType.RETRIEVER)
+    for name, value, verb in (("inputs", span.inputs, "was sent"), ("outputs", span.outputs, "replied")):
+        if span.is_model_call:
+            messages = span.input_messages if name == "inputs" else span.output_messages
+        else:
+            only_messages = is_step and isinstance(value, dict) and list(value) == ["messages"]
+            messages = parse_messages(value) if only_messages else []
+        if any(message.content or message.tool_calls for message in messages):
             yield from ((verb, _spoken(message)) for message in messages)
         elif value is not None:
-            yield name, as_text(value)
+            # Frameworks pad their state with empty fields. In a tool's result, an empty field says something.
+            yield name, as_text(_without_empty(value) if is_step and span.parent_id else value)
+
+
+def _without_empty(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, list) and depth < 20:
+        return [_without_empty(item, depth + 1) for item in value]
+    if isinstance(value, dict) and depth < 20:
+        kept = ((key, _without_empty(item, depth + 1)) for key, item in value.items())
+        return {key: item for key, item in kept if item is not None and item != {}}
+    return value
 
 
 def _spoken(message: Message) -> str:

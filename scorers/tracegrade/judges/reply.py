@@ -53,8 +53,6 @@ def _last_own(text: str, question: Question) -> dict[str, Any] | None:
         if isinstance(item, bool):
             # Some servers put the opening tag in the prompt, so a closing one alone ends reasoning too.
             last, thinking = last if item or thinking else None, item
-            if not item and (rest := _whole(text[end:])):
-                return rest
         elif not thinking and "result" in item and not _is_quoted(item, content):
             last = item
     return None if thinking or _VERDICT_KEY.search(text, prose_from) else last
