@@ -1,0 +1,1 @@
+"""A small RAG app and its scorers, for `tracegrade demo`. Neither needs a model or a key."""
