@@ -115,7 +115,10 @@ def model_calls(graph: SpanGraph) -> list[ModelCall]:
         outer = around[graph.parents[span]]
         if span.is_model_call:
             inner.setdefault(outer, []).append(span)
-        around[span] = span if span.is_model_call else None if span.span_type == SpanType.TOOL else outer
+            # A span that stays open while its tools run has the next call inside it, not a copy of itself.
+            runs_tools = any(child.span_type == SpanType.TOOL for child in graph.children.get(span, ()))
+            outer = None if runs_tools and any(message.tool_calls for message in span.output_messages) else span
+        around[span] = None if span.span_type == SpanType.TOOL else outer
     nests = []
     pending = inner[None]
     while pending:

@@ -133,6 +133,8 @@ def parse_reply(value: Any) -> list[Message]:
     if isinstance(value, str):
         return [] if is_repr(value) else from_parts("assistant", value)
     if found := parse_messages(value, "assistant"):
+        if len(found) == 1 and found[0].role == "unknown" and found[0].content:  # a streamed LangChain message
+            found[0].role = "assistant"
         return found
     if isinstance(value, dict):
         # A message without a role, or Gemini's wrapper around one.
@@ -247,7 +249,9 @@ def from_parts(role: str, content: Any) -> list[Message]:
         kind, body = _classify(part)
         if kind == "text":
             if isinstance(body, str) and not is_placeholder(body):
-                texts.append(body)
+                # MLflow's translation to the conventions writes a thinking block as the text of its JSON.
+                if not (body.startswith('{"') and body.endswith('thinking"}')):
+                    texts.append(body)
             else:
                 unreadable = True
         elif kind == "call":

@@ -2,6 +2,7 @@
 
 from tracegrade.errors import ConfigError, Skip
 from tracegrade.traces.span import Span
+from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import Cut
 
@@ -29,7 +30,7 @@ def _inputs(turn: Turn) -> Skip:
 def _outputs(turn: Turn) -> Skip:
     if turn.graph.root is None:
         tops = len(turn.graph.tops)
-        return Skip(f"the trace is incomplete: it has {tops} topmost spans and no single root", "incomplete_trace")
+        return Skip(f"the trace is incomplete: it has {tops} topmost spans and no single root", "incomplete")
     span = turn.output_span
     if span is not None and span.failed:
         return Skip(f"the trace failed before it answered: {_named(span)} ended with an error", "trace_failed")
@@ -64,6 +65,8 @@ def _not_recorded(turn: Turn, span: Span | None, value: object, what: str) -> Sk
     span = span or next((span for span in turn.graph.spans if span.dialect.is_genai), None)
     if span is None:
         return Skip("the trace has no GenAI span", "not_genai")
+    if span.get("gen_ai.operation.name") == "create_agent" or span.span_type == SpanType.EMBEDDING:
+        return Skip(f"the trace answers no request: it has only {_named(span)}", "no_answer")
     return _limits(span, value, what) or Skip(
         f"content was not captured: {_named(span)} has no {what}. To record it, {span.dialect.switch(span)}",
         NOT_CAPTURED,

@@ -115,5 +115,20 @@ def texts_in(value: Any, depth: int = 0) -> Iterator[str]:
             yield from texts_in(item, depth + 1)
 
 
+def is_conversation(value: Any) -> bool:
+    """Whether a value is laid out as messages, even if they cannot be read."""
+    if isinstance(value, dict):
+        return any(isinstance(value.get(key), list) for key in ("messages", "choices", "generations", "contents"))
+    return any("role" in as_dict(item) or "parts" in as_dict(item) for item in as_list(value))
+
+
+def has_data(value: Any, depth: int = 0) -> bool:
+    """Whether a value holds anything but empty containers, empty strings, placeholders and reprs."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > _MAX_DEPTH or any(has_data(item, depth + 1) for item in items)
+    return bool(named_question(value)) if isinstance(value, str) else value is not None
+
+
 def _is_background(key: Any) -> bool:
     return isinstance(key, str) and any(word in key for word in _BACKGROUND)

@@ -54,7 +54,8 @@ def tool_calls(graph: SpanGraph, calls: list[ModelCall]) -> list[ToolCall]:
         # Beside tool spans, a request without one counts only if its tool is not traced and it got a result.
         if not executed or (result is not None and request.name not in spanned):
             placed.append((place, replace(request, result=result)))
-    return [call for _, call in sorted(placed, key=lambda entry: entry[0])]
+    handovers = {call.name for call in executed if call.span and call.span.dialect.is_output_tool(call.span, call.name)}
+    return [call for _, call in sorted(placed, key=lambda entry: entry[0]) if call.name not in handovers]
 
 
 def _start(call: ToolCall) -> int:
@@ -131,7 +132,8 @@ def available_tools(spans: list[Span]) -> list[dict[str, Any]]:
     tools: dict[str, dict[str, Any]] = {}
     for span in spans:
         for entry in as_list(span.dialect.tools(span)):
-            entry = as_dict(from_json(entry))
+            entry = from_json(entry)
+            entry = {"name": entry} if isinstance(entry, str) else as_dict(entry)
             for item in as_list(first_of(entry, "function_declarations", "functionDeclarations")) or [entry]:
                 item = as_dict(item)
                 item = as_dict(first_of(item, "function", "toolSpec")) or item

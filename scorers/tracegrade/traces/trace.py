@@ -13,6 +13,7 @@ from tracegrade.errors import ConfigError, Skip
 from tracegrade.otlp.groups import Group, Origin
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
 from tracegrade.traces import missing, recorded, stored, tools
+from tracegrade.traces.answer import find_answer
 from tracegrade.traces.dialects import label_keys, mlflow
 from tracegrade.traces.documents import Document
 from tracegrade.traces.encoding import encode_origin, encode_span
@@ -20,6 +21,7 @@ from tracegrade.traces.graph import SpanGraph
 from tracegrade.traces.info import TRACE_NAME, TraceData, TraceInfo
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message, ToolCall
+from tracegrade.traces.question import find_history, find_question
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span, resource_attributes
 from tracegrade.traces.text import request_text, response_text
@@ -124,7 +126,7 @@ class Trace:
     def question(self) -> str | None:
         """This turn's user message."""
         if not self._is_row:
-            return self._turn.question
+            return find_question(self._turn)
         inputs = self.inputs
         if isinstance(inputs, dict) and len(inputs) == 1 and isinstance(lone := next(iter(inputs.values())), str):
             return lone
@@ -134,13 +136,13 @@ class Trace:
     def answer(self) -> str | None:
         """The final text."""
         if not self._is_row:
-            return self._turn.answer
+            return find_answer(self._turn)
         return None if self.outputs is None else response_text(self.outputs)
 
     @lazy
     def history(self) -> list[Message]:
         """The system message and the earlier turns that the trace carries."""
-        return [] if self._is_row else self._turn.history
+        return [] if self._is_row else find_history(self._turn, self.question)
 
     @lazy
     def retrievals(self) -> list[Retrieval]:
@@ -159,7 +161,9 @@ class Trace:
     @lazy
     def available_tools(self) -> list[dict[str, Any]]:
         """The tools that the models were offered, in the shape of OpenAI's chat API."""
-        return tools.available_tools([span for span in self._graph.spans if span.is_model_call])
+        spans = self._graph.spans
+        offered = tools.available_tools([span for span in spans if span.is_model_call])
+        return offered or tools.available_tools([span for span in spans if span.span_type == "AGENT"])
 
     @lazy
     def session_id(self) -> str | None:
@@ -275,7 +279,7 @@ class Trace:
 
     @property
     def _failed(self) -> bool:
-        return any(span.failed for span in ([self.root] if self.root else self._graph.tops))
+        return self._turn.failed
 
 
 class _RowTrace(Trace):

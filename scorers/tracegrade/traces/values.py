@@ -7,7 +7,6 @@ string, so that no reader can mistake it for what somebody said.
 import ast
 import json
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,13 +18,16 @@ from tracegrade.traces.views_pb2 import Pair, Value
 
 _decode = msgspec.json.Decoder().decode
 _BAD_JSON = (msgspec.DecodeError, ValueError, RecursionError)
+_MAX_REPR = 200_000  # Python's parser needs a hundred times the memory of its input
 _JSON_START = re.compile(r'\{\s*("|$)|\[\s*([{\["]|$)')
 # What libraries write in place of content that they were told not to record.
-_PLACEHOLDER = re.compile(r"<elided>|__REDACTED__|\[?<?REDACTED>?\]?|\[Scrubbed due to [^\]]*\]|<not specified>")
+_PLACEHOLDER = re.compile(
+    r"<elided>|__REDACTED__|\[?<?REDACTED>?\]?|\[Scrubbed due to [^\]]*\]|<not (specified|serializable)>|redacted-by-litellm"
+)
 _REPR = re.compile(
     r"<[\w.<> ]+ (object|at 0x)"  # <generator object ...>
     r"|<[A-Z]\w+(\(| \[|>$)"  # <NodeWithScore(...)>, <Response [200]>
-    r"|[A-Z]\w+\(\w+=.*[)…]$"  # ChatMessage(role=...)
+    r"|[A-Z]\w+\((\w+=.*(\)|…|\.\.\.)|\))$"  # ChatMessage(role=...)
     r"|content=['\"\[].* additional_kwargs="  # a LangChain message
     r"|RunResult(Streaming)?:\n",
     re.DOTALL,
@@ -113,15 +115,21 @@ def from_json_or_repr(value: Any) -> Any:
     """Read tool arguments or results, which come as a value, as JSON text, or as the repr of a dict."""
     if not isinstance(value, str):
         return value
-    if value.startswith("{'") and len(value) < 100_000:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(value)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return value
+    if value.startswith("{'"):
+        return from_repr(value)
     if value.startswith('"') and isinstance(inner := from_json(value), str):
         value = inner
     return maybe_json(value)
+
+
+def from_repr(value: Any) -> Any:
+    """Read the repr of a dict or a list. Other text stays as it is."""
+    if not isinstance(value, str) or not value.startswith(("{", "[")) or len(value) > _MAX_REPR:
+        return value
+    try:
+        return to_plain(ast.literal_eval(value))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return value if value.endswith(("}", "]")) else Cut(value)
 
 
 def is_placeholder(value: Any) -> bool:

@@ -9,6 +9,7 @@ from tracegrade.traces.dialects.base import Dialect
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.langfuse import Langfuse
 from tracegrade.traces.dialects.langsmith import LangSmith
+from tracegrade.traces.dialects.litellm import LiteLLM, LiteLLMRaw
 from tracegrade.traces.dialects.logfire import Logfire
 from tracegrade.traces.dialects.mlflow import MLflow
 from tracegrade.traces.dialects.openinference import OpenInference, UntypedOpenInference
@@ -42,8 +43,8 @@ class _Plain(Dialect):
 PLAIN = _Plain()
 # Most vendors also write `gen_ai.*` keys, some with another meaning, so their own markers are tried first.
 _dialects: list[Dialect] = [
-    *(MLflow(), OpenInference(), Langfuse(), LangSmith(), Vercel(), Traceloop(), IndexedMessages()),
-    *(Adk(), PydanticAi(), Strands(), Logfire(), GenAi(), UntypedOpenInference()),
+    *(MLflow(), OpenInference(), Langfuse(), LangSmith(), Vercel(), Traceloop(), LiteLLM(), IndexedMessages()),
+    *(Adk(), PydanticAi(), Strands(), Logfire(), GenAi(), UntypedOpenInference(), LiteLLMRaw()),
 ]
 
 

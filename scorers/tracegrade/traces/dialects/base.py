@@ -43,6 +43,8 @@ class Dialect:
     # Completes the sentence "To record it, ...".
     capture_switch = "turn on content capture in the instrumentation library"
     is_genai = True
+    # Whether a span with several model calls below it may hold the content of any one of them.
+    may_be_stale = False
 
     def matches(self, span: "Span") -> bool:
         """A closer look at a span that has one of the markers. Without markers, at every span."""
@@ -122,6 +124,10 @@ class Dialect:
 
     def is_output_tool(self, span: "Span", name: str) -> bool:
         """Whether a model's call of this tool only hands over its structured answer."""
+        return False
+
+    def hides_errors(self, span: "Span") -> bool:
+        """Whether this root is marked as successful whatever happens below it."""
         return False
 
     def is_sequel(self, span: "Span") -> bool:

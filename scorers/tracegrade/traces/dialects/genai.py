@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import Dialect, template_question
 from tracegrade.traces.documents import Document, parse_documents
-from tracegrade.traces.messages import Message, from_parts, parse_messages, parse_prompt
+from tracegrade.traces.messages import Message, ToolCall, from_parts, parse_messages, parse_prompt
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import Cut, as_dict, as_list, from_json, from_json_or_repr, maybe_json, whole
 
@@ -16,19 +16,18 @@ INPUT, OUTPUT, SYSTEM = "gen_ai.input.messages", "gen_ai.output.messages", "gen_
 CHOICE = "gen_ai.choice"
 _EVENT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 
-_CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 TRACELOOP_SWITCH = "set TRACELOOP_TRACE_CONTENT=true"
 # By the start of the scope's name. The first match counts.
 _SWITCHES = {
-    "opentelemetry.instrumentation.openai_v2": f"set {_CAPTURE}=true and export the app's logs here as well",
-    "opentelemetry.instrumentation.genai": f"set {_CAPTURE}=span_only",
-    "opentelemetry.instrumentation.": f"{TRACELOOP_SWITCH} (OpenLLMetry) or {_CAPTURE}=span_only (OpenTelemetry)",
+    "opentelemetry.instrumentation.openai_v2": f"set {CAPTURE}=true and export the app's logs here as well",
+    "opentelemetry.instrumentation.genai": f"set {CAPTURE}=span_only",
+    "opentelemetry.instrumentation.": f"{TRACELOOP_SWITCH} (OpenLLMetry) or {CAPTURE}=span_only (OpenTelemetry)",
     "openlit": "pass capture_message_content=True to openlit.init()",
-    "litellm": f"leave litellm.turn_off_message_logging off, and set {_CAPTURE}=span_only",
     "pydantic-ai": "leave include_content on in InstrumentationSettings",
     "gen_ai": "leave recordInputs and recordOutputs on in the call's telemetry settings",
     "mlflow": "unset MLFLOW_ENABLE_OTEL_GENAI_SEMCONV, which drops the content of all but model and tool spans",
-    "com.anthropic": f"set {_CAPTURE}=span_only, or add an instrumentation library that records Anthropic's messages",
+    "com.anthropic": f"set {CAPTURE}=span_only, or add an instrumentation library that records Anthropic's messages",
 }
 
 
@@ -52,12 +51,14 @@ class GenAi(Dialect):
     }
     session_keys = ("gen_ai.conversation.id",)
     user_keys = ("enduser.id", "llm.user", "gen_ai.request.user")
-    capture_switch = f"set {_CAPTURE}=span_only"
+    capture_switch = f"set {CAPTURE}=span_only"
 
     def span_type(self, span: "Span") -> str:
         operation = span.get(self.type_key)
         if known := self.types.get(str(operation)):
             return known
+        if isinstance(operation, str) and operation.isupper():  # a type that MLflow could not translate
+            return operation
         attributes = span.view.attributes
         if "gen_ai.retrieval.documents" in attributes:
             return SpanType.RETRIEVER
@@ -133,7 +134,11 @@ class GenAi(Dialect):
         return parse_documents(whole(self.structured(span, "gen_ai.retrieval.documents"))) if found is None else found
 
     def tools(self, span: "Span") -> Any:
-        return self.structured(span, "gen_ai.tool.definitions")
+        return self.structured(span, "gen_ai.tool.definitions") or from_json(span.get("gen_ai.agent.tools"))
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        # ADK sums up parallel calls in one more span.
+        return None if span.view.name.endswith((b"(merged)", b"(merged tools)")) else super().tool_call(span)
 
     def is_output_tool(self, span: "Span", name: str) -> bool:
         return span.scope == "pydantic-ai" and name.startswith("final_result")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tracegrade.traces.dialects.base import Dialect, costs, token_usage
 from tracegrade.traces.messages import Message
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import as_text, from_json, maybe_json
+from tracegrade.traces.values import as_dict, as_list, as_text, from_json, maybe_json
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
@@ -44,6 +44,11 @@ class Langfuse(Dialect):
         if not found and span.is_model_call and isinstance(span.outputs, dict) and span.outputs:
             return [Message("assistant", as_text(span.get(*self.output_keys)))]  # a streamed structured answer
         return found
+
+    def tools(self, span: "Span") -> Any:
+        # The LangChain handler appends the definitions to the prompt, as messages with the role tool.
+        contents = (as_dict(message).get("content") for message in as_list(span.inputs))
+        return [content for content in contents if "function" in as_dict(content)] or super().tools(span)
 
     def usage(self, span: "Span") -> dict[str, int] | None:
         return token_usage(from_json(span.get("langfuse.observation.usage_details")))

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import Dialect, costs, token_usage
+from tracegrade.traces.messages import ToolCall
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import Cut, as_str, from_json, to_json, whole
 
@@ -50,6 +51,12 @@ class MLflow(Dialect):
 
     def retriever_outputs(self, span: "Span") -> Any:
         return whole(span.recorded_outputs)
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        call = super().tool_call(span)
+        if call is not None and call.name.endswith(("Tool.call", "Tool.acall", "Tool.__call__")):  # LlamaIndex
+            call.name = as_str(span.get_attribute("name")) or call.name
+        return call
 
     def tools(self, span: "Span") -> Any:
         return from_json(span.get("mlflow.chat.tools")) or super().tools(span)

@@ -27,7 +27,13 @@ class OpenInference(Dialect):
         kind = span.get("openinference.span.kind")
         if not isinstance(kind, str):
             return SpanType.LLM if "llm.model_name" in span.view.attributes else SpanType.UNKNOWN
-        return SpanType.CHAIN if kind == "PROMPT" else kind.upper()
+        # LlamaIndex gives every method of a model the kind LLM, also those that only build a request.
+        if kind == "PROMPT" or (kind == "LLM" and b"._prepare_" in span.view.name):
+            return SpanType.CHAIN
+        return kind.upper()
+
+    def hides_errors(self, span: "Span") -> bool:
+        return span.scope.endswith(".openai_agents")
 
     def inputs(self, span: "Span") -> Any:
         value = _value(span, "input.value", "input.mime_type")

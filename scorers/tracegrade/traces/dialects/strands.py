@@ -33,6 +33,9 @@ class Strands(GenAi):
         is_blocks = isinstance(blocks, Cut) or (isinstance(blocks, list) and all(map(as_dict, blocks)))
         return {"role": role, "content": whole(blocks) if is_blocks else text}
 
+    def is_output_tool(self, span: "Span", name: str) -> bool:
+        return "StructuredOutputTool" in str(span.get("gen_ai.tool.description"))
+
     def answer(self, span: "Span") -> str | None:
         # The agent's result adds a line break that the model did not send.
         answer = super().answer(span)

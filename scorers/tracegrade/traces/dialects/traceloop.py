@@ -46,11 +46,11 @@ class Traceloop(Dialect):
     def inputs(self, span: "Span") -> Any:
         value = from_json(span.get("traceloop.entity.input"))
         # LangChain's callbacks add their tags and metadata around the value.
-        return (
-            value["inputs"]
-            if isinstance(value, dict) and "tags" in value and value.get("inputs") is not None
-            else value
-        )
+        if not isinstance(value, dict) or "tags" not in value or value.get("inputs") is None:
+            return value
+        if value["inputs"] == {"input": ""}:  # a streamed chain learns its input only at the end
+            return as_dict(as_dict(from_json(span.get("traceloop.entity.output"))).get("kwargs")).get("inputs")
+        return value["inputs"]
 
     def outputs(self, span: "Span") -> Any:
         value = from_json(span.get("traceloop.entity.output"))

@@ -10,7 +10,8 @@ from tracegrade.traces.values import as_str, from_json
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
-_METADATA = "ai.telemetry.metadata."
+# Version 7 has the runtime context in place of metadata.
+_LABELS = ("ai.telemetry.metadata.", "ai.settings.context.")
 
 
 class Vercel(Dialect):
@@ -19,9 +20,12 @@ class Vercel(Dialect):
     tool_name_keys = ("ai.toolCall.name",)
     tool_id_keys = ("ai.toolCall.id",)
     model_keys = ("ai.model.id",)
-    session_keys = tuple(_METADATA + name for name in ("sessionId", "session_id", "conversationId", "threadId"))
-    user_keys = (_METADATA + "userId", _METADATA + "user_id")
+    session_keys = tuple(at + name for at in _LABELS for name in ("sessionId", "session_id", "conversationId"))
+    user_keys = tuple(at + name for at in _LABELS for name in ("userId", "user_id"))
     capture_switch = "leave recordInputs and recordOutputs on in the call's telemetry settings"
+
+    def matches(self, span: "Span") -> bool:
+        return "gen_ai.input.messages" not in span.view.attributes
 
     def span_type(self, span: "Span") -> str:
         operation = str(span.get("ai.operationId"))

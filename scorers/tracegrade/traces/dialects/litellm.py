@@ -1,0 +1,64 @@
+"""LiteLLM's callback, which follows the GenAI conventions and repeats each call as Python reprs in a child span.
+
+Under a span of the app's, it writes the conventions' keys on that span instead of making one, from another thread
+and possibly too late. Then only the children say what happened.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import Dialect, token_usage, unflatten
+from tracegrade.traces.dialects.genai import CAPTURE, GenAi
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import from_repr, whole
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+
+class LiteLLM(GenAi):
+    name = "LiteLLM"
+    markers = ("litellm.call_id",)
+    capture_switch = f"leave litellm.turn_off_message_logging off, and set {CAPTURE}=span_only"
+    may_be_stale = True
+
+    def matches(self, span: "Span") -> bool:
+        return "gen_ai.prompt.0.role" not in span.view.attributes
+
+    def tools(self, span: "Span") -> Any:
+        return unflatten(span.under("llm.request.functions.")) or super().tools(span)
+
+    def switch(self, span: "Span") -> str:
+        return self.capture_switch
+
+
+class LiteLLMRaw(Dialect):
+    name = "LiteLLM's raw request"
+    capture_switch = LiteLLM.capture_switch
+
+    def matches(self, span: "Span") -> bool:
+        return span.view.name == b"raw_gen_ai_request"
+
+    def span_type(self, span: "Span") -> str:
+        return SpanType.EMBEDDING if "data" in _fields(span) else SpanType.LLM
+
+    def inputs(self, span: "Span") -> Any:
+        return _values(span, "messages", "contents", "system", "tools")
+
+    def outputs(self, span: "Span") -> Any:
+        return _values(span, "choices", "candidates", "content", "role")
+
+    def model(self, span: "Span") -> str | None:
+        return str(_fields(span).get("model", "")) or None
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        return token_usage(from_repr(_fields(span).get("usage")))
+
+
+def _fields(span: "Span") -> dict[str, Any]:
+    """The attributes `llm.<provider>.<field>`, by field."""
+    return {key.partition(".")[2]: value for key, value in span.under("llm.").items()}
+
+
+def _values(span: "Span", *names: str) -> dict[str, Any] | None:
+    fields = _fields(span)
+    return {name: value for name in names if (value := whole(from_repr(fields.get(name)))) is not None} or None

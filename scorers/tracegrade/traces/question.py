@@ -1,0 +1,114 @@
+"""Finds this turn's user message.
+
+The app's own inputs win where their shape or names say which part it is. Otherwise the first prompt decides: the
+question is the input that the prompt was made from, or else the prompt's last user message.
+"""
+
+from collections.abc import Iterator
+
+from tracegrade.traces.calls import TWIN_WINDOW, ModelCall
+from tracegrade.traces.messages import Message, last_user_index, parse_messages, user_text
+from tracegrade.traces.retrievals import Retrieval
+from tracegrade.traces.span import Span
+from tracegrade.traces.text import has_data, is_conversation, is_prose, named_question, texts_in
+from tracegrade.traces.turn import Turn
+from tracegrade.traces.values import Cut, as_text, maybe_json
+
+
+def find_question(turn: Turn) -> str | None:
+    span = turn.input_span
+    if span is None or (span.is_model_call and user_text(span.input_messages)):
+        return _asked_of_model(turn, span)
+    question = span.dialect.question(span)
+    if question is not None and not question.startswith("{"):
+        return question
+    prompted = _asked_of_model(turn, None)
+    value = span.recorded_inputs
+    if question is None:
+        arguments = span.dialect.arguments(span)
+    else:
+        # Either the user sent JSON, or the library wrote the app's arguments as if they were a message.
+        value = arguments = maybe_json(question)
+        if not isinstance(value, dict) or prompted is None or question in prompted:
+            return question
+        if (question := named_question(value)) is not None:
+            return question
+    if isinstance(value, Cut):
+        # Without the app's record, nothing shows that a prompt built after a search is the bare question.
+        is_bare = not turn.retrievals or prompted in _queries(turn)
+        return prompted if is_bare and not value.text.startswith('"') else None
+    texts = list(texts_in(arguments))
+    prose = [text for text in texts if is_prose(text)]
+    if prompted is not None:
+        if prompted in texts:
+            return prompted
+        used = [text for text in prose if text in prompted] or (prose if len(prose) == 1 else [])
+        asking = [text for text in used if text.rstrip().endswith(("?", "？"))]
+        return (asking or used)[-1] if len(used) == 1 or asking else prompted
+    if parse_messages(value) or is_conversation(value) or (span.is_model_call and isinstance(value, list)):
+        return None
+    if len(prose or texts) == 1:
+        return (prose or texts)[0]
+    searched = next((query for query in _queries(turn) if query in texts), None)
+    return searched or (as_text(value) if has_data(value) else None)
+
+
+def _asked_of_model(turn: Turn, span: Span | None) -> str | None:
+    """The user message of the first call, or the bare question inside it."""
+    if span is not None and len(turn.graph.by_id) == 1:
+        text = user_text(span.input_messages)
+        return next((hint for hint in span.dialect.question_hints(span) if hint and text and hint in text), text)
+    call = turn.first_call
+    text = user_text(span.input_messages if span else call.prompt if call else [])
+    if text is None or call is None:
+        return text
+    return next((bare for bare in _bare_questions(turn, call, text) if bare and bare in text), text)
+
+
+def _bare_questions(turn: Turn, call: ModelCall, prompt: str) -> Iterator[str | None]:
+    """Texts elsewhere in the trace that are the question, if the prompt was made from them."""
+    for span in turn.graph.path_to(call.spans[0])[-TWIN_WINDOW:] + call.spans[1:]:
+        yield from span.dialect.question_hints(span)
+    for retrieval in turn.retrievals[:TWIN_WINDOW]:
+        # A query may be a few words out of the question, so it counts only where the prompt has more in it.
+        if retrieval.span.view.start <= call.start and _is_stuffed(prompt, retrieval):
+            yield _query(retrieval.span)
+    # A classifier or a rewriter quotes the question that the answering call gets as it is.
+    last = turn.last_call
+    if last is not None and last is not call and not any(message.tool_calls for message in call.reply):
+        later = user_text(last.prompt)
+        if later and is_prose(later) and later.strip() != (call.text or "").strip():
+            yield later
+
+
+def _queries(turn: Turn) -> list[str]:
+    return [query for retrieval in turn.retrievals[:TWIN_WINDOW] if (query := _query(retrieval.span))]
+
+
+def _query(retriever: Span) -> str | None:
+    if (query := retriever.dialect.question(retriever)) is not None:
+        return query
+    texts = list(texts_in(retriever.dialect.arguments(retriever)))
+    return next(filter(is_prose, texts), texts[0] if len(texts) == 1 else None)
+
+
+def _is_stuffed(prompt: str, retrieval: Retrieval) -> bool:
+    if retrieval.documents:
+        return any(document.page_content[:60] in prompt for document in retrieval.documents)
+    return "\n" in prompt.strip()
+
+
+def find_history(turn: Turn, question: str | None) -> list[Message]:
+    """The system message and the turns before this one."""
+    sources = [call.prompt for call in (turn.last_call, turn.first_call) if call]
+    if turn.input_span is not None:
+        sources.append(turn.input_span.input_messages)
+    systems = ([message for message in found if message.role == "system" and message.content] for found in sources)
+    earlier = (_before(question, messages) for messages in sources)
+    return next(filter(None, systems), []) + max(earlier, key=len, default=[])
+
+
+def _before(question: str | None, messages: list[Message]) -> list[Message]:
+    asking = (index for index in reversed(range(len(messages))) if messages[index].role == "user")
+    end = next((i for i in asking if question and question in (messages[i].content or "")), last_user_index(messages))
+    return [item for item in messages[: end or 0] if item.content and item.role in ("user", "assistant", "tool")]
