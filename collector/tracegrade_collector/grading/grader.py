@@ -72,8 +72,16 @@ class Grader:
         return rates
 
     def prepare(
-        self, key: bytes, trace_id: bytes, traces: list[Packed], size: int, rates: dict[str, float], *, quiet: float, session: bool = False
-    ) -> Grading:  # fmt: skip
+        self,
+        key: bytes,
+        trace_id: bytes,
+        traces: list[Packed],
+        size: int,
+        rates: dict[str, float],
+        *,
+        quiet: float,
+        session: bool = False,
+    ) -> Grading:
         since = time.monotonic() - quiet
         return Grading(traces, size, session, rates, key=key, trace_id=trace_id, pool=self.plan.pool, since=since)
 

@@ -5,6 +5,7 @@ import resource
 import socket
 import sys
 from functools import cache
+from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -60,7 +61,7 @@ class Bench:
             self.scorers[live.scorer.name] = live
             self.runners[live.scorer.name] = TimedRunner(live.scorer, setup.timeout)
         self._labels = setup.labels
-        self._memory_limit = _peak_memory() + setup.memory_bytes
+        self._memory_limit = _memory() + setup.memory_bytes
         return errors
 
     def describe(self) -> list[ScorerInfo]:
@@ -83,7 +84,7 @@ class Bench:
 
     @property
     def leaking(self) -> bool:
-        return _peak_memory() > self._memory_limit
+        return _memory() > self._memory_limit
 
     def case_of(self, job: Job) -> tuple[Case, Trace]:
         """The case, and the trace that its results go on."""
@@ -154,5 +155,7 @@ def _clean(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def _peak_memory() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def _memory() -> int:
+    if sys.platform == "linux":  # where `getrusage` starts from the collector's own peak
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,5 +1,6 @@
 """A worker process. Its arguments are the descriptors of its socket and its board."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -37,9 +38,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with contextlib.suppress(EOFError, ConnectionError):  # the collector has gone
         main()
-    except (EOFError, ConnectionError):
-        pass  # the collector has gone
     sys.stdout.flush()
     os._exit(0)  # without waiting for threads that a scorer left behind

@@ -98,7 +98,8 @@ class Lane(Generic[T]):
             return
         if worker.loaded is None:
             self._failed_starts += 1
-            warn_rarely("start", "A new worker %s while it loaded the scorers.", worker.cause)
+            if self.queue:
+                warn_rarely("start", "A new worker %s while it loaded the scorers.", worker.cause)
             while self._failed_starts >= _START_ATTEMPTS and self.queue:
                 self._give_up(self.queue.popleft(), f"its worker {worker.cause} while it loaded the scorers")
         elif worker.jobs:

@@ -1,0 +1,53 @@
+"""Multi-turn scoring on live traffic."""
+
+import sqlite3
+
+from tests.collector.scorer_files import STORY
+from tests.support.servers import wait_until
+from tests.support.spans import assessments, attributes, rag
+
+
+def story_on(backend, turn):
+    [late] = wait_until(lambda: backend.evaluations(turn[0]))
+    return attributes(late)["eval.story"]
+
+
+def test_a_session_is_scored_on_its_last_turn_when_idle_and_again_when_it_resumes(serve, backend):
+    collector = serve(backend, code=STORY, session_idle_seconds=1)
+    one, two, three = (rag(answer, session="chat-1") for answer in ("one", "two", "three"))
+    elsewhere, unnamed = rag("other", session="chat-1"), rag("alone")
+    collector.send(two + one + unnamed)
+    collector.send(elsewhere, "another-service")
+    assert (story_on(backend, two), story_on(backend, elsewhere)) == ("one two", "other")
+    assert assessments(*backend.evaluations(two[0]))["story"]["tracegrade.metadata.mlflow.trace.session"] == "chat-1"
+
+    collector.send(three)
+    assert story_on(backend, three) == "one two three"
+    assert collector.stop() == 0
+    assert (len(backend.spans), backend.repeats()) == (18, 0)
+
+
+def test_turns_are_not_held(serve, backend):
+    serve(backend, code=STORY, settle_seconds=600).send(turn := rag(session="chat-1"))
+    assert [backend.wait_for(each) for each in turn] == turn
+
+
+def test_sessions_are_sampled_whole(serve, backend):
+    collector = serve(backend, code=STORY, scorers="checks.py@0.5", session_idle_seconds=1)
+    collector.send([rag(answer, session=f"chat-{n}")[0] for n in range(200) for answer in "ab"])
+    collector.wait_until_settled()
+    with sqlite3.connect(collector.settings["data_dir"] / "sessions.db") as db:
+        [(sampled,)] = db.execute("SELECT count(*) FROM sessions")
+    wait_until(lambda: len(backend.spans) == 400 + sampled)
+    assert 75 < sampled < 125
+    assert {attributes(got)["eval.story"] for got in backend.spans if got.name == "evaluation"} == {"a b"}
+
+
+def test_an_idle_session_expires(serve, backend):
+    collector = serve(backend, code=STORY, session_idle_seconds=0.1, session_ttl_seconds=0.2)
+    collector.send(first := rag("one", session="chat-1"))
+    story_on(backend, first)
+    with sqlite3.connect(collector.settings["data_dir"] / "sessions.db") as db:
+        wait_until(lambda: db.execute("SELECT count(*) FROM turns").fetchall() == [(0,)])
+    collector.send(second := rag("two", session="chat-1"))
+    assert story_on(backend, second) == "two"
