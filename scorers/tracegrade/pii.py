@@ -94,7 +94,7 @@ def _find(text: str, kinds: Collection[str], label: str) -> Iterator[Found]:
         yield from _secrets(text, narrow, label)
 
 
-def _classes(**members: str) -> bytes:
+def classes(**members: str) -> bytes:
     """A table for `bytes.translate` that maps each character to the name of its class, and all others to x."""
     names = {ord(char): ord(name) for name, chars in members.items() for char in chars}
     return bytes(names.get(byte, ord("x")) for byte in range(256))
@@ -122,7 +122,7 @@ def _emails(text: str) -> Iterator[Found]:
 _SPACES = " \u00a0\u2009\u202f"
 _DASHES = "\\-\u2010-\u2013"
 _SEP = f"[{_SPACES}{_DASHES}.]"
-_NUMBER_SHAPE = _classes(d=string.digits, s=" -.()/?")
+_NUMBER_SHAPE = classes(d=string.digits, s=" -.()/?")
 _NUMBER_RUN = re.compile(rb"d(?:s{0,3}+d){8,}+")
 _BEFORE = r"(?<![0-9A-Za-z])(?<!\d\.)"
 _AFTER = r"(?![0-9A-Za-z]|\.\d)"
@@ -228,26 +228,25 @@ def _addresses(text: str, label: str) -> Iterator[Found]:
 
 # Secrets: tokens that show their issuer, and values that the words before them call secret.
 
-TOKEN_SHAPE = _classes(t=string.ascii_letters + string.digits + "_-")
-TOKEN_RUN = re.compile(b"t" * 15 + b"t*")
-TOKEN_START = (
+_TOKEN_SHAPE = classes(t=string.ascii_letters + string.digits + "_-")
+_ISSUERS = (
     r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xai-|gsk_|hf_|npm_|pypi-|AIza|A[KS]IA|eyJ"
 )
 _TOKEN = re.compile(
-    r"(?<![0-9A-Za-z])(?:eyJ[\w-]{12,}+(?:\.[\w-]*+){0,4}|A[KS]IA[0-9A-Z]{16}(?![0-9A-Za-z])"
-    rf"|(?!eyJ|A[KS]IA)(?:{TOKEN_START})(?P<random>[\w-]{{16,}}+))",
+    r"(?<![0-9A-Za-z])(?:eyJ[\w-]{16,}+(?:\.[\w-]*+){0,4}|A[KS]IA[0-9A-Z]{16}(?![0-9A-Za-z])"
+    rf"|(?!eyJ|A[KS]IA)(?:{_ISSUERS})(?P<random>[\w-]{{16,}}+))",
     re.ASCII,
 )
-_TOKEN_START = re.compile(TOKEN_START.encode())
+_TOKEN_START = re.compile(_ISSUERS.encode())
 _WORDS = re.compile(r"[a-z]{1,14}(?:[_-][a-z]{1,14}|[_-]v?\d{1,4})++")  # hf_hub_download_timeout
 
-SECRET_WORDS = (b"passw", b"secret", b"bearer", b"authorization")
-SECRET_HINT = re.compile(rb"k(?:ey(?<=(?:api|ess|ate)key)|ey(?<=(?:api|ess|ate).key)|en(?<=token)(?!s))", re.DOTALL)
+_SECRET_WORDS = (b"passw", b"secret", b"bearer", b"authorization")
+_KEY_OR_TOKEN = re.compile(rb"k(?:ey(?<=(?:api|ess|ate)key)|ey(?<=(?:api|ess|ate).key)|en(?<=token)(?!s))", re.DOTALL)
 _SECRET_NAME = (
     r"(?:passw(?:or)?d|secret(?:[_-]?key)?|(?:api|access|private)[ _-]?key|authorization"
     r"|(?:access|refresh|auth|api|session|bot|id)[ _-]?token)"
 )
-SECRET_LABEL = re.compile(rf"{_SECRET_NAME}\Z", re.I | re.ASCII)
+_SECRET_LABEL = re.compile(rf"{_SECRET_NAME}\Z", re.I | re.ASCII)
 _NAMED_SECRETS = tuple(
     re.compile(pattern, re.I | re.ASCII)
     for pattern in (
@@ -261,22 +260,35 @@ _URL_PASSWORD = re.compile(r"://[^\s:/@\"]{0,128}+:([^\s/@\"]{1,256}+)@")
 _PLAIN_WORDS = re.compile(r"(?:[A-Z]?[a-z]++|[A-Z]++)(?:[._-](?:[A-Z]?[a-z]++|[A-Z]++))*+[.!?:]*+|\$\w+|\*+")
 
 
-def has_secret_word(lowered: bytes) -> bool:
-    for word in SECRET_WORDS:
-        if lowered.find(word) >= 0:
-            return True
-    return SECRET_HINT.search(lowered) is not None
+def token_hints(raw: bytes) -> Iterator[tuple[int, int]]:
+    """The long words that hold an issuer's prefix."""
+    shape, end = raw.translate(_TOKEN_SHAPE) + b"x", 0
+    while (start := shape.find(b"t" * 19, end)) >= 0:
+        end = shape.find(b"x", start)
+        if _TOKEN_START.search(raw, start, end):
+            yield start, end
+
+
+def secret_word_hints(raw: bytes) -> Iterator[tuple[int, int]]:
+    """Where a word stands that can announce a secret."""
+    lowered = raw.lower()
+    for word in _SECRET_WORDS:
+        end = 0
+        while (start := lowered.find(word, end)) >= 0:
+            end = start + len(word)
+            yield start, end
+    yield from map(re.Match.span, _KEY_OR_TOKEN.finditer(lowered))
 
 
 def _secrets(text: str, narrow: bytes, label: str) -> Iterator[Found]:
-    if label and SECRET_LABEL.search(label[-20:]) and len(text) >= 4 and not MARKER.fullmatch(text):
+    if label and _SECRET_LABEL.search(label[-20:]) and len(text) >= 4 and not MARKER.fullmatch(text):
         yield Found(0, len(text), "secret")
         return
-    if any(_TOKEN_START.search(narrow, *run.span()) for run in TOKEN_RUN.finditer(narrow.translate(TOKEN_SHAPE))):
+    if any(token_hints(narrow)):
         for match in _TOKEN.finditer(text):
             if not _WORDS.fullmatch(match["random"]) if match["random"] else "." in match[0] or match[0][0] == "A":
                 yield Found(*match.span(), "secret")
-    if has_secret_word(narrow.lower()):
+    if any(secret_word_hints(narrow)):
         yield from (Found(*match.span(), "secret") for match in _PRIVATE_KEY.finditer(text))
         for pattern in _NAMED_SECRETS:
             for match in pattern.finditer(text):

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from tracegrade import pii
+import tracegrade.pii as pii
 from tracegrade.assessments import AssessmentSource, CategoricalRating, Feedback
 from tracegrade.scoring.builtin import BuiltInScorer
 from tracegrade.scoring.case import Case

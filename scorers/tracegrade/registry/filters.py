@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from tracegrade import keys
+from tracegrade.keys import RUN_ID
 from tracegrade.registry.filter_syntax import Clause, FilterError, Group, parse
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def _leaves(value: Any) -> Iterator[str]:
 
 
 def _run_id(trace: "Trace", _: str) -> list[Any]:
-    return [trace.root and trace.root.get_attribute(keys.RUN_ID), *_resource(trace, keys.RUN_ID)]
+    return [trace.root and trace.root.get_attribute(RUN_ID), *_resource(trace, RUN_ID)]
 
 
 def _end_time(trace: "Trace", _: str) -> list[Any]:

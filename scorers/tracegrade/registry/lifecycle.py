@@ -47,7 +47,7 @@ def register(scorer: "Scorer", name: str | None = None, experiment_id: str | Non
 def start(
     scorer: "Scorer", sampling_config: "ScorerSamplingConfig", name: str | None = None, experiment_id: str | None = None
 ) -> "Scorer":
-    rate, filter_string = checked(sampling_config)
+    rate, filter_string = _checked(sampling_config)
     if not rate:
         raise ConfigError("Starting a scorer needs a sample rate above 0: ScorerSamplingConfig(sample_rate=0.2).")
     if recorded := recording.get():
@@ -61,7 +61,7 @@ def start(
 def update(
     scorer: "Scorer", sampling_config: "ScorerSamplingConfig", name: str | None = None, experiment_id: str | None = None
 ) -> "Scorer":
-    return _change(scorer, name, experiment_id, *checked(sampling_config))
+    return _change(scorer, name, experiment_id, *_checked(sampling_config))
 
 
 def stop(scorer: "Scorer", name: str | None = None, experiment_id: str | None = None) -> "Scorer":
@@ -121,21 +121,27 @@ def find(name: str, version: int | None = None, experiment_id: str | None = None
     return entry
 
 
-def checked(config: "ScorerSamplingConfig") -> tuple[float | None, str | None]:
+def _checked(config: "ScorerSamplingConfig") -> tuple[float | None, str | None]:
     """The rate and the filter, once both are known to be good."""
     if not hasattr(config, "sample_rate"):
         raise ConfigError(f"sampling_config takes a ScorerSamplingConfig(sample_rate=...), not {config!r}.")
-    rate, filter_string = config.sample_rate, config.filter_string
+    rate = config.sample_rate
     if rate is not None:
         rate = float(rate) if isinstance(rate, Real) else math.nan
         if not 0 <= rate <= 1:
             raise ConfigError(f"The sample rate must be a number from 0 to 1, not {config.sample_rate!r}.")
-    if filter_string is not None:
-        if not isinstance(filter_string, str):
-            raise ConfigError(f"A filter is text such as \"status = 'OK'\", not {filter_string!r}.")
-        if filter_string := filter_string.strip():
-            compile_filter(filter_string)
-    return rate, filter_string
+    return rate, checked_filter(config.filter_string)
+
+
+def checked_filter(text: str | None) -> str | None:
+    """None leaves a scorer's filter as it is, and empty text removes it."""
+    if text is None:
+        return None
+    if not isinstance(text, str):
+        raise ConfigError(f"A filter is text such as \"status = 'OK'\", not {text!r}.")
+    if text.strip():
+        compile_filter(text)
+    return text.strip()
 
 
 def give_notices(scorer: "Scorer") -> None:
@@ -165,7 +171,16 @@ def _collector_uses(folder: Path) -> bool:
 
 
 def _needs_expectations(scorer: "Scorer") -> bool:
-    return bool(getattr(scorer, "needs_expectations", False))
+    from tracegrade.builtin import Correctness, Equivalence, ExpectationsGuidelines, RetrievalSufficiency
+    from tracegrade.judges.ensemble import Ensemble
+
+    if isinstance(scorer, Ensemble):
+        return any(map(_needs_expectations, scorer.scorers))
+    return (
+        isinstance(scorer, Correctness | Equivalence | ExpectationsGuidelines | RetrievalSufficiency)
+        or getattr(scorer, "should_exact_match", False) is True
+        or "expectations" in getattr(scorer, "template_variables", ())
+    )
 
 
 def _change(

@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 import msgspec
 
-from tracegrade import pii
+import tracegrade.pii as pii
 from tracegrade.errors import ConfigError
 from tracegrade.registry.spec import Source
 from tracegrade.registry.user_code import explained, is_installed, loading

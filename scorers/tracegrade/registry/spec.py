@@ -56,7 +56,7 @@ def _parse(entry: str) -> Source:
     parts = _ENTRY.fullmatch(entry)
     if parts is None or not parts["target"]:
         raise ConfigError(f"The entry {entry!r} names no scorer. A list of scorers looks like {EXAMPLE}.")
-    rate = 1.0 if parts["rate"] is None else _rate(parts["rate"].strip(), entry)
+    rate = 1.0 if parts["rate"] is None else parse_rate(parts["rate"].strip(), entry)
     file = _FILE.fullmatch(parts["target"])
     if file is None:
         return Source("builtin", parts["target"], rate)
@@ -67,15 +67,13 @@ def _parse(entry: str) -> Source:
     return Source("file", file["name"], rate, path=path, text=_read(path))
 
 
-def _rate(text: str, entry: str) -> float:
+def parse_rate(text: str, entry: str) -> float:
     try:
         rate = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
         rate = math.nan
     if not 0 <= rate <= 1:
-        raise ConfigError(
-            f"The sample rate in {entry!r} must be a number from 0 to 1. For one trace in five, write @0.2."
-        )
+        raise ConfigError(f"The sample rate in {entry!r} must be a number from 0 to 1. One trace in five is 0.2.")
     return rate
 
 

@@ -1,7 +1,7 @@
 """Scorers, and the one runner that the collector and `evaluate()` share."""
 
+from tracegrade.scoring.base import Scorer
 from tracegrade.scoring.decorator import scorer
 from tracegrade.scoring.sampling import ScorerSamplingConfig, ScorerStatus
-from tracegrade.scoring.base import Scorer
 
 __all__ = ["Scorer", "ScorerSamplingConfig", "ScorerStatus", "scorer"]

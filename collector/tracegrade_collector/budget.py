@@ -1,0 +1,183 @@
+"""Paces what scorers spend on models. It does no I/O, and is told the time as seconds since the epoch.
+
+Demand is what the scorers would spend at their full rates. The factor is what is left of the budget, over
+the demand expected for what is left of the period. So an ample budget is never throttled, and a short one is
+spread over all of the period's traffic, at about one rate.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from tracegrade.errors import ConfigError
+from tracegrade.scoring.usage import ModelCall
+from tracegrade_collector.budget_terms import Limit, Price, parse_budget, parse_prices
+
+__all__ = ["Budget", "Limit", "Price", "parse_budget", "parse_prices"]
+
+HOUR = 3600
+DAY = 24 * HOUR
+HISTORY_HOURS = 72
+RECENT_SECONDS = 600  # the time constant of the current demand
+SURGE_SECONDS = 3 * HOUR  # how long demand above the usual is expected to last
+FIRST_DAY_ALLOWANCE = 0.1  # of the budget: a first burst says little about the day
+SAMPLED_SECONDS_AGO = 60  # a trace is sampled on arrival, and scored once it has settled
+RESERVATION_SECONDS = 900  # a result that has not come by then is lost
+UNKNOWN_CALL = ModelCall("", input_tokens=1000, output_tokens=200)
+
+
+class _State(msgspec.Struct):
+    """What survives a restart. A later release adds fields with defaults, or raises `format`."""
+
+    format: int = 1
+    period_start: float = 0.0
+    spent: dict[str, dict[str, float]] = {}  # by unit and scorer: the user may change the budget's unit
+    unit: str = ""  # of the fields below
+    typical: dict[str, float] = {}  # the cost of one result, by scorer
+    demand: dict[int, float] = {}  # by hour since the epoch
+    watching_since: float = 0.0
+
+
+class _Reservation(NamedTuple):
+    cost: float
+    factor: float
+    at: float
+
+
+class Budget:
+    def __init__(self, limit: Limit, prices: Mapping[str, Price], saved: bytes | None = None) -> None:
+        self.limit = limit
+        self.share = 1.0  # this replica's fraction of the budget
+        self._prices = prices
+        # A model that turns up inside a code scorer has no price, and must not be free.
+        self._dearest = Price(*map(max, zip(Price(0, 0, 0), *prices.values(), strict=True))) if prices else None
+        self._state = state = msgspec.msgpack.decode(saved, type=_State) if saved else _State()
+        if state.unit != limit.unit:
+            state.unit, state.typical, state.demand = limit.unit, {}, {}
+        self._spent = sum(self.spent_by_scorer.values())
+        self._period_end = 0.0
+        self._pending: defaultdict[str, deque[_Reservation]] = defaultdict(deque)
+        self._reserved = 0.0
+        self._recent = 0.0  # demand per second
+        self._factors = deque([(-math.inf, 1.0)])  # of the last minute, with their times
+
+    @property
+    def spent_by_scorer(self) -> dict[str, float]:
+        """In this period, in the budget's unit."""
+        return dict(self._state.spent.get(self.limit.unit, {}))
+
+    def check_priced(self, models: Iterable[str]) -> None:
+        if self.limit.unit == "money" and ((missing := sorted(set(models) - self._prices.keys())) or not self._prices):
+            model = missing[0] if missing else "openai:/gpt-4.1-mini"
+            raise ConfigError(
+                f"TRACEGRADE_BUDGET is in money, but {', '.join(missing) or 'every model'} has no price. Add "
+                f"{model}=INPUT/OUTPUT, per million tokens, to TRACEGRADE_PRICES, or give the budget in tokens."
+            )
+
+    def spends(self, scorer: str) -> bool:
+        """Whether the scorer has been seen to call a model."""
+        return scorer in self._state.typical
+
+    def factor(self, now: float) -> float:
+        """What to multiply the sample rates of the scorers that spend by."""
+        if not 0 <= now - self._factors[-1][0] < 1:
+            self._advance(now)
+        return self._factors[-1][1]
+
+    def exhausted(self, now: float) -> bool:
+        """Whether the results so far, and those on their way, use up the period's budget."""
+        self.factor(now)
+        return self._spent + self._reserved >= self.limit.amount * self.share
+
+    def reserve(self, scorer: str, now: float) -> None:
+        """Set aside the cost of a call to a scorer that spends, until `settle`."""
+        self.factor(now)
+        cost = self._state.typical.get(scorer, self._costs([UNKNOWN_CALL])[self.limit.unit])
+        self._pending[scorer].append(_Reservation(cost, max(factor for _, factor in self._factors), now))
+        self._reserved += cost
+
+    def settle(self, scorer: str, calls: Sequence[ModelCall], now: float) -> None:
+        """Record what one result cost, and release its reservation if it had one."""
+        self.factor(now)
+        reservation = pending.popleft() if (pending := self._pending.get(scorer)) else _Reservation(0.0, 1.0, now)
+        self._reserved = max(self._reserved - reservation.cost, 0.0)
+        if not calls:
+            return
+        state, costs = self._state, self._costs(calls)
+        _add(state.spent, scorer, costs)
+        cost = costs[self.limit.unit]
+        self._spent += cost
+        # A call that failed for free says nothing of what the next will cost.
+        typical = state.typical.setdefault(scorer, cost or self._costs([UNKNOWN_CALL])[self.limit.unit])
+        if any(call.ok for call in calls):
+            state.typical[scorer] = typical + (cost - typical) * (0.3 if cost > typical else 0.1)
+        if not state.demand:
+            state.watching_since = now
+        demand = cost / (reservation.factor or 1.0)
+        state.demand[int(now // HOUR)] = state.demand.get(int(now // HOUR), 0.0) + demand
+        self._recent += demand / RECENT_SECONDS
+
+    def dump(self) -> bytes:
+        """The state for `saved`. Calls in flight count as spent, since a crash would not get their cost back."""
+        spent = {unit: dict(by_scorer) for unit, by_scorer in self._state.spent.items()}
+        for scorer, pending in self._pending.items():
+            if pending:
+                _add(spent, scorer, {self.limit.unit: sum(reservation.cost for reservation in pending)})
+        return msgspec.msgpack.encode(msgspec.structs.replace(self._state, spent=spent))
+
+    def _costs(self, calls: Sequence[ModelCall]) -> dict[str, float]:
+        money = sum(price.of(call) for call in calls if (price := self._prices.get(call.model, self._dearest)))
+        return {"tokens": sum(call.input_tokens + call.output_tokens for call in calls), "money": money}
+
+    def _advance(self, now: float) -> None:
+        state, factors = self._state, self._factors
+        start, self._period_end = self.limit.bounds(now)
+        if start > state.period_start:
+            state.period_start, state.spent, self._spent = start, {}, 0.0
+        state.demand = {hour: cost for hour, cost in state.demand.items() if hour >= now // HOUR - HISTORY_HOURS}
+        for pending in self._pending.values():
+            while pending and now - pending[0].at > RESERVATION_SECONDS:
+                self._reserved = max(self._reserved - pending.popleft().cost, 0.0)
+        self._recent *= math.exp(-max(now - factors[-1][0], 0) / RECENT_SECONDS)
+        left, expected = self.limit.amount * self.share - self._spent, self._expected(now)
+        # Once nothing is left the factor stands, so that what it samples gets a skip that says why.
+        factor = factors[-1][1] if left <= 0 else 1.0 if expected <= left else float(f"{left / expected:.2g}")
+        factors.append((now, factor))
+        while abs(now - factors[0][0]) > SAMPLED_SECONDS_AGO:
+            factors.popleft()
+
+    def _expected(self, now: float) -> float:
+        """The demand from now to the period's end: the last days' by time of day, and any surge above it."""
+        state, this_hour = self._state, int(now // HOUR)
+        if not state.demand:
+            return 0.0
+        watched = max(now - max(state.watching_since, (this_hour - HISTORY_HOURS) * HOUR), 0.0)
+        total = sum(state.demand.values())
+        allowance = FIRST_DAY_ALLOWANCE * self.limit.amount * self.share * max(1 - watched / DAY, 0)
+        if total <= allowance:
+            return 0.0
+        mean = total / max(watched, HOUR / 4)
+
+        def usual(hour: int) -> float:
+            earlier = range(hour - 24, this_hour - HISTORY_HOURS - 1, -24)
+            seen = [state.demand.get(past, 0.0) for past in earlier if past * HOUR >= state.watching_since]
+            # Some weight stays on the mean, so that an hour that was idle yesterday has a budget today.
+            return 0.75 * sum(seen) / len(seen) / HOUR + 0.25 * mean if seen else mean
+
+        rates = [usual(hour) for hour in range(this_hour, this_hour + 24)]
+        # Planning a little past the end keeps chance from emptying the budget in the last minutes.
+        remaining = self._period_end - now + HOUR / 4
+        days, rest = divmod(remaining + now % HOUR, DAY)
+        expected = days * HOUR * sum(rates) - rates[0] * (now % HOUR)
+        expected += sum(rate * min(max(rest - index * HOUR, 0), HOUR) for index, rate in enumerate(rates))
+        expected += max(self._recent - rates[0], 0) * min(remaining, SURGE_SECONDS)
+        return expected * (1 - allowance / total)
+
+
+def _add(spent: dict[str, dict[str, float]], scorer: str, costs: Mapping[str, float]) -> None:
+    for unit, cost in costs.items():
+        by_scorer = spent.setdefault(unit, {})
+        by_scorer[scorer] = by_scorer.get(scorer, 0.0) + cost

@@ -1,0 +1,129 @@
+"""Masks personal data and secrets in an export request, before anything stores or reads it.
+
+The screen marks what may match. The walk enters only the fields that hold a mark and copies the rest as
+bytes, so ids, times and unknown fields cannot change. It follows the message descriptors, so it reaches
+every string of every signal.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import tracegrade.pii as pii
+from tracegrade.errors import ConfigError
+from tracegrade.otlp.signals import Signal
+from tracegrade.otlp.wire import field
+from tracegrade_collector.transforms.redact_screen import Screen
+from tracegrade_collector.transforms.redact_text import Masker
+
+_TEXT, _KEY, _INTEGER = "text", "key", "integer"
+_FIXED_SIZES = {1: 8, 3: 0, 4: 0, 5: 4}  # by wire type
+
+# For each tag of a message: one of the three above, or the layout of a nested message.
+_Layout = dict[int, Any]
+
+
+class Redactor:
+    """`key` seals the digests that keep masked session ids distinct. Collectors that share traffic share it."""
+
+    def __init__(self, kinds: Sequence[str], patterns: Sequence[str], key: bytes = b"") -> None:
+        chosen = frozenset(kind for name in kinds for kind in _kinds(name))
+        self._masker = Masker(chosen, [_compiled(pattern) for pattern in patterns], key)
+        # Nothing is known of what users' own patterns match.
+        self._screen = None if patterns else Screen(chosen)
+
+    def __call__(self, signal: Signal, payload: bytes) -> bytes:
+        marks = self._screen.marks(payload) if self._screen else None
+        # Two series of a metric must not become one.
+        walk = _Walk(self._masker, payload, distinct=signal is Signal.METRICS)
+        return walk.message(_request_layout(signal), 0, len(payload), marks, "") or payload
+
+
+class _Walk:
+    def __init__(self, masker: Masker, data: bytes, distinct: bool) -> None:
+        self._masker = masker
+        self._data = data
+        self._distinct = distinct
+
+    def message(self, layout: _Layout, at: int, end: int, marks: bytearray | None, label: str) -> bytes | None:
+        """The message between two offsets, masked, or None if it has nothing to mask."""
+        data, copied = self._data, at
+        parts: list[bytes] = []
+        next_mark = at if marks is None else marks.find(1, at, end)
+        while at < end and next_mark >= 0:
+            field_start = at
+            tag, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+            if tag & 7 in _FIXED_SIZES:
+                at += _FIXED_SIZES[tag & 7]
+                continue
+            number, start = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+            at = start + number if tag & 7 else start
+            kind = layout.get(tag)
+            if kind is _KEY:
+                label = data[start:at].decode(errors="replace")
+                # A key such as `password` makes its value a secret, with no mark of its own.
+                marks = None if next_mark < at else marks
+            if next_mark >= at or kind is None:
+                continue
+            if kind is _INTEGER:
+                masked, tag = self._masker.integer(number, label, self._distinct), 1 << 3
+            elif kind is _TEXT or kind is _KEY:
+                masked = self._text(data[start:at], marks and marks[start:at], label, kind is _KEY)
+            else:
+                masked = self.message(kind, start, at, marks, label)
+            if masked is not None:
+                parts += data[copied:field_start], field(tag >> 3, masked)
+                copied = at
+            next_mark = at if marks is None else marks.find(1, at, end)
+        return b"".join([*parts, data[copied:end]]) if parts else None
+
+    def _text(self, raw: bytes, marks: bytearray | None, label: str, is_key: bool) -> bytes | None:
+        # Two keys of one list must not become the same.
+        masked = self._masker.value(raw, "" if is_key else label, is_key or self._distinct, marks)
+        return None if masked == raw else masked
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    number = shift = 0
+    while data[at] >= 0x80:
+        number |= (data[at] & 0x7F) << shift
+        at, shift = at + 1, shift + 7
+    return number | data[at] << shift, at + 1
+
+
+@cache
+def _request_layout(signal: Signal) -> _Layout:
+    return _layout(signal.request.DESCRIPTOR, {})
+
+
+def _layout(descriptor: Any, known: dict[str, _Layout]) -> _Layout:
+    if descriptor.full_name not in known:
+        layout = known[descriptor.full_name] = {}
+        for member in descriptor.fields:
+            tag = member.number << 3
+            if member.message_type is not None:
+                layout[tag | 2] = _layout(member.message_type, known)
+            elif member.type == member.TYPE_STRING or member.name == "bytes_value":
+                layout[tag | 2] = _KEY if member.name == "key" else _TEXT
+            elif member.name == "int_value":
+                layout[tag] = _INTEGER
+    return known[descriptor.full_name]
+
+
+def _kinds(name: str) -> Sequence[str]:
+    kind = re.sub(r"[ -]", "_", name.strip().lower())
+    kind = pii.ALIASES.get(kind, kind)
+    if kind not in (*pii.KINDS, "all"):
+        raise ConfigError(
+            f"TRACEGRADE_REDACT has no kind {name!r}. Choose from {', '.join(pii.KINDS)} or all, and give your own "
+            "patterns in TRACEGRADE_REDACT_PATTERNS."
+        )
+    return pii.KINDS if kind == "all" else [kind]
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        raise ConfigError(f"TRACEGRADE_REDACT_PATTERNS: {pattern!r} is not a regular expression: {error}.") from None

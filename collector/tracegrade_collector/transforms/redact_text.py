@@ -1,0 +1,117 @@
+"""Masks one value. JSON, at any depth of quoting, stays valid and keeps its layout."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
+
+import msgspec
+
+import tracegrade.pii as pii
+
+_STARTS_AS_JSON = re.compile(rb'\s*+["{\[]')
+_TOKEN = re.compile(rb'("(?:[^"\\]++|\\.)*+")(\s*+:)?|(-?\d[\d.eE+-]*+)|\}', re.DOTALL)
+_NOT_FINITE = re.compile(rb"NaN|Infinity")  # Python writes these into its JSON
+_AS_RAW = msgspec.json.Decoder(msgspec.Raw)
+_AS_TEXT = msgspec.json.Decoder(str)
+_LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")  # digits could look like a number to mask
+
+_SESSION_LABEL = re.compile(r"(?:session|conversation|thread)(?:[._-]?id)?\Z", re.IGNORECASE)
+_ID_LABEL = re.compile(r"(?:span|trace|parent|observation)[._-]?id\Z", re.IGNORECASE)
+_HEX_ID = re.compile(r"[0-9a-f]{16}")
+# Users' own patterns can match anything, so they are kept off the words and counts that give a trace its shape.
+_SHAPE_LABEL = re.compile(
+    r"(?:(?:\A|\.)(?:role|type|kind|mime_type|spanType|operationId|operation\.name|event\.name|finish_reason|index)"
+    r"|[tT]okens|token_count\.\w+|usage_details)\Z"
+)
+_SHAPE_VALUE = re.compile(r"[A-Za-z_./]{1,40}|\d{1,8}")
+_SHAPE_NAME = re.compile(
+    r"(?:gen_ai|llm|mlflow|openinference|retrieval|reranker|embedding|input|output|tool|langfuse|langsmith|traceloop"
+    r"|ai|gcp|pydantic_ai|session|user|service|exception|event|eval|tracegrade)(?:\.(?:[A-Za-z_]++|\d{1,4}+))++"
+)
+
+
+class Masker:
+    def __init__(self, kinds: Collection[str], patterns: Sequence[re.Pattern[str]], key: bytes) -> None:
+        self._kinds = kinds
+        self._patterns = patterns
+        self._key = hashlib.sha256(key).digest()
+        self._short = lru_cache(maxsize=4096)(self._plain)  # keys and names repeat
+
+    def value(self, raw: bytes, label: str = "", distinct: bool = False, marks: bytearray | None = None) -> bytes:
+        """`raw`, masked. With `distinct`, values that differ stay different. With `marks`, the rest is known clean."""
+        if _STARTS_AS_JSON.match(raw) and _is_json(raw):
+            return self._json(raw, label, distinct, marks)
+        return (self._short if len(raw) + len(label) < 200 else self._plain)(raw, label, distinct)
+
+    def integer(self, number: int, label: str, distinct: bool) -> bytes | None:
+        """The text that replaces an integer value, if it is a card number or the like."""
+        digits = str(number).encode()
+        masked = self._plain(digits, label, distinct, own_patterns=False)
+        return None if masked == digits else masked
+
+    def _json(self, raw: bytes, outer_label: str, distinct: bool, marks: bytearray | None) -> bytes:
+        parts: list[bytes] = []
+        copied, key, key_marked = 0, b"", False
+        for token in _TOKEN.finditer(raw):
+            start, end = token.span()
+            marked = marks is None or marks.find(1, start, end) >= 0
+            string, is_key, number = token.groups()
+            if is_key:
+                key, key_marked, end = string, marked, token.end(1)
+            elif not string and not number:
+                key, key_marked = b"", False
+                continue
+            if not marked and not key_marked:
+                continue
+            label = "" if is_key else _unquoted(key).decode(errors="replace") if key else outer_label
+            plain = number or _unquoted(string)
+            # Two keys of one object must not become the same.
+            masked = self.value(plain, label, distinct or bool(is_key))
+            if masked != plain:
+                parts += raw[copied:start], msgspec.json.encode(masked.decode(errors="replace"))
+                copied = end
+        return b"".join([*parts, raw[copied:]])
+
+    def _plain(self, raw: bytes, label: str, distinct: bool, own_patterns: bool = True) -> bytes:
+        text = raw.decode(errors="surrogateescape")
+        found = pii.find(text, self._kinds, label)
+        if self._patterns and own_patterns and not _gives_shape(text, label):
+            found = pii.merged([*found, *self._own(text), *pii.search_unescaped(text, self._own)])
+        if not found or (_HEX_ID.fullmatch(text) and _ID_LABEL.search(label[-20:])):
+            return raw
+        distinct = distinct or _SESSION_LABEL.search(label[-20:]) is not None
+        parts: list[str] = []
+        copied = 0
+        for start, end, kind in found:
+            parts += text[copied:start], pii.marker(kind, self._digest(text[start:end]) if distinct else "")
+            copied = end
+        return "".join([*parts, text[copied:]]).encode(errors="surrogateescape")
+
+    def _own(self, text: str) -> Iterator[pii.Found]:
+        for pattern in self._patterns:
+            yield from (pii.Found(*match.span(), "custom") for match in pattern.finditer(text) if match[0])
+
+    def _digest(self, text: str) -> str:
+        digest = hashlib.blake2s(text.encode(errors="replace"), digest_size=8, key=self._key)
+        return digest.hexdigest().translate(_LETTERS)
+
+
+def _gives_shape(text: str, label: str) -> bool:
+    if label:
+        return bool(_SHAPE_VALUE.fullmatch(text) and _SHAPE_LABEL.search(label[-40:]))
+    return _SHAPE_NAME.fullmatch(text) is not None
+
+
+def _is_json(raw: bytes) -> bool:
+    try:
+        _AS_RAW.decode(raw)
+    except (ValueError, RecursionError):
+        return _NOT_FINITE.search(raw) is not None and _is_json(_NOT_FINITE.sub(b"0", raw))
+    return True
+
+
+def _unquoted(string: bytes) -> bytes:
+    if b"\\" not in string:
+        return string[1:-1]
+    return _AS_TEXT.decode(string.decode(errors="replace")).encode()
