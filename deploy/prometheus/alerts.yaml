@@ -1,0 +1,128 @@
+# docs/metrics.md explains each alert. Ages are written as minutes * 60.
+groups:
+  - name: tracegrade-quality
+    rules:
+      # Only passes and failures count: a skip or a broken judge says nothing about quality.
+      # `without` keeps the labels of TRACEGRADE_METRIC_LABELS, so the alert names the version or model at fault.
+      - record: tracegrade:graded:recent
+        expr: sum without (instance, pod, verdict) (increase(tracegrade_results_total{verdict=~"pass|fail"}[30m]))
+      - record: tracegrade:fail_ratio:recent
+        expr: |
+          sum without (instance, pod, verdict) (increase(tracegrade_results_total{verdict="fail"}[30m]))
+          / (tracegrade:graded:recent > 0)
+      # The baseline drops those labels, since a new version has no past of its own.
+      - record: tracegrade:graded:baseline
+        expr: |
+          sum by (job, namespace, scorer, service) (
+            increase(tracegrade_results_total{verdict=~"pass|fail"}[1d] offset 30m)
+          )
+      - record: tracegrade:fail_ratio:baseline
+        expr: |
+          (
+            sum by (job, namespace, scorer, service) (increase(tracegrade_results_total{verdict="fail"}[1d] offset 30m))
+            or 0 * tracegrade:graded:baseline
+          ) / (tracegrade:graded:baseline >= 100)
+
+      - alert: TracegradeQualityDropped
+        # The rise must matter (5 points), and be more than chance (3 standard errors).
+        expr: |
+          tracegrade:fail_ratio:recent
+          - on (job, namespace, scorer, service) group_left () tracegrade:fail_ratio:baseline
+          > 0.05
+          > 3 * sqrt(
+            tracegrade:fail_ratio:recent * (1 - tracegrade:fail_ratio:recent) / tracegrade:graded:recent
+            + on (job, namespace, scorer, service) group_left ()
+            tracegrade:fail_ratio:baseline * (1 - tracegrade:fail_ratio:baseline) / tracegrade:graded:baseline
+          )
+          and tracegrade:graded:recent >= 50
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }} fails {{ $labels.scorer }} more often than over the last day"
+          description: >-
+            The failing share is up by {{ $value | humanizePercentage }} of results.
+            Search the backend for tracegrade.verdict=fail, or open an exemplar of tracegrade_results_total.
+
+      - record: tracegrade:attempts:recent
+        expr: sum by (job, namespace, scorer) (increase(tracegrade_results_total{verdict!="skip"}[15m]))
+      - alert: TracegradeJudgeFailing
+        expr: |
+          (sum by (job, namespace, scorer) (increase(tracegrade_errors_total{reason=~"JUDGE_.*"}[15m])) >= 5)
+          / tracegrade:attempts:recent > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The judge {{ $labels.scorer }} gets no verdict on {{ $value | humanizePercentage }} of its traces"
+          description: tracegrade_errors_total has the reason. Check the provider's status, the key and the quota.
+      - alert: TracegradeScorerFailing
+        expr: |
+          (sum by (job, namespace, scorer) (increase(tracegrade_errors_total{reason!~"JUDGE_.*"}[15m])) >= 5)
+          / tracegrade:attempts:recent > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The scorer {{ $labels.scorer }} breaks on {{ $value | humanizePercentage }} of its traces"
+          description: It raises, crashes or times out. The root span's tracegrade.error attribute has the cause.
+
+  - name: tracegrade-pipeline
+    rules:
+      - alert: TracegradeDown
+        expr: up{job="tracegrade"} == 0 or absent(up{job="tracegrade"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Prometheus cannot scrape tracegrade {{ $labels.instance }}"
+          description: It is down, or the scrape lacks the bearer token or the client certificate.
+      - alert: TracegradeExportFailing
+        expr: |
+          rate(tracegrade_export_failures_total{signal="traces"}[5m]) > 0
+          unless rate(tracegrade_exported_total[5m]) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The backend takes no spans from {{ $labels.instance }}"
+          description: They wait in the journal until it is full. The log names the cause.
+      - alert: TracegradeBacklogGrowing
+        expr: tracegrade_journal_lag_seconds > 2 * 60 and deriv(tracegrade_journal_lag_seconds[10m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is {{ $value | humanizeDuration }} behind, and falling further"
+          description: Spans arrive faster than they leave. Check the backend first, then the collector's CPU.
+      - alert: TracegradeJournalNearlyFull
+        expr: tracegrade_journal_bytes / (tracegrade_journal_capacity_bytes > 0) > 0.7
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The journal of {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
+          description: Once it is full, senders are refused. Fix the backend, or raise TRACEGRADE_JOURNAL_MB.
+      - alert: TracegradeRefusingRequests
+        expr: rate(tracegrade_refused_requests_total{reason!~"not_found|wrong_method|origin_not_allowed"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing requests as {{ $labels.reason }}"
+          description: Senders retry only on unavailable, and not for long. The reply and the log name the cause.
+      - alert: TracegradeSpansParked
+        expr: tracegrade_parked_bytes > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps {{ $value | humanize1024 }}B that the backend refused for good"
+          description: The log names the cause. Fix it, then run `tracegrade resend` on that replica.
+      - alert: TracegradeShedding
+        expr: |
+          max_over_time(tracegrade_shedding[5m]) > 0
+          or sum without (scorer, reason) (rate(tracegrade_skips_total{reason="overloaded"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} forwards traces unscored, to keep spans moving"
+          description: Lower the sample rates, or raise TRACEGRADE_WORKERS or TRACEGRADE_MEMORY_MB.
+      - alert: TracegradeKafkaLagNearRetention
+        expr: tracegrade_oldest_span_age_seconds / (tracegrade_kafka_retention_seconds > 0) > 0.5
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Spans on {{ $labels.instance }} have waited {{ $value | humanizePercentage }} of Kafka's retention"
+          description: Kafka deletes them at 100%. Raise the topic's retention.ms now, then fix the cause of the lag.
