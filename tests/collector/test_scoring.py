@@ -222,9 +222,9 @@ def test_every_corpus_case_reads_the_same_through_a_collector(serve, backend):
             assert collector.post(sent.body, f"/v1/{sent.signal}", sent.content_type).status == 200
     collector.wait_until_settled()
     for case in corpus.cases():
-        genai = {trace.trace_id for trace in read_traces(case.folder) if trace.is_genai}
+        scorable = {trace.trace_id for trace in read_traces(case.folder) if trace.is_genai and trace.is_complete}
         for expected in case.expected:
             results = [attributes(got).get("eval.seen") for got in backend.trace(expected["trace_id"])]
             seen = [json.loads(result) for result in results if result]
-            assert seen == ([expected] if expected["trace_id"] in genai else []), case.name
+            assert seen == ([expected] if expected["trace_id"] in scorable else []), case.name
     assert backend.repeats() == 0

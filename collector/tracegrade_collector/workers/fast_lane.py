@@ -57,7 +57,7 @@ class FastLane(Lane[Task]):
                 jobs.append(Job(next(_job_ids), task.traces, rates, task.session))
                 worker.jobs[jobs[-1].id] = task, rates
             self.queued_bytes -= size
-            worker.send(Batch(jobs, list(self._pool.slow_scorers), self._pool.wants_sessions))
+            worker.send(Batch(jobs, list(self._pool.slow_scorers), self._pool.wants_sessions), size)
 
     def on_replies(self, worker: Worker, replies: list[Reply]) -> None:
         listener = self._listener

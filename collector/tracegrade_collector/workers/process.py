@@ -66,10 +66,10 @@ class Worker:
     def available(self) -> bool:
         return self.loaded is not None and not self.retired
 
-    def send(self, batch: Batch) -> None:
+    def send(self, batch: Batch, expected_bytes: int = 0) -> None:
         self.last_used = time.monotonic()
         if not self._writer.is_closing():
-            self._writer.write(frame(batch))
+            self._writer.write(frame(batch, expected_bytes))
 
     def still_for(self, now: float) -> float:
         """Seconds since the worker was last seen to move on."""

@@ -77,8 +77,8 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     spent: bool = False  # this worker starts nothing more
 
 
-def frame(message: Any) -> bytearray:
-    buffer = bytearray(HEADER.size)
+def frame(message: Any, expected_bytes: int = 0) -> bytearray:
+    buffer = bytearray(HEADER.size + expected_bytes)  # growing it would copy the spans again and again
     _ENCODER.encode_into(message, buffer, HEADER.size)
     HEADER.pack_into(buffer, 0, len(buffer) - HEADER.size)
     return buffer

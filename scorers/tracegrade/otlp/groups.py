@@ -1,9 +1,10 @@
 """Splits an export request into encoded items (spans, log records or metrics) and joins them again."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
-from tracegrade.otlp.views_pb2 import Request, ScopeItems
+from tracegrade.otlp.views_pb2 import Request
 from tracegrade.otlp.wire import field, varint
 
 
@@ -39,12 +40,19 @@ def join(groups: Iterable[Group]) -> bytes:
     """An export request that holds these items, with each resource written once."""
     resources: dict[bytes, list[bytes]] = {}
     for (resource, scope), items in groups:
-        body = ScopeItems(items=items).SerializeToString()
-        resources.setdefault(resource, []).extend((b"\x12", varint(len(scope) + len(body)), scope, body))
+        body = [scope] * (2 * len(items) + 1)
+        body[1::2], body[2::2] = map(_item_head, map(len, items)), items
+        resources.setdefault(resource, []).extend((_item_head(sum(map(len, body))), *body))
     parts = []
     for resource, scopes in resources.items():
         parts += [b"\x0a", varint(len(resource) + sum(map(len, scopes))), resource, *scopes]
     return b"".join(parts)
+
+
+@lru_cache(maxsize=2**14)
+def _item_head(size: int) -> bytes:
+    """What goes before a scope in its resource, or an item in its scope: both are field 2."""
+    return b"\x12" + varint(size)
 
 
 def regroup(items: Iterable[tuple[Origin, bytes]]) -> list[Group]:
