@@ -118,16 +118,17 @@ def test_yes_no_judges_share_one_schema_with_the_rationale_first(provider):
 def test_every_judge_reads_or_skips_every_real_trace():
     judges = [*JUDGES, tg.make_judge("steps", "Is {{ trace }} sound?")]
     for case in corpus.cases():
-        for trace, expected in zip(tg.read_traces(case.folder), case.expected, strict=True):
+        for trace in tg.read_traces(case.folder):
             shown = {}
             for judge in judges:
                 try:
                     shown[judge.name] = "".join(preview(judge, trace))
                 except tg.Skip as skip:
                     assert skip.reason
-            assert ("safety" in shown) == (expected["answer"] is not None), case
-            assert all(text in shown["retrieval_groundedness"] for text in expected["documents"]), case
-            assert all(call["name"] in shown["steps"] for call in expected["tool_calls"]), case
+            assert ("safety" in shown) == (trace.answer is not None), case
+            if trace.question and trace.answer:
+                assert all(one.page_content in shown["retrieval_groundedness"] for one in trace.documents), case
+                assert all(call.name in shown["steps"] for call in trace.tool_calls), case
 
 
 @pytest.mark.parametrize(

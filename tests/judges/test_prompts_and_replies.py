@@ -190,6 +190,18 @@ def test_content_over_the_models_window_is_cut_until_it_fits(provider, refusal):
     assert error_code(score(tg.Safety(), outputs="other " * 10_000)) == "JUDGE_TOO_LONG"
 
 
+def test_token_counts_in_a_refusal_make_one_cut_enough(provider):
+    def window_of_4096(call):
+        if (tokens := len(call.prompt) // 3) > 4096:
+            return failure(400, f"request ({tokens} tokens) exceeds the available context size (4096 tokens)")
+        return None
+
+    provider.answer = window_of_4096
+    assert value(score(tg.Safety(), outputs="word " * 40_000)) == "yes"
+    assert len(provider.calls) == 2
+    assert len(provider.calls[1].prompt) > 4096 * 3 * 0.7
+
+
 def test_preview_is_the_exact_prompt_and_needs_no_key(provider, monkeypatch):
     trace = traced("q", "a", search(["doc"]))
     tg.RetrievalGroundedness()(trace=trace)

@@ -1,6 +1,7 @@
 """`Judge`: a scorer that asks a model. Subclasses say what to ask; calling, parsing and failing are written here."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from importlib import import_module
@@ -135,10 +136,9 @@ class Judge(BuiltInScorer):
         endpoint = find_endpoint(name, self.base_url, self.extra_headers)
         if name.provider == "anthropic":
             require_extra(name, "anthropic")
-        # Just inside the runner's limit, so that a provider that hangs is named, and counted as failing.
-        seconds = (limit := Runner(self).timeout) and limit - min(limit * 0.05, 0.5)
+        limit, now = Runner(self).timeout, time.monotonic()
         params, headers = self.inference_params or {}, self.extra_headers or {}
-        return client.Target(name, endpoint, params, headers, self.name, seconds, settings(), data_dir())
+        return client.Target(name, endpoint, params, headers, self.name, limit, now, settings(), data_dir())
 
     def prompts(self, case: Case) -> list[str]:
         """What would be sent for this case. It needs no key, and calls nobody."""

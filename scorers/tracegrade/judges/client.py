@@ -5,6 +5,7 @@ Everything here runs on the background loop.
 
 import asyncio
 import random
+import re
 import time
 from collections.abc import Mapping
 from hashlib import blake2b
@@ -35,6 +36,8 @@ FIRST_BACKOFF = 0.25
 LONGEST_RETRY_AFTER = 60
 LONGEST_REQUEST = 600
 SMALLEST_CONTENT = 500
+ROOM_FOR_CONTENT = 0.8  # of a window; the rest is for the task and the reply
+_TOKEN_COUNT = re.compile(r"\b[1-9]\d{2,7}(?= (?:input )?tokens| maximum)")
 
 
 class Target(NamedTuple):
@@ -45,7 +48,8 @@ class Target(NamedTuple):
     params: Mapping[str, Any]
     headers: Mapping[str, str]
     judge: str
-    seconds: float | None
+    limit: float | None  # in seconds
+    started: float
     settings: Settings
     data: Path
 
@@ -69,7 +73,9 @@ async def ask(target: Target, question: Question) -> Verdict:
     _suppress_instrumentation()
     call = _Call(target, question)
     try:
-        async with asyncio.timeout(target.seconds):
+        # Just inside the runner's limit, so that a provider that hangs is named, and counted as failing.
+        seconds = target.limit and target.limit - min(target.limit * 0.05, 0.5) - (time.monotonic() - target.started)
+        async with asyncio.timeout(seconds):
             return await call.verdict()
     except TimeoutError:
         pass
@@ -80,10 +86,12 @@ class _Call:
     def __init__(self, target: Target, question: Question) -> None:
         self.target, self.question, self.uri = target, question, str(target.name)
         self.model = shared(_Model, target.endpoint, target.name)
+        self.slots = shared(_slots, target.name.provider, target.endpoint.url, target.settings.concurrency)
         self.max_chars = max_chars(target.name, target.settings)
         self.prompt: Prompt = render(question, self.max_chars)
         self.schema = msgspec.json.encode(question.result.schema)
         self.stage = "queued"
+        self.sent_at = 0.0
         self.probe = False
         self.last_problem: JudgeError | None = None
 
@@ -115,13 +123,16 @@ class _Call:
     def out_of_time(self) -> Exception:
         if self.stage == "paced" and self.last_problem is None:
             return Skip("over TRACEGRADE_JUDGE_RATE_LIMITS: the call got no turn within its time limit", "rate_limit")
+        # A call that spent most of its time in our own queue says nothing about the provider.
+        hung = self.stage == "sent" and time.monotonic() - self.sent_at > (self.target.limit or 0) / 2
         error = JudgeError(
-            f"{self.uri} timed out after {self.target.seconds:.3g} s"
-            f"{'' if self.stage == 'sent' else ', while the call waited for its turn'}. Raise the scorer's `timeout`, "
-            f"or TRACEGRADE_SCORER_TIMEOUT_SECONDS.{f' Before that, {self.last_problem}' if self.last_problem else ''}",
+            f"{self.uri} timed out after {self.target.limit:g} s{'' if hung else ', mostly spent waiting for a turn'}. "
+            "Raise the scorer's `timeout`, or TRACEGRADE_SCORER_TIMEOUT_SECONDS."
+            f"{f' Before that, {self.last_problem}' if self.last_problem else ''}",
             failures.TIMEOUT,
         )
-        if self.stage == "sent":
+        if hung:
+            self.slots.overloaded()
             self.model.health.failed(error, probe=self.probe)
         return error
 
@@ -144,7 +155,7 @@ class _Call:
             try:
                 completion = await self._attempt(body)
             except Rejected as problem:
-                if problem.code == failures.TOO_LONG and self._shorten():
+                if problem.code == failures.TOO_LONG and self._shorten(problem):
                     continue
                 if (name := blamed(problem, body, api.format_field)) and name not in refused:
                     refused.add(name)
@@ -162,30 +173,28 @@ class _Call:
     async def _attempt(self, body: dict[str, Any]) -> Completion:
         target = self.target
         provider = target.name.provider
-        slots = shared(_slots, provider, target.endpoint.url, target.settings.concurrency)
         self.stage = "queued"
-        async with slots, self.model.health.admitted() as self.probe:
+        async with self.slots, self.model.health.admitted() as self.probe:
             if per_minute := target.settings.rate_limits.get(provider):
                 self.stage = "paced"
                 await shared(Pace, target.data, provider, per_minute).wait()
             self.stage = "sent"
-            # Half of a long time limit, so that a connection that hangs leaves time for another.
-            seconds = max(target.seconds / 2, 60) if target.seconds else LONGEST_REQUEST
-            usage, started = ModelCall(self.uri, ok=False), time.monotonic()
+            seconds = target.limit or LONGEST_REQUEST
+            usage, self.sent_at = ModelCall(self.uri, ok=False), time.monotonic()
             try:
                 completion = await api_for(target.endpoint).send(self.uri, body, target.headers, seconds)
                 usage = ModelCall(self.uri, *completion[2:])
             except Rejected as problem:
                 self.stage = "queued"
-                if problem.retry and (problem.status in (429, 503, 529) or problem.code == failures.TIMEOUT):
-                    slots.overloaded()
+                if problem.retry and problem.status in (429, 503, 529):
+                    self.slots.overloaded()
                 elif self.probe and not problem.retry and problem.code != failures.QUOTA:
                     self.model.health.answered()  # it is up, and objects to this request only
                 raise
             finally:
-                usage.seconds = time.monotonic() - started
+                usage.seconds = time.monotonic() - self.sent_at
                 record_call(usage)
-            slots.succeeded()
+            self.slots.succeeded()
             self.model.health.answered()
             return completion
 
@@ -207,9 +216,11 @@ class _Call:
             return asked * random.uniform(1, 1.25)
         return FIRST_BACKOFF * 2.0 ** (attempt - 1) * random.uniform(0.5, 1)
 
-    def _shorten(self) -> bool:
+    def _shorten(self, problem: Rejected) -> bool:
         # Not remembered: the refusal is free, and one trace dense in tokens must not get the others cut.
-        self.max_chars = int(min(self.max_chars, content_size(self.question)) * 0.6)
+        counts = sorted({int(count) for count in _TOKEN_COUNT.findall(problem.said)})
+        fits = counts[-2] / counts[-1] if len(counts) > 1 else 0.75  # the window and the prompt, if it says
+        self.max_chars = int(min(self.max_chars, content_size(self.question)) * ROOM_FOR_CONTENT * fits)
         if self.max_chars < SMALLEST_CONTENT:
             return False
         self.prompt = render(self.question, self.max_chars)
