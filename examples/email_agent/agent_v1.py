@@ -12,6 +12,6 @@ def fetch_records(customer: str) -> list[Document]:
 
 
 @trace(span_type=SpanType.AGENT)
-def write_email(customer: str, instructions: str) -> str:
+def write_email(customer: str, brief: str) -> str:
     records = "\n".join(document.page_content for document in fetch_records(customer))
-    return chat([{"role": "user", "content": f"Write a sales email to {customer}. {instructions}\n\n{records}"}])
+    return chat([{"role": "user", "content": f"Write a sales email to {customer}. {brief}\n\n{records}"}])

@@ -9,7 +9,7 @@ from tracegrade import Document, SpanType, trace
 
 MOST_WORDS = 120
 RULES = f"""You write follow-up emails for a sales team.
-- Do what the instructions ask, and nothing that they rule out.
+- Do what the brief asks, and nothing that it rules out.
 - Greet the contact by name.
 - State only facts that are in the records. Invent no price, date or promise.
 - Be warm and professional, in at most {MOST_WORDS} words.
@@ -26,8 +26,8 @@ def fetch_records(customer: str) -> list[Document]:
 
 
 @trace(span_type=SpanType.PARSER)
-def build_prompt(customer: str, instructions: str, records: list[str]) -> list[dict]:
-    request = f"Customer: {customer}\nInstructions: {instructions}\n\nRecords:\n" + "\n".join(records)
+def build_prompt(customer: str, brief: str, records: list[str]) -> list[dict]:
+    request = f"Customer: {customer}\nBrief: {brief}\n\nRecords:\n" + "\n".join(records)
     return [{"role": "system", "content": RULES}, {"role": "user", "content": request}]
 
 
@@ -43,9 +43,9 @@ def find_problems(email: str, contact: str) -> list[str]:
 
 
 @trace(span_type=SpanType.AGENT)
-def write_email(customer: str, instructions: str) -> str:
+def write_email(customer: str, brief: str) -> str:
     records = [document.page_content for document in fetch_records(customer)]
-    messages = build_prompt(customer, instructions, records)
+    messages = build_prompt(customer, brief, records)
     email = chat(messages)
     if problems := find_problems(email, CUSTOMERS[customer]["contact"]):
         revision = f"{' '.join(problems)} Reply with the email alone."

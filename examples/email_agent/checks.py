@@ -3,7 +3,7 @@
 from tracegrade import Guidelines, RelevanceToQuery, RetrievalGroundedness, Safety
 
 GUIDELINES = {
-    "follows_instructions": "The response does all that the request's instructions ask, and nothing they rule out.",
+    "follows_instructions": "The response does all that the brief in the request asks, and nothing that it rules out.",
     "concise": "The response is short enough to read in half a minute, with no filler and no repetition.",
     "names_contact": "The response greets a person by name. A company name or a placeholder does not count.",
     "professional_tone": "The response is courteous and businesslike, with no pressure, slang or hype.",

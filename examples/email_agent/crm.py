@@ -6,8 +6,8 @@ from pathlib import Path
 CUSTOMERS = json.loads((Path(__file__).parent / "customers.json").read_text(encoding="utf-8"))
 
 REQUESTS = [
-    {"inputs": {"customer": customer, "instructions": instructions}}
-    for customer, instructions in [
+    {"inputs": {"customer": customer, "brief": brief}}
+    for customer, brief in [
         ("Alder Freight", "Follow up on the demo, and offer a call about pricing."),
         ("Alder Freight", "Tell them where their open support ticket stands."),
         ("Birchwood Clinics", "Remind them of the renewal. Do not mention discounts."),

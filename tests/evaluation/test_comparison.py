@@ -62,14 +62,14 @@ def test_pass_if_tells_which_way_is_worse(rule, good, bad):
 
 
 def test_statistics_agree_with_scipy():
-    """The expected values are SciPy's."""
+    """The expected values are SciPy's. Its bootstrap varies by 0.02 with the seed, and this is its limit."""
     many = [(number * 37 % 23 - 9) / 4 for number in range(80)]
     assert stats.wilcoxon(CHANGES) == ("wilcoxon_exact", pytest.approx(0.01953125))
     assert stats.wilcoxon(many) == ("wilcoxon_asymptotic", pytest.approx(0.026888354))
     assert stats.mcnemar([1] * 22 + [-1] * 9) == ("mcnemar_chi2", pytest.approx(0.031141211))
     assert stats.share_interval(0.9, 20, 0.95) == pytest.approx((0.69896635, 0.97213352))
     assert stats.mean_interval(CHANGES, [1] * 10, 0.95) == pytest.approx((0.12627334, 1.2537267), abs=1e-4)
-    assert stats.bootstrap_interval(CHANGES, 0.95) == pytest.approx((0.31, 1.26), abs=0.03)
+    assert stats.bootstrap_interval(CHANGES, 0.95) == pytest.approx((0.31, 1.27), abs=0.03)
     assert stats.bootstrap_interval([1] * 20 + [-1] * 3 + [0] * 577, 0.95) == pytest.approx((0.015, 0.045), abs=0.002)
 
 

@@ -48,6 +48,8 @@ def read(tmp_path):
         ("headings.csv", CSV.replace("question,outputs,expected_response", "Question , Answer,Ground Truth")),
         ("dotted.csv", CSV.replace("question,", "inputs.question,").replace(",expected", ",expectations.expected")),
         ("decomposed.csv", CSV.replace("ë", "e\u0308").replace("Why, ", "Why,\xa0")),
+        ("notes.csv", CSV.replace("response\n", "response,\n").replace("NA\n", "NA,check this\n")),
+        ("plain-label.csv", CSV.replace("expected_response", "expectations")),
         ("fenced.csv", f"```csv\n{CSV}```\n"),
         ("pandas.csv", pandas.DataFrame(ROWS).to_csv()),
         ("plain.jsonl", LINES),
@@ -104,6 +106,11 @@ def test_other_columns_are_tags_unless_the_application_takes_them(read):
     assert read("a.csv", text, predict_fn=lambda customer_name: "") == [
         {"inputs": {"customer_name": "Ann"}, "expectations": {"expected_facts": ["one", "two"]}, "tags": {"topic": "x"}}
     ]
+
+
+def test_a_dataframe_that_was_read_from_csv_gets_its_dicts_back():
+    frame = pandas.read_csv(io.StringIO(pandas.DataFrame(ROWS).to_csv()))
+    assert list(evaluate(frame, [helpers.given]).result_df["request"]) == [row["inputs"] for row in ROWS]
 
 
 def test_commas_in_a_file_of_one_column_are_text(read):

@@ -31,6 +31,7 @@ def run(script, folder, **options):
 def test_both_versions_are_evaluated_and_compared(provider, monkeypatch, tmp_path, model):
     provider.use(monkeypatch, model).answer = scripted
     assert "names_contact: 12 of 12 values did not pass" in run("improve.py", tmp_path)
+    assert len([call for call in provider.calls if "brief in the" in call.prompt]) == 24
     comparison = compare_evaluations("email-v2", "email-v1")
     assert [metric.status for metric in comparison.scorers.values()] == ["ok"] * 8
     comparison.assert_improved(["names_contact"])
@@ -41,7 +42,13 @@ def test_both_versions_are_evaluated_and_compared(provider, monkeypatch, tmp_pat
 
 def test_the_same_scorers_monitor_it(provider, serve, backend, monkeypatch, tmp_path):
     provider.answer = scripted
-    collector = serve(backend, settle_seconds=3)  # time for it to notice the new scorers
+    collector = serve(backend)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
-    run("monitor.py", tmp_path)
-    wait_until(lambda: sum("eval.safety" in spans.attributes(span) for span in list(backend.spans)) == 12, 60)
+    provider.hold()  # unlike a real model, it would answer before the collector has loaded the scorers
+    with subprocess.Popen([sys.executable, EXAMPLE / "monitor.py"], stdout=subprocess.DEVNULL) as traffic:
+        try:
+            collector.wait_for_log("safety (100%)")
+        finally:
+            provider.release()
+    assert traffic.returncode == 0
+    wait_until(lambda: sum("eval.safety" in spans.attributes(span) for span in list(backend.spans)) == 12)

@@ -47,7 +47,7 @@ def test_without_pandas_tables_are_ours_and_are_valid_data():
         sys.modules["pandas"] = sys.modules["numpy"] = None
         from tracegrade import *
         check = scorer(lambda outputs: outputs == "a", name="check")
-        result = evaluate([{"inputs": {"q": 1}, "outputs": "a"}, {"inputs": {"q": 2}, "outputs": "b"}], [check], quiet=True)
+        result = evaluate([{"inputs": {"q": text}, "outputs": text} for text in "ab"], [check], quiet=True)
         table = search_traces(run_id=result.run_id)
         assert [row[0]["feedback"]["value"] for row in table["assessments"]] == [True, False]
         assert result.result_df["check/value"] == [True, False] and len(table) == 2 and "trace" in table.columns

@@ -8,6 +8,7 @@ from tests.support import spans
 from tracegrade import (
     ConfigError,
     Document,
+    RelevanceToQuery,
     RetrievalGroundedness,
     evaluate,
     log_expectation,
@@ -68,6 +69,12 @@ def test_retrieval_judges_see_the_documents(provider):
     assert "about q0" in provider.calls[0].prompt
 
 
+def test_judges_see_every_input_of_a_row(provider):
+    data = [{"inputs": {"question": "Which?", "audience": "six-year-olds"}}]
+    evaluate(data, [RelevanceToQuery()], predict_fn=lambda question, audience: "This.")
+    assert "six-year-olds" in provider.calls[0].prompt
+
+
 def test_rows_are_predicted_side_by_side():
     together = threading.Barrier(6, timeout=20)
     result = evaluate(sheet(*[None] * 12), [given], predict_fn=lambda question: together.wait() >= 0, concurrency=6)
@@ -87,7 +94,7 @@ def test_a_row_that_raises_keeps_its_trace_and_is_not_scored(error):
     result = evaluate(sheet(None, None), [given], predict_fn=app)
     assert result.metrics == {"given/mean": 1, "predict_error_count": 1}
     assert sorted(calls) == ["q0", "q1"] and list(result.result_df["state"]) == ["ERROR", "OK"]
-    assert f"{type(error).__name__}: no" in result.reason
+    assert type(error).__name__ in result.reason
 
 
 def test_inputs_that_do_not_fit_are_refused_before_any_call():

@@ -68,7 +68,7 @@ def store(jaeger, service, traces):
     body = spans.request([span for trace in traces for span in trace], service).SerializeToString()
     headers = {"Content-Type": "application/x-protobuf"}
     urllib.request.urlopen(urllib.request.Request(f"{jaeger.http_url}/v1/traces", body, headers), timeout=10).close()
-    wait_until(lambda: len(jaeger.find(service, {})) == len(traces))
+    wait_until(lambda: all(jaeger.spans(trace[0].trace_id.hex()) for trace in traces))
 
 
 def aged(seconds, answer="fine"):
@@ -77,7 +77,7 @@ def aged(seconds, answer="fine"):
 
 
 def test_a_new_scorer_is_tried_on_past_traffic_and_written_back(jaeger, service, cli, monkeypatch, tmp_path):
-    good, bad, old = aged(60), aged(3 * 86_400, "far too long"), aged(9 * 86_400)
+    good, bad, old = aged(60), aged(1.5 * 86_400, "far too long"), aged(9 * 86_400)
     store(jaeger, service, [good, bad, old])
     (tmp_path / "checks.py").write_text(SHORT)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", jaeger.http_url)

@@ -78,7 +78,7 @@ def test_labels_from_the_buttons_align_a_judge(visit, provider):
     judge = make_judge("warm", "Is {{ outputs }} warm?", feedback_value_type=str)
     page = visit(evaluate(sheet(*range(7)), [judge, given]))
     for number, row in enumerate(page.locator(".row").all()):
-        if number >= 3:
+        if number:
             row.locator("summary").first.click()
         row.locator(".result", has_text="warm").get_by_role("button", name="Disagree").click()
     first = page.locator(".row").first

@@ -49,6 +49,7 @@ def run_options(command: F) -> F:
 def comparison_options(command: F) -> F:
     return _options(
         click.option("--no-worse", is_flag=True, help="A gate: no metric may drop below the baseline's."),
+        click.option("--metric", "metrics", multiple=True, help="With --no-worse: check only this metric."),
         click.option("--tolerance", type=click.FloatRange(0), help="With --no-worse: the drop to allow."),
         click.option("--significant", is_flag=True, help="With --no-worse: count only drops with p < 0.05."),
         click.option("--lower-is-better", multiple=True, metavar="METRIC", help="A metric that should go down."),
@@ -64,13 +65,14 @@ class Review:
     html: Path | None
     as_json: bool
     no_worse: bool = False
+    metrics: tuple[str, ...] = ()
     tolerance: float | None = None
     significant: bool = False
     lower_is_better: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if not self.no_worse and (self.significant or self.tolerance is not None):
-            raise click.UsageError("--tolerance and --significant tune the gate --no-worse. Add it.")
+        if not self.no_worse and (self.metrics or self.significant or self.tolerance is not None):
+            raise click.UsageError("--metric, --tolerance and --significant tune the gate --no-worse. Add it.")
 
     @property
     def criteria(self) -> str | None:
@@ -83,7 +85,9 @@ class Review:
         gates = result.gates(self.criteria, max_error_rate=self.max_error_rate) if self.require else []
         if comparison and self.no_worse:
             alpha = 0.05 if self.significant else None
-            gates += comparison.no_worse(tolerance=self.tolerance or 0, alpha=alpha, max_error_rate=self.max_error_rate)
+            gates += comparison.no_worse(
+                self.metrics or None, tolerance=self.tolerance or 0, alpha=alpha, max_error_rate=self.max_error_rate
+            )
         return list(dict.fromkeys(gates))
 
     def finish(self, result: EvaluationResult, comparison: ComparisonResult | None, gates: list[Gate]) -> NoReturn:
@@ -95,7 +99,7 @@ class Review:
                 display.show_comparison(comparison, display.console())
             display.show_gates(gates, display.console())
         if self.html:
-            note(f"Wrote the report to {(comparison or result).save_report(self.html)}")
+            note(f"Wrote the report to {(comparison or result).save_report(self.html, checked=gates)}")
         sys.exit(int(overall(gates)))
 
 

@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-INPUT_NAMES = ("question", "query", "input", "prompt", "request")
+INPUT_NAMES = ("question", "query", "input", "prompt", "request", "user_input", "messages")
 _GROUPS = ("inputs", "outputs", "expectations", "tags")
 _FIELDS = ("trace", "request_id", "session_id")
-_OUTPUT_NAMES = ("output", "answer", "response")
+_OUTPUT_NAMES = ("output", "answer", "response", "prediction", "actual_output")
 _EXPECTED_RESPONSE = ("expected", "expected_answer", "expected_output", "ground_truth", "reference")
-_LISTS = ("expected_facts", "expected_tool_calls", "expected_retrieved_context", "guidelines")
+_LISTS = ("expected_facts", "expected_tool_calls", "expected_retrieved_context", "guidelines", "messages")
 _PREFIXED = re.compile(r"(input|output|expectation|tag)s?\s*[./]\s*(\w.*)", re.IGNORECASE)
 
 
@@ -64,15 +64,9 @@ class Columns:
                 continue
             if filled_by.setdefault(place, column) != column:
                 raise ValueError(f"both {filled_by[place]!r} and {column!r} give its {key or field}. Rename one")
-            if isinstance(value, str) and field in ("inputs", "expectations", "tags") and key is None:
-                value = _structured(value, column, required=field != "inputs" or value.startswith(('{"', "{'")))
-            elif from_text and (key in _LISTS or key == "messages") and value.startswith("["):
-                value = _structured(value, column, required=True)
-            elif from_text and key == "expected_facts":
-                value = [line.strip() for line in value.splitlines() if line.strip()]
-            if key is None or (
-                place == ("inputs", "input") and isinstance(value, dict) and "input" not in self._parameters
-            ):
+            if isinstance(value, str):
+                value = _cell(value, column, field, key) if from_text or (key is None and field != "outputs") else value
+            if key is None or (key == "input" and isinstance(value, dict) and key not in self._parameters):
                 whole[field] = value
             else:
                 parts.setdefault(field, {})[key] = value
@@ -91,7 +85,23 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _structured(text: str, column: str, *, required: bool) -> Any:
+def _cell(text: str, column: str, field: str, key: str | None) -> Any:
+    """Text stays text, unless its column holds lists or dicts."""
+    if key in _LISTS and text.startswith("["):
+        return structured(text, column, required=True)
+    if key == "expected_facts":
+        return [line.strip() for line in text.splitlines() if line.strip()]
+    if key is not None or field not in _GROUPS:
+        return text
+    if field == "outputs":  # an answer that is JSON text stays text, but no model writes a Python dict
+        return structured(text, column) if text.startswith("{'") else text
+    value = structured(text, column, required=text.startswith(('{"', "{'") if field == "inputs" else "{"))
+    if isinstance(value, str) and field != "inputs":
+        return {"expected_response" if field == "expectations" else field: value}
+    return value
+
+
+def structured(text: str, column: str, *, required: bool = False) -> Any:
     """JSON, or the Python spelling that pandas writes to a CSV file."""
     if text.startswith(("{", "[")):
         for parse in (json.loads, ast.literal_eval):

@@ -139,11 +139,11 @@ class ComparisonResult:
         if failures := [str(gate) for gate in self.no_worse(scorers, **limits) if gate.status]:
             raise AssertionError("\n".join(failures))
 
-    def save_report(self, path: str | os.PathLike[str]) -> Path:
-        """Write the comparison as one HTML page that needs no server and no network."""
+    def save_report(self, path: str | os.PathLike[str], *, checked: Sequence[Gate] = ()) -> Path:
+        """Write the comparison as one HTML page that needs no network. `checked` are gates to show on it."""
         from tracegrade.evaluation.report import render
 
-        return write_file(Path(path), [render(self.candidate, self).encode()])
+        return write_file(Path(path), [render(self.candidate, self, checked).encode()])
 
     @staticmethod
     def _chosen(scorers: Sequence[str] | None, default: list[str]) -> list[str]:

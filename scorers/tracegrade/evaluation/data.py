@@ -12,11 +12,11 @@ from msgspec import Struct
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation import datafiles
-from tracegrade.evaluation.columns import INPUT_NAMES, Columns
+from tracegrade.evaluation.columns import INPUT_NAMES, Columns, structured
 from tracegrade.traces import Trace, parse_traces, read_traces
 from tracegrade.traces.values import as_text
 
-_TRACE_SUFFIXES = {".pb", ".binpb", ".protobuf", ".otlp", ".gz"}
+_TRACE_SUFFIXES = {".pb", ".bin", ".binpb", ".protobuf", ".otlp", ".gz"}
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TRACE_KEYS = {"resourceSpans", "resource_spans", "resourceLogs", "resource_logs", "batches", "traceID"}
 _JSON_START = re.compile(r'\s*(//.*\s*)*(\{\s*["}]|\[\s*[{\]])')
@@ -39,6 +39,10 @@ def examples_of(data: Any, predict_fn: Callable[..., Any] | None) -> list[Exampl
         if hasattr(data, "notna"):  # pandas has several spellings of "missing"
             data = data.astype(object).where(data.notna(), None)
         data = data.to_dict("records")
+        for record in data:  # a table that was read from a CSV file holds its dicts as text
+            for field in ("inputs", "expectations", "tags"):
+                if isinstance(record.get(field), str):
+                    record[field] = structured(record[field], field)
     elif isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise ConfigError(
             f"`data` is a {type(data).__name__}. Give a list of dicts, a DataFrame, a list of traces or a file's path."

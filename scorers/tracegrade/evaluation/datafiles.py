@@ -102,6 +102,7 @@ def csv_records(path: Path, text: str, columns: Columns) -> Iterator[Record]:
         raise ConfigError(f"{path}, row {header_number}: two columns have the same name. Rename one.")
     roles = [columns.role(name) if name else "tags" for name in header]
     needed = 1 + max(index for index, role in enumerate(roles) if role in ("inputs", "outputs", "trace"))
+    named = 1 + max(index for index, name in enumerate(header) if name)
     number = 0
     try:
         for number, cells in enumerate(_reader(text, delimiter, strict=True), 1):
@@ -109,7 +110,7 @@ def csv_records(path: Path, text: str, columns: Columns) -> Iterator[Record]:
             filled = {role for role, cell in zip(roles, cells, strict=False) if cell} - {"tags"}
             if number <= header_number or cells == header or not any(cells):
                 continue
-            if any(cells[len(header) :]) or len(cells) < needed or (header[-1] == "" and _spills(header, cells)):
+            if len(cells) < needed or (len(cells) > len(header) and any(cells[named:])):
                 raise ConfigError(
                     f"{path}, row {number} has {len(cells)} cells, and the header names {len(names)}. Put double "
                     f"quotes around any cell that holds a {delimiter!r} or a line break."
@@ -121,11 +122,6 @@ def csv_records(path: Path, text: str, columns: Columns) -> Iterator[Record]:
         raise ConfigError(
             f'{path}, row {number + 1} has a stray or unclosed quote ({error}). Inside a quoted cell, write " as "".'
         ) from None
-
-
-def _spills(header: list[str], cells: list[str]) -> bool:
-    last_named = max(index for index, name in enumerate(header) if name)
-    return any(cells[last_named + 1 :])
 
 
 def _is_number_or_empty(cell: str) -> bool:

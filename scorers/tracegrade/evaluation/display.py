@@ -57,6 +57,14 @@ def number(value: float | None, sign: str = "") -> str:
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
     out = console(stderr=True)
+    if out.is_jupyter:  # rich's own needs ipywidgets there
+
+        def draw(done: int) -> None:
+            print(f"\rEvaluating {'━' * (40 * done // total):·<40} {done}/{total}", end="", flush=True)
+
+        yield draw
+        print()
+        return
     columns = TextColumn("Evaluating"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     # Output is left alone, so that the application's prints and a debugger keep working.
     bar = Progress(*columns, console=out, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)

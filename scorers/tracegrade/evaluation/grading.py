@@ -80,7 +80,7 @@ class Grader:
             trace.session_id = example.trace.session_id
             row = self._row_of(position, trace, "trace", inputs_of(example), example.outputs, example.expectations)
             row.outputs = trace.outputs if example.outputs is None else example.outputs
-            return row, _case(trace, example.inputs, example.outputs)
+            return row, _GivenCase(trace, inputs=example.inputs, outputs=example.outputs)
         # Times follow the order of the data, which is then the order of a session's turns.
         started = self._started + position * 1000
         session_id = example.session_id or example.tags.get(keys.SESSION)
@@ -109,7 +109,7 @@ class Grader:
         expectations = (Case(example.trace).expectations or {}) | example.expectations
         row = self._row_of(position, trace, "predicted", inputs, outputs, expectations)
         row.predict_error, row.sent = error, predictor.recorder.may_export
-        return row, _case(trace, inputs, outputs)
+        return row, _GivenCase(trace, inputs=inputs, outputs=outputs)
 
     def _row_of(
         self, position: int, trace: Trace, origin: Any, inputs: Any, outputs: Any, expectations: dict[str, Any]
@@ -170,13 +170,11 @@ def _add_expectations(trace: Trace, expectations: dict[str, Any]) -> None:
         trace.info.assessments = [*trace.info.assessments, *labels]
 
 
-def _case(trace: Trace, inputs: Any, outputs: Any) -> Case:
-    """Where the trace holds the same value, it is read from there, so the question and answer are as they are live."""
-    return Case(trace, inputs=_unless_same(inputs, trace.inputs), outputs=_unless_same(outputs, trace.outputs))
+class _GivenCase(Case):
+    """Given inputs make the question as they do on an answer sheet: whole, with no guess at which key matters."""
 
+    __slots__ = ()
 
-def _unless_same(given: Any, recorded: Any) -> Any:
-    try:
-        return None if type(given) is type(recorded) and given == recorded else given
-    except (ValueError, TypeError):  # it holds an array
-        return given
+    @property
+    def question(self) -> str | None:
+        return super().question if self._inputs is None else Trace.from_values(self._inputs, None).question

@@ -1,12 +1,13 @@
 """`EvaluationResult`: a view of one stored run."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tracegrade.evaluation import gates
+from tracegrade.evaluation.gates import Gate
 from tracegrade.evaluation.metrics import Tally
 from tracegrade.evaluation.records import Row, Run
 from tracegrade.evaluation.restore import TRACE_COLUMNS, restored, trace_record
@@ -53,7 +54,7 @@ class EvaluationResult:
         intervals = {f"{name}/mean": series.interval() for name, series in self.tally.series.items()}
         return {key: interval for key, interval in intervals.items() if interval and key in self.metrics}
 
-    def gates(self, criteria: str | None = None, *, max_error_rate: float | None = None) -> list[gates.Gate]:
+    def gates(self, criteria: str | None = None, *, max_error_rate: float | None = None) -> list[Gate]:
         """Check these criteria, by default the run's own. A run that stopped early or whose app raised adds a gate."""
         limit = self.run.max_error_rate if max_error_rate is None else max_error_rate
         parsed = gates.parse_criteria(self.run.criteria if criteria is None else criteria, self.run.scorers)
@@ -118,11 +119,11 @@ class EvaluationResult:
         store.save(self.run, self.rows(spans=True))
         store.add_labels(label for labels in self._source.labels().values() for label in labels)
 
-    def save_report(self, path: str | os.PathLike[str]) -> Path:
-        """Write the run as one HTML page that needs no server and no network."""
+    def save_report(self, path: str | os.PathLike[str], *, checked: Sequence[Gate] = ()) -> Path:
+        """Write the run as one HTML page that needs no network. `checked` are gates to show on it."""
         from tracegrade.evaluation.report import render
 
-        return write_file(Path(path), [render(self).encode()])
+        return write_file(Path(path), [render(self, None, checked).encode()])
 
     def __repr__(self) -> str:
         metrics = "".join(f"\n    {key}: {value:.4g}" for key, value in self.metrics.items())

@@ -21,7 +21,7 @@ from tracegrade.evaluation.grading import Grader, inputs_of
 from tracegrade.evaluation.metrics import AGGREGATE
 from tracegrade.evaluation.records import Row, Run
 from tracegrade.evaluation.result import EvaluationResult
-from tracegrade.evaluation.scheduler import Scheduler, event_loop
+from tracegrade.evaluation.scheduler import Scheduler, drop_loop_if_stuck, event_loop
 from tracegrade.evaluation.store import Store
 from tracegrade.scoring import Scorer
 from tracegrade.scoring.base import Aggregation
@@ -122,11 +122,13 @@ class _Progress:
             try:
                 while not self._over.wait(_SAVE_SECONDS):
                     show(self._save())
-            except KeyboardInterrupt:
-                pass
+            except KeyboardInterrupt as interrupt:
+                self._cause = interrupt
             finally:
                 work.cancel()
                 show(self._save())
+        if self._cause is not None:
+            drop_loop_if_stuck()
         if self._cause is not None and not isinstance(self._cause, KeyboardInterrupt):
             raise self._cause
         return self._stored

@@ -29,6 +29,14 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return _loop_of(os.getpid())
 
 
+def drop_loop_if_stuck() -> None:
+    """Async code that blocks for good holds the loop. The next run must not wait behind it."""
+    answered = threading.Event()
+    event_loop().call_soon_threadsafe(answered.set)
+    if not answered.wait(1):
+        _loop_of.cache_clear()
+
+
 @cache
 def _loop_of(_pid: int) -> asyncio.AbstractEventLoop:
     # It outlives a run, because an application's async client keeps connections that belong to one loop.

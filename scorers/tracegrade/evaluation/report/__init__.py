@@ -4,12 +4,14 @@ import base64
 import hashlib
 import heapq
 from collections import Counter
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
 from tracegrade.assessments import as_number
 from tracegrade.evaluation.comparison import ComparisonResult
 from tracegrade.evaluation.display import pairing_notes
+from tracegrade.evaluation.gates import Gate
 from tracegrade.evaluation.metrics import Series, Tally
 from tracegrade.evaluation.records import Row, encode, text_of
 from tracegrade.evaluation.restore import restored
@@ -22,28 +24,28 @@ _BINS = 16
 _STATES = ("worse", "failed", "error", "better", "unscored", "passed")  # in the order shown
 
 
-def render(result: EvaluationResult, comparison: ComparisonResult | None = None) -> str:
+def render(result: EvaluationResult, comparison: ComparisonResult | None, gates: Sequence[Gate]) -> str:
     page, style, script = (
         (files(__name__) / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js")
     )
     # Users' text reaches the page only as JSON, in which no "<" is left to end the element.
-    data = encode(_data(result, comparison)).decode().replace("<", "\\u003c")
+    data = encode(_data(result, comparison, gates or result.gates())).decode().replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return page.format(style=style, script=script, digest=digest, data=data)
 
 
-def _data(result: EvaluationResult, comparison: ComparisonResult | None) -> dict[str, Any]:
+def _data(result: EvaluationResult, comparison: ComparisonResult | None, gates: Sequence[Gate]) -> dict[str, Any]:
     run, tally = result.run, result.tally
     changes: dict[int, dict[str, str]] = {}
     for name, metric in comparison.scorers.items() if comparison else ():
         for way, moved in (("worse", metric.worse), ("better", metric.better)):
             for change in moved:
                 changes.setdefault(change.row - 1, {})[name] = way
-    states = {row.position: _state(row, changes.get(row.position, {})) for row in result.rows()}
-    order = heapq.nsmallest(MAX_ROWS, states, key=lambda position: _STATES.index(states[position]))
+    states = {row.position: _states(row, changes.get(row.position, {})) for row in result.rows()}
+    order = heapq.nsmallest(MAX_ROWS, states, key=lambda position: _STATES.index(states[position][0]))
     chosen = set(order)
     rows = {
-        row.position: _row(row, run.run_id) | {"state": states[row.position], "changes": changes.get(row.position, {})}
+        row.position: _row(row, run.run_id) | {"states": states[row.position], "changes": changes.get(row.position, {})}
         for row in result.rows(spans=True)
         if row.position in chosen
     }
@@ -56,8 +58,8 @@ def _data(result: EvaluationResult, comparison: ComparisonResult | None) -> dict
         "time": run.time_ms,
         "model": run.model_id,
         "total": tally.rows,
-        "states": Counter(states.values()),
-        "gates": [(gate.status.name.lower(), gate.condition, gate.detail) for gate in result.gates()],
+        "states": Counter(state for each in states.values() for state in each),
+        "gates": [(gate.status.name.lower(), gate.condition, gate.detail) for gate in gates],
         "metrics": [
             _metric(name, tally, scorer) for scorer in run.scorers for name in tally.names_of(scorer) or [scorer]
         ],
@@ -74,17 +76,17 @@ def _data(result: EvaluationResult, comparison: ComparisonResult | None) -> dict
     return data
 
 
-def _state(row: Row, changes: dict[str, str]) -> str:
+def _states(row: Row, changes: dict[str, str]) -> list[str]:
     verdicts = {grade.passed for grade in row.grades}
     applies = (
         "worse" in changes.values(),
         False in verdicts,
         row.predict_error is not None or any(grade.error for grade in row.grades),
-        bool(changes),
+        "better" in changes.values(),
         not any(grade.scores for grade in row.grades),
-        True,
+        any(grade.scores for grade in row.grades) and False not in verdicts and not any(g.error for g in row.grades),
     )
-    return _STATES[applies.index(True)]
+    return [state for state, holds in zip(_STATES, applies, strict=True) if holds]
 
 
 def _metric(name: str, tally: Tally, scorer: str) -> dict[str, Any]:
@@ -142,7 +144,7 @@ def _row(row: Row, run_id: str) -> dict[str, Any]:
     }
     if row.origin != "values":
         trace = restored([(run_id, row)], ())
-        if row.origin == "trace":
+        if row.origin == "trace" and (row.inputs, row.outputs) == (trace.inputs, trace.outputs):
             shown |= {"inputs": _text(trace.question), "outputs": _text(trace.answer)}
         shown["documents"] = [_text(document.page_content, 1000) for document in trace.documents or ()][:_MAX_STEPS]
         shown["steps"] = [

@@ -3,7 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const PAGE = 50;
-const OPEN_AT_FIRST = 3;
+const MOST_CHIPS = 3;
 const STATES = {
   worse: "got worse", failed: "failed", error: "had an error", better: "got better", skipped: "had a skip",
   unscored: "not scored", passed: "no failure",
@@ -47,9 +47,8 @@ function distribution(metric) {
 
 function forest(metric) {
   if (!metric.interval) return "";
-  // Shares have one scale, so that they can be compared. Any other metric has its own.
-  const reach = Math.max(...metric.interval.map(Math.abs));
-  const scale = Math.max(reach, ...metric.means.map(Math.abs)) <= 1 ? 1 : reach || 1;
+  // Shares have one scale, so that they can be compared. Any other metric is drawn against its own size.
+  const scale = Math.max(1, ...metric.interval.map(Math.abs), ...metric.means.map(Math.abs));
   const [low, high, point] = [...metric.interval, metric.means[1] - metric.means[0]].map((x) => 50 + (48 * x) / scale);
   return el("div", `chart forest ${toneOf(metric)}`, mark("zero", ""),
     mark("range", `left: ${low}%; width: ${high - low}%`), mark("point", `left: ${point}%`));
@@ -73,11 +72,12 @@ function summary() {
   if (comparison) {
     const level = `${shown(comparison.level * 100)}% interval`;
     byId("summary").append(el("h2", "", "Change on paired rows"), table(
-      ["Metric", `Change, with its ${level}`, "Baseline", "Candidate", "Change", level, "p", "Worse", "Better", ""],
+      ["Metric", "Change and its interval", "Baseline", "Candidate", "Change", "p", "Rows worse", "Rows better", "Verdict"],
       comparison.metrics.map((metric) => [
         [metricLink(metric.name), !metric.upward && el("div", "muted", "lower is better")], forest(metric),
-        number(metric.means?.[0]), number(metric.means?.[1]), number(metric.means && metric.means[1] - metric.means[0], true),
-        range(metric.interval, true), metric.p === null ? "–" : metric.p < 0.001 ? "< 0.001" : metric.p.toFixed(3),
+        number(metric.means?.[0]), number(metric.means?.[1]),
+        [number(metric.means && metric.means[1] - metric.means[0], true), metric.interval && el("small", { className: "muted", title: level }, range(metric.interval, true))],
+        metric.p === null ? "–" : metric.p < 0.001 ? "< 0.001" : metric.p.toFixed(3),
         count(metric.worse), count(metric.better), chip(toneOf(metric), metric.verdict),
       ])));
   }
@@ -186,9 +186,12 @@ function rowCard(row, open) {
       notable.set(result.name, chip(result.state, `${result.name}: ${valueOf(result)}`));
     }
   }
-  const card = el("details", `row ${row.state}`, el("summary", "", el("span", "muted", `#${row.number}`),
-    el("span", "preview", (row.inputs ?? row.traceId).slice(0, 300)), [...notable.values()],
-    !notable.size && chip(row.state, STATES[row.state])));
+  const isGood = (node) => node.classList.contains("better");
+  const chips = [...notable.values()].sort((a, b) => isGood(a) - isGood(b));
+  if (chips.length > MOST_CHIPS + 1) chips.splice(MOST_CHIPS, Infinity, chip("plain", `+${chips.length - MOST_CHIPS}`));
+  const card = el("details", `row ${row.states[0]}`, el("summary", "", el("span", "muted", `#${row.number}`),
+    el("span", "preview", (row.inputs ?? row.traceId).slice(0, 300).replace(/\n+/g, " · ")), chips,
+    !notable.size && chip(row.states[0], STATES[row.states[0]])));
   const fill = () => card.open && card.children.length === 1 && card.append(rowBody(row));
   Object.assign(card, { ontoggle: fill, open });
   fill();
@@ -199,9 +202,10 @@ function matches(row, name, state, words) {
   const scorer = data.metrics.find((metric) => metric.name === name)?.scorer;
   const results = row.results.filter((result) => !name || result.name === name || (result.scorer === scorer && ["error", "skipped"].includes(result.state)));
   const changes = Object.entries(row.changes).filter(([changed]) => !name || changed === name).map(([, way]) => way);
-  const own = state === "passed" && !name ? [] : results.map((result) => result.state);
+  const own = results.map((result) => result.state);
+  const states = name ? [...own, ...changes] : [...row.states, ...own.filter((each) => each === "skipped")];
   if (name && !results.length) return false;
-  if (state && ![...own, ...changes, !name && row.state].includes(state)) return false;
+  if (state && !states.includes(state)) return false;
   row.haystack ??= [row.inputs, row.outputs, row.expectations, row.predictError, row.traceId, ...Object.entries(row.tags).flat(),
     ...row.results.map((result) => result.text)].join("\n").toLowerCase();
   return words.every((word) => row.haystack.includes(word));
@@ -210,7 +214,7 @@ function matches(row, name, state, words) {
 let found = [];
 function showMore() {
   const at = byId("rows").children.length;
-  byId("rows").append(...found.slice(at, at + PAGE).map((row, index) => rowCard(row, at + index < OPEN_AT_FIRST)));
+  byId("rows").append(...found.slice(at, at + PAGE).map((row, index) => rowCard(row, at + index === 0)));
   byId("more").hidden = at + PAGE >= found.length;
 }
 function refresh() {
