@@ -109,11 +109,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps {{ $value | humanize1024 }}B that the backend refused for good"
-          description: The log names the cause. Fix it, then run `tracegrade resend` on that replica.
+          description: The log names the cause. Fix it, then run `tracegrade resend` with the collector's variables.
       - alert: TracegradeShedding
         expr: |
           max_over_time(tracegrade_shedding[5m]) > 0
           or sum without (scorer, reason) (rate(tracegrade_skips_total{reason="overloaded"}[5m])) > 0
+          or sum without (reason) (rate(tracegrade_traces_closed_total{reason="overloaded"}[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

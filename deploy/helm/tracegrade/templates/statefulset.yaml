@@ -1,6 +1,6 @@
 {{- $name := include "tracegrade.name" . }}
 {{- $scheme := .Values.tls.secret | empty | ternary "HTTP" "HTTPS" }}
-# A StatefulSet with Kafka too: parked spans, sessions and the budget are on each replica's volume.
+# A StatefulSet with Kafka too: each replica's volume keeps what it has spent of the budget, and its cached verdicts.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
