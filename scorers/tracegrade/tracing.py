@@ -30,7 +30,8 @@ __all__ = ["LiveSpan", "get_current_active_span", "start_span", "trace", "update
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The outermost of our spans in the current context.
+# The innermost and the outermost of our spans in the current context.
+_CURRENT = otel_context.create_key("tracegrade.current")
 _OUTERMOST = otel_context.create_key("tracegrade.outermost")
 _lock = threading.Lock()
 _private: "TracerProvider | None" = None
@@ -41,7 +42,8 @@ class LiveSpan:
 
     def __init__(self, span: otel.Span) -> None:
         self._span = span
-        self._has_status = self._has_outputs = False
+        self._has_outputs = False
+        self._status: otel.Status | None = None
 
     @property
     def trace_id(self) -> str:
@@ -81,7 +83,6 @@ class LiveSpan:
         code = otel.StatusCode.__members__.get(status.upper())
         if code is None:
             raise ConfigError(f'A span\'s status is "OK", "ERROR" or "UNSET", not {status!r}.')
-        self._has_status = True
         # The SDK never lets go of OK, so that is set only at the end, when nothing has been raised.
         self._status = otel.Status(code, description if code is otel.StatusCode.ERROR else None)
 
@@ -101,7 +102,7 @@ class LiveSpan:
         # A consumer that stops reading a stream has not made it fail.
         if error is not None and not isinstance(error, GeneratorExit):
             self.record_exception(error)
-        if self._has_status:
+        if self._status is not None:
             self._span.set_status(self._status)
         elif getattr(self._span, "status", otel.Status()).is_unset:
             self._span.set_status(otel.StatusCode.OK)
@@ -131,9 +132,6 @@ class _Scope:
         # A generator may pause inside a span of its own, which must be current again when it resumes.
         self._context = otel_context.get_current()
         _detach(self._token)
-
-
-_CURRENT = otel_context.create_key("tracegrade.current")
 
 
 def _detach(token: Any) -> None:
@@ -432,11 +430,5 @@ def _exporting_processor() -> "SpanProcessor":
     endpoint = _setting("ENDPOINT")
     address = urlsplit(endpoint if "//" in endpoint else f"//{endpoint}").netloc
     is_grpc = _setting("PROTOCOL") == "grpc" or (not _setting("PROTOCOL") and address.endswith("4317"))
-    try:
-        module = import_module(f"opentelemetry.exporter.otlp.proto.{'grpc' if is_grpc else 'http'}.trace_exporter")
-    except ImportError:
-        raise ConfigError(
-            f"{endpoint} is a gRPC endpoint. Install opentelemetry-exporter-otlp-proto-grpc, "
-            "or point OTEL_EXPORTER_OTLP_ENDPOINT at the collector's HTTP port, 4318."
-        ) from None
+    module = import_module(f"opentelemetry.exporter.otlp.proto.{'grpc' if is_grpc else 'http'}.trace_exporter")
     return BatchSpanProcessor(module.OTLPSpanExporter())

@@ -12,6 +12,8 @@ from tracegrade.traces.text import has_data, is_conversation, is_prose, named_an
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import Cut, as_dict, as_list, as_text, is_repr, maybe_json
 
+_STATUS_KEYS = ("ok", "status", "success", "statusCode", "id", "output_type")
+_RESPONSE_KEYS = ("role", "model", "usage", "choices", "content", "generations", "object")
 _NEVER_ANSWER = (SpanType.RETRIEVER, SpanType.RERANKER, SpanType.EMBEDDING)
 
 
@@ -34,7 +36,7 @@ def find_answer(turn: Turn) -> str | None:
             return said
         return final_text(parse_messages(inner, "assistant")) or answer
     if isinstance(value, Cut):
-        return None if value.text.startswith('"') else said
+        return said if value.is_structure and not value.also_cut(said) else None
     if isinstance(value, str):
         return said if is_repr(value) else None
     if messages := span.output_messages or parse_messages(value, "assistant"):
@@ -43,11 +45,16 @@ def find_answer(turn: Turn) -> str | None:
         structured = maybe_json(said.strip())
         if _holds(value, said.strip(), structured if isinstance(structured, dict | list) else None):
             return said
-        if structured == said.strip() and isinstance(value, dict) and _is_receipt(value):
-            return said
-    if not has_data(value) or is_conversation(value) or (span.is_model_call and isinstance(value, list)):
+    if turn.last_call and isinstance(value, dict) and _is_receipt(value):
         return said
-    return as_text(value)
+    if not (span.dialect.has_app_values and has_data(value)) or is_conversation(value):
+        return said
+    if span.is_model_call and not (isinstance(value, dict) and value.keys().isdisjoint(_RESPONSE_KEYS)):
+        return said
+    if _is_stream(chunks := as_dict(value).get("output", value)):
+        return "".join(chunks)
+    # LangSmith wraps whatever is not a dict, and a model's structured output too.
+    return as_text(value["output"] if as_dict(value).keys() == {"output"} else value)
 
 
 def _without_final_text(value: Any, messages: list[Message], said: str | None) -> str | None:
@@ -57,11 +64,15 @@ def _without_final_text(value: Any, messages: list[Message], said: str | None) -
     return said if messages[-1].role == "unknown" else None
 
 
+def _is_stream(value: Any) -> bool:
+    """Whether a value is the pieces of one text, which break at spaces as the items of a list never do."""
+    is_texts = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return is_texts and any(item != item.strip(" ") for item in value)
+
+
 def _is_receipt(value: dict[str, Any]) -> bool:
     """Whether the app returned only a status or an id, having sent the text some other way."""
-    is_status = all(
-        key in ("ok", "status", "success", "statusCode", "id") or key.endswith(("_id", "Id")) for key in value
-    )
+    is_status = all(key in _STATUS_KEYS or key.endswith(("_id", "Id")) for key in value)
     return is_status and not any(map(is_prose, texts_in(value)))
 
 

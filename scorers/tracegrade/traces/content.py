@@ -31,18 +31,23 @@ _is_genai_key = _any_of(
     r"(gen_ai|llm|ai|embedding|retrieval|reranker|tool|traceloop|langfuse|langsmith|openinference|pydantic_ai)\..*",
     r"(openlit|litellm|gcp\.vertex\.agent|mlflow\.(chat|chunk|spanInputs|spanOutputs)).*",
 )
+# Here even a number is content.
+_is_value_key = _any_of(
+    r"(input|output)\.value|gen_ai\.(tool\.call\.(arguments|result)|prompt\.variable\..*)|final_result",
+    r"mlflow\.span(In|Out)puts|tracegrade\.expectation\..*",
+)
 # Where content goes on spans that are otherwise ordinary.
 _is_content_key = _any_of(
     r"(.*[._])?(body|payload|arguments?|args|kwargs|inputs?|outputs?|prompt|completion|question|answer|content)",
     r"(.*[._])?(messages?|documents?|user_query|reply|transcript)|query|text|response|result|return",
     r".*\.(body|arguments)\.(content|text|values|errors)|logfire\.(msg|scrubbed)",
     r"exception\.(message|stacktrace)|db\.query\.(result|embeddings).*|db\.(vector|search)\..*",
-    r"tracegrade\.expectation\..*",
 )
 _is_harmless_key = _any_of(
     # Ordinary infrastructure
-    r"(http|url|server|client|net|network|peer|rpc|db|messaging|thread|process|host|service|deployment)\..*",
+    r"(http|url|server|client|net|network|peer|rpc|messaging|thread|process|host|service|deployment)\..*",
     r"(telemetry|otel|k8s|cloud|container|user_agent|asgi)\..*|code\.(function.*|file.*|namespace)|span\.kind",
+    r"db\.(system|name|namespace|operation|collection)(\.name)?",
     r"error\.type|exception\.(type|escaped)|event\.name",
     # Ids, kinds, models and counts
     r"(.*[._])?(id|Id|model|provider|role|finish_reasons?|finishReason|stop_reason|mime_type|version|kind)",
@@ -56,7 +61,7 @@ _is_harmless_key = _any_of(
     # Ours. The reasons for skips are missing here because a scorer writes them.
     r"eval\..*|gen_ai\.evaluation\.(name|score\..*)",
     r"tracegrade\.(verdict|source|source_id|sample_rate|scorer|scorer_version|scored_at|run_id|row)",
-    r"tracegrade\.metadata\.(chunk_index|mlflow\.trace\.session|.*_tokens|.*cost)",
+    r"tracegrade\.metadata\.(chunk_index|mlflow\.trace\.session|.*_tokens|.*cost|from_cache|truncated.*)",
 )
 # Their presence is a result in itself, so they stay, without their text.
 _BLANKED = (keys.SKIPPED_PREFIX, keys.ERROR_PREFIX)
@@ -95,8 +100,8 @@ def strip_log(record: bytes) -> bytes:
     except DecodeError:
         return _only_head(LogHead, record)
     named = [decode(pair.value) for pair in view.attributes if pair.key == b"event.name"]
-    strict = view.event_name.startswith(b"gen_ai.") or str(named[:1]).startswith("['gen_ai.")
-    strict = strict or _has_genai_key(view.attributes)
+    names = [view.event_name.decode(errors="replace"), *map(str, named)]
+    strict = any(name.startswith("gen_ai.") for name in names) or _has_genai_key(view.attributes)
     _filter(view.attributes, strict)
     if strict:
         view.ClearField("body")
@@ -145,12 +150,12 @@ def _fate(encoded: bytes, strict: bool, dialects: tuple[Any, ...]) -> str:
         return "blank"
     if key.startswith(keys.EVAL_PREFIX) or key == keys.LABEL:
         return "label"
-    if any(key in dialect.input_keys or key in dialect.output_keys for dialect in dialects):
+    if _is_value_key(key) or any(key in dialect.input_keys or key in dialect.output_keys for dialect in dialects):
         return "drop"
     if key in label_keys("session") or key in label_keys("user"):
         return "keep"
     if any(key == dialect.type_key or key in dialect.model_keys for dialect in dialects):
         return "keep"
     if _is_content_key(key):
-        return "drop" if key.startswith(("gen_ai.tool.", "ai.toolCall.")) else "number"
+        return "number"
     return "keep" if not strict or _is_harmless_key(key) else "number"

@@ -7,10 +7,12 @@ from google.protobuf.message import DecodeError
 from tracegrade import keys
 from tracegrade.otlp.groups import Group
 from tracegrade.traces.lazy import lazy
-from tracegrade.traces.logs import logs_by_span
+from tracegrade.traces.logs import LogRecord, read_logs
 from tracegrade.traces.span import Span
+from tracegrade.traces.values import as_str
 
 _NO_PARENT = (b"", bytes(8))
+_RESPONSE_ID = "gen_ai.response.id"
 _EVALUATION = keys.EVALUATION_SPAN.encode()
 
 
@@ -37,12 +39,26 @@ class SpanGraph:
                 if other is not span and _completeness(span) > _completeness(other):
                     known[view.span_id] = span
         if logs:
-            for span_id, records in logs_by_span(logs).items():
-                if span_id in self.by_id:
-                    self.by_id[span_id].logs = records
+            self._join(logs)
         true_roots = [span for span in self.by_id.values() if span.view.parent_span_id in _NO_PARENT]
         roots = true_roots or self.tops
         self.root = roots[0] if len(roots) == 1 else None
+
+    def _join(self, logs: list[Group]) -> None:
+        by_response: dict[object, Span] | None = None
+        joined: dict[Span, list[LogRecord]] = {}
+        for log in read_logs(logs):
+            span = self.by_id.get(log.view.span_id)
+            if span is None or "gen_ai.request.model" not in span.view.attributes:
+                # After a stream, the record is emitted in whatever span is current by then.
+                if by_response is None:
+                    spans = sorted(self.by_id.values(), key=start_order)
+                    by_response = {found: one for one in spans if (found := as_str(one.get(_RESPONSE_ID)))}
+                span = by_response.get(as_str(log.attributes.get(_RESPONSE_ID)), span)
+            if span is not None:
+                joined.setdefault(span, []).append(log)
+        for span, records in joined.items():
+            span.logs = records
 
     @lazy
     def spans(self) -> list[Span]:

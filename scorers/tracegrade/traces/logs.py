@@ -36,31 +36,27 @@ class LogRecord:
 
 def is_genai_log(record: bytes) -> bool:
     """Whether an encoded log record can hold messages of a model call, and so belongs with its trace."""
-    if b"gen_ai." not in record:
-        return False
+    return _genai_record(record) is not None
+
+
+def _genai_record(raw: bytes) -> LogRecord | None:
+    if b"gen_ai." not in raw:
+        return None
     try:
-        log = LogRecord(record)
+        log = LogRecord(raw)
     except DecodeError:
-        return False
+        return None
     if log.name.startswith("gen_ai."):
-        return log.name != keys.EVENT
-    return "gen_ai.input.messages" in log.attributes or "gen_ai.output.messages" in log.attributes
+        return None if log.name == keys.EVENT else log
+    return log if "gen_ai.input.messages" in log.attributes or "gen_ai.output.messages" in log.attributes else None
 
 
-def logs_by_span(groups: Iterable[Group]) -> dict[bytes, list[LogRecord]]:
-    """The records of each span id, oldest first. One that was sent twice counts once."""
+def read_logs(groups: Iterable[Group]) -> list[LogRecord]:
+    """The GenAI records among these, oldest first. One that was sent twice counts once."""
     # A coarse clock gives the messages of one call the same time, and then only their position tells their order.
     positions: dict[bytes, int] = {}
     for _, records in groups:
         for position, raw in enumerate(dict.fromkeys(records)):
             positions[raw] = max(position, positions.get(raw, 0))
-    logs = []
-    for raw in positions:
-        try:
-            logs.append(LogRecord(raw))
-        except DecodeError:
-            continue
-    found: dict[bytes, list[LogRecord]] = {}
-    for log in sorted(logs, key=lambda log: (log.view.time or log.view.observed_time, positions[log.raw], log.raw)):
-        found.setdefault(log.view.span_id, []).append(log)
-    return found
+    logs = [log for raw in positions if (log := _genai_record(raw))]
+    return sorted(logs, key=lambda log: (log.view.time or log.view.observed_time, positions[log.raw], log.raw))

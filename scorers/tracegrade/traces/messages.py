@@ -277,6 +277,8 @@ def _classify(part: Any) -> tuple[str | None, Any]:
     body = part
     if not isinstance(name, str):
         name = next((key for key, value in part.items() if key in _PARTS and value is not None), "")
+        if not name and "content" in part:
+            return "text", None  # without its type, it may as well be reasoning or an image
         body = as_dict(part.get(name)) or part
     kind = _PARTS.get(name)
     if kind == "text":

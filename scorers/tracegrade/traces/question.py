@@ -5,14 +5,18 @@ question is the input that the prompt was made from, or else the prompt's last u
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall
 from tracegrade.traces.messages import Message, last_user_index, parse_messages, user_text
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
+from tracegrade.traces.span_types import SIDE_STEPS, SpanType
 from tracegrade.traces.text import has_data, is_conversation, is_prose, named_question, texts_in
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import Cut, as_text, maybe_json
+
+_MAX_CANDIDATES = 256
 
 
 def find_question(turn: Turn) -> str | None:
@@ -29,15 +33,17 @@ def find_question(turn: Turn) -> str | None:
     else:
         # Either the user sent JSON, or the library wrote the app's arguments as if they were a message.
         value = arguments = maybe_json(question)
-        if not isinstance(value, dict) or prompted is None or question in prompted:
+        if isinstance(value, str) or (question in prompted if prompted else span.is_model_call):
             return question
         if (question := named_question(value)) is not None:
             return question
     if isinstance(value, Cut):
         # Without the app's record, nothing shows that a prompt built after a search is the bare question.
         is_bare = not turn.retrievals or prompted in _queries(turn)
-        return prompted if is_bare and not value.text.startswith('"') else None
-    texts = list(texts_in(arguments))
+        return prompted if is_bare and value.is_structure and not value.also_cut(prompted) else None
+    if not span.dialect.has_app_values and value is span.recorded_inputs:
+        return prompted
+    texts = list(islice(texts_in(arguments), _MAX_CANDIDATES))
     prose = [text for text in texts if is_prose(text)]
     if prompted is not None:
         if prompted in texts:
@@ -46,6 +52,8 @@ def find_question(turn: Turn) -> str | None:
         asking = [text for text in used if text.rstrip().endswith(("?", "？"))]
         return (asking or used)[-1] if len(used) == 1 or asking else prompted
     if parse_messages(value) or is_conversation(value) or (span.is_model_call and isinstance(value, list)):
+        return None
+    if turn.first_call is not None and not prose:  # the question was in the prompt, which is lost
         return None
     if len(prose or texts) == 1:
         return (prose or texts)[0]
@@ -73,12 +81,26 @@ def _bare_questions(turn: Turn, call: ModelCall, prompt: str) -> Iterator[str | 
         # A query may be a few words out of the question, so it counts only where the prompt has more in it.
         if retrieval.span.view.start <= call.start and _is_stuffed(prompt, retrieval):
             yield _query(retrieval.span)
+    if "\n" in prompt.strip():
+        earlier = (span for span in turn.graph.spans[:TWIN_WINDOW] if span.view.end <= call.start)
+        yield from filter(None, map(_question_of_step, earlier))
     # A classifier or a rewriter quotes the question that the answering call gets as it is.
     last = turn.last_call
     if last is not None and last is not call and not any(message.tool_calls for message in call.reply):
         later = user_text(last.prompt)
         if later and is_prose(later) and later.strip() != (call.text or "").strip():
             yield later
+
+
+def _question_of_step(span: Span) -> str | None:
+    """Where no retriever is traced, the question still passes through the step that embeds or prepares it."""
+    if span.span_type == SpanType.EMBEDDING:
+        texts = list(texts_in(span.inputs))
+        text = named_question(span.inputs) or (texts[0] if len(texts) == 1 else None)
+    else:
+        is_named = not span.is_model_call and span.span_type not in SIDE_STEPS and isinstance(span.inputs, dict)
+        text = span.dialect.question(span) if is_named else None
+    return text if text and is_prose(text) else None
 
 
 def _queries(turn: Turn) -> list[str]:

@@ -113,7 +113,8 @@ class Span:
 
     @property
     def is_model_call(self) -> bool:
-        return self.span_type in MODEL_CALLS
+        # Every method of a LlamaIndex model gets the type LLM, also those that only build a request.
+        return self.span_type in MODEL_CALLS and b"._prepare_" not in self.view.name
 
     @lazy
     def recorded_inputs(self) -> Any:

@@ -14,7 +14,7 @@ QUESTION_KEYS = (
 _ANSWER_KEYS = ("answer", "final_answer", "final_output", "final_response", "reply", "response", "generation")
 # These name the answer only where no other text stands beside them.
 _VAGUE_ANSWER_KEYS = ("output", "outputs", "output_text", "result", "text", "content", "message", "completion")
-_BACKGROUND = ("context", "doc", "system", "instruction", "history", "notes", "template", "config", "self")
+_BACKGROUND = ("context", "doc", "system", "instruction", "history", "notes", "template", "config", "self", "model")
 _MAX_DEPTH = 4
 
 
@@ -118,7 +118,7 @@ def texts_in(value: Any, depth: int = 0) -> Iterator[str]:
 def is_conversation(value: Any) -> bool:
     """Whether a value is laid out as messages, even if they cannot be read."""
     if isinstance(value, dict):
-        return any(isinstance(value.get(key), list) for key in ("messages", "choices", "generations", "contents"))
+        return "messages" in value or "generations" in value or ("choices" in value and "model" in value)
     return any("role" in as_dict(item) or "parts" in as_dict(item) for item in as_list(value))
 
 

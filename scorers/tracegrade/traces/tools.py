@@ -13,7 +13,7 @@ from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.messages import ToolCall
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import as_dict, as_list, first_of, from_json, maybe_json, to_json, whole
+from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr, maybe_json, to_json, whole
 
 
 def tool_calls(graph: SpanGraph, calls: list[ModelCall]) -> list[ToolCall]:
@@ -133,7 +133,7 @@ def available_tools(spans: list[Span]) -> list[dict[str, Any]]:
     for span in spans:
         for entry in as_list(span.dialect.tools(span)):
             entry = from_json(entry)
-            entry = {"name": entry} if isinstance(entry, str) else as_dict(entry)
+            entry = {"name": entry} if isinstance(entry, str) and not is_repr(entry) else as_dict(entry)
             for item in as_list(first_of(entry, "function_declarations", "functionDeclarations")) or [entry]:
                 item = as_dict(item)
                 item = as_dict(first_of(item, "function", "toolSpec")) or item

@@ -8,6 +8,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from tracegrade import keys
 from tracegrade.assessments import Assessment, Expectation, Feedback
 from tracegrade.errors import ConfigError, Skip
 from tracegrade.otlp.groups import Group, Origin
@@ -344,6 +345,8 @@ def _checked_id(trace_id: str) -> str:
 def _restore(spans: list[Group], logs: list[Group], info: dict[str, Any]) -> Trace:
     trace = Trace(spans, logs)
     vars(trace.info).update(info)
+    if session_id := info.get("trace_metadata", {}).get(keys.SESSION):
+        trace.session_id = session_id
     return trace
 
 

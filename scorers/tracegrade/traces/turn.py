@@ -10,7 +10,6 @@ import re
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall, model_calls
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.lazy import lazy
-from tracegrade.traces.messages import user_text
 from tracegrade.traces.retrievals import Retrieval, retrievals
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS
@@ -53,9 +52,9 @@ class Turn:
 
     @lazy
     def first_call(self) -> ModelCall | None:
-        """The first call with a prompt, even one that cannot be read."""
+        """The first call with any content, even content that cannot be read."""
         calls = self._main_calls
-        prompted = (call for call in calls if user_text(call.prompt) or call.asker.recorded_inputs is not None)
+        prompted = (call for call in calls if call.asker.recorded_inputs is not None or call.reply)
         return next(prompted, calls[0]) if len(calls) > 1 else calls[0] if calls else None
 
     @lazy
@@ -68,7 +67,11 @@ class Turn:
         # The span of a call that asked for tools may stay open while they and the next call run.
         while len(calls) > 1 and calls[-1].start < calls[-2].start and _asks_for_tools(calls[-1]):
             calls.pop()
-        while len(calls) > 1 and _is_verdict(calls[-1].text) and any(_judges(calls[-1], call) for call in calls[:-1]):
+        while len(calls) > 1 and _is_verdict(calls[-1].text):
+            # What came before a search was a query, and no answer.
+            searched = max((found.span.view.end for found in self.retrievals), default=0)
+            if not any(call.end >= searched and _judges(calls[-1], call) for call in calls[:-1]):
+                break
             calls.pop()
         return calls[-1]
 
@@ -151,7 +154,8 @@ def _is_verdict(text: str | None) -> bool:
 def _judges(judge: ModelCall, other: ModelCall) -> bool:
     """Whether a call was shown another's answer in order to rule on it, or ran beside it."""
     answer = other.text
-    if not answer or _is_verdict(answer):
+    # A call that ends in a question mark rewrote the question, and its successor may well answer "Yes."
+    if not answer or _is_verdict(answer) or answer.rstrip().endswith(("?", "？")):
         return False
     if judge.start < other.end:
         return True

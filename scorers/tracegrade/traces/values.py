@@ -22,12 +22,13 @@ _MAX_REPR = 200_000  # Python's parser needs a hundred times the memory of its i
 _JSON_START = re.compile(r'\{\s*("|$)|\[\s*([{\["]|$)')
 # What libraries write in place of content that they were told not to record.
 _PLACEHOLDER = re.compile(
-    r"<elided>|__REDACTED__|\[?<?REDACTED>?\]?|\[Scrubbed due to [^\]]*\]|<not (specified|serializable)>|redacted-by-litellm"
+    r"<elided>|__REDACTED__|\[REDACTED\]|<redacted>|redacted-by-litellm|\[Scrubbed due to [^\]]*\]"
+    r"|<not (specified|serializable)>"
 )
 _REPR = re.compile(
     r"<[\w.<> ]+ (object|at 0x)"  # <generator object ...>
     r"|<[A-Z]\w+(\(| \[|>$)"  # <NodeWithScore(...)>, <Response [200]>
-    r"|[A-Z]\w+\((\w+=.*(\)|…|\.\.\.)|\))$"  # ChatMessage(role=...)
+    r"|[A-Z]\w+\((\w+=|\)$)"  # ChatMessage(role=...)
     r"|content=['\"\[].* additional_kwargs="  # a LangChain message
     r"|RunResult(Streaming)?:\n",
     re.DOTALL,
@@ -39,6 +40,14 @@ class Cut:
     """JSON text that ends too soon."""
 
     text: str
+
+    @property
+    def is_structure(self) -> bool:
+        return not self.text.startswith('"')
+
+    def also_cut(self, text: str | None) -> bool:
+        """Whether plain text from the same process has met the same limit, which it does not show itself."""
+        return text is not None and len(text) == len(self.text)
 
 
 def decode(encoded: bytes) -> Any:

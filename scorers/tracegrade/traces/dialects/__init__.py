@@ -1,5 +1,7 @@
 """Finds out which library wrote a span. One trace often mixes several, so each span is asked on its own."""
 
+import logging
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PLAIN", "Dialect", "label_keys", "recognise", "register_dialect", "registered"]
 
+ENTRY_POINTS = "tracegrade.dialects"
 D = TypeVar("D", bound=Dialect | type[Dialect])
 
 
@@ -62,19 +65,35 @@ def register_dialect(dialect: D) -> D:
         raise ConfigError(f"{type(instance).__name__} would claim every span. Give it `markers` or a `matches` method.")
     if "name" not in vars(type(instance)) and "name" not in vars(instance):
         instance.name = type(instance).__name__
-    _dialects[:] = [instance, *(other for other in _dialects if other.name != instance.name)]
-    _tests.cache_clear()
-    label_keys.cache_clear()
+    _use([instance, *(other for other in _dialects if other.name != instance.name)])
     return dialect
 
 
+def _use(dialects: Sequence[Dialect]) -> None:
+    _dialects[:] = dialects
+    _tests.cache_clear()
+    label_keys.cache_clear()
+
+
 def registered() -> tuple[Dialect, ...]:
+    _register_installed()
     return tuple(_dialects)
 
 
 @cache
+def _register_installed() -> None:
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            register_dialect(entry.load())
+        except Exception as error:  # one broken package must not stop every trace from being read
+            logging.getLogger("tracegrade").error("The dialect %s could not be loaded: %r", entry.value, error)
+
+
+@cache
 def _tests() -> list[tuple[str, Dialect]]:
-    return [(marker, dialect) for dialect in _dialects for marker in dialect.markers or ("",)]
+    return [(marker, dialect) for dialect in registered() for marker in dialect.markers or ("",)]
 
 
 def recognise(span: "Span") -> Dialect:
@@ -82,13 +101,13 @@ def recognise(span: "Span") -> Dialect:
     for marker, dialect in _tests():
         if (marker in attributes or not marker) and dialect.matches(span):
             return dialect
-    return _GENAI if span.logs and any(log.name.startswith("gen_ai.") for log in span.logs) else PLAIN
+    return _GENAI if span.logs else PLAIN
 
 
 @cache
 def label_keys(label: str) -> tuple[str, ...]:
     """The attributes that can name the "session" or the "user". An id that a library may make up comes last."""
-    keys = [f"{label}.id", *(key for dialect in _dialects for key in getattr(dialect, f"{label}_keys"))]
+    keys = [f"{label}.id", *(key for dialect in registered() for key in getattr(dialect, f"{label}_keys"))]
     return tuple(sorted(dict.fromkeys(keys), key=lambda key: key.startswith(("gen_ai.", "gcp."))))
 
 

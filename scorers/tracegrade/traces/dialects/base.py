@@ -43,6 +43,8 @@ class Dialect:
     # Completes the sentence "To record it, ...".
     capture_switch = "turn on content capture in the instrumentation library"
     is_genai = True
+    # Whether inputs and outputs are whatever the app passed and returned, as opposed to always text or messages.
+    has_app_values = True
     # Whether a span with several model calls below it may hold the content of any one of them.
     may_be_stale = False
 

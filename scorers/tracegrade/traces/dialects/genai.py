@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
 INPUT, OUTPUT, SYSTEM = "gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.system_instructions"
+_ADK = "gcp.vertex.agent"
 CHOICE = "gen_ai.choice"
 _EVENT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 
@@ -49,6 +50,7 @@ class GenAi(Dialect):
         "guardrail": SpanType.GUARDRAIL,
         "apply_guardrail": SpanType.GUARDRAIL,
     }
+    has_app_values = False
     session_keys = ("gen_ai.conversation.id",)
     user_keys = ("enduser.id", "llm.user", "gen_ai.request.user")
     capture_switch = f"set {CAPTURE}=span_only"
@@ -115,6 +117,10 @@ class GenAi(Dialect):
 
     def input_messages(self, span: "Span") -> list[Message]:
         messages = parse_prompt(span.inputs) if span.is_model_call else parse_messages(span.inputs)
+        for message in messages:
+            # After a handoff, ADK passes the other agent's steps on as if the user had said them.
+            if message.role == "user" and (message.content or "").startswith("For context:") and span.scope == _ADK:
+                message.role = "tool"
         if messages and messages[0].role != "system" and (system := whole(self.structured(span, SYSTEM))):
             return from_parts("system", system) + messages
         return messages
@@ -138,7 +144,12 @@ class GenAi(Dialect):
 
     def tool_call(self, span: "Span") -> ToolCall | None:
         # ADK sums up parallel calls in one more span.
-        return None if span.view.name.endswith((b"(merged)", b"(merged tools)")) else super().tool_call(span)
+        if span.view.name.endswith((b"(merged)", b"(merged tools)")):
+            return None
+        call = super().tool_call(span)
+        if call is not None and as_dict(call.result).keys() == {"result"} and span.scope == _ADK:
+            call.result = call.result["result"]  # ADK wraps whatever is not a dict
+        return call
 
     def is_output_tool(self, span: "Span", name: str) -> bool:
         return span.scope == "pydantic-ai" and name.startswith("final_result")

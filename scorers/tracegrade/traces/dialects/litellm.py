@@ -34,6 +34,7 @@ class LiteLLM(GenAi):
 class LiteLLMRaw(Dialect):
     name = "LiteLLM's raw request"
     capture_switch = LiteLLM.capture_switch
+    has_app_values = False
 
     def matches(self, span: "Span") -> bool:
         return span.view.name == b"raw_gen_ai_request"
@@ -61,4 +62,9 @@ def _fields(span: "Span") -> dict[str, Any]:
 
 def _values(span: "Span", *names: str) -> dict[str, Any] | None:
     fields = _fields(span)
-    return {name: value for name in names if (value := whole(from_repr(fields.get(name)))) is not None} or None
+    values = {name: whole(from_repr(fields.get(name))) for name in names}
+    return {name: value for name, value in values.items() if value and not _is_unread(value)} or None
+
+
+def _is_unread(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(("[", "{"))

@@ -27,10 +27,7 @@ class OpenInference(Dialect):
         kind = span.get("openinference.span.kind")
         if not isinstance(kind, str):
             return SpanType.LLM if "llm.model_name" in span.view.attributes else SpanType.UNKNOWN
-        # LlamaIndex gives every method of a model the kind LLM, also those that only build a request.
-        if kind == "PROMPT" or (kind == "LLM" and b"._prepare_" in span.view.name):
-            return SpanType.CHAIN
-        return kind.upper()
+        return SpanType.CHAIN if kind == "PROMPT" else kind.upper()
 
     def hides_errors(self, span: "Span") -> bool:
         return span.scope.endswith(".openai_agents")

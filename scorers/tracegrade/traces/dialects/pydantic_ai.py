@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.genai import GenAi, if_any_content
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import as_dict, from_json, from_json_or_repr, maybe_json
+from tracegrade.traces.values import as_dict, as_text, from_json, from_json_or_repr, maybe_json
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
@@ -32,6 +32,11 @@ class PydanticAi(GenAi):
             return None
         replies = (i for i in range(max(start, 0), len(messages)) if as_dict(messages[i]).get("role") == "assistant")
         return if_any_content(messages[: next(replies, None)])
+
+    def answer(self, span: "Span") -> str | None:
+        # Structured output comes through a tool call, so no model span has it as text.
+        result = span.outputs
+        return super().answer(span) or (as_text(result) if isinstance(result, dict | list) else None)
 
     def outputs(self, span: "Span") -> Any:
         return maybe_json(span.get("final_result", "tool_response"))

@@ -49,7 +49,8 @@ class Traceloop(Dialect):
         if not isinstance(value, dict) or "tags" not in value or value.get("inputs") is None:
             return value
         if value["inputs"] == {"input": ""}:  # a streamed chain learns its input only at the end
-            return as_dict(as_dict(from_json(span.get("traceloop.entity.output"))).get("kwargs")).get("inputs")
+            end = from_json(span.get("traceloop.entity.output"))
+            return end if isinstance(end, Cut) else as_dict(as_dict(end).get("kwargs")).get("inputs")
         return value["inputs"]
 
     def outputs(self, span: "Span") -> Any:

@@ -19,6 +19,7 @@ class Vercel(Dialect):
     markers = ("ai.operationId",)
     tool_name_keys = ("ai.toolCall.name",)
     tool_id_keys = ("ai.toolCall.id",)
+    has_app_values = False
     model_keys = ("ai.model.id",)
     session_keys = tuple(at + name for at in _LABELS for name in ("sessionId", "session_id", "conversationId"))
     user_keys = tuple(at + name for at in _LABELS for name in ("userId", "user_id"))

@@ -1,0 +1,107 @@
+"""`tracegrade inspect`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+from tracegrade.errors import ConfigError, Skip
+from tracegrade.traces import Trace, read_traces
+from tracegrade.traces.tree import plain, render
+from tracegrade.traces.values import as_text
+
+if TYPE_CHECKING:
+    from tracegrade.scoring import Scorer
+
+
+@click.command("inspect")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--trace", "trace_id", metavar="ID", help="Only the trace whose id starts like this.")
+@click.option(
+    "--scorer",
+    "specs",
+    multiple=True,
+    metavar="NAME",
+    help="Show a judge's exact prompt, a code scorer's arguments, or why either would be skipped. Nothing is called. "
+    "As in TRACEGRADE_SCORERS: safety, or checks.py:word_count",
+)
+@click.option("--limit", type=click.IntRange(1), default=20, show_default=True, help="Show at most this many traces.")
+@click.option("--full", is_flag=True, help="Show every span, and cut no text.")
+def command(file: Path, trace_id: str | None, specs: tuple[str, ...], limit: int, full: bool) -> None:
+    """Show the traces in FILE, and what scorers would see of them.
+
+    FILE is OTLP protobuf, OTLP JSON or JSON Lines, a download from Jaeger's UI, or a folder of those.
+    """
+    scorers = _load(specs)  # first, since a scorer file may register a dialect
+    everything = traces = read_traces(file)
+    if not traces:
+        raise ConfigError(f"{file} has no spans.")
+    if trace_id:
+        traces = [trace for trace in traces if trace.trace_id.startswith(trace_id.lower().removeprefix("tr-"))]
+        if not traces:
+            raise ConfigError(f"No trace id in {file} starts with {trace_id!r}. Leave out --trace to list them.")
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 200)
+    if hasattr(console.file, "reconfigure"):
+        console.file.reconfigure(errors="backslashreplace")
+    for trace in traces[:limit]:
+        heading = Text(f"trace {trace.trace_id}", "bold").append(plain(f"  {trace.service or ''}  "), "not bold")
+        console.print(heading.append(trace.info.state, "green" if trace.info.state == "OK" else "red"))
+        console.print(render(trace, full=full))
+        for item in trace.info.assessments:
+            error = item.feedback.error if item.feedback else None
+            result = f"error {error.error_code}" if error else as_text(item.value)
+            console.print(Text(plain(f"{'scored' if item.feedback else 'expected'} {item.name}: {result}")))
+        for scorer in scorers:
+            _preview(console, scorer, trace, everything)
+        console.print()
+    if len(traces) > limit:
+        console.print(Text(f"{len(traces) - limit:,} more traces. Raise --limit, or choose one with --trace.", "dim"))
+
+
+def _load(specs: tuple[str, ...]) -> "list[Scorer]":
+    if not specs:
+        return []
+    from tracegrade.registry.sources import load, read_sources
+
+    return [live.scorer for live in load(read_sources(",".join(specs), None), check=False)]
+
+
+def _preview(console: Console, scorer: "Scorer", trace: Trace, everything: list[Trace]) -> None:
+    from tracegrade.judges import preview
+    from tracegrade.scoring.builtin import BuiltInScorer
+    from tracegrade.scoring.case import Case
+    from tracegrade.scoring.signature import bind
+
+    def say(text: str, style: str = "bold") -> None:
+        console.print(Text(plain(text), style), soft_wrap=True)
+
+    turns = [trace]
+    try:
+        if scorer.is_session_level_scorer:
+            if trace.session_id is None:
+                raise Skip("the trace has no session id")
+            turns = [other for other in everything if other.session_id == trace.session_id]
+            if trace is not turns[-1]:
+                return say(f"{scorer.name} scores the session on its last turn, {turns[-1].trace_id}", "dim")
+        prompts = preview(scorer, turns if scorer.is_session_level_scorer else trace)
+        case = Case(session=turns) if scorer.is_session_level_scorer else Case(trace)
+        arguments = {}
+        if not prompts and not isinstance(scorer, BuiltInScorer):
+            arguments = bind(scorer._parameters(), case)
+        elif not prompts and not hasattr(scorer, "prompts"):
+            scorer.score_case(case)  # type: ignore[attr-defined]  # a rule of ours, which calls nobody
+    except Skip as skip:
+        return say(f"{scorer.name} would be skipped: {skip.reason}", "yellow")
+    if not prompts:
+        say(f"{scorer.name} would run, and sends no prompt")
+        for name, value in arguments.items():
+            if name not in ("trace", "session") and value is not None:
+                say(f"  {name} = {value!r:.400}", "")
+    for number, prompt in enumerate(prompts, 1):
+        say(f"{scorer.name}, prompt {number} of {len(prompts)}: {len(prompt):,} characters")
+        say(prompt, "")
+    return None
