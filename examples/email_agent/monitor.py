@@ -13,7 +13,7 @@ os.environ.setdefault("OTEL_EXPORTER_OTLP_ENDPOINT", "http://localhost:4318")
 
 for scorer in SCORERS:
     rate = 1.0 if scorer.name == "safety" else 0.5
-    live = scorer.register(experiment_id=os.environ["OTEL_SERVICE_NAME"])
+    live = scorer.register()
     live.start(sampling_config=ScorerSamplingConfig(sample_rate=rate))
 
 for request in REQUESTS:
