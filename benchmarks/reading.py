@@ -16,7 +16,7 @@ from tracegrade.traces.encoding import encode_origin, encode_span
 
 QUESTION = "How long may I keep a book from the harbour library?"
 ANSWER = "Loans last three weeks, and you can renew each one once. " * 5
-TEXTS = [f"Notice {number}. " + "Loans at the harbour library last three weeks. " * 17 for number in range(4)]
+TEXTS = [f"Notice {number}. " + "Loans at the harbour library last three weeks. " * 21 for number in range(4)]
 PROMPT = [{"role": "system", "content": "\n".join(TEXTS)}, {"role": "user", "content": QUESTION}]
 REPLY = {"choices": [{"index": 0, "message": {"role": "assistant", "content": ANSWER}}]}
 

@@ -4,6 +4,9 @@ import copy
 import json
 import pickle
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +17,7 @@ from tests.traces.building import TRACE_ID, Node, llm, plain, step
 from tracegrade import keys
 from tracegrade.assessments import Expectation, Feedback
 from tracegrade.errors import ConfigError
+from tracegrade.otlp.groups import join
 from tracegrade.otlp.wire import attribute, field
 from tracegrade.traces import Dialect, Trace, dialects, is_genai_log, read_traces, register_dialect
 from tracegrade.traces.encoding import encode_origin, encode_span
@@ -206,3 +210,22 @@ def test_a_user_can_add_a_dialect():
         dialects._use(before)
     with pytest.raises(ConfigError, match="every span"):
         register_dialect(Dialect)
+
+
+def test_an_installed_package_can_add_a_dialect(tmp_path):
+    (tmp_path / "acme.py").write_text("from tracegrade import Dialect\nclass Acme(Dialect):\n    markers = ('acme',)\n")
+    (tmp_path / "acme-1.dist-info").mkdir()
+    (tmp_path / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")
+    (tmp_path / "acme-1.dist-info/entry_points.txt").write_text("[tracegrade.dialects]\na = acme:Acme\nb = acme:Absent")
+    (tmp_path / "a.pb").write_bytes(join(Node({"acme": 1}).groups()))
+    code = "import tracegrade; print(tracegrade.read_traces('a.pb')[0].root.dialect.name)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "Acme\n"
+    assert "acme:Absent could not be loaded" in done.stderr
+
+
+def test_what_mlflows_own_to_json_wrote_is_read():
+    trace = Trace.from_json(Path(__file__).with_name("mlflow_trace.json").read_bytes())
+    assert (trace.question, trace.answer, trace.session_id) == ("When is it open?", "At nine.", "s1")
+    assert [document.page_content for document in trace.documents] == ["Open at nine."]
+    assert {item.name: item.value for item in trace.info.assessments} == {"facts": ["nine"], "ok": True}

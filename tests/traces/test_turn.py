@@ -256,6 +256,35 @@ def test_missing_content_names_the_librarys_switch():
     assert "OPENINFERENCE_HIDE_" in hidden.trace().why_missing("outputs").reason
 
 
+@pytest.mark.parametrize(
+    ("attributes", "switch"),
+    [
+        ({"gen_ai.event.start_time": "", "gen_ai.input.messages": "[REDACTED]"}, "gen_ai_unredacted_attributes"),
+        ({"langsmith.span.kind": "llm", "gen_ai.prompt": "{}", "gen_ai.completion": "{}"}, "LANGSMITH_HIDE_INPUTS"),
+        ({"gcp.vertex.agent.llm_request": "{}"}, "ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS"),
+        ({"ai.operationId": "ai.generateText"}, "recordInputs"),
+        ({"traceloop.span.kind": "workflow"}, "TRACELOOP_TRACE_CONTENT"),
+        ({"gen_ai.input.messages": '[{"role": "user", "parts": [{"type": "text"}]}]'}, "CAPTURE_MESSAGE_CONTENT"),
+    ],
+)
+def test_a_placeholder_is_not_content(attributes, switch):
+    trace = Node(attributes).trace()
+    assert (trace.inputs, trace.question, trace.why_missing("inputs").code) == (None, None, "content_not_captured")
+    assert switch in trace.why_missing("inputs").reason
+
+
+def test_a_long_conversation_is_read_from_the_request_when_its_flattened_copy_is_dropped():
+    attributes = {
+        "openinference.span.kind": "LLM",
+        "input.value": json.dumps({"messages": [*EARLIER, {"role": "user", "content": Q}]}),
+        "output.value": json.dumps({"choices": [{"message": {"content": A}}], "usage": {"total_tokens": 9}}),
+        "llm.input_messages.0.message.role": "user",
+        "llm.input_messages.0.message.content": EARLIER[0]["content"],
+    }
+    trace = Node(attributes, extra=b"\x50\x13").trace()
+    assert (trace.question, trace.answer, trace.info.token_usage["total_tokens"]) == (Q, A, 9)
+
+
 def test_lost_content_names_the_sdks_limit():
     dropped = step("CHAIN", Q, None, llm(Q, "A draft."), extra=b"\x50\x13").trace()
     assert dropped.answer is None

@@ -51,7 +51,7 @@ def from_dict(make: Callable[[list[Group], list[Group]], "Trace"], document: Map
         if "state" in info:
             trace.info.state = TraceState(info["state"])
         if "assessments" in info:
-            trace.info.assessments = [Assessment.from_dict(item) for item in info["assessments"]]
+            trace.info.assessments = list(map(_assessment, info["assessments"]))
         if session_id := trace.info.trace_metadata.get(keys.SESSION):
             trace.session_id = session_id
     except MALFORMED as error:
@@ -69,6 +69,13 @@ def loads(text: str | bytes) -> Any:
         return json_codec.loads(text)
     except json_codec.BadJson as error:
         raise ConfigError(f"This is not what Trace.to_json() writes: {error}") from None
+
+
+def _assessment(fields: dict[str, Any]) -> Assessment:
+    # MLflow writes an expectation that is a list or a dict as JSON text.
+    if serialized := fields.get("expectation", {}).get("serialized_value"):
+        fields = fields | {"expectation": {"value": loads(serialized["value"])}}
+    return Assessment.from_dict(fields)
 
 
 def _span(span: Mapping[str, Any]) -> bytes:

@@ -97,7 +97,7 @@ def from_json(value: Any) -> Any:
                 return json.loads(value, parse_constant=lambda _: None)
             except _BAD_JSON:
                 pass
-    return Cut(value) if value[:1] in '{["' else value
+    return Cut(value) if value[:1] in '{["' and not is_placeholder(value) else value
 
 
 def maybe_json(value: Any) -> Any:

@@ -7,7 +7,16 @@ from tracegrade.traces.dialects.base import Dialect, template_question
 from tracegrade.traces.documents import Document, parse_documents
 from tracegrade.traces.messages import Message, ToolCall, from_parts, parse_messages, parse_prompt
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import Cut, as_dict, as_list, from_json, from_json_or_repr, maybe_json, whole
+from tracegrade.traces.values import (
+    Cut,
+    as_dict,
+    as_list,
+    from_json,
+    from_json_or_repr,
+    is_placeholder,
+    maybe_json,
+    whole,
+)
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
@@ -101,7 +110,7 @@ class GenAi(Dialect):
         if value is None and (span.logs or span.view.events):
             carriers = [event.attributes for event in span.events] + [log.attributes for log in span.logs]
             value = next((attributes[key] for attributes in carriers if key in attributes), None)
-        value = from_json(value)
+        value = None if is_placeholder(value) else from_json(value)
         if key in (INPUT, OUTPUT) and isinstance(value, list):
             return if_any_content(value)
         return value

@@ -39,7 +39,7 @@ class LangSmith(Dialect):
         if call is not None:
             if isinstance(call.result, dict) and call.result.keys() == {"output"}:
                 call.result = tool_result(call.result["output"])
-            if span.get("gen_ai.prompt") == "{}":
+            if span.get("gen_ai.prompt") == "{}" and call.result is not None:
                 call.arguments = {}
         return call
 

@@ -91,7 +91,10 @@ class OpenInference(Dialect):
         return [row.get("tool.json_schema") for row in unflatten(span.under("llm.tools."))] or super().tools(span)
 
     def usage(self, span: "Span") -> dict[str, int] | None:
-        return token_usage(span.under("llm.token_count."))
+        counts = span.under("llm.token_count.")
+        if not counts and span.view.dropped_attributes_count and span.is_model_call:
+            counts = as_dict(as_dict(span.outputs).get("usage"))
+        return token_usage(counts)
 
     def cost(self, span: "Span") -> dict[str, float] | None:
         return costs(span.under("llm.cost."))

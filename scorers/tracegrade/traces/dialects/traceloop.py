@@ -66,6 +66,8 @@ class Traceloop(Dialect):
         return call
 
 
+# A long conversation pushes the first attributes out, and leaves these.
+_COMPLETION = ("gen_ai.completion.0.role", "gen_ai.completion.0.content")
 _MODEL_MARKERS = ("gen_ai.input.messages", "gen_ai.prompt.0.role", "gen_ai.tool.call.arguments")
 
 
@@ -73,7 +75,7 @@ class IndexedMessages(GenAi):
     """Model spans with one attribute for each field of each message, as OpenLLMetry 0.40 writes them."""
 
     name = "OpenLLMetry 0.40"
-    markers = ("llm.request.type", "gen_ai.prompt.0.role", "gen_ai.prompt.0.content", "gen_ai.completion.0.content")
+    markers = ("llm.request.type", "gen_ai.prompt.0.role", "gen_ai.prompt.0.content", *_COMPLETION)
     type_key = "llm.request.type"
     types = {"embedding": SpanType.EMBEDDING, "rerank": SpanType.RERANKER}
 
