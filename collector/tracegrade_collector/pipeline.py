@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.journal import Journal, Record
-from tracegrade_collector.journal.database import Database
+from tracegrade_collector.journal import Journal, Record, SharedJournal
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.pressure import Pressure
 from tracegrade_collector.processors.chain import Chain
 from tracegrade_collector.router import Router
 from tracegrade_collector.sessions.gatherer import Sessions
+from tracegrade_collector.sessions.shared import SharedSessions
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.tracker import Tracker
 
@@ -22,20 +22,29 @@ _TICK = 0.05
 _UNSTORED_TURNS = 32 * 2**20
 # Of the 25 s that a shutdown may take
 _SCORE_SECONDS, _EXPORT_SECONDS = 15, 21
-_HANDOVER_SECONDS = 10
+# Of a hand-over, which holds up the rebalance of the whole group
+_HANDOVER_SCORE_SECONDS, _HANDOVER_EXPORT_SECONDS = 10, 3
 
 
 class Pipeline:
     def __init__(
-        self, settings: Settings, database: Database, journal: Journal, grader: Grader, outbox: Outbox, metrics: Metrics
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        journal: Journal,
+        grader: Grader,
+        outbox: Outbox,
+        metrics: Metrics,
+        shared: SharedJournal | None = None,
     ) -> None:
-        self._journal, self._grader, self._outbox = journal, grader, outbox
-        self._ledger = Ledger(settings, database, journal, grader.receipts)
+        """`shared` is the journal again, if other replicas read it too."""
+        self._journal, self._shared, self._grader, self._outbox, self._ledger = journal, shared, grader, outbox, ledger
         self._chain = Chain(settings, journal, grader, outbox, self._ledger, metrics)
         self._tracker = Tracker(settings, grader.plan, self._chain, self._ledger, metrics)
         self._router = Router(settings, journal, grader.plan, self._tracker, outbox, self._ledger, metrics)
         self._pressure = Pressure(settings, journal, self._tracker, grader, outbox, metrics)
-        self.sessions = Sessions(settings, journal, grader, outbox, self._ledger, self._chain.log_events)
+        rest = grader, outbox, ledger, self._chain.log_events
+        self.sessions = SharedSessions(settings, shared, *rest) if shared else Sessions(settings, journal, *rest)
         self._routing = asyncio.Lock()
         self._leaving: set[int] = set()  # partitions that are being handed over
         journal.on_revoke = self._hand_over
@@ -57,6 +66,8 @@ class Pipeline:
                 if now - last_sweep >= 1:
                     last_sweep = now
                     self._ledger.expire(caught_up=self._journal.lag < 1)
+                    if self._shared:
+                        self._shared.note_turns(self._awaited_turns())
 
     async def _route(self, record: Record) -> None:
         if record.partition in self._tracker.assemblers and self._journal.lag > _TICK:
@@ -81,12 +92,24 @@ class Pipeline:
             spending.budget.share = self._journal.share
             spending.save()
 
+    def _awaited_turns(self) -> dict[int, float]:
+        """The earliest arrival, by partition, of the closed traces that may yet become turns."""
+        awaited: dict[int, float] = {}
+        for trace in self._chain.traces if self._grader.plan.session_rate else ():
+            grading = trace.grading
+            if grading and (grading.facts is None or trace.keep is None or trace.in_flight):
+                awaited[trace.partition] = min(trace.last_seen, awaited.get(trace.partition, trace.last_seen))
+        return awaited
+
     async def drain(self) -> None:
         """Forward everything, with scores where there is time. `run` keeps going meanwhile."""
         start, tracker, chain = time.monotonic(), self._tracker, self._chain
         self.sessions.paused = True
         for queue in self._outbox.queues.values():
             queue.delivery.hurry()
+        if self._shared:  # the rest of an open trace goes to the next owner, and so must all of it
+            await self._shared.leave()
+            return
         if await _within(start + _SCORE_SECONDS, lambda: not self._journal.lag and not self._routing.locked()):
             for assembler in tracker.assemblers.values():
                 for trace in assembler.close_rooted():
@@ -116,12 +139,15 @@ class Pipeline:
             self._leaving.update(partitions)
 
         def finished() -> bool:
-            return not any(
-                each.partition in partitions and (each.reason or each.in_flight) for each in self._chain.traces
-            )
+            closed = any(each.partition in partitions and each.reason for each in self._chain.traces)
+            return not (closed or self.sessions.busy_in(partitions))
 
-        await _within(time.monotonic() + _HANDOVER_SECONDS, finished)
+        if not (self._shared and self._shared.lost):
+            await _within(time.monotonic() + _HANDOVER_SCORE_SECONDS, finished)
         self._tracker.drop(partitions)
+        # What is on its way out arrives anyway, so the next owner must hear of it.
+        await _within(time.monotonic() + _HANDOVER_EXPORT_SECONDS, lambda: self._outbox.idle)
+        await self.sessions.drop(partitions)
         self._leaving.difference_update(partitions)
         self._ledger.flush()
 

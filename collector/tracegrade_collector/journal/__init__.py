@@ -4,9 +4,9 @@ The receiver appends, and the pipeline reads at its own pace, so a backlog costs
 pipeline reports progress item by item, and the journal forgets a record once all of it is settled.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 # The two things that must happen to an item (a span or a log record), in either order.
 SENT = 1  # exported, parked or deliberately discarded
@@ -15,10 +15,20 @@ SETTLED = SENT | SCORED
 
 # The fourth stream, beside the three signals: the turns of sessions, keyed by session.
 TURNS = "turns"
+# Among the turns of a shared journal: which version of a session has been scored.
+SCORED_SESSIONS = "scored"
 
 
 class Unavailable(Exception):
     """The journal cannot take this now. Senders get the message, with a retryable status."""
+
+
+class TooLarge(Exception):
+    """The request is journaled, but for items that can never be."""
+
+    def __init__(self, cause: str, rejected: int, accepted: int) -> None:
+        super().__init__(cause)
+        self.rejected, self.accepted = rejected, accepted
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +50,7 @@ class Record:
 
 
 class Journal(Protocol):
-    # Set by the pipeline. The journal awaits it before these partitions of traces go to another replica.
+    # Set by the pipeline. The journal awaits it before these partitions go to another replica.
     on_revoke: Callable[[Collection[int]], Awaitable[None]] | None
 
     async def append(
@@ -74,3 +84,35 @@ class Journal(Protocol):
 
     async def close(self) -> None:
         """Store all progress, and say in the log what is left."""
+
+
+class TurnsRead(NamedTuple):
+    """How far one partition of turns has been read."""
+
+    partition: int
+    clock: float
+    horizon: float  # the wall time up to which every replica's traces have become turns, and those are settled
+    settled: int  # every record with a lower id is
+
+
+class SharedJournal(Journal, Protocol):
+    """A journal whose partitions move between replicas. It keeps turns until told, since a disk stays behind."""
+
+    lost: bool  # the partitions being revoked may have their next owner already
+
+    async def leave(self) -> None:
+        """Hand every partition over."""
+
+    def note_turns(self, awaited: Mapping[int, float]) -> None:
+        """Every trace that was due has closed. `awaited` is the earliest arrival, by partition, of those that have
+        yet to become turns.
+        """
+
+    def turns_read(self) -> list[TurnsRead]:
+        """Of this replica's partitions."""
+
+    def keep_turns(self, partition: int, first: int) -> None:
+        """The next owner must read the turns from this id on."""
+
+    def stamp(self, record: Record) -> float:
+        """When it arrived, on the wall clock."""

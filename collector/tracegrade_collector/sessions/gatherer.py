@@ -2,7 +2,8 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -23,11 +24,13 @@ from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.workers.protocol import Facts
 
 _POLL_SECONDS = 0.1
-_AT_ONCE = 256
-_DECODER = msgspec.msgpack.Decoder(Turn)
+AT_ONCE = 256
+DECODER = msgspec.msgpack.Decoder(Turn)
 
 
 class Sessions:
+    _FILE = "sessions.db"
+
     def __init__(
         self,
         settings: Settings,
@@ -39,9 +42,9 @@ class Sessions:
     ) -> None:
         self._settings, self._journal, self._grader, self._outbox = settings, journal, grader, outbox
         self._ledger, self._log_events = ledger, log_events
-        self._store = SessionStore(settings.data_dir)
+        self._store = SessionStore(settings.data_dir / self._FILE)
         self._scoring: dict[bytes, int] = {}  # the size of each session that is being scored
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], int] = {}  # with the partition that each works for
         self.unstored = 0  # bytes of turns on their way to disk
         self.paused = False
 
@@ -51,31 +54,55 @@ class Sessions:
 
     def add(self, record: Record) -> None:
         async def store() -> None:
-            await _persistently(lambda: self._store.add(_DECODER.decode(record.payload), record.payload))
-            self.unstored -= record.size
+            await persistently(lambda: self._keep(record))
             self._ledger.settle(record)
 
+        def stored() -> None:
+            self.unstored -= record.size
+
         self.unstored += record.size
-        self._spawn(store())
+        self._spawn(store(), record.partition, stored)
+
+    def busy_in(self, partitions: Collection[int]) -> bool:
+        return any(partition in partitions for partition in self._tasks.values())
+
+    async def drop(self, partitions: Collection[int]) -> None:
+        """Stop the work for these partitions."""
+        for task, partition in self._tasks.items():
+            if partition in partitions:
+                task.cancel()
+
+    async def _keep(self, record: Record) -> None:
+        await self._store.add(DECODER.decode(record.payload), record.payload)
+
+    async def _due(self) -> list[Idle]:
+        # A backlog may hold the next turn of a session that looks idle.
+        return [] if self._journal.lag > 1 else await self._store.idle(self._settings.session_idle_seconds, AT_ONCE)
+
+    async def _scored(self, session: Idle) -> None:
+        await persistently(lambda: self._store.scored(session.key, session.version))
+
+    async def _expire(self) -> None:
+        if self._journal.lag <= 1:
+            self._store.expire(self._settings.session_ttl_seconds, self._settings.sessions_mb * MIB)
 
     async def run(self) -> None:
         settings, polls = self._settings, 0
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            # A backlog may hold the next turn of a session that looks idle.
-            if not self._store.in_use or self.paused or self._journal.lag > 1 or self._outbox.full:
+            if not self._store.in_use or self.paused or self._outbox.full:
                 continue
             if (polls := polls + 1) % 10 == 0:
-                self._store.expire(settings.session_ttl_seconds, settings.sessions_mb * MIB)
+                await self._expire()
             busy = set(self._scoring)  # one that ends during the query may still be in its rows
-            for session in await self._store.idle(settings.session_idle_seconds, _AT_ONCE):
+            for session in await self._due():
                 if session.key not in busy and sum(self._scoring.values()) < settings.memory_mb * MIB / 16:
                     self._scoring[session.key] = min(session.size, MAX_BYTES)
-                    self._spawn(self._score(session))
+                    self._spawn(self._score(session), session.partition, partial(self._scoring.pop, session.key))
 
     async def _score(self, session: Idle) -> None:
         too_large = session.size > MAX_BYTES
-        turns = [_DECODER.decode(turn) for turn in await self._store.turns(session.key, 1 if too_large else -1)]
+        turns = [DECODER.decode(turn) for turn in await self._store.turns(session.key, 1 if too_large else -1)]
         if turns and (rates := self._grader.choose(sample_point(turns[-1].session_id.encode()), session=True)):
             last = turns[-1]
             key = session.key + last.trace_id + str(len(turns)).encode()
@@ -84,13 +111,16 @@ class Sessions:
             if too_large:
                 self._grader.skip(grading, GIVEN_UP[CloseReason.TOO_LARGE], Facts(service=last.service))
             else:
-                await _called_back(lambda done: self._grader.begin(grading, done))
+                try:
+                    await _called_back(lambda done: self._grader.begin(grading, done))
+                except asyncio.CancelledError:
+                    self._grader.cancel(grading)
+                    raise
             await self._export(grading, last)
-            await _persistently(lambda: self._store.scored(session))
+            await self._scored(session)
             self._grader.receipts.forget(key)
         else:
-            await _persistently(lambda: self._store.scored(session))
-        del self._scoring[session.key]
+            await self._scored(session)
 
     async def _export(self, grading: Grading, last: Turn) -> None:
         trace, results = grading.subject(), grading.results
@@ -103,9 +133,15 @@ class Sessions:
         if spans := [(origin, span) for origin, group in groups for span in group]:
             await _called_back(lambda done: self._outbox.add_spans(spans, done))
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
+    def _spawn(self, work: Coroutine[Any, Any, None], partition: int, then: Callable[[], object]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            del self._tasks[task]
+            if not task.cancelled():
+                task.result()  # a fault is logged, and its session is not tried again at every poll
+            then()
+
+        self._tasks[task := asyncio.create_task(work)] = partition
+        task.add_done_callback(ended)
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -119,7 +155,7 @@ async def _called_back(start: Callable[[Callable[[], None]], None]) -> None:
     await done.wait()
 
 
-async def _persistently(write: Callable[[], Awaitable[None]]) -> None:
+async def persistently(write: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             return await write()

@@ -1,0 +1,74 @@
+"""Makes what the ledger and the receipts remember follow a partition to its next owner."""
+
+from collections.abc import Iterable
+
+from tracegrade.annotation import Result
+from tracegrade_collector.assembler import Closed, LiveTrace
+from tracegrade_collector.grading.receipts import Receipt, Receipts
+from tracegrade_collector.journal.database import Database
+from tracegrade_collector.journal.kafka.journal import KafkaJournal
+from tracegrade_collector.journal.kafka.state import Finished, Legacy, Note
+from tracegrade_collector.ledger import Ledger
+from tracegrade_collector.settings import Settings
+
+
+class SharedReceipts(Receipts):
+    def __init__(self, database: Database, journal: KafkaJournal) -> None:
+        super().__init__(database)
+        self._shared = journal
+        self.inherited: dict[int, dict[bytes, list[Note]]] = {}  # by partition
+        self._noted: set[bytes] = set()
+
+    def recall(self, key: bytes) -> Receipt | None:
+        receipt = super().recall(key)
+        for notes in self.inherited.values():
+            for note in notes.pop(key, ()):
+                self._noted.add(key)
+                receipt = receipt or Receipt()
+                receipt.delivered += note.delivered
+                if note.result and all(result.scorer != note.result.scorer for result in receipt.results):
+                    receipt.results.append(note.result)
+        return receipt
+
+    def note(self, key: bytes, result: Result | None = None, delivered: Iterable[tuple[str, bytes]] = ()) -> None:
+        note = Note(key, result, [*delivered])
+        super().note(key, result, note.delivered)
+        self._noted.add(key)
+        self._share(note)
+
+    def forget(self, key: bytes) -> None:
+        super().forget(key)
+        if key in self._noted:
+            self._noted.remove(key)
+            self._share(Note(key))
+
+    def _share(self, note: Note) -> None:
+        # A key starts with the trace's id or the session's key.
+        if partition := self._shared.owner_of(note.key[:16]):
+            partition.notes.append(note)
+
+
+class SharedLedger(Ledger):
+    def __init__(self, settings: Settings, database: Database, journal: KafkaJournal, receipts: SharedReceipts) -> None:
+        super().__init__(settings, database, journal, receipts)
+        self._owned, self._inherited = journal.owned, receipts.inherited
+        journal.on_adopt = self._adopt
+
+    def finish(self, trace: LiveTrace) -> None:
+        super().finish(trace)
+        memory = trace.memory
+        # A successor must not take the spans of an unfinished trace for late ones.
+        if memory is None or memory.live or (trace.earlier and trace.earlier.live):
+            return
+        if partition := self._owned.get(trace.partition):
+            ids = b"".join([item.span_id for item in trace.spans.values() if item.end and item.record])
+            finished = Finished(trace.trace_id, ids, memory.reason, memory.keep, memory.genai, memory.root_id)
+            partition.finished.append(finished)
+
+    def _adopt(self, number: int, legacy: Legacy) -> None:
+        self._inherited[number] = legacy.notes
+        for trace in legacy.finished.values():
+            closed = Closed(trace.reason, trace.span_ids, trace.keep, trace.genai, trace.root_id)
+            if (ours := self.closed.get(trace.trace_id)) and ours.root_id == trace.root_id:
+                closed.copy = ours.copy
+            self.closed.remember(trace.trace_id, closed)

@@ -1,0 +1,155 @@
+"""This replica's place in the consumer group. It has a thread, because a rebalance blocks whoever polls."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
+
+from tracegrade_collector.journal.kafka.cluster import Cluster, cause_of, checked, ends
+from tracegrade_collector.journal.kafka.records import Joiner
+from tracegrade_collector.journal.kafka.state import FORMAT, Bookmark, Change, Legacy
+from tracegrade_collector.logs import warn_rarely
+
+T = TypeVar("T")
+_CONFIG = {
+    "partition.assignment.strategy": "cooperative-sticky",
+    "session.timeout.ms": 10_000,  # how long a dead replica's partitions wait
+    "heartbeat.interval.ms": 1000,
+    "fetch.min.bytes": 256 * 2**10,
+    "fetch.wait.max.ms": 100,
+}
+_AT_ONCE, _POLL_SECONDS = 1000, 0.05
+_UNPOLLED_SECONDS = 1  # pausing throws away what was fetched ahead, so a short wait goes without
+_CHANGE = msgspec.msgpack.Decoder(Change)
+
+
+class Owner(Protocol):
+    """These run on the event loop, while the thread waits."""
+
+    async def adopt(self, legacies: dict[int, Legacy]) -> None: ...
+
+    async def release(self, numbers: Collection[int], *, lost: bool) -> list[TopicPartition]:
+        """Gives the offsets to commit."""
+
+
+class Member:
+    def __init__(self, cluster: Cluster, topics: dict[str, str], owner: Owner, arrived: Callable[[], None]) -> None:
+        """`topics` are by stream."""
+        self._cluster, self._topics, self._owner, self._arrived = cluster, topics, owner, arrived
+        self._loop = asyncio.get_running_loop()
+        self.inbox: deque[list[Message]] = deque()
+        self.room = threading.Event()  # set when something is taken out of the inbox
+        self.blocked: frozenset[str] = frozenset()  # topics to read no more of for now
+        self.commits: deque[list[TopicPartition]] = deque(maxlen=1)
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+        self._leaving = threading.Event()
+        self._assigned: set[tuple[str, int]] = set()
+        self._paused: set[tuple[str, int]] = set()
+
+    def join(self) -> None:
+        threading.Thread(target=self._run, name="kafka", daemon=True).start()
+
+    def leave(self) -> None:
+        self._leaving.set()
+        self.room.set()
+
+    def _run(self) -> None:
+        try:
+            with contextlib.closing(self._cluster.consumer(_CONFIG)) as consumer:
+                consumer.subscribe([self._cluster.topics.spans], self._assign, self._revoke, self._lose)
+                while not self._leaving.is_set():
+                    self._poll(consumer)
+        except Exception as error:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self.ended.set_exception, error)
+        else:
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self.ended.set_result, None)
+
+    def _poll(self, consumer: Consumer) -> None:
+        self.room.clear()
+        full = len(self.inbox) > 1
+        if full and self._paused != self._assigned and self.room.wait(_UNPOLLED_SECONDS):
+            return
+        self._pause(consumer, {place for place in self._assigned if full or place[0] in self.blocked})
+        if self.commits and (offsets := self._ours(self.commits.pop())):
+            with contextlib.suppress(KafkaException):  # the next one covers it
+                consumer.commit(offsets=offsets, asynchronous=True)
+        if messages := consumer.consume(_AT_ONCE, _POLL_SECONDS):
+            self.inbox.append(messages)
+            self._loop.call_soon_threadsafe(self._arrived)
+
+    def _ours(self, offsets: list[TopicPartition]) -> list[TopicPartition]:
+        return [each for each in offsets if (each.topic, each.partition) in self._assigned]
+
+    def _pause(self, consumer: Consumer, places: set[tuple[str, int]]) -> None:
+        if more := places - self._paused:
+            consumer.pause([TopicPartition(*place) for place in more])
+        if fewer := self._paused - places:
+            consumer.resume([TopicPartition(*place) for place in fewer])
+        self._paused = places
+
+    def _assign(self, consumer: Consumer, given: list[TopicPartition]) -> None:
+        legacies: dict[int, Legacy] = {}
+        while given and not legacies and not self._leaving.is_set():
+            try:
+                legacies = self._inherit(consumer, [each.partition for each in given])
+            except KafkaException as error:
+                warn_rarely("inherit", "Cannot take over Kafka partitions yet: %s. Trying again.", cause_of(error))
+                time.sleep(0.5)
+        starts = [
+            TopicPartition(topic, number, legacy.offsets.get(stream, OFFSET_BEGINNING))
+            for number, legacy in legacies.items()
+            for stream, topic in self._topics.items()
+            if number < self._cluster.partitions[topic]
+        ]
+        if legacies:
+            self._on_loop(self._owner.adopt(legacies))
+        self._assigned |= {(each.topic, each.partition) for each in starts}
+        consumer.incremental_assign(starts)
+
+    def _inherit(self, consumer: Consumer, numbers: list[int]) -> dict[int, Legacy]:
+        cluster, streams = self._cluster, {topic: stream for stream, topic in self._topics.items()}
+        if max(numbers) >= cluster.partitions[cluster.topics.spans]:
+            cluster.refresh()
+        asked = [TopicPartition(topic, n) for n in numbers for topic in streams if n < cluster.partitions[topic]]
+        commits = [each for each in checked(consumer.committed(asked, 5)) if each.offset >= 0]
+        spans, state = cluster.topics.spans, cluster.topics.state
+        bookmarks = {each.partition: Bookmark.decode(each.metadata) for each in commits if each.topic == spans}
+        legacies = {
+            number: Legacy(bookmarks.get(number) or Bookmark(format=FORMAT, state=end, horizon=0))
+            for (_, number), end in ends(consumer, [(state, number) for number in numbers], 5).items()
+        }
+        for each in commits:
+            legacies[each.partition].offsets[streams[each.topic]] = each.offset
+        joiner = Joiner()
+        if starts := {number: bookmark.state for number, bookmark in bookmarks.items() if bookmark}:
+            for message in cluster.read(state, starts):
+                if whole := joiner.add(message.key(), message.value(), message.offset() or 0, 0):
+                    legacies[message.partition() or 0].learn(_CHANGE.decode(whole.value), whole.offset)
+        return legacies
+
+    def _revoke(self, consumer: Consumer, taken: list[TopicPartition], *, lost: bool = False) -> None:
+        numbers = {each.partition for each in taken}
+        offsets = self._on_loop(self._owner.release(numbers, lost=lost))
+        self.commits.clear()
+        if offsets and not lost:
+            # If this fails, the successor starts earlier, and the state topic tells it what to skip.
+            with contextlib.suppress(KafkaException):
+                consumer.commit(offsets=offsets, asynchronous=False)
+        places = {place for place in self._assigned if place[1] in numbers}
+        self._pause(consumer, self._paused - places)
+        self._assigned -= places
+        consumer.incremental_unassign([TopicPartition(*place) for place in places])
+
+    def _lose(self, consumer: Consumer, taken: list[TopicPartition]) -> None:
+        self._revoke(consumer, taken, lost=True)
+
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()

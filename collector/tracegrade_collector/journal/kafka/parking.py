@@ -1,0 +1,86 @@
+"""What the backend refused for good, in a compacted topic: it outlives every replica's disk."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+import msgspec
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
+
+from tracegrade.errors import TracegradeError
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.journal import Unavailable
+from tracegrade_collector.journal.kafka.cluster import Cluster, cause_of
+from tracegrade_collector.journal.kafka.records import Joiner
+from tracegrade_collector.journal.kafka.state import FORMAT
+from tracegrade_collector.journal.kafka.writer import Writer, producer_for
+
+
+class _Parked(msgspec.Struct):
+    format: int
+    signal: Signal
+    at: float
+    cause: str
+    payload: bytes
+
+
+class KafkaParking:
+    """The collector's side. Its `size` is that of the whole group."""
+
+    def __init__(self, cluster: Cluster, writer: Writer) -> None:
+        self._topic, self._writer = cluster.topics.parked, writer
+        self._sizes: dict[bytes | None, int] = {}
+        self.size = 0
+        self._consumer: Consumer = cluster.consumer()
+        self._consumer.assign([TopicPartition(self._topic, 0, OFFSET_BEGINNING)])
+
+    def measure(self) -> None:
+        while messages := self._consumer.consume(1000, 0):
+            for message in messages:
+                if message.error() is None:
+                    self.size += len(message) - self._sizes.pop(message.key(), 0)
+                    if len(message):
+                        self._sizes[message.key()] = len(message)
+
+    async def park(self, signal: Signal, payload: bytes, cause: str) -> None:
+        value = msgspec.msgpack.encode(_Parked(FORMAT, signal, time.time(), cause, payload))
+        while True:
+            try:
+                await self._writer.put(self._topic, 0, value)
+                return
+            except Unavailable:
+                await asyncio.sleep(1)
+
+    def close(self) -> None:
+        self._consumer.close()
+
+
+class ParkedInKafka:
+    """The side of `tracegrade resend`, which can run anywhere."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._topic = cluster, cluster.topics.parked
+        self._producer = producer_for(cluster)
+        self._keys: dict[int, list[bytes]] = {}
+
+    def entries(self) -> Iterator[tuple[int, Signal, bytes]]:
+        joiner = Joiner()
+        try:
+            # Twice, so that memory holds only keys. A removal is a later record without a value.
+            kept = {each.key(): len(each) > 0 for each in self._cluster.read(self._topic, {0: OFFSET_BEGINNING})}
+            for message in self._cluster.read(self._topic, {0: OFFSET_BEGINNING}):
+                key, offset = message.key(), message.offset() or 0
+                if kept.get(key) and (whole := joiner.add(key, message.value(), offset, 0)):
+                    self._keys[whole.offset] = list(whole.pieces)
+                    parked = msgspec.msgpack.decode(whole.value, type=_Parked)
+                    yield whole.offset, parked.signal, parked.payload
+        except KafkaException as error:
+            raise TracegradeError(f"Cannot read the Kafka topic {self._topic}: {cause_of(error)}.") from None
+
+    def remove(self, number: int) -> None:
+        errors: list[KafkaError | None] = []
+        for key in self._keys.pop(number):
+            self._producer.produce(self._topic, None, key, 0, lambda error, _: errors.append(error))
+        self._producer.flush()
+        for error in filter(None, errors):
+            raise TracegradeError(f"Cannot write to the Kafka topic {self._topic}: {error.str()}.")

@@ -1,0 +1,137 @@
+"""How far this replica is in a partition that it owns. Nothing here does I/O."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.journal import TURNS, Record
+from tracegrade_collector.journal.kafka.clock import Clock
+from tracegrade_collector.journal.kafka.records import Joiner
+from tracegrade_collector.journal.kafka.state import Change, Finished, Known, Legacy, Note, Progress, Written, merged
+from tracegrade_collector.settings import Settings
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Batch(Record):
+    """Kafka records that arrived together, joined into one request. Its `id` is the first offset."""
+
+    cursor: "Cursor"
+    stamp: float
+    offsets: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)  # of the items in each
+    copy: bytes = b""  # of logs and metrics, for `reload`
+
+
+class Cursor:
+    """One partition of one topic."""
+
+    def __init__(self, stream: str, number: int, legacy: Legacy, longest_step: float, now: float) -> None:
+        self.stream, self.number = stream, number
+        self.position = self.kept_from = legacy.offsets.get(stream, 0)  # the next offset to read
+        self.end: int | None = None  # as the broker last said
+        self.known = legacy.known.get(stream) or Known()
+        self.known.seal()
+        self.clock = Clock(legacy.clock, longest_step)
+        self.since = now
+        self.open: dict[int, Batch] = {}  # read and unsettled, oldest first
+        self.open_bytes = 0
+        self.joiner = Joiner()
+        self.horizon = 0.0  # every turn of every trace up to this wall time is read and settled
+        self._awaited: tuple[int, float, float] | None = None
+        self._marked: set[Batch] = set()
+        self._settled: list[tuple[int, int]] = []
+
+    @property
+    def floor(self) -> int:
+        """Everything before this offset is settled."""
+        if self.stream == TURNS:
+            return min([self.position, *self.open, *self.joiner.offsets])
+        return next(iter(self.open), self.position)
+
+    @property
+    def behind(self) -> int:
+        return 0 if self.end is None else max(self.end - self.position, 0)
+
+    def lag(self, now: float) -> float:
+        return now - (self.clock.through or self.since)
+
+    def add(self, batch: Batch) -> None:
+        self.open[batch.id] = batch
+        self.open_bytes += batch.size
+
+    def update(self, batch: Batch) -> None:
+        if self.open.get(batch.id) is not batch:
+            return
+        if batch.settled:
+            del self.open[batch.id]
+            self.open_bytes -= batch.size
+            self._marked.discard(batch)
+            if batch.offsets:
+                self._settled.append((batch.id, batch.offsets[-1]))
+        elif batch.marks:
+            self._marked.add(batch)
+
+    def observe(self, end: int, at: float, healthy: float, horizon: float) -> None:
+        """At wall time `at`, the partition ended at `end`. It could be written for the last `healthy` seconds."""
+        if self.end == end <= self.position:
+            self.clock.quiet(healthy)
+        self.end = end
+        for mark in self._awaited, (end, at, horizon):
+            if mark and (self.floor if self.stream == TURNS else self.position) < mark[0]:
+                self._awaited = mark
+                break
+            if mark:
+                self._awaited, self.horizon = None, max(self.horizon, mark[2])
+                self.clock.through = max(self.clock.through, mark[1])
+        if self.stream == Signal.TRACES:
+            self.clock.remember()
+
+    def progress(self) -> Progress:
+        """What has happened since the last call."""
+        marked = [(batch.offsets, batch.counts, bytes(batch.marks or b"")) for batch in self._marked]
+        progress = Progress(self.position, merged(self._settled), marked)
+        self._marked, self._settled = set(), []
+        return progress
+
+
+class Partition:
+    """One partition of every topic."""
+
+    def __init__(self, number: int, streams: list[str], legacy: Legacy, settings: Settings, now: float) -> None:
+        self.number = number
+        step = min(max(settings.settle_seconds / 4, 0.05), 0.5)
+        self.cursors = {stream: Cursor(stream, number, legacy, step, now) for stream in streams}
+        self.spans = self.cursors[Signal.TRACES]
+        self.bookmark = legacy.bookmark
+        self.finished: list[Finished] = []
+        self.notes: list[Note] = []
+        self.unwritten: deque[tuple[Change | None, dict[str, int]]] = deque()  # each with the offsets that it covers
+        self.committable = {stream: cursor.position for stream, cursor in self.cursors.items()}
+        self._written = legacy.written
+        self._memory_seconds = settings.trace_timeout_seconds
+
+    def checkpoint(self) -> None:
+        """Queue what has changed, all in one piece."""
+        progress = {stream: cursor.progress() for stream, cursor in self.cursors.items() if stream != TURNS}
+        change: Change | None = Change(self.spans.clock.now, progress, self.finished, self.notes)
+        if not (self.finished or self.notes or any(each.settled or each.marked for each in progress.values())):
+            change = None
+        self.finished, self.notes = [], []
+        floors = {name: each.kept_from if name == TURNS else each.floor for name, each in self.cursors.items()}
+        if self.unwritten and change is None and self.unwritten[-1][0] is None:
+            self.unwritten.pop()
+        self.unwritten.append((change, floors))
+
+    def written(self, offset: int) -> None:
+        """The oldest queued change is in Kafka, at or after this offset."""
+        change, floors = self.unwritten.popleft()
+        self.committable, written = floors, self._written
+        if change:
+            written.append(Written.of(change, max(offset, written[-1].offset if written else self.bookmark.state)))
+        while written and not self._matters(written[0]):
+            self.bookmark.state = written.popleft().offset
+
+    def _matters(self, written: Written) -> bool:
+        return written.clock > self.spans.clock.now - self._memory_seconds or any(
+            position > self.committable.get(stream, position) for stream, position in written.positions.items()
+        )

@@ -1,0 +1,181 @@
+"""Turns Kafka records into the journal's. Those that others wrote are checked here, as a receiver would."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from operator import or_
+from typing import Any
+
+from confluent_kafka import KafkaError
+
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.journal import SCORED, SCORED_SESSIONS, SENT, TURNS
+from tracegrade_collector.journal.kafka.cluster import Cluster
+from tracegrade_collector.journal.kafka.partition import Batch, Cursor
+from tracegrade_collector.journal.kafka.records import HEADER, key_of, label_of, partition_of
+from tracegrade_collector.logs import warn_rarely
+from tracegrade_collector.metrics import Counter, Metrics
+from tracegrade_collector.receiver.validation import BadRequest, Checked, check
+
+# Records that are this close count as one arrival. It spreads the pipeline's cost for a record over many traces.
+_BATCH_SECONDS, _BATCH_BYTES = 0.05, 2**20
+_RECORD_BYTES = 500
+_TRANSACTION_MARKERS = 16
+_SIGNALS = {signal.value: signal for signal in Signal}
+
+
+@dataclass(slots=True)
+class _Growing:
+    batch: Batch
+    values: list[bytes] = field(default_factory=list)
+    marks: list[bytes] = field(default_factory=list)
+
+
+class Reader:
+    def __init__(
+        self, cluster: Cluster, metrics: Metrics, redact: Callable[[Signal, bytes], bytes] | None, redaction: str
+    ) -> None:
+        self._cluster, self._metrics, self._redact, self._redaction = cluster, metrics, redact, redaction
+        self._unkeyed = Counter("Spans forwarded unscored, because their record was not keyed by trace id.")
+        vars(metrics)["kafka_unkeyed_spans"] = self._unkeyed
+
+    def take(self, messages: Iterable[Any], cursors: Mapping[tuple[str, int], Cursor]) -> tuple[list[Batch], ...]:
+        """Batches for the pipeline, and batches to write again because their traces belong on other partitions."""
+        growing: list[_Growing] = []
+        last: dict[Cursor, _Growing] = {}
+        ready: list[Batch] = []
+        misplaced: list[Batch] = []
+        now = time.time()
+        for message in messages:
+            cursor, offset = cursors.get((message.topic(), message.partition())), message.offset()
+            if (error := message.error()) is not None:
+                self._fault(error, cursor, offset)
+                continue
+            if cursor is None:
+                continue
+            if offset > cursor.position + _TRANSACTION_MARKERS and cursor.position:
+                text = "Offsets %d to %d of %s, partition %d, were deleted unread, or aborted. Check its retention.ms."
+                warn_rarely("gap", text, cursor.position, offset - 1, message.topic(), cursor.number)
+            stamp = message.timestamp()[1] / 1000
+            if not 0 < stamp < now:  # a writer with a wrong clock must not stop ours
+                stamp = now
+            cursor.position = offset + 1
+            headers, value = message.headers(), message.value() or b""
+            label = label_of(headers[0][1]) if headers and headers[0][0] == HEADER else None
+            if cursor.stream == TURNS:
+                whole = cursor.joiner.add(message.key(), value, offset, stamp)
+                if whole and label and label.stream in (TURNS, SCORED_SESSIONS):
+                    ready.append(_batch(cursor, label.stream, whole.offset, stamp, whole.value))
+                continue
+            known = cursor.known.take(offset) if offset < cursor.known.end else b""
+            if known is None:
+                cursor.clock.through = max(cursor.clock.through, stamp)
+                continue
+
+            if label and (signal := _SIGNALS.get(label.stream)):
+                count, preset = label.items, 0
+                if self._redact and label.redaction != self._redaction:
+                    value = self._redact(signal, value)
+            elif checked := self._check(signal := _SIGNALS[cursor.stream], value, message):
+                value, count = checked.payload, checked.count
+                if (route := self._route(signal, checked, message)) is None:
+                    misplaced.append(batch := _batch(cursor, signal, offset, stamp, value))
+                    batch.offsets.append(offset)
+                    last.pop(cursor, None)
+                    continue
+                preset = route
+            else:
+                continue
+            if signal is Signal.LOGS:
+                # A log record is forwarded from its own topic. The copy beside its trace is only for scorers.
+                preset = SCORED if cursor.stream == Signal.LOGS else SENT
+            marks = bytes([preset]) * count if preset else b""
+            if len(known) == count:
+                marks = bytes(map(or_, known, marks)) if marks else known
+
+            group = last.get(cursor)
+            if (
+                group is None
+                or (batch := group.batch).stream is not signal
+                or stamp - batch.stamp > _BATCH_SECONDS
+                or batch.size > _BATCH_BYTES
+            ):
+                group = last[cursor] = _Growing(batch := _batch(cursor, signal, offset, stamp, b""))
+                growing.append(group)
+                ready.append(batch)
+            group.values.append(value)
+            group.marks.append(marks)
+            batch.offsets.append(offset)
+            batch.counts.append(count)
+            batch.size += len(value)
+        for group in growing:
+            _seal(group)
+        return ready, misplaced
+
+    def _fault(self, error: KafkaError, cursor: Cursor | None, offset: int) -> None:
+        if error.code() != KafkaError._PARTITION_EOF:
+            warn_rarely(("kafka", error.code()), "Cannot read from Kafka: %s", error.str())
+        elif cursor:
+            # The last offsets may be a transaction's markers, or deleted.
+            cursor.position = max(cursor.position, offset)
+
+    def _check(self, signal: Signal, value: bytes, message: Any) -> Checked | None:
+        try:
+            checked = check(signal, value, is_json=value.startswith(b"{"))
+        except BadRequest as error:
+            self._metrics.discarded[signal, "undecodable_record"] += 1
+            text = "Skipped offset %d of %s, partition %d: %s. Write it with the encoding otlp_proto."
+            warn_rarely("undecodable", text, message.offset(), message.topic(), message.partition(), error)
+            return None
+        self._metrics.accepted[signal,] += checked.count
+        if checked.rejected:
+            self._metrics.rejected[signal,] += checked.rejected
+            text = "Left %d invalid items out of a record of %s: %s."
+            warn_rarely("rejected", text, checked.rejected, message.topic(), "; ".join(sorted(checked.causes)))
+        if checked.count and self._redact:
+            checked.payload = self._redact(signal, checked.payload)
+        return checked if checked.count else None
+
+    def _route(self, signal: Signal, checked: Checked, message: Any) -> int | None:
+        """The marks that another writer's record starts with, or None if it must be written again."""
+        cluster = self._cluster
+        movable = len(checked.payload) <= cluster.max_value
+        if signal is not Signal.TRACES:
+            return None if signal is Signal.LOGS and movable and b"gen_ai." in checked.payload else 0
+        trace_id, *others = set(checked.trace_ids or ())
+        key, given = key_of(trace_id), message.key() or b""
+        if others or not (given.lower() == key or given == trace_id):
+            self._unkeyed[()] += checked.count
+            text = (
+                "Records of %s are not keyed by trace id, so their spans are forwarded unscored. Set "
+                "`partition_traces_by_id: true` in the Collector's Kafka exporter."
+            )
+            warn_rarely("unkeyed", text, message.topic(), every=300)
+            return SCORED
+        if partition_of(key, cluster.partitions[cluster.topics.spans]) == message.partition():
+            return 0
+        text = (
+            "A writer of %s uses another partitioner than the Collector's default (FNV-1a), so its records are "
+            "written again where the rest of each trace is. Remove `record_partitioner` from its Kafka exporter."
+        )
+        warn_rarely("misplaced", text, message.topic(), every=math.inf)
+        return None if movable else SCORED
+
+
+def _batch(cursor: Cursor, stream: str, offset: int, stamp: float, payload: bytes) -> Batch:
+    arrival, size = cursor.clock.record(stamp), len(payload) + _RECORD_BYTES
+    batch = Batch(offset, stream, cursor.number, arrival, payload, size, cursor=cursor, stamp=stamp)
+    cursor.add(batch)
+    return batch
+
+
+def _seal(group: _Growing) -> None:
+    batch = group.batch
+    batch.payload = b"".join(group.values)
+    batch.cursor.open_bytes += len(batch.payload)
+    if any(group.marks):
+        parts = [marks or bytes(count) for marks, count in zip(group.marks, batch.counts, strict=True)]
+        batch.marks = bytearray().join(parts)
+    if batch.cursor.stream != Signal.TRACES:
+        batch.copy = batch.payload

@@ -1,0 +1,163 @@
+"""What a partition's next owner must know beyond its committed offsets.
+
+One offset cannot say which later records are settled, and it may lie in the middle of a finished trace. So the
+owner writes `Change`s to the same partition of the state topic, and commits only what they cover. The commit's
+metadata says where the changes that still matter begin. A change holds only facts that stay true, so one from
+a replica that has not yet noticed the loss of its partition does no harm.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import or_
+
+import msgspec
+
+from tracegrade.annotation import Result
+from tracegrade.errors import ConfigError
+from tracegrade_collector.assembler import CloseReason
+from tracegrade_collector.journal import SETTLED
+
+FORMAT = 1
+
+
+class Bookmark(msgspec.Struct, kw_only=True):
+    """The metadata of a commit on the topic of spans."""
+
+    format: int
+    state: int  # the offset of the first change that still matters
+    horizon: float  # the wall time up to which this partition's traces have become turns
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def decode(cls, metadata: str | None) -> "Bookmark | None":
+        """None for an offset that someone else set, in order to read again from there."""
+        try:
+            return msgspec.json.decode(metadata or "", type=cls)
+        except msgspec.DecodeError:
+            return None
+
+
+class Finished(msgspec.Struct, array_like=True, gc=False):
+    """A trace that has left with its results, or late spans of one."""
+
+    trace_id: bytes
+    span_ids: bytes
+    reason: CloseReason
+    keep: bool | None
+    genai: bool
+    root_id: bytes
+
+
+class Note(msgspec.Struct, array_like=True):
+    """A verdict that was paid for, or results that have left. With neither, the work is finished."""
+
+    key: bytes
+    result: Result | None = None
+    delivered: list[tuple[str, bytes]] = []
+
+
+class Progress(msgspec.Struct, array_like=True):
+    position: int  # nothing here is about a record at or after this offset
+    settled: list[tuple[int, int]]  # first and last offsets
+    marked: list[tuple[list[int], list[int], bytes]]  # offsets, how many items each has, and all their marks
+
+
+class Change(msgspec.Struct, array_like=True):
+    clock: float
+    progress: dict[str, Progress]  # by stream
+    finished: list[Finished]
+    notes: list[Note]
+
+
+class Written(msgspec.Struct):
+    """Where a change is in the state topic, and what tells whether it still matters."""
+
+    offset: int
+    clock: float
+    positions: dict[str, int]
+
+    @classmethod
+    def of(cls, change: Change, offset: int) -> "Written":
+        return cls(offset, change.clock, {stream: each.position for stream, each in change.progress.items()})
+
+
+class Known:
+    """What earlier owners did with the records of one topic's partition."""
+
+    def __init__(self) -> None:
+        self._settled: list[tuple[int, int]] = []
+        self._marks: dict[int, bytes] = {}
+        self.end = 0  # nothing is known from this offset on
+
+    def learn(self, progress: Progress) -> None:
+        marks = self._marks
+        self.end = max(self.end, progress.position)
+        self._settled += progress.settled
+        for first, last in progress.settled if marks else ():
+            for offset in range(first, last + 1):
+                marks.pop(offset, None)
+        for offsets, counts, joined in progress.marked:
+            at = 0
+            for offset, count in zip(offsets, counts, strict=True):
+                new, at = joined[at : at + count], at + count
+                marks[offset] = bytes(map(or_, new, marks[offset])) if offset in marks else new
+
+    def seal(self) -> None:
+        self._settled.sort(reverse=True)
+
+    def take(self, offset: int) -> bytes | None:
+        """The marks of a record's items: None if it is settled, empty if nothing is known. Ask in offset order."""
+        settled, marks = self._settled, self._marks.pop(offset, b"")
+        while settled and settled[-1][1] < offset:
+            settled.pop()
+        if (settled and settled[-1][0] <= offset) or (marks and marks.count(SETTLED) == len(marks)):
+            return None
+        return marks
+
+
+@dataclass
+class Legacy:
+    """All that a partition's earlier owners left."""
+
+    bookmark: Bookmark
+    offsets: dict[str, int] = field(default_factory=dict)  # the committed ones, by stream
+    clock: float = 0.0
+    known: dict[str, Known] = field(default_factory=dict)
+    finished: dict[bytes, Finished] = field(default_factory=dict)
+    notes: dict[bytes, list[Note]] = field(default_factory=dict)
+    written: deque[Written] = field(default_factory=deque)
+
+    def __post_init__(self) -> None:
+        if self.bookmark.format != FORMAT:
+            raise ConfigError(
+                f"This consumer group's state has format version {self.bookmark.format}, and this release reads "
+                f"version {FORMAT}. Upgrade tracegrade, or set TRACEGRADE_KAFKA_GROUP to another name."
+            )
+
+    def learn(self, change: Change, offset: int) -> None:
+        self.clock = max(self.clock, change.clock)
+        self.written.append(Written.of(change, offset))
+        for stream, progress in change.progress.items():
+            self.known.setdefault(stream, Known()).learn(progress)
+        for trace in change.finished:
+            if earlier := self.finished.get(trace.trace_id):
+                trace.span_ids += earlier.span_ids
+            self.finished[trace.trace_id] = trace
+        for note in change.notes:
+            if note.result or note.delivered:
+                self.notes.setdefault(note.key, []).append(note)
+            else:
+                self.notes.pop(note.key, None)
+
+
+def merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    result: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if result and first <= result[-1][1] + 1:
+            result[-1] = result[-1][0], max(last, result[-1][1])
+        else:
+            result.append((first, last))
+    return result

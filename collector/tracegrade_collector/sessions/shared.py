@@ -1,0 +1,78 @@
+"""Sessions whose turns come from several replicas, and whose partition may move.
+
+The journal has the truth: the turns of every session that is kept, and which version of each was scored. The
+store is only an index of it, built again by whoever takes a partition.
+"""
+
+import asyncio
+from collections.abc import Collection
+from functools import partial
+
+import msgspec
+
+from tracegrade_collector.exporter.outbox import Outbox
+from tracegrade_collector.grading.grader import Grader
+from tracegrade_collector.journal import SCORED_SESSIONS, Record, SharedJournal, Unavailable
+from tracegrade_collector.ledger import Ledger
+from tracegrade_collector.processors.log_events import LogEvents
+from tracegrade_collector.sessions.gatherer import AT_ONCE, DECODER, Sessions, persistently
+from tracegrade_collector.sessions.store import Arrival, Idle
+from tracegrade_collector.settings import Settings
+
+
+class SharedSessions(Sessions):
+    _FILE = "kafka-sessions.db"
+
+    def __init__(
+        self,
+        settings: Settings,
+        journal: SharedJournal,
+        grader: Grader,
+        outbox: Outbox,
+        ledger: Ledger,
+        log_events: LogEvents | None,
+    ) -> None:
+        for path in settings.data_dir.glob(f"{self._FILE}*"):
+            path.unlink()
+        super().__init__(settings, journal, grader, outbox, ledger, log_events)
+        self._shared = journal
+        self._drops = 0
+
+    async def drop(self, partitions: Collection[int]) -> None:
+        await super().drop(partitions)
+        self._drops += 1
+        for partition in partitions if self._store.in_use else ():
+            await persistently(partial(self._store.clear, partition))
+
+    async def _keep(self, record: Record) -> None:
+        if record.stream == SCORED_SESSIONS:
+            await self._store.scored(*msgspec.msgpack.decode(record.payload, type=tuple[bytes, int]))
+        else:
+            arrival = Arrival(record.partition, record.id, record.arrival, self._shared.stamp(record))
+            await self._store.add(DECODER.decode(record.payload), record.payload, arrival)
+
+    async def _due(self) -> list[Idle]:
+        # Until the horizon has passed, the next turn may wait in a partition whose owner lags or has died.
+        idle, drops = self._settings.session_idle_seconds, self._drops
+        times = [(read.partition, read.clock - idle, read.horizon - idle) for read in self._shared.turns_read()]
+        sessions = await self._store.idle_since(times, AT_ONCE)
+        ours = {read.partition for read in self._shared.turns_read()} if drops == self._drops else ()
+        return [session for session in sessions if session.partition in ours]
+
+    async def _scored(self, session: Idle) -> None:
+        mark = msgspec.msgpack.encode((session.key, session.version))
+        while True:
+            try:
+                await self._shared.append(SCORED_SESSIONS, mark, key=session.key)
+                break
+            except Unavailable:
+                await asyncio.sleep(1)
+        await super()._scored(session)
+
+    async def _expire(self) -> None:
+        await super()._expire()
+        drops = self._drops
+        for read in self._shared.turns_read():
+            first = await self._store.first_record(read.partition)
+            if drops == self._drops:
+                self._shared.keep_turns(read.partition, read.settled if first is None else min(first, read.settled))
