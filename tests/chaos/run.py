@@ -1,0 +1,111 @@
+"""One chaos run: a ledgered stream through a real collector, under every fault at once."""
+
+import contextlib
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tests.chaos.faults import Faults
+from tests.chaos.ledger import Ledger
+from tests.chaos.peers import ChaosBackend, ChaosJudge
+from tests.chaos.stream import RATES, SCORERS, SPANS, Stream
+from tests.support.collector import Collector
+
+MEMORY_MB = 256
+_GROWTH_MB = 40
+_SPARED = 0.2  # the last part of a run has no restarts, which would hide a leak
+
+
+@dataclass
+class Report:
+    problems: list[str]
+    figures: dict
+
+
+def chaos_collector(folder, backend, judge, environment=None, **settings):
+    scorers = ",".join(f"{'' if name == 'safety' else 'checks.py:'}{name}@{rate}" for name, rate in RATES.items())
+    # A judge that hangs outlasts the hold, so that some results are late.
+    times = {"settle_seconds": 0.3, "hold_seconds": 3, "scorer_timeout_seconds": 5, "trace_timeout_seconds": 60}
+    environment = judge.env() | (environment or {})
+    return Collector(folder, backend, code=SCORERS, scorers=scorers, environment=environment, **times | settings)
+
+
+def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
+    ledger, clock_file = Ledger(), folder / "clock"
+    clock_file.write_bytes(bytes(8))
+    shim = {"PYTHONPATH": str(Path(__file__).with_name("clock")), "CHAOS_CLOCK_FILE": str(clock_file)}
+    memory = []  # the share of the run that has passed, and MB
+
+    def note(text):
+        say(f"{ledger.clock():7.1f} s, trace {ledger.traces}: {text}")
+
+    with contextlib.ExitStack() as stack:
+        judge, backend = stack.enter_context(ChaosJudge(ledger, seed)), ChaosBackend(ledger, protocol)
+        stack.callback(backend.stop)
+        backend.picky = True
+        collector = chaos_collector(folder, backend, judge, shim, memory_mb=MEMORY_MB)
+        stack.callback(collector.kill)
+        collector.start()
+        idle, start = collector.memory() / 1e6, time.monotonic()
+        with contextlib.ExitStack() as storm:
+            stream = Stream(collector, ledger, rate)
+            storm.callback(stream.close)
+            faults = Faults(
+                collector, backend, judge, ledger, clock_file, seed=seed, pace=min(seconds / 10, 8), say=note
+            )
+            storm.callback(faults.end)
+            while (passed := (time.monotonic() - start) / seconds) < 1:
+                faults.sparing = passed > 1 - _SPARED
+                with contextlib.suppress(psutil.Error):
+                    memory.append((passed, collector.memory() / 1e6))
+                time.sleep(0.25)
+        _settle(collector, backend, ledger)
+
+    medians = _check_memory(memory, idle, ledger)
+    if "Traceback" in collector.log:
+        ledger.broken("the log has a traceback", collector.log[collector.log.index("Traceback") :][:2000])
+    for scorer in RATES:
+        scored, skipped = ledger.outcomes[scorer, "score"], ledger.outcomes[scorer, "skip"]
+        if scored <= 4 * skipped:
+            ledger.broken(f"{scorer} scored too little", f"{scored} scores, {skipped} skips")
+    figures = {
+        "spans": ledger.traces * SPANS,
+        "kills": sum(faults.done[name] for name in ("kill", "kill again", "terminate")),
+        "faults": dict(faults.done),
+        "faults not reached": sorted(faults.kinds - faults.done.keys()),
+        "requests pushed back": stream.pushed_back,
+        "repeated spans and verdicts": ledger.repeats(),
+        "outcomes": {" ".join(key): count for key, count in sorted(ledger.outcomes.items())},
+        "backend calls": dict(backend.met),
+        "judge calls": dict(judge.met),
+        "MB idle and at peak": (round(idle), round(max(size for _, size in memory))),
+        "median MB by part of the run": medians,
+    }
+    return Report(ledger.audit(), figures)
+
+
+def _settle(collector, backend, ledger):
+    try:
+        collector.wait_until_settled(120)
+    except (AssertionError, OSError):
+        ledger.broken("the collector did not recover", collector.log[-2000:])
+    backend.picky = False
+    if (resent := collector.run("resend")).returncode:
+        ledger.broken("resend failed", resent.stdout + resent.stderr)
+
+
+def _check_memory(samples, idle, ledger):
+    """Under its cap, and no higher late than early: across restarts, and within the last life."""
+    spared = 1 - _SPARED
+    parts = [(0.2, 0.4), (0.6, spared), (spared + _SPARED / 4, spared + _SPARED / 2), (1 - _SPARED / 4, 1)]
+    medians = [
+        round(statistics.median([mb for at, mb in samples if low <= at < high and mb] or [idle])) for low, high in parts
+    ]
+    if (peak := max(size for _, size in samples)) > idle + MEMORY_MB:
+        ledger.broken("memory passed its cap", f"{peak:.0f} MB")
+    if medians[1] > medians[0] + _GROWTH_MB or medians[3] > medians[2] + _GROWTH_MB:
+        ledger.broken("memory is not flat", medians)
+    return medians
