@@ -64,7 +64,11 @@ class AssessmentError:
 
     @classmethod
     def from_exception(cls, error: BaseException, code: str | None = None) -> Self:
-        return cls(code or type(error).__name__, str(error), "".join(traceback.format_exception(error)))
+        try:
+            message = str(error)
+        except Exception:  # users' exceptions can be broken too
+            message = "its message could not be read"
+        return cls(code or type(error).__name__, message, "".join(traceback.format_exception(error)))
 
 
 class FeedbackValue(NamedTuple):
@@ -118,7 +122,7 @@ class Assessment:
 
     def to_dict(self) -> dict[str, Any]:
         """The form in `search_traces`' `assessments` column. Unset fields are left out."""
-        fields = {
+        fields: dict[str, Any] = {
             "assessment_id": self.assessment_id,
             "assessment_name": self.name,
             "trace_id": self.trace_id,

@@ -126,7 +126,7 @@ _NUMBER_SHAPE = classes(d=string.digits, s=" -.()/?")
 _NUMBER_RUN = re.compile(rb"d(?:s{0,3}+d){8,}+")
 _BEFORE = r"(?<![0-9A-Za-z])(?<!\d\.)"
 _AFTER = r"(?![0-9A-Za-z]|\.\d)"
-_NOT_IN_ID = r"(?<![0-9A-Z]-)"  # ORD-123-456-7890
+_NOT_IN_ID = r"(?<![0-9A-Z]-)(?<![0-9a-f]{4}-)"  # ORD-123-456-7890, or the middle of a UUID
 _END = r"(?:(?![0-9A-Za-z]|[.-]\d)|(?=x\d|ext))"
 _CARD = re.compile(
     rf"{_BEFORE}(?:\d{{13,19}}|\d{{4}}({_SEP}{{1,3}})(?:\d{{4}}\1\d{{4}}\1(?:\d{{4}}|\d)|\d{{6}}\1\d{{4,5}})"
@@ -233,7 +233,7 @@ _ISSUERS = (
     r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xai-|gsk_|hf_|npm_|pypi-|AIza|A[KS]IA|eyJ"
 )
 _TOKEN = re.compile(
-    r"(?<![0-9A-Za-z])(?:eyJ[\w-]{16,}+(?:\.[\w-]*+){0,4}|A[KS]IA[0-9A-Z]{16}(?![0-9A-Za-z])"
+    r"(?<![0-9A-Za-z])(?:eyJ[\w-]{16,}+(?:\.\.?[\w-]++){0,4}|A[KS]IA[0-9A-Z]{16}(?![0-9A-Za-z])"
     rf"|(?!eyJ|A[KS]IA)(?:{_ISSUERS})(?P<random>[\w-]{{16,}}+))",
     re.ASCII,
 )
@@ -251,7 +251,7 @@ _NAMED_SECRETS = tuple(
     re.compile(pattern, re.I | re.ASCII)
     for pattern in (
         rf"""{_SECRET_NAME}["']? {{0,3}}[:=] {{0,3}}(?P<quote>["'])(?P<secret>[^"'\n]{{4,4096}}+)(?P=quote)""",
-        rf"""(?:{_SECRET_NAME}(?: {{0,3}}[:=] {{0,3}}| is:? ["']?)|[?&]token=|bearer |authorization: ?basic )"""
+        rf"""(?:{_SECRET_NAME}(?: {{0,3}}[:=] {{0,3}}(?:(?:bearer|basic|token) )?| is:? ["']?)|[?&]token=|bearer )"""
         r"""(?P<unquoted>(?P<secret>[^\s"'&,;()<>\[\]{}\\]{6,}+))""",
     )
 )

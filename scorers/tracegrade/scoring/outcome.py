@@ -26,7 +26,7 @@ class Outcome(msgspec.Struct):
             error = AssessmentError(SCORER_ERROR, cause)
         else:
             error = AssessmentError.from_exception(cause, SCORER_ERROR)
-            error.error_message = f"{type(cause).__name__}: {cause}"
+            error.error_message = f"{type(cause).__name__}: {error.error_message}"
         return cls(scorer, [Feedback(scorer, error=error, source=source or AssessmentSource("CODE", scorer))])
 
     @classmethod

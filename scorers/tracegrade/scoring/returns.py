@@ -66,10 +66,12 @@ def _plain(value: Any) -> Any:
         return float(value)
     if isinstance(value, int) and value.bit_length() > 1023:
         raise _NotFinite
-    if value is None or isinstance(value, str | int):
+    if value is None or type(value) in _PLAIN:
         return value
     if _is_numpy_scalar(value):
         return _plain(value.item())
+    if isinstance(value, str | int):
+        return value
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
