@@ -1,6 +1,7 @@
 """Masks one value. JSON, at any depth of quoting, stays valid and keeps its layout."""
 
 import hashlib
+import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
@@ -11,12 +12,10 @@ import tracegrade.pii as pii
 
 _STARTS_AS_JSON = re.compile(rb'\s*+["{\[]')
 _TOKEN = re.compile(rb'("(?:[^"\\]++|\\.)*+")(\s*+:)?|(-?\d[\d.eE+-]*+)|\}', re.DOTALL)
-_NOT_FINITE = re.compile(rb"NaN|Infinity")  # Python writes these into its JSON
-_AS_RAW = msgspec.json.Decoder(msgspec.Raw)
-_AS_TEXT = msgspec.json.Decoder(str)
+_MAX_QUOTING = 16  # JSON within JSON. Anything deeper is masked as text.
 _LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")  # digits could look like a number to mask
 
-_SESSION_LABEL = re.compile(r"(?:session|conversation|thread)(?:[._-]?id)?\Z", re.IGNORECASE)
+_SESSION_LABEL = re.compile(r"(?:session|conversation|thread|chat)(?:[._-]?id)?\Z", re.IGNORECASE)
 _ID_LABEL = re.compile(r"(?:span|trace|parent|observation)[._-]?id\Z", re.IGNORECASE)
 _HEX_ID = re.compile(r"[0-9a-f]{16}")
 # Users' own patterns can match anything, so they are kept off the words and counts that give a trace its shape.
@@ -27,7 +26,7 @@ _SHAPE_LABEL = re.compile(
 _SHAPE_VALUE = re.compile(r"[A-Za-z_./]{1,40}|\d{1,8}")
 _SHAPE_NAME = re.compile(
     r"(?:gen_ai|llm|mlflow|openinference|retrieval|reranker|embedding|input|output|tool|langfuse|langsmith|traceloop"
-    r"|ai|gcp|pydantic_ai|session|user|service|exception|event|eval|tracegrade)(?:\.(?:[A-Za-z_]++|\d{1,4}+))++"
+    r"|ai|gcp|pydantic_ai|session|user|service|exception|event|eval|tracegrade)(?:\.(?:[a-z][A-Za-z_]*+|\d{1,4}+))++"
 )
 
 
@@ -38,10 +37,10 @@ class Masker:
         self._key = hashlib.sha256(key).digest()
         self._short = lru_cache(maxsize=4096)(self._plain)  # keys and names repeat
 
-    def value(self, raw: bytes, label: str = "", distinct: bool = False, marks: bytearray | None = None) -> bytes:
+    def value(self, raw: bytes, label: str, distinct: bool, marks: bytearray | None, depth: int = 0) -> bytes:
         """`raw`, masked. With `distinct`, values that differ stay different. With `marks`, the rest is known clean."""
-        if _STARTS_AS_JSON.match(raw) and _is_json(raw):
-            return self._json(raw, label, distinct, marks)
+        if _STARTS_AS_JSON.match(raw) and depth < _MAX_QUOTING and _is_json(raw):
+            return self._json(raw, label, distinct, marks, depth)
         return (self._short if len(raw) + len(label) < 200 else self._plain)(raw, label, distinct)
 
     def integer(self, number: int, label: str, distinct: bool) -> bytes | None:
@@ -50,24 +49,23 @@ class Masker:
         masked = self._plain(digits, label, distinct, own_patterns=False)
         return None if masked == digits else masked
 
-    def _json(self, raw: bytes, outer_label: str, distinct: bool, marks: bytearray | None) -> bytes:
+    def _json(self, raw: bytes, outer_label: str, distinct: bool, marks: bytearray | None, depth: int) -> bytes:
         parts: list[bytes] = []
-        copied, key, key_marked = 0, b"", False
+        copied, label, key_marked = 0, outer_label, False
         for token in _TOKEN.finditer(raw):
             start, end = token.span()
             marked = marks is None or marks.find(1, start, end) >= 0
             string, is_key, number = token.groups()
             if is_key:
-                key, key_marked, end = string, marked, token.end(1)
+                label, key_marked, end = _unquoted(string).decode(), marked, token.end(1)
             elif not string and not number:
-                key, key_marked = b"", False
+                label, key_marked = outer_label, False
                 continue
             if not marked and not key_marked:
                 continue
-            label = "" if is_key else _unquoted(key).decode(errors="replace") if key else outer_label
             plain = number or _unquoted(string)
             # Two keys of one object must not become the same.
-            masked = self.value(plain, label, distinct or bool(is_key))
+            masked = self.value(plain, "" if is_key else label, distinct or bool(is_key), None, depth + 1)
             if masked != plain:
                 parts += raw[copied:start], msgspec.json.encode(masked.decode(errors="replace"))
                 copied = end
@@ -104,14 +102,16 @@ def _gives_shape(text: str, label: str) -> bool:
 
 
 def _is_json(raw: bytes) -> bool:
+    # Not msgspec: apps write NaN and half a surrogate pair into their JSON, and it refuses both.
     try:
-        _AS_RAW.decode(raw)
+        json.loads(raw.decode())
     except (ValueError, RecursionError):
-        return _NOT_FINITE.search(raw) is not None and _is_json(_NOT_FINITE.sub(b"0", raw))
+        return False
     return True
 
 
 def _unquoted(string: bytes) -> bytes:
     if b"\\" not in string:
         return string[1:-1]
-    return _AS_TEXT.decode(string.decode(errors="replace")).encode()
+    text: str = json.loads(string.decode())
+    return text.encode(errors="replace")

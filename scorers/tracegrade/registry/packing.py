@@ -29,7 +29,8 @@ from tracegrade.scoring.sampling import Registration
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _SECRET_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
-_VARIABLE_NAME = re.compile(r"[A-Z]+(?:_[A-Z0-9]+)+")
+# Under a name such as api_key, these are no key: where to find one, or a pattern that looks for one.
+_ABOUT_A_KEY = re.compile(r"\A[A-Z]+(?:_[A-Z0-9]+)+\Z|[\\\[{(|]")
 
 
 class _Package(msgspec.Struct):
@@ -122,7 +123,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._refuse_key(obj if isinstance(obj, str) else obj.decode("latin-1"))
         elif isinstance(obj, dict):
             for label, value in obj.items():
-                if isinstance(label, str) and isinstance(value, str) and not _VARIABLE_NAME.fullmatch(value):
+                if isinstance(label, str) and isinstance(value, str) and not _ABOUT_A_KEY.search(value):
                     self._refuse_key(value, label)
         elif inspect.iscode(obj):
             self.has_code = True

@@ -1,0 +1,59 @@
+"""The budget in a real collector, with a scripted model."""
+
+import itertools
+
+from tests.support import spans as build
+from tests.support.provider import MODEL
+from tests.support.servers import wait_until
+
+NUMBERS = itertools.count()  # answers differ, so that no verdict comes from the cache
+
+
+def roots_after(collector, backend, count):
+    traces = [build.rag(f"Returns take {next(NUMBERS)} days.") for _ in range(count)]
+    collector.send([span for trace in traces for span in trace])
+    return [backend.wait_for(trace[0]) for trace in traces]
+
+
+def test_a_spent_budget_stays_spent_across_a_restart_and_free_scorers_carry_on(serve, backend, provider):
+    # A token costs 1, so the first call spends it all.
+    terms = {"budget": "$100/month", "prices": f"{MODEL}=1000000/1000000"}
+    collector = serve(backend, environment=provider.env(), scorers="safety,pii_detection", **terms)
+    roots = roots_after(collector, backend, 20)
+    assert sum("safety" in build.assessments(root) for root in roots) == len(provider.calls) == 1
+    spent = collector.metric("budget_spent", scorer="safety")
+    assert spent >= 100
+    assert collector.stop() == 0
+
+    collector.start()
+    assert collector.metric("budget_spent", scorer="safety") == spent
+    for root in roots_after(collector, backend, 5):
+        assert build.attributes(root)["tracegrade.skipped.safety"].startswith("over budget")
+        assert build.assessments(root).keys() == {"pii_detection"}
+    assert len(provider.calls) == 1
+
+
+def test_heavy_traffic_lowers_the_rate_and_assessments_record_it(serve, backend, provider):
+    collector = serve(backend, environment=provider.env(), scorers="safety,pii_detection", budget="60000 tokens/month")
+    recorded = []
+
+    def lowered():
+        for root in roots_after(collector, backend, 10):
+            found = build.assessments(root)
+            assert found["pii_detection"]["tracegrade.sample_rate"] == 1
+            recorded.extend([found["safety"]["tracegrade.sample_rate"]] if "safety" in found else [])
+        return collector.metric("budget_rate_factor") < 1
+
+    wait_until(lowered, 60)
+    assert recorded[0] == 1
+    assert collector.metric("budget_spent") < 60_000
+    roots = roots_after(collector, backend, 200)
+    rates = [found["tracegrade.sample_rate"] for root in roots if (found := build.assessments(root).get("safety"))]
+    assert len(rates) < 200 and all(rate < 1 for rate in rates)
+
+
+def test_a_budget_in_money_needs_the_models_price(serve, backend, provider):
+    collector = serve(backend, start=False, environment=provider.env(), scorers="safety", budget="$50/month")
+    done = collector.run("serve")
+    assert done.returncode == 2
+    assert f"{MODEL} has no price" in done.stderr
