@@ -1,5 +1,6 @@
 import asyncio
 import datetime
+import os
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from tests.support.servers import wait_until
 from tracegrade import (
     ConfigError,
     Feedback,
+    Guidelines,
     RelevanceToQuery,
     RetrievalGroundedness,
     Safety,
@@ -25,6 +27,7 @@ from tracegrade import (
     scorer,
     search_traces,
 )
+from tracegrade.scoring.threads import in_thread
 
 
 def test_an_answer_sheet_gives_one_trace_a_row_with_every_assessment(provider, capsys):
@@ -169,6 +172,17 @@ def test_concurrency_bounds_the_calls_to_the_provider(provider):
     assert (provider.peak, len(provider.calls)) == (4, 16)
 
 
+def test_judges_that_share_a_long_prefix_keep_every_slot_busy(provider):
+    provider.hold()
+    judges = [Guidelines(name=name, guidelines=name) for name in ("one", "two", "three")]
+    running = in_thread(lambda: evaluate(sheet(*(f"{n} word" * 2000 for n in range(6))), judges, concurrency=4))
+    try:
+        wait_until(lambda: provider.in_flight == 4, timeout=10)
+    finally:
+        provider.release()
+    assert running.result().passed and provider.peak == 4
+
+
 def test_it_works_inside_a_running_event_loop():
     @scorer
     async def later(outputs):
@@ -239,6 +253,11 @@ def test_given_traces_keep_their_ids_and_are_left_unchanged():
     assert not trace.info.assessments and "set" not in trace.info.tags
     again = evaluate(search_traces(run_id=result.run_id), [documents])
     assert [each["assessment_name"] for each in again.result_df["assessments"][0]] == ["n", "documents"]
+
+
+def test_the_summary_prints_where_only_ascii_can():
+    code = "from tracegrade import *; evaluate([{'inputs': {}}], [scorer(lambda: 1, name='gr\\xf6sse')])"
+    assert r"gr\xf6sse" in python(code, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_terminal_output_shows_markup_and_escape_codes_as_text(capsys):

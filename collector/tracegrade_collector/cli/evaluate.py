@@ -100,6 +100,8 @@ def command(
         predict_fn = _function(predict) if predict else None
         if file:
             data = read_dataset(file, encoding=encoding, predict_fn=predict_fn)
+            if write_back and all(isinstance(row, dict) and "trace" not in row for row in data):
+                raise ConfigError(f"{file} holds no traces, so there is nothing to write back to. Use --export.")
         else:
             data = search_traces(
                 service=service,

@@ -1,5 +1,6 @@
 """What a run shows in a terminal or a notebook. Users' text goes through `plain`, so it stays text."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,7 @@ from tracegrade.evaluation.result import EvaluationResult
 
 _GATE_STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.UNDECIDED: "bold yellow"}
 _WORSE_SHOWN = 10
+_WIDE = 104  # columns that the whole comparison takes
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -29,11 +31,13 @@ def console(*, stderr: bool = False) -> Console:
 def plain(text: str, style: str = "", limit: int = 300) -> Text:
     line = " ".join(text[: limit * 4].split())
     shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line[:limit])
-    return Text(shown + ("..." if len(line) > limit else ""), style)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # a Windows pipe takes few characters
+    return Text(
+        shown.encode(encoding, "backslashreplace").decode(encoding) + ("..." if len(line) > limit else ""), style
+    )
 
 
 def say(out: Console, line: Text) -> None:
-    line.plain = line.plain.encode(out.encoding, "replace").decode(out.encoding)
     out.print(line, soft_wrap=True)
 
 
@@ -134,12 +138,14 @@ def show_comparison(comparison: ComparisonResult, out: Console) -> None:
     candidate, baseline = comparison.candidate.run.label, comparison.baseline.run.label
     say(out, plain(f"Candidate {candidate} against baseline {baseline}: {len(comparison.pairs):,} paired rows", "bold"))
     level = comparison.confidence_level
-    shown = table("metric", "baseline", "candidate", "change", f"{level * 100:g}% interval", "p", "worse", "verdict")
+    headings = ["metric", "baseline", "candidate", "change", f"{level * 100:g}% interval", "p", "worse", "verdict"]
+    left_out = ("baseline", "candidate", "worse") if out.width < _WIDE else ()
+    shown = table(*(heading for heading in headings if heading not in left_out))
     worse: dict[int, list[str]] = {}
     for name, metric in comparison.scorers.items():
         before, after = metric.means or (None, None)
         verdict = metric.verdict(1 - level)
-        shown.add_row(
+        cells: tuple[str | Text, ...] = (
             plain(name if metric.greater_is_better else f"{name} (lower is better)"),
             number(before),
             number(after),
@@ -149,6 +155,7 @@ def show_comparison(comparison: ComparisonResult, out: Console) -> None:
             _count(len(metric.worse), "red"),
             Text(verdict, {"better": "green", "worse": "bold red"}.get(verdict, "dim")),
         )
+        shown.add_row(*(cell for heading, cell in zip(headings, cells, strict=True) if heading not in left_out))
         for change in metric.worse:
             worse.setdefault(change.row, []).append(f"{name} {change.baseline} -> {change.candidate}")
     out.print(shown)

@@ -1,8 +1,7 @@
 """Runs scorer calls: quick ones in batches on one thread, and those that wait side by side.
 
 Handing a call to a thread costs more than most code scorers do, so calls of quick scorers share one. A batch that
-is held up gives its other calls back, and its thread is left to finish, or to hang, on its own. Slots are handed
-out in order, so the judges of one row run together and share the provider's prefix cache.
+is held up gives its other calls back, and its thread is left to finish, or to hang, on its own.
 """
 
 import asyncio
@@ -15,6 +14,7 @@ from functools import cache
 from time import monotonic
 from typing import Any
 
+from tracegrade.evaluation.slots import Slots
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
@@ -59,7 +59,7 @@ class Scheduler:
     """`on_stop` hears of a KeyboardInterrupt in a scorer, and of any fault of ours."""
 
     def __init__(self, concurrency: int, on_stop: Callable[[BaseException], None]) -> None:
-        self._slots = asyncio.Semaphore(concurrency)
+        self._slots = Slots(concurrency)
         self._on_stop = on_stop
         self._pace: dict[Runner, float] = {}
         self._batch: deque[_Call] | None = None
@@ -109,7 +109,7 @@ class Scheduler:
             self._on_stop(error)
 
     async def _await(self, call: _Call) -> None:
-        async with self._slots:
+        async with self._slots.one_for(call.deliver):  # `deliver` is the row's own
             try:
                 call.outcome = await call.runner.ascore(call.case)
             except asyncio.CancelledError:
@@ -119,7 +119,7 @@ class Scheduler:
         self._deliver(call)
 
     async def _run(self, waiting: deque[_Call]) -> None:
-        async with self._slots:
+        async with self._slots.one_for(object() if waiting is self._batch else waiting[0].deliver):
             if self._batch is waiting:
                 self._batch = None
             calls = list(waiting)
