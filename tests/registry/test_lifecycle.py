@@ -126,9 +126,11 @@ def test_every_kind_of_judge_comes_back_and_scores(monkeypatch):
 def test_a_scripts_scorers_outlive_the_script(write, python):
     write("app/limits.py", "EXTRA = 10")
     code = f"""
-        import re
+        import functools, re
         WORD = re.compile(r"\\w+")
-        def count(text): return len(WORD.findall(text))
+
+        @functools.cache
+        def count(text): return 1 + count(text[word.end():]) if (word := WORD.search(text)) else 0
 
         @scorer(pass_if=lambda value: value > 1)
         async def words(outputs):

@@ -5,6 +5,7 @@ script or a notebook defines is stored by value.
 """
 
 import contextlib
+import functools
 import inspect
 import io
 import os
@@ -96,6 +97,11 @@ def decorated_function(module: str, name: str) -> Any:
     return found.function if isinstance(found, FunctionScorer) else found
 
 
+def cached_function(function: Any, parameters: dict[str, Any]) -> Any:
+    """A script's `@lru_cache` function, with an empty cache. Stored scorers refer to this by name too."""
+    return functools.lru_cache(**parameters)(function)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, buffer: io.BytesIO, scorer: str) -> None:
         super().__init__(buffer)
@@ -115,6 +121,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 named = vars(module).get(obj.__name__)
                 if isinstance(named, FunctionScorer) and named.function is obj:
                     return decorated_function, (module.__name__, obj.__name__)
+        elif callable(obj) and hasattr(obj, "__qualname__"):
+            # Some wrappers are pickled as their bare name, which means nothing outside the script.
+            module = sys.modules.get(getattr(obj, "__module__", None) or "")
+            if module is not None and not self._importable(module) and isinstance(obj.__reduce_ex__(5), str):
+                if not hasattr(obj, "cache_parameters"):
+                    raise pickle.PicklingError(f"{obj.__qualname__} exists only in this process")
+                return cached_function, (obj.__wrapped__, obj.cache_parameters())
         return super().reducer_override(obj)
 
     def persistent_id(self, obj: Any) -> None:
