@@ -70,7 +70,9 @@ class SharedSessions(Sessions):
         await super()._scored(session)
 
     async def _expire(self) -> None:
-        await super()._expire()
+        # While a partition is read again, an old turn may be followed by one that keeps its session.
+        if all(read.horizon for read in self._shared.turns_read()):
+            await super()._expire()
         drops = self._drops
         for read in self._shared.turns_read():
             first = await self._store.first_record(read.partition)

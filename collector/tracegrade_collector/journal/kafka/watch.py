@@ -15,6 +15,7 @@ from tracegrade_collector.logs import log, warn_rarely
 
 _TIMEOUT = 2
 _LONGEST_CREDIT = 0.4  # a slow answer may hide a short outage
+_ELECTION_SECONDS = 1.5  # a new leader is no reason to refuse senders
 _GRACE_SECONDS = 2  # after an outage, for writers to notice that it is over
 _HORIZON_SECONDS, _REFRESH_SECONDS = 0.5, 60
 
@@ -32,7 +33,7 @@ class Watch:
         self._consumer = cluster.consumer()  # its requests do not queue behind a fetch that waits
         self._thread = ThreadPoolExecutor(1, "kafka-watch")
         self._last = self._horizon_at = self._refreshed = self._trusted_from = time.monotonic()
-        self._horizon = 0.0
+        self._horizon, self._failed = 0.0, False
         self.trouble: str | None = None
 
     def distrust(self) -> None:
@@ -45,12 +46,15 @@ class Watch:
             found = await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, places, horizon)
         except KafkaException as error:
             cause = cluster.last_error.str() if cluster.last_error else cause_of(error)
-            self.trouble = f"Kafka at {cluster.name} does not answer: {cause}"
-            warn_rarely("kafka down", "%s. Trying again.", self.trouble)
-            self.distrust()
+            self._failed = True
+            if time.monotonic() - self._last > _ELECTION_SECONDS:
+                self.trouble = f"Kafka at {cluster.name} does not answer: {cause}"
+                warn_rarely("kafka down", "%s. Trying again.", self.trouble)
             return None
         if self.trouble:
             log.info("Kafka at %s answers again.", cluster.name)
+        if self._failed:
+            self._failed = False
             self.distrust()
         self.trouble = cluster.last_error = None
         healthy, self._last = min(start - self._last, _LONGEST_CREDIT), start

@@ -1,0 +1,84 @@
+"""The parts without I/O, on any input."""
+
+import itertools
+
+import msgspec
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.journal import SCORED, SENT, SETTLED
+from tracegrade_collector.journal.kafka.clock import Clock
+from tracegrade_collector.journal.kafka.partition import Batch, Partition
+from tracegrade_collector.journal.kafka.records import Joiner, cut, partition_of
+from tracegrade_collector.journal.kafka.state import FORMAT, Bookmark, Change, Known, Legacy
+from tracegrade_collector.settings import Settings
+
+quick = settings(derandomize=True, deadline=None, max_examples=150)
+SETTINGS = Settings.model_construct()
+
+
+def test_keys_go_where_the_collector_puts_them():
+    assert [partition_of(key, 12) for key in (b"0123456789abcdef" * 2, b"f" * 32)] == [7, 3]
+
+
+@quick
+@given(st.lists(st.binary(min_size=1, max_size=40), max_size=4), st.integers(1, 20), st.randoms())
+def test_values_cut_by_several_writers_are_joined_again(values, limit, random):
+    queues, joiner, joined = [cut(value, limit) for value in values], Joiner(), []
+    for offset in range(sum(map(len, queues))):
+        key, piece = random.choice([queue for queue in queues if queue]).pop(0)
+        assert len(piece) <= limit
+        if whole := joiner.add(key, piece, offset, 0):
+            joined.append(whole.value)
+    assert sorted(joined) == sorted(values)
+
+
+@quick
+@given(st.lists(st.floats(1, 1e4), min_size=2))
+def test_no_gap_or_wrong_timestamp_moves_the_clock_far_or_back(stamps):
+    clock = Clock(0, 0.5)
+    times = [clock.record(stamp) for stamp in stamps]
+    assert all(0 <= after - before <= 0.5 + 1e-9 for before, after in itertools.pairwise(times))
+    assert times[-1] <= max(stamps) - stamps[0] + 1e-6
+
+
+@quick
+@given(
+    st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=3), min_size=1, max_size=5),
+    st.lists(st.none() | st.tuples(st.integers(0, 99), st.sampled_from([SENT, SCORED, SETTLED, SETTLED])), max_size=60),
+)
+def test_the_next_owner_knows_exactly_what_was_done(batches, steps):
+    def fresh():
+        return Legacy(Bookmark(format=FORMAT, state=0, horizon=0))
+
+    partition, items, topic = Partition(0, [Signal.TRACES], fresh(), SETTINGS, 0), [], []
+    cursor = partition.spans
+    for counts in batches:
+        offsets = list(range(cursor.position, cursor.position + len(counts)))
+        batch = Batch(offsets[0], "traces", 0, 0, b"", 0, cursor=cursor, stamp=0, offsets=offsets, counts=counts)
+        batch.marks, cursor.position = bytearray(sum(counts)), offsets[-1] + 1
+        cursor.add(batch)
+        owners = [offset for offset, count in zip(offsets, counts, strict=True) for _ in range(count)]
+        items += [(batch, index, offset) for index, offset in enumerate(owners)]
+    for step in [*steps, None]:
+        if step:
+            batch, index, _ = items[step[0] % len(items)]
+            batch.marks[index] |= step[1]
+            cursor.update(batch)
+        else:
+            cursor.clock.quiet(1000)  # so that only unsettled records keep a change
+            partition.checkpoint()
+            change = partition.unwritten[0][0]
+            partition.written(len(topic))
+            topic += [msgspec.msgpack.encode(change)] if change else []
+
+    legacy = fresh()
+    for offset in range(partition.bookmark.state, len(topic)):
+        legacy.learn(msgspec.msgpack.decode(topic[offset], type=Change), offset)
+    known = legacy.known.get("traces") or Known()
+    known.seal()
+    for offset in range(cursor.position):
+        marks = bytes(batch.marks[index] for batch, index, owner in items if owner == offset)
+        inherited = known.take(offset) if offset >= partition.committable["traces"] else None
+        assert marks == (bytes([SETTLED]) * len(marks) if inherited is None else inherited or bytes(len(marks)))
