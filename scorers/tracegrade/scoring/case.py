@@ -4,7 +4,8 @@ from typing import Any
 
 from tracegrade.assessments import Expectation
 from tracegrade.errors import Skip
-from tracegrade.traces import Trace, request_text, response_text
+from tracegrade.traces import Trace
+from tracegrade.traces.text import response_text, row_question
 
 
 class Case:
@@ -38,7 +39,7 @@ class Case:
     @property
     def question(self) -> str | None:
         if self._inputs is not None:
-            return request_text(self._inputs)
+            return row_question(self._inputs)
         return None if self.trace is None else self.trace.question
 
     @property

@@ -29,6 +29,13 @@ def request_text(value: Any) -> str:
     return as_text(value)
 
 
+def row_question(inputs: Any) -> str:
+    """The question in inputs that were given and not traced: their lone text field, or else `request_text`."""
+    if isinstance(inputs, dict) and len(inputs) == 1 and isinstance(lone := next(iter(inputs.values())), str):
+        return lone
+    return request_text(inputs)
+
+
 def response_text(value: Any) -> str:
     """A string as it is, the text of a model's response or of the last message, or else the value as JSON."""
     if isinstance(value, str):

@@ -25,7 +25,7 @@ from tracegrade.traces.messages import Message, ToolCall
 from tracegrade.traces.question import find_history, find_question
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span, resource_attributes
-from tracegrade.traces.text import request_text, response_text
+from tracegrade.traces.text import response_text, row_question
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import as_str, as_text, from_json, is_placeholder, to_json
 
@@ -128,10 +128,7 @@ class Trace:
         """This turn's user message."""
         if not self._is_row:
             return find_question(self._turn)
-        inputs = self.inputs
-        if isinstance(inputs, dict) and len(inputs) == 1 and isinstance(lone := next(iter(inputs.values())), str):
-            return lone
-        return None if inputs is None else request_text(inputs)
+        return None if self.inputs is None else row_question(self.inputs)
 
     @lazy
     def answer(self) -> str | None:
