@@ -68,7 +68,7 @@ def test_run_passes_only_what_is_declared_and_names_the_feedback():
     feedback = seen.run(inputs="q", outputs="a", trace=TRACE)
     assert (feedback.name, feedback.value) == ("seen", ["a", {}, 2, {}])
     with pytest.raises(TypeError, match="cannot return a dict"):
-        scorer(dict).run()
+        scorer(lambda: {"a": 1}).run()
 
 
 def test_values_come_from_the_row_and_otherwise_from_the_trace():
