@@ -56,6 +56,14 @@ def test_a_cut_or_newer_file_and_a_newer_store_are_refused(tmp_path):
         list_runs()
 
 
+def test_saving_follows_a_link_and_replaces_only_a_file(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    result = run_of(1)
+    assert result.save(tmp_path / "link").is_symlink() and load_run(tmp_path / "real").run_id == result.run_id
+    with pytest.raises(ConfigError, match="not a regular file"):
+        result.save(tmp_path)
+
+
 def test_stored_traces_can_be_filtered_ordered_and_limited():
     run_of(9)
     result = evaluate([{"inputs": {}, "outputs": n, "tags": {"n": n}} for n in (2, 3, 1)], [given])

@@ -184,13 +184,16 @@ class RunFile:
 
 def write_file(path: Path, parts: Iterable[bytes]) -> Path:
     """Whole or not at all, so that a failure does not cost the baseline that was there."""
-    partial = path.with_name(f".{path.name}.partial")
+    target = path.expanduser().resolve()
+    if target.exists() and not target.is_file():
+        raise ConfigError(f"Cannot write {path}: it is not a regular file.")
+    partial = target.with_name(f".{target.name}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
                 file.writelines(parts)
-            partial.replace(path)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
