@@ -34,8 +34,8 @@ from benchmarks.results import Results
 from benchmarks.subjects import US, Subject, clean_environment
 from tracegrade_collector.allocator import tune_allocator
 
-# Benchmarks with a report of their own, and their arguments.
-_SCRIPTS: dict[str, list[str]] = {"offline": [], "judge_cost": []}
+# Benchmarks with a report of their own, and the arguments that keep them short.
+_SCRIPTS = {"offline": ["--rounds", "1"], "judge_cost": ["--calls", "1024", "--delay", "1"]}
 _NAMES = [*(cell.name for cell in CELLS), "judges", "import", "size", *_SCRIPTS]
 
 
@@ -77,7 +77,7 @@ class Benchmark:
 
     def _runs(self, turn: int) -> Iterator[tuple[str, str, Callable[[], dict]]]:
         for cell in CELLS:
-            if self._chosen(cell.name, cell.usual):
+            if self._chosen(cell.name, cell.usual) and not (cell.once and turn):
                 first = turn % len(cell.subjects)  # nobody always goes first
                 for subject in cell.subjects[first:] + cell.subjects[:first]:
                     yield cell.name, subject.name, partial(self._measure, cell, subject)

@@ -20,8 +20,9 @@ class Cell:
     traffic: Traffic
     spans: int  # at --size 1
     subjects: tuple[Subject, ...]
-    seconds: float = 2.5  # after which senders stop, so that a slow subject gets less of the same traffic
+    seconds: float = 1.5  # after which senders stop, so that a slow subject gets less of the same traffic
     usual: bool = True
+    once: bool = False  # only in the first round
 
 
 def _relay(traffic: Traffic) -> Cell:
@@ -51,14 +52,17 @@ def _heavy(label: str, workers: int) -> Tracegrade:
 
 
 _GRID = itertools.product(("rag", "small", "agent"), (512, 1), ("grpc", "http", "json"), (False, True))
+_REDACTING = _twenty("redacting", redact="email,phone,card,secret")
 _GROUPING = GoCollector("grouping", "otelcol-group.yaml")
 SCORED = Cell("scored", _HEADLINE, 80_000, (_three(settle_seconds=_SETTLE), _GROUPING, Mlflow()), seconds=4)
 LATENCY = Cell("latency", _HEADLINE, 0, (_three(),), seconds=10)
-SESSIONS = Cell("sessions", Traffic("turn"), 100_000, (Tracegrade("", "session_scorer.py", settle_seconds=0),), 600)
+# With one worker, since a second one's memory is not the sessions'.
+_KEEPING = Tracegrade("", "session_scorer.py", settle_seconds=0, workers=1)
+SESSIONS = Cell("sessions", Traffic("turn"), 100_000, (_KEEPING,), seconds=600, once=True)
 CELLS = [
     *(_relay(Traffic(*choice)) for choice in _GRID),
     SCORED,
-    Cell("sampled", _HEADLINE, 100_000, (_twenty(), _twenty("redacting", redact="email,phone,card,secret"), _DURABLE)),
+    Cell("sampled", _HEADLINE, 100_000, (_twenty(), _REDACTING, _DURABLE), seconds=3),
     LATENCY,
     Cell("scaling", _HEADLINE, 6_000, (_heavy("1 worker", 1), _heavy("2 workers", 2))),
     SESSIONS,

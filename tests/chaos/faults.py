@@ -51,9 +51,12 @@ class Faults:
             thread.join()
 
     def _run(self, track, rng):
+        gap, due = self._pace * min(4 / len(track), 1), time.monotonic()
         while True:
             for name in rng.sample(list(track), len(track)):
-                if self._ending.wait(self._pace * rng.uniform(0.5, 1.5) * min(3 / len(track), 1)):
+                # A fault that took long shortens the next gaps, so that a slow machine still gets its share.
+                due += gap * rng.uniform(0.5, 1.5)
+                if self._ending.wait(max(due - time.monotonic(), gap / 3)):
                     return
                 if self.sparing and track[name] in (self._kill, self._terminate):
                     continue
@@ -155,7 +158,11 @@ class Faults:
         self._backend_broken = self._backend_broken[0], time.monotonic()
 
     def _break_judge(self, mode, rng):
+        met, deadline = self._judge.met[mode], time.monotonic() + 2 * self._pace
         self._judge.mode = mode
+        # Its time counts from the first call that meets it, since the collector may be down or pausing its calls.
+        while self._judge.met[mode] == met and time.monotonic() < deadline and not self._ending.wait(0.05):
+            pass
         time.sleep(self._length(rng))
         self._judge.mode = None
 

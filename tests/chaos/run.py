@@ -54,7 +54,7 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
             stream = Stream(collector, ledger, rate)
             storm.callback(stream.close)
             faults = Faults(
-                collector, backend, judge, ledger, clock_file, seed=seed, pace=min(seconds / 10, 8), say=note
+                collector, backend, judge, ledger, clock_file, seed=seed, pace=min(seconds / 8, 11), say=note
             )
             storm.callback(faults.end)
             while (passed := (time.monotonic() - start) / seconds) < 1:

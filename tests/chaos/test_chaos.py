@@ -13,6 +13,7 @@ def test_promises_hold_under_every_fault_at_once(tmp_path):
     assert report.problems == [], report.figures
     assert report.figures["kills"] >= 2
     assert report.figures["spans"] > 20_000
+    assert report.figures["outcomes"].keys() >= {"safety score", "safety error"}
 
 
 def graded(number, **labels):

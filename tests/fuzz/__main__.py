@@ -12,7 +12,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["tracegrade", "tracegrade_collector"]):
-    from tests.fuzz.targets import SEEDS, TARGETS
+    from tests.fuzz.targets import SEEDS, TARGETS, WORDS
 
 parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
 parser.add_argument("target", choices=TARGETS)
@@ -41,6 +41,15 @@ def attempt(data):
 work = Path(tempfile.mkdtemp(prefix="fuzz-"))
 for number, seed in enumerate(SEEDS[target]):
     (work / f"seed-{number}").write_bytes(seed)
-flags = [f"-max_total_time={options.seconds}", "-timeout=10", "-max_len=4096", f"-artifact_prefix={work}/"]
+escaped = ("".join(f"\\x{byte:02x}" for byte in word.encode()) for word in WORDS)
+(work / "words").write_text("".join(f'"{word}"\n' for word in escaped))
+flags = [
+    f"-dict={work}/words",
+    "-len_control=0",
+    f"-max_total_time={options.seconds}",
+    "-timeout=10",
+    "-max_len=4096",
+    f"-artifact_prefix={work}/",
+]
 atheris.Setup([sys.argv[0], str(work), *flags], attempt)
 atheris.Fuzz()

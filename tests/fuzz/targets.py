@@ -211,4 +211,11 @@ SEEDS = {
         b"Bearer abc.def.ghi https://u:p@host/?api_key=sk-abcdefghijklmnopqrstuvwx|DE89 3704 0044 0532 0130 00",
     ],
 }
+# Pieces that random bytes would seldom spell.
+WORDS = [
+    *r"""null true NaN Infinity -0 1e999 1.5 [] {} "" \ud800 \u0000 ``` <think> </think> "result": "rationale": "yes"
+    "intValue": "doubleValue": "bytesValue": "arrayValue":{"values":[ "kvlistValue": "flags": "status":{"code":
+    (?i) (?P<a> (?<= {99999999999} [[: %_ \\ NULL span. trace.text ² ٣ İ ß""".split(),  # noqa: SIM905
+    *(" AND ", " OR ", " NOT ", " IN (", " RLIKE '", " ILIKE '", "(" * 60, "[" * 60, "9" * 60, "0" * 16),
+]
 TARGETS = {target.__name__: target for target in SEEDS}
