@@ -5,7 +5,6 @@ import os
 
 import grpc
 import pytest
-from confluent_kafka.admin import AdminClient, NewTopic
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
 from tests.kafka.support import CHECKS, PARTITIONS, flat, scores, trace_on
@@ -150,10 +149,7 @@ def test_genai_logs_follow_their_trace_and_a_stuck_signal_holds_up_no_span(repli
 
 
 def test_a_fragment_over_the_message_limit_is_split_and_a_span_over_it_rejected(replicas, backend):
-    admin = AdminClient(replicas.broker.config())
-    admin.create_topics([NewTopic(replicas.topic, PARTITIONS, config={"max.message.bytes": "100000"})])[
-        replicas.topic
-    ].result()
+    replicas.broker.create(replicas.topic, PARTITIONS, {"max.message.bytes": "100000"})
     [replica] = replicas.start(1, backend, code=CHECKS)
     trace = rag()
     trace += [span("step", trace[0], {"text": os.urandom(15_000).hex()}) for _ in range(60)]

@@ -16,10 +16,10 @@ SLOW_JUDGE = """
 import asyncio, pathlib
 
 @scorer
-async def judged(trace):
+async def judged(trace, outputs: str):
     with open("../calls", "a") as calls:
         calls.write(".")
-    while not pathlib.Path("../go").exists():
+    while not pathlib.Path("..", outputs).exists():
         await asyncio.sleep(0.05)
     return len(trace.data.spans)
 """
@@ -151,17 +151,37 @@ def test_sigterm_leaves_a_trace_that_has_its_root_to_the_next_replica(replicas, 
     assert receiver.stop() == 0
 
 
-def test_a_verdict_that_comes_during_sigterm_is_not_bought_again(replicas, backend, tmp_path):
-    [old] = replicas.start(1, backend, code=CHECKS + SLOW_JUDGE)
-    traces = [rag() for _ in range(6)]
-    old.send(flat(traces))
-    wait_until(lambda: (tmp_path / "calls").exists() and len((tmp_path / "calls").read_text()) == 6)
+def test_slow_verdicts_are_neither_lost_nor_bought_twice_at_sigterm(replicas, backend, tmp_path):
+    [old] = replicas.start(1, backend, code=CHECKS + SLOW_JUDGE, hold_seconds=1)
+    in_time, too_late = ([rag(answer) for _ in range(4)] for answer in ("in-time", "too-late"))
+    old.send(flat(in_time + too_late))
+    calls = tmp_path / "calls"
+    wait_until(lambda: calls.exists() and len(calls.read_text()) == 8 == len(scores(backend, *in_time, *too_late)))
     old.process.terminate()
     old.wait_for_log("Shutting down")
-    (tmp_path / "go").touch()
+    (tmp_path / "in-time").touch()
     assert old.process.wait(25) == 0
-    assert scores(backend, *traces, name="judged") == [3] * 6
-    assert replicas.uncommitted() == 0
+    assert scores(backend, *in_time, *too_late, name="judged") == [3] * 4
+
+    (tmp_path / "too-late").touch()
+    replicas.start(1, backend, code=CHECKS + SLOW_JUDGE)
+    replicas.wait_until_settled()
+    for name in "judged", "span_count":
+        assert [scores(backend, trace, name=name) for trace in in_time + too_late] == [[3]] * 8
+    assert (len(calls.read_text()), backend.repeats()) == (12, 0)
+
+
+def test_an_old_backlog_is_held_and_scored_like_fresh_traffic(replicas, backend):
+    replicas.broker.create(replicas.topic, PARTITIONS)  # which keeps the writer's timestamps
+    traces, start = [rag() for _ in range(300)], int(time.time() - 3600) * 1000
+    records = [
+        {"key": each.trace_id.hex(), "value": request([each]).SerializeToString(), "timestamp": start + n * 100}
+        for n, each in enumerate(flat(traces))
+    ]
+    replicas.broker.write(replicas.topic, records)
+    replicas.start(1, backend, settle_seconds=1)
+    replicas.wait_until_settled()
+    assert [attributes(backend.wait_for(trace[0])).get("eval.span_count") for trace in traces] == [3] * 300
 
 
 def test_a_session_is_scored_once_and_whole_across_a_crash(replicas, backend):

@@ -6,6 +6,7 @@ import string
 import subprocess
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic
 
 from tests.support.servers import CONFIGS, free_port, installed, listening, wait_until
 
@@ -50,6 +51,10 @@ class Broker:
 
     def config(self, **more):
         return {"bootstrap.servers": self.address, "log_level": 0} | {k.replace("_", "."): v for k, v in more.items()}
+
+    def create(self, topic, partitions, config=None):
+        admin = AdminClient(self.config())
+        admin.create_topics([NewTopic(topic, partitions, config=config or {})])[topic].result()
 
     def write(self, topic, records):
         """Each record is the keywords of `Producer.produce`. The partitioner is the Collector's."""

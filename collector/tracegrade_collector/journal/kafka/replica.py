@@ -10,6 +10,7 @@ from tracegrade_collector.journal.kafka.intake import ReplicaIntake
 from tracegrade_collector.journal.kafka.journal import KafkaJournal
 from tracegrade_collector.journal.kafka.ledger import SharedLedger, SharedReceipts
 from tracegrade_collector.journal.kafka.parking import KafkaParking
+from tracegrade_collector.logs import log
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import Settings
 
@@ -24,6 +25,12 @@ class Replica:
         redact: Callable[[Signal, bytes], bytes] | None,
     ) -> None:
         self._settings, self._database, self._metrics, self._redact = settings, database, metrics, redact
+        if database.connection.execute("SELECT 1 FROM records LIMIT 1").fetchone():
+            log.warning(
+                "%s holds unsent spans from a run without Kafka. To send them, run a collector on that directory "
+                "without TRACEGRADE_KAFKA_BROKERS.",
+                settings.data_dir,
+            )
         self.journal = KafkaJournal(cluster, settings, metrics, redact)
         self.parking = KafkaParking(cluster, self.journal.writer)
 
