@@ -48,6 +48,9 @@ class Pipeline:
         self._routing = asyncio.Lock()
         self._leaving: set[int] = set()  # partitions that are being handed over
         journal.on_revoke = self._hand_over
+        if shared:
+            plan = grader.plan
+            shared.assembly_rate = lambda: 1 if settings.keep_rate < 1 or plan.session_rate else plan.trace_rate
 
     async def run(self) -> None:
         last_tick = last_sweep = 0.0

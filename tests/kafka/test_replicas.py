@@ -151,6 +151,18 @@ def test_sigterm_leaves_a_trace_that_has_its_root_to_the_next_replica(replicas, 
     assert receiver.stop() == 0
 
 
+def test_a_new_scorer_is_not_given_the_rest_of_a_trace_that_went_on_unsampled(replicas, backend):
+    [old] = replicas.start(1, backend, code=None)
+    begun, fresh = ([rag() for _ in range(12)] for _ in range(2))
+    old.send([trace[1] for trace in begun])
+    replicas.wait_until_settled()
+    assert old.stop() == 0
+    [new] = replicas.start(1, backend)
+    new.send([each for trace in begun for each in trace[::2]] + flat(fresh))
+    replicas.wait_until_settled()
+    assert (scores(backend, *begun), scores(backend, *fresh), len(backend.spans)) == ([], [3] * 12, 72)
+
+
 def test_slow_verdicts_are_neither_lost_nor_bought_twice_at_sigterm(replicas, backend, tmp_path):
     [old] = replicas.start(1, backend, code=CHECKS + SLOW_JUDGE, hold_seconds=1)
     in_time, too_late = ([rag(answer) for _ in range(4)] for answer in ("in-time", "too-late"))

@@ -99,6 +99,7 @@ class SharedJournal(Journal, Protocol):
     """A journal whose partitions move between replicas. It keeps turns until told, since a disk stays behind."""
 
     lost: bool  # the partitions being revoked may have their next owner already
+    assembly_rate: Callable[[], float]  # set by the pipeline: the share of traces that it assembles
 
     async def leave(self) -> None:
         """Hand every partition over."""

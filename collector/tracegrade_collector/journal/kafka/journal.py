@@ -57,6 +57,7 @@ class KafkaJournal:
         self._lag = 0.0
         self._has_turns = self._joined = False
         self.lost = False
+        self.assembly_rate: Callable[[], float] = lambda: 1.0
         metrics.gauge("kafka_lag_records", "Unread records in this replica's partitions of spans.", self._unread)
         metrics.gauge("kafka_partitions", "Partitions of spans that this replica has.", lambda: len(self.owned))
         metrics.gauge("kafka_retention_seconds", "How long the topic of spans keeps them.", lambda: cluster.retention)
@@ -222,13 +223,14 @@ class KafkaJournal:
             await asyncio.gather(*map(self._write_changes, partitions))
 
     async def _write_changes(self, partition: Partition) -> None:
-        topic = self._cluster.topics.state
+        topic, rate = self._cluster.topics.state, self.assembly_rate()
         try:
             while partition.unwritten:
                 change, offset = partition.unwritten[0][0], 0
                 if change:
                     offset = await self.writer.put(topic, partition.number, msgspec.msgpack.encode(change))
                 partition.written(offset)
+            partition.bookmark.rate = rate
         except Unavailable as error:
             warn_rarely("checkpoint", "Cannot write progress to %s: %s. Trying again.", topic, error)
 

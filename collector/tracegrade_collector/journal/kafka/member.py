@@ -8,12 +8,11 @@ from collections import deque
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, Protocol, TypeVar
 
-import msgspec
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
 
-from tracegrade_collector.journal.kafka.cluster import Cluster, cause_of, checked, ends
-from tracegrade_collector.journal.kafka.records import Joiner
-from tracegrade_collector.journal.kafka.state import FORMAT, Bookmark, Change, Legacy
+from tracegrade_collector.journal.kafka.cluster import Cluster, cause_of
+from tracegrade_collector.journal.kafka.inheritance import inherit
+from tracegrade_collector.journal.kafka.state import Legacy
 from tracegrade_collector.logs import warn_rarely
 
 T = TypeVar("T")
@@ -26,11 +25,12 @@ _CONFIG = {
 }
 _AT_ONCE, _POLL_SECONDS = 1000, 0.05
 _UNPOLLED_SECONDS = 1  # pausing throws away what was fetched ahead, so a short wait goes without
-_CHANGE = msgspec.msgpack.Decoder(Change)
 
 
 class Owner(Protocol):
-    """These run on the event loop, while the thread waits."""
+    """The coroutines run on the event loop, while the thread waits."""
+
+    assembly_rate: Callable[[], float]
 
     async def adopt(self, legacies: dict[int, Legacy]) -> None: ...
 
@@ -97,9 +97,10 @@ class Member:
 
     def _assign(self, consumer: Consumer, given: list[TopicPartition]) -> None:
         legacies: dict[int, Legacy] = {}
-        while given and not legacies and not self._leaving.is_set():
+        numbers = [each.partition for each in given]
+        while numbers and not legacies and not self._leaving.is_set():
             try:
-                legacies = self._inherit(consumer, [each.partition for each in given])
+                legacies = inherit(self._cluster, consumer, self._topics, numbers, self._owner.assembly_rate())
             except KafkaException as error:
                 warn_rarely("inherit", "Cannot take over Kafka partitions yet: %s. Trying again.", cause_of(error))
                 time.sleep(0.5)
@@ -113,27 +114,6 @@ class Member:
             self._on_loop(self._owner.adopt(legacies))
         self._assigned |= {(each.topic, each.partition) for each in starts}
         consumer.incremental_assign(starts)
-
-    def _inherit(self, consumer: Consumer, numbers: list[int]) -> dict[int, Legacy]:
-        cluster, streams = self._cluster, {topic: stream for stream, topic in self._topics.items()}
-        if max(numbers) >= cluster.partitions[cluster.topics.spans]:
-            cluster.refresh()
-        asked = [TopicPartition(topic, n) for n in numbers for topic in streams if n < cluster.partitions[topic]]
-        commits = [each for each in checked(consumer.committed(asked, 5)) if each.offset >= 0]
-        spans, state = cluster.topics.spans, cluster.topics.state
-        bookmarks = {each.partition: Bookmark.decode(each.metadata) for each in commits if each.topic == spans}
-        legacies = {
-            number: Legacy(bookmarks.get(number) or Bookmark(format=FORMAT, state=end, horizon=0))
-            for (_, number), end in ends(consumer, [(state, number) for number in numbers], 5).items()
-        }
-        for each in commits:
-            legacies[each.partition].offsets[streams[each.topic]] = each.offset
-        joiner = Joiner()
-        if starts := {number: bookmark.state for number, bookmark in bookmarks.items() if bookmark}:
-            for message in cluster.read(state, starts):
-                if whole := joiner.add(message.key(), message.value(), message.offset() or 0, 0):
-                    legacies[message.partition() or 0].learn(_CHANGE.decode(whole.value), whole.offset)
-        return legacies
 
     def _revoke(self, consumer: Consumer, taken: list[TopicPartition], *, lost: bool = False) -> None:
         numbers = {each.partition for each in taken}

@@ -103,7 +103,7 @@ class Partition:
         self.cursors = {stream: Cursor(stream, number, legacy, step, now) for stream in streams}
         self.spans = self.cursors[Signal.TRACES]
         self.bookmark = legacy.bookmark
-        self.finished: list[Finished] = []
+        self.finished: list[Finished] = legacy.passed
         self.notes: list[Note] = []
         self.unwritten: deque[tuple[Change | None, dict[str, int]]] = deque()  # each with the offsets that it covers
         self.committable = {stream: cursor.position for stream, cursor in self.cursors.items()}

@@ -27,6 +27,7 @@ class Bookmark(msgspec.Struct, kw_only=True):
     format: int
     state: int  # the offset of the first change that still matters
     horizon: float  # the wall time up to which this partition's traces have become turns
+    rate: float = 1.0  # the share of traces that the owner assembled
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -127,6 +128,7 @@ class Legacy:
     clock: float = 0.0
     known: dict[str, Known] = field(default_factory=dict)
     finished: dict[bytes, Finished] = field(default_factory=dict)
+    passed: list[Finished] = field(default_factory=list)  # those of them that are not in the state topic yet
     notes: dict[bytes, list[Note]] = field(default_factory=dict)
     written: deque[Written] = field(default_factory=deque)
 
