@@ -19,7 +19,7 @@ from tracegrade_collector.journal.shelf import Shelf
 from tracegrade_collector.settings import MIB, Settings
 
 
-class _ClosedRow(msgspec.Struct, array_like=True, gc=False):
+class ClosedRow(msgspec.Struct, array_like=True, gc=False):
     trace_id: bytes
     span_ids: bytes
     reason: CloseReason
@@ -37,12 +37,12 @@ class Ledger:
         self._closed_rows = Shelf(database, "closed", seconds, memory / 8)
         self._copies = Shelf(database, "copies", seconds, settings.journal_mb * MIB / 2)
         self._touched: set[Record] = set()
-        self._rows: list[_ClosedRow] = []
+        self._rows: list[ClosedRow] = []
         self._notes: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
         self._flushing = False
         for _, value in self._closed_rows.stored():
-            for row in msgspec.msgpack.decode(value, type=list[_ClosedRow]):
+            for row in msgspec.msgpack.decode(value, type=list[ClosedRow]):
                 earlier = self.closed.get(row.trace_id)
                 known = earlier.span_ids if earlier and isinstance(earlier.span_ids, bytes) else b""
                 closed = Closed(row.reason, known + row.span_ids, row.keep, row.genai, row.root_id, row.copy)
@@ -90,12 +90,18 @@ class Ledger:
             memory.live = None
             if memory.reason is CloseReason.ENTRY_SPAN:
                 memory.copy = self._copies.put(msgspec.msgpack.encode((trace.trace_id, trace.packed())))
-        # A replay must not take the spans of an unfinished trace for late ones.
-        if memory.live is None and not (trace.earlier and trace.earlier.live):
-            ids = b"".join([item.span_id for item in trace.spans.values() if item.end and item.record])
-            self._rows.append(
-                _ClosedRow(trace.trace_id, ids, memory.reason, memory.keep, memory.genai, memory.root_id, memory.copy)
+        ids = b"".join([item.span_id for item in trace.spans.values() if item.end and item.record]) + trace.late_ids
+        # A replay must not take the spans of an unfinished trace for late ones, so these ids wait for that trace.
+        if unfinished := memory.live or (trace.earlier and trace.earlier.live):
+            unfinished.late_ids += ids
+        else:
+            self._store_closed(
+                trace,
+                ClosedRow(trace.trace_id, ids, memory.reason, memory.keep, memory.genai, memory.root_id, memory.copy),
             )
+
+    def _store_closed(self, trace: LiveTrace, row: ClosedRow) -> None:
+        self._rows.append(row)
 
     def abandon(self, trace: LiveTrace) -> None:
         """The trace will be read again, here or elsewhere, and must not count as closed then."""

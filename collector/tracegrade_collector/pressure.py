@@ -4,7 +4,7 @@ Of `TRACEGRADE_MEMORY_MB`, open traces may take a half, traces that wait for slo
 memory of closed traces an eighth.
 """
 
-import math
+import time
 
 from tracegrade_collector.assembler import CloseReason
 from tracegrade_collector.exporter.outbox import Outbox
@@ -29,7 +29,8 @@ class Pressure:
         self._open_room = settings.memory_mb * MIB / 2
         self._queue_room = settings.memory_mb * MIB / 32
         self._patience = max(settings.hold_seconds / 2, 5)
-        self._excused_lag = math.inf  # what downtime or the backend caused, and scoring did not
+        self.delay = 0.0  # how long scoring has kept the next record waiting
+        self._lag, self._updated = 0.0, time.monotonic()
         metrics.gauge("shedding", "1 while traces are forwarded unscored.", lambda: int(tracker.shedding))
         metrics.gauge("journal_lag_seconds", "How long the oldest unread record has waited.", lambda: journal.lag)
 
@@ -41,15 +42,14 @@ class Pressure:
     def _workers_behind(self) -> bool:
         return sum(pool.fast.queued_bytes for pool in self._grader.plan.pools) > self._queue_room
 
-    @property
-    def delay(self) -> float:
-        """How long scoring has kept the next record waiting."""
-        return max(self._journal.lag - self._excused_lag, 0)
-
     def update(self) -> None:
         tracker, lag, workers_behind = self._tracker, self._journal.lag, self._workers_behind
         backend_behind = self._outbox.full or self._outbox.failing
-        self._excused_lag = min(lag, self._excused_lag) if workers_behind and not backend_behind else lag
+        # Lag that downtime, the backend or a new partition brought is not scoring's, and is scored at leisure.
+        now = time.monotonic()
+        blamed = now - self._updated if workers_behind and not backend_behind else 0
+        self.delay = min(max(self.delay + min(lag - self._lag, blamed), 0), lag)
+        self._lag, self._updated = lag, now
         self._give_up(self._open_room * _RESUME, stalled_only=True)
         self._give_up(self._open_room * _OVERSHOOT, stalled_only=False)
         # A full journal is scoring's fault only if it is all read, and the backend keeps up.
@@ -81,5 +81,6 @@ class Pressure:
             for trace in assembler.longest_quiet(stalled_only=stalled_only):
                 if excess <= 0:
                     return
+                warn_rarely("given up", "Open traces are forwarded unscored: the memory or the journal is nearly full.")
                 excess -= trace.weight
                 self._tracker.closed(assembler.close(trace, CloseReason.OVERLOADED))

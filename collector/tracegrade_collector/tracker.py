@@ -64,6 +64,9 @@ class Tracker:
         earlier = self._closed[trace_id]
         if not (items := self._without_repeats(earlier, items)):
             return None
+        if earlier.keep is None and earlier.live:  # undecided, and now in two parts that must agree
+            earlier.live.keep = True
+            self._chain.advance(earlier.live)
         copy = await self._ledger.copy_of(trace_id, earlier)
         trace = self._new_trace(trace_id, record.partition, point, earlier)
         if copy is None:
@@ -90,11 +93,13 @@ class Tracker:
         if reason in GIVEN_UP:
             memory.genai = Trace.from_groups(*trace.packed()).is_genai
             trace.root = trace.root or _entry_among(trace)
+            memory.root_id = trace.root.span_id if trace.root and earlier is None else b""
         elif reason is CloseReason.ENTRY_SPAN and trace.root:
             memory.root_id = trace.root.span_id
         if earlier is not None and reason is not CloseReason.SETTLED and memory.root_id in (b"", earlier.root_id):
-            # It has its score, and no new root.
-            trace.wants_scoring = False
+            # It has its score, and no new root. A second entry span is told why it gets none.
+            trace.root = _entry_among(trace)
+            trace.wants_scoring = trace.root is not None
             memory.root_id = earlier.root_id
             memory.reason = CloseReason.LATE if reason in GIVEN_UP else CloseReason.ENTRY_SPAN
         if trace.spans:  # log records alone must not make their spans late
@@ -128,7 +133,8 @@ class Tracker:
         if earlier.reason in GIVEN_UP:
             # It was given up before its root came. The root is where people look for the reason.
             earlier.genai = earlier.genai or Trace.from_groups(*trace.packed()).is_genai
-            trace.root = trace.root or _entry_among(trace)
+            trace.root = trace.root or (None if earlier.root_id else _entry_among(trace))
+            earlier.root_id = trace.root.span_id if trace.root else earlier.root_id
             trace.reason, trace.wants_scoring = earlier.reason, True
         self._chain.advance(trace)
 
@@ -156,4 +162,4 @@ class Tracker:
 
 
 def _entry_among(trace: LiveTrace) -> Item | None:
-    return next((item for item in trace.topmost() if item.is_entry), None)
+    return next((item for item in trace.topmost() if item.record and item.is_entry), None)

@@ -1,6 +1,7 @@
 """Traces that arrive in pieces, twice, late, or without their root."""
 
 import os
+import time
 
 import pytest
 
@@ -140,3 +141,36 @@ def test_more_open_traces_than_memory_holds_are_released_unscored_and_counted(se
     scored = [root for root in roots if root.get("eval.shape") == f"answer:3:{ANSWER}"]
     assert len(shed) >= 155 and scored and len(shed) + len(scored) == 200
     assert len(backend.spans) == 600
+
+
+def test_a_trace_that_was_given_up_is_remembered_while_it_grows(serve, backend):
+    collector = serve(backend, code=SHAPE, trace_timeout_seconds=1, max_trace_age_seconds=0.5)
+    root, start = rag()[0], time.monotonic()
+    wait_until(lambda: collector.send([span("step", root, typed("TOOL"))]) or time.monotonic() - start > 5)
+    collector.send([root])
+    got = attributes(backend.wait_for(root))
+    assert "too old" in got["tracegrade.skipped.shape"] and "eval.shape" not in got
+
+
+def test_a_second_entry_span_is_told_why_it_has_no_score(serve, backend):
+    collector = serve(backend, code=SHAPE, trace_timeout_seconds=3)
+    browser = span("browser")
+    first, second = (span(name, browser, typed("CHAIN", "Hi", name), flags=ENTRY) for name in ("first", "second"))
+    collector.send([first])
+    assert shape_of(backend.wait_for(first)) == "first:1:first"
+    collector.send([second])
+    assert "incomplete" in attributes(backend.wait_for(second))["tracegrade.skipped.shape"]
+
+
+def test_a_span_that_came_during_scoring_is_remembered_across_a_restart(serve, backend, tmp_path):
+    collector = serve(backend, code=GATED)
+    root, retriever, llm = rag()
+    collector.send([root, retriever])
+    wait_until(lambda: judge_calls(tmp_path))
+    collector.send([llm])
+    wait_until(lambda: collector.metric("exported_total"))
+    (tmp_path / "go").touch()
+    collector.stop()
+    collector.start().send([llm])
+    collector.wait_until_settled()
+    assert (len(backend.spans), backend.repeats()) == (3, 0)

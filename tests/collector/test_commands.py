@@ -27,6 +27,7 @@ MISTAKES = {
     "no backend": ({"http_address": f"0.0.0.0:{free_port()}"}, {}, "OTEL_EXPORTER_OTLP_ENDPOINT"),
     "own HTTP listener": ({}, {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://localhost:{http}"}, "own listener"),
     "own gRPC listener": ({}, {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "127.0.0.1:{grpc}"}, "own listener"),
+    "two credentials": ({}, {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://user:pw@127.0.0.1:14317"}, "user and password"),
     "not a URL": ({}, {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://:x"}, "not a URL"),
 }
 

@@ -217,3 +217,13 @@ def test_export_over_mutual_tls(serve, tmp_path, protocol):
     )
     backend.wait_for_all(trace)
     backend.stop()
+
+
+def test_refused_metrics_are_let_go_and_never_block_spans(serve, backend):
+    backend.answer = lambda attempt: Answer(400, "metrics are off") if attempt.signal == "metrics" else None
+    collector = serve(backend, parked_mb=0.00001)
+    collector.post(METRICS, "/v1/metrics")
+    collector.wait_until_settled()
+    collector.send(trace := rag())
+    backend.wait_for_all(trace)
+    assert collector.metric("discarded_total", reason="refused") == 1 and "metrics are off" in collector.log

@@ -27,6 +27,8 @@ FAULTS = {
     "nan": ("", "return float('nan')", "NaN"),
     "repeats a name": ("", "return [Feedback(name='x', value=1), Feedback(name='x', value=2)]", "two Feedbacks"),
     "returns a dict": ("", "return {'score': 1}", "Feedback(value={...})"),
+    "panics": ("", "raise type('Panic', (BaseException,), {})('in Rust')", "Panic: in Rust"),
+    "cancels itself": ("async ", "asyncio.current_task().cancel(); await asyncio.sleep(1)", "cancelled"),
     "calls exit": ("", "sys.exit(3)", "SystemExit"),
     "ends the process": ("", "os._exit(7)", "exited with status 7"),
     "segfaults": ("", "ctypes.string_at(0)", "signal 11"),
@@ -115,3 +117,45 @@ def test_a_hung_worker_does_not_outlive_a_killed_collector(serve, backend, tmp_p
 
     assert workers
     wait_until(lambda: not any(map(running, workers)))
+
+
+def test_a_hung_scorer_does_not_take_the_memory_of_healthy_ones(serve, backend):
+    code = "import asyncio\n@scorer\nasync def hangs(): await asyncio.sleep(600)\n@scorer\nasync def healthy(): return True"
+    collector = serve(backend, code=code, memory_mb=8, settle_seconds=0)
+    for sent in range(10, 210, 10):
+        collector.send([each for _ in range(10) for each in rag(padding=20_000)])
+        wait_until(lambda: collector.metric("results_total", scorer="healthy") == sent)  # noqa: B023
+    assert collector.metric("results_total", scorer="healthy", verdict="pass") == 200
+    assert collector.metric("skips_total", scorer="hangs", reason="overloaded") > 100
+
+
+def test_calls_that_block_an_event_loop_are_each_made_once(serve, backend, tmp_path):
+    code = """
+    import time
+
+    @scorer
+    async def judge(trace):
+        with open("calls", "a") as calls:
+            print(trace.trace_id, file=calls)
+        time.sleep(0.3)
+        return True
+    """
+    collector = serve(backend, code=code, scorer_timeout_seconds=2)
+    collector.send([rag()[0] for _ in range(12)])
+    collector.wait_until_settled()
+    assert len(judge_calls(tmp_path)) == collector.metric("results_total", verdict="pass") == 12
+
+
+def test_scorers_that_cannot_keep_up_are_shed_and_no_span_is_lost(serve, backend):
+    code = "import time\n@scorer\ndef heavy():\n    end = time.process_time() + 0.02\n    while time.process_time() < end: pass"
+    collector = serve(backend, code=code, workers=1, hold_seconds=4, memory_mb=64, settle_seconds=0)
+    sent = []
+
+    def shedding():
+        sent.extend(roots := [rag("x" * 10_000)[0] for _ in range(20)])
+        collector.send(roots)
+        return collector.metric("skips_total", reason="overloaded")
+
+    wait_until(shedding, 20)
+    assert len(collector.workers()) == 1 and "cannot keep up" in collector.log
+    backend.wait_for_all(sent)

@@ -4,7 +4,7 @@ import random
 
 from tests.collector.scorer_files import GATED
 from tests.support.servers import wait_until
-from tests.support.spans import assessments, attributes, rag, span
+from tests.support.spans import ENTRY, assessments, attributes, rag, span
 
 CHECK = """
 @scorer
@@ -86,3 +86,15 @@ def test_result_metrics_have_bounded_labels_and_exemplars(serve, backend):
     assert (collector.metric("score_sum", name="check"), collector.metric("score_count", name="check")) == (120, 121)
     page = collector.call("GET", "/metrics", headers={"Accept": "application/openmetrics-text; version=1.0.0"}).body
     assert f'# {{trace_id="{failing[0].trace_id.hex()}"}}'.encode() in page
+
+
+def test_a_root_that_comes_while_its_entry_span_is_judged_keeps_the_trace_whole(serve, backend, tmp_path):
+    collector = serve(backend, code=GATED.replace('"no"', 'trace.root.name == "answer"'), keep_rate=0)
+    gateway = span("gateway")
+    collector.send(rag(trace_id=gateway.trace_id, parent_span_id=gateway.span_id, flags=ENTRY))
+    wait_until(lambda: collector.metric("results_total", scorer="quick"))
+    collector.send([gateway])
+    wait_until(lambda: collector.metric("results_total", scorer="quick") == 2)
+    (tmp_path / "go").touch()
+    collector.wait_until_settled()
+    assert sorted(got.name for got in backend.spans) == ["answer", "gateway", "generate", "retrieve"]

@@ -7,7 +7,7 @@ import time
 from tests.collector.scorer_files import GATED, SHAPE, judge_calls
 from tests.support.backend import Answer
 from tests.support.servers import wait_until
-from tests.support.spans import assessments, attributes, rag
+from tests.support.spans import assessments, attributes, rag, span
 
 
 def stored(collector, query):
@@ -125,3 +125,16 @@ def test_spans_journaled_for_a_backend_wait_until_one_is_set(serve, backend):
     backend.start()
     first.start().wait_until_settled()
     assert backend.spans == trace
+
+
+def test_sigterm_with_a_slow_backend_cuts_no_export_off(serve, backend):
+    fast = threading.Event()
+    backend.answer = lambda attempt: fast.wait(5) and None
+    collector = serve(backend)
+    spans = [span("large", None, {"blob": "x" * 2**21}) for _ in range(24)]
+    for one in spans:
+        collector.send([one])
+    assert collector.stop() == 0 and "stay in the journal" in collector.log
+    fast.set()
+    collector.start().wait_until_settled()
+    assert (len(backend.spans), backend.repeats()) == (24, 0)

@@ -228,3 +228,43 @@ def test_every_corpus_case_reads_the_same_through_a_collector(serve, backend):
             seen = [json.loads(result) for result in results if result]
             assert seen == ([expected] if expected["trace_id"] in scorable else []), case.name
     assert backend.repeats() == 0
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "http/json"])
+def test_a_deeply_nested_value_is_written_as_json(serve, backend, protocol):
+    nested = '{"a": ' * 60 + "1" + "}" * 60
+    code = f"@scorer\ndef deep(): return Feedback(value={nested})"
+    collector = serve(backend, code=code, environment={"OTEL_EXPORTER_OTLP_PROTOCOL": protocol})
+    collector.send(trace := rag(question="What about retrieval.documents?"))
+    assert attributes(backend.wait_for(trace[0]))["eval.deep"] == nested
+
+
+def test_pending_is_always_followed_by_an_evaluation_span(serve, backend, tmp_path):
+    collector = serve(backend, code=GATED.replace('"no"', "None"), scorers="checks.py:judge", hold_seconds=1)
+    collector.send(trace := rag())
+    assert attributes(backend.wait_for(trace[0]))["tracegrade.verdict"] == "pending"
+    (tmp_path / "go").touch()
+    [late] = wait_until(lambda: backend.evaluations(trace[0]))
+    assert attributes(late).keys() == {"tracegrade.scored_at"}
+
+
+def test_a_graded_trace_keeps_its_verdict_and_a_failed_one_is_made_up_for(serve, backend, tmp_path):
+    first = serve(backend, code="@scorer\ndef check(outputs): return 1 / len(outputs) > 0")
+    good, broken = rag()[0], rag("")[0]
+    first.send([good, broken])
+    graded = [backend.wait_for(good), backend.wait_for(broken)]
+    assert [attributes(root)["tracegrade.verdict"] for root in graded] == ["pass", "error"]
+    first.stop()
+
+    second = serve(backend, code="@scorer\ndef check(): return True", data_dir=tmp_path / "second", hold_seconds=0)
+    second.send(graded[:1])
+    second.wait_until_settled()
+    second.stop()
+    second.start(hold_seconds=60).send(graded[1:])
+    second.wait_until_settled()
+    assert backend.spans[2] == graded[0] and len(backend.spans) == 4
+    mended = attributes(backend.spans[3])
+    assert (mended["tracegrade.verdict"], mended["eval.check"]) == (
+        "pass",
+        True,
+    ) and "tracegrade.error.check" not in mended

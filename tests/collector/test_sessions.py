@@ -51,3 +51,21 @@ def test_an_idle_session_expires(serve, backend):
         wait_until(lambda: db.execute("SELECT count(*) FROM turns").fetchall() == [(0,)])
     collector.send(second := rag("two", session="chat-1"))
     assert story_on(backend, second) == "two"
+
+
+def test_a_turn_joins_its_session_without_waiting_for_its_judge(serve, backend):
+    code = STORY + "import asyncio\n@scorer\nasync def judge(outputs): await asyncio.sleep(600 * (outputs == 'one'))"
+    collector = serve(backend, code=code, session_idle_seconds=2)
+    one, two = rag("one", session="chat-1"), rag("two", session="chat-1")
+    collector.send(one + two)
+    assert story_on(backend, two) == "one two"
+
+
+def test_a_failing_session_brings_its_dropped_last_turn_back_once(serve, backend):
+    collector = serve(backend, code="@scorer\ndef bad(session): return False", session_idle_seconds=0.3, keep_rate=0)
+    one, two = rag("one", session="chat-1"), rag("two", session="chat-1")
+    collector.send(two)
+    assert attributes(backend.wait_for(two[0]))["tracegrade.verdict"] == "fail"
+    collector.send(one)
+    wait_until(lambda: backend.evaluations(two[0]) or backend.repeats())
+    assert (len(backend.spans), backend.repeats()) == (4, 0)

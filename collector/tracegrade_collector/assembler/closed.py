@@ -15,11 +15,12 @@ class Closed(msgspec.Struct, gc=False, eq=False):
     span_ids: bytes | set[bytes]  # joined, until a late span makes a set worth its memory
     keep: bool | None = None
     genai: bool = False  # of a trace given up on: its root, if it comes later, is told why
-    root_id: bytes = b""  # of a trace scored under an entry span: that span
-    copy: int = 0  # and where the trace's copy is stored
+    root_id: bytes = b""  # the span that has its results, where that may not be the true root
+    copy: int = 0  # of a trace scored under an entry span: where its copy is stored
     live: LiveTrace | None = None  # until the trace has finished
     followers: list[LiveTrace] | None = None  # late spans that wait for `keep`
     weight: int = 0
+    renewed: bool = False  # more has come since it was queued to expire
 
     def sift(self, items: Iterable[Item]) -> tuple[list[Item], list[Item]]:
         """The new spans, and the repeats."""
@@ -46,6 +47,7 @@ class ClosedTraces(dict[bytes, Closed]):
             self._recent.append(trace_id)
         else:
             self._weight -= earlier.weight
+            closed.renewed = True
         closed.weight = _ENTRY_BYTES + len(closed.span_ids)
         self._weight += closed.weight
         self[trace_id] = closed
@@ -56,6 +58,7 @@ class ClosedTraces(dict[bytes, Closed]):
                 closed.span_ids.update(span_ids)
             else:
                 closed.span_ids += b"".join(span_ids)
+            closed.renewed = True
             closed.weight += _ID_BYTES * len(span_ids)
             self._weight += _ID_BYTES * len(span_ids)
 
@@ -72,7 +75,9 @@ class ClosedTraces(dict[bytes, Closed]):
             self._weight > self._max_bytes or (by_age and self._by_age[0][0] + self._seconds < now)
         ):
             for trace_id in self._by_age.popleft()[1]:
-                if (closed := self.get(trace_id)) is not None and closed.live is not None:
+                closed = self.get(trace_id)
+                if closed is not None and (closed.live or (closed.renewed and self._weight < 2 * self._max_bytes)):
+                    closed.renewed = False
                     self._recent.append(trace_id)
                 else:
                     self.forget(trace_id)

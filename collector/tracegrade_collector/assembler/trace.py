@@ -93,6 +93,8 @@ class LiveTrace:
         self.grading: Any = None  # a `Grading`, once scoring has begun
         self.waiting = False  # a processor still owes something, and will resume the trace
         self.delivered: set[tuple[str, bytes]] = set()  # the scorer and target of each result that has been written
+        self.promised: bytes | None = None  # the span that last went out as `pending`
+        self.late_ids = b""  # of later spans that have left while this was unfinished
         self.in_flight = 0  # exports and writes that must succeed before the journal may forget the trace
         self.decided = False  # nothing more will leave
         self.seen_by: set[object] = set()  # processors that act once on a trace

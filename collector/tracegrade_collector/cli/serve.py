@@ -33,6 +33,8 @@ def command() -> None:
         logs.log.info("Sending to %s", running.backend or "this terminal, since OTEL_EXPORTER_OTLP_ENDPOINT is not set")
         logs.log.info("Scorers: %s", running.scorers)
         logs.log.info("Data directory: %s", settings.data_dir)
+        if settings.keep_rate < 1 and settings.hold_seconds <= settings.settle_seconds:
+            logs.log.warning("Every trace is kept: none is decided by the hold time, which is within the settle time.")
         await stop.wait()
         logs.log.info("Shutting down: forwarding what is held, within 25 s.")
 

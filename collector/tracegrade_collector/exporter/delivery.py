@@ -16,6 +16,7 @@ from tracegrade_collector.metrics import Metrics
 
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED = 0.1, 5.0, 300.0
 _NOT_SERVED_SECONDS = 60
+_SURELY_SMALL = 128 * 2**10
 
 
 class Delivery:
@@ -33,9 +34,12 @@ class Delivery:
         self.failing = False
         self._not_served_until = 0.0
         self._hurry = asyncio.Event()
+        self._deadline = math.inf
+        self.latency = 0.0  # of the last request that was accepted
 
-    def hurry(self) -> None:
-        """Shutdown has begun: try again now, and often."""
+    def hurry(self, deadline: float) -> None:
+        """Shutdown has begun: try again now and often, but start nothing that would be cut off, and so repeat."""
+        self._deadline = deadline
         self._hurry.set()
 
     async def deliver(self, payload: bytes, count: int | None = None) -> None:
@@ -49,21 +53,28 @@ class Delivery:
             return
         except Refused as refusal:
             cause = str(refusal)
-        parts = halves(payload)
+        # Logs and metrics are split only in case their size was the cause. Parked, they would crowd out spans.
+        parts = halves(payload) if self.signal is Signal.TRACES or len(payload) > _SURELY_SMALL else []
         for part in parts:
             await self.deliver(part)
-        if not parts:
+        if not parts and self.signal is Signal.TRACES:
             await self._park(self.signal, payload, cause)
+        elif not parts:
+            self._let_go(count, "refused", cause)
 
     async def _send(self, payload: bytes, count: int) -> None:
         for attempt in itertools.count(1):
+            if (start := time.monotonic()) + 1.5 * self.latency + 0.5 > self._deadline:
+                await asyncio.Event().wait()  # until the process ends; the journal has these
             try:
                 rejected, message = await self.transport.send(payload)
+                self.latency = time.monotonic() - start
             except TryAgain as error:
                 if attempt >= self._attempts:
                     raise
                 if isinstance(error, NotServed) and self.signal is not Signal.TRACES and self._attempts == math.inf:
-                    return self._let_go(count, error)
+                    self._not_served_until = time.monotonic() + _NOT_SERVED_SECONDS
+                    return self._let_go(count, "not_served", str(error))
                 wait = self._failed(error, attempt)
             else:
                 return self._accepted(count, min(max(rejected, 0), count), message)
@@ -84,12 +95,11 @@ class Delivery:
             self._metrics.discarded[self.signal, "rejected_by_backend"] += rejected
             warn_rarely((self._name, "partial"), "%s rejected %d %s: %s", self._name, rejected, self.signal, message)
 
-    def _let_go(self, count: int, error: NotServed) -> None:
+    def _let_go(self, count: int, reason: str, cause: str) -> None:
         self.failing = False
-        self._not_served_until = time.monotonic() + _NOT_SERVED_SECONDS
-        self._metrics.discarded[self.signal, "not_served"] += count
+        self._metrics.discarded[self.signal, reason] += count
         message = "%s does not take %s (%s). They are counted and let go."
-        warn_rarely((self.signal, "not served"), message, self._name, self.signal, error, every=math.inf)
+        warn_rarely((self.signal, reason), message, self._name, self.signal, cause, every=math.inf)
 
     def _failed(self, error: TryAgain, attempt: int) -> float:
         """Count and log the failure, and give the time to wait."""

@@ -86,8 +86,11 @@ def destination_of(signal: Signal) -> Destination | None:
     files = [_file(signal, kind) for kind in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")]
     if bool(files[1]) != bool(files[2]):
         raise ConfigError(f"Mutual TLS needs both {_PREFIX}CLIENT_CERTIFICATE and {_PREFIX}CLIENT_KEY.")
+    headers = _headers(signal)
+    if url.username is not None and (protocol == "grpc" or "authorization" in headers):
+        raise ConfigError(f"Remove the user and password from {variable}, and authorize with {_PREFIX}HEADERS alone.")
     return Destination(
-        signal, variable, protocol, url, _headers(signal), _timeout(signal), compression.lower() == "gzip", *files
+        signal, variable, protocol, url, headers, _timeout(signal), compression.lower() == "gzip", *files
     )
 
 

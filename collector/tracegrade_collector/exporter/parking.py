@@ -22,18 +22,14 @@ class Parking:
         self._db.execute("PRAGMA synchronous = FULL")
         self._turn = asyncio.Lock()
         self._version = None
-        self._size = 0
+        self.size = 0
         self.measure()
-
-    @property
-    def size(self) -> int:
-        return self._size
 
     def measure(self) -> None:
         """Notice what `resend` has removed."""
         if not self._turn.locked() and (version := self._db.execute("PRAGMA data_version").fetchone()) != self._version:
             self._version = version
-            [(self._size,)] = self._db.execute("SELECT ifnull(sum(length(payload)), 0) FROM parked")
+            [(self.size,)] = self._db.execute("SELECT ifnull(sum(length(payload)), 0) FROM parked")
 
     async def park(self, signal: Signal, payload: bytes, cause: str) -> None:
         """Return once it is on disk. Until then the journal keeps it, so a full disk only means waiting."""
@@ -45,7 +41,7 @@ class Parking:
                     break
                 except sqlite3.Error:
                     await asyncio.sleep(1)
-            self._size += len(payload)
+            self.size += len(payload)
 
     def entries(self) -> Iterator[tuple[int, Signal, bytes]]:
         for (number,) in self._db.execute("SELECT id FROM parked ORDER BY id").fetchall():

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.batches import fitted
+from tracegrade_collector.exporter.batches import MAX_BATCH, fitted
 from tracegrade_collector.exporter.delivery import Delivery
 
 _SENDERS = 4
@@ -15,6 +15,7 @@ _PARCEL_BYTES = 500  # what a queued parcel costs besides its payload
 # Small parcels wait a moment for company. Larger ones go alone, which saves copying them.
 _GOOD_BATCH = 256 * 2**10
 _LINGER = 0.02
+_SLOW_BACKEND = 0.25  # seconds a request, beyond which fewer requests matter more than copies
 
 
 @dataclass(slots=True)
@@ -65,7 +66,8 @@ class ExportQueue:
     def _take(self) -> list[Parcel]:
         batch = [self._parcels.popleft()]
         size = batch[0].size
-        while self._parcels and size + self._parcels[0].size < 4 * _GOOD_BATCH:
+        limit = MAX_BATCH if self.delivery.latency > _SLOW_BACKEND else 4 * _GOOD_BATCH
+        while self._parcels and size + self._parcels[0].size < limit:
             batch.append(self._parcels.popleft())
             size += batch[-1].size
         return batch

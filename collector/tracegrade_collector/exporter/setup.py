@@ -45,8 +45,8 @@ def build_outbox(
     async def park(signal: Signal, payload: bytes, cause: str) -> None:
         await parking.park(signal, payload, cause)
         metrics.parked[signal,] += 1
-        message = "The backend refused one of the %s for good (%s). It is parked: `tracegrade resend` sends it again."
-        warn_rarely(("parked", signal), message, signal, cause)
+        message = "The backend refused a span for good (%s). It is parked: `tracegrade resend` sends it again."
+        warn_rarely("parked", message, cause)
 
     transports: dict[Signal, Transport] = {signal: connect(found) for signal, found in destinations.items()}
     if Signal.TRACES not in transports:

@@ -1,6 +1,7 @@
 """Follows each trace or session from the choice of its scorers to their last result."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -18,7 +19,7 @@ from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.workers.lane import Task
 from tracegrade_collector.workers.pool import Pool
-from tracegrade_collector.workers.protocol import Facts
+from tracegrade_collector.workers.protocol import Facts, ScorerInfo
 
 OVERLOADED = Skip("overloaded: the collector shed scoring to keep spans moving", "overloaded")
 OVER_BUDGET = Skip("over budget: TRACEGRADE_BUDGET is spent for this period", "over_budget")
@@ -51,19 +52,22 @@ class Grader:
         self.receipts = Receipts(database)
         self.spending = Spending(settings.budget, settings, database, metrics) if settings.budget else None
         self.plan = Plan(settings, metrics, self, self.spending.check if self.spending else lambda scorers: None)
-        self.slow_bytes = 0  # of the traces that wait for slow scorers
+        self._slow_bytes = 0  # of the traces that wait for slow scorers
+        self._slow_bytes_of: Counter[str] = Counter()  # the same, for each scorer
         self._slow_room = settings.memory_mb * MIB / 4
         metrics.gauge("scorer_sample_rate", "The rate in force.", self._rates_in_force, "scorer")
 
+    def rate_of(self, info: ScorerInfo) -> float:
+        return self.spending.rate_of(info) if self.spending else info.rate
+
     def _rates_in_force(self) -> dict[str, float]:
-        rate_of = self.spending.rate_of if self.spending else lambda info: info.rate
-        return {name: rate_of(info) for name, info in self.plan.pool.scorers.items()}
+        return {name: self.rate_of(info) for name, info in self.plan.pool.scorers.items()}
 
     def choose(self, point: float, *, session: bool = False) -> dict[str, float]:
         """The scorers that sample a trace or session at this point, each with the rate in force."""
         counts, rates = self._metrics.scorer_traces, {}
         for info in self.plan.session_scorers if session else self.plan.trace_scorers:
-            rate = self.spending.rate_of(info) if self.spending else info.rate
+            rate = self.rate_of(info)
             counts[info.name, "seen"] += 1
             if point < rate:
                 rates[info.name] = rate
@@ -119,7 +123,9 @@ class Grader:
 
     def admit(self, task: Grading, scorer: str) -> bool:
         covered = self.spending is not None and self.spending.covers(task.pool.scorers[scorer])
-        if not task.slow_calls and self.slow_bytes and self.slow_bytes + task.size > self._slow_room:
+        # When the room is full, only a scorer that has more than its share of it loses results.
+        over_share = self._slow_bytes_of[scorer] > self._slow_room / max(len(task.pool.slow_scorers), 1)
+        if over_share and self._slow_bytes > self._slow_room:
             self._record(task, Outcome(scorer, skip=OVERLOADED))
             return False
         if covered and self.spending and not self.spending.reserve(scorer):
@@ -127,7 +133,8 @@ class Grader:
             return False
         if not task.slow_calls:
             task.slow_calls = {}
-            self.slow_bytes += task.size
+            self._slow_bytes += task.size
+        self._slow_bytes_of[scorer] += task.size
         task.slow_calls[scorer] = covered
         return True
 
@@ -162,6 +169,8 @@ class Grader:
         if not task.rates and (on_done := task.on_done):
             task.on_done = None
             on_done()
+        elif task.facts.session_id and task.on_done and not task.session:
+            task.on_done()  # the trace is a turn, and its session must not wait for its judges
 
     def _record(self, task: Grading, outcome: Outcome) -> None:
         if (rate := task.rates.get(outcome.scorer)) is not None:
@@ -173,7 +182,8 @@ class Grader:
         reserved = False
         if task.slow_calls and scorer in task.slow_calls:
             reserved = task.slow_calls.pop(scorer)
-            self.slow_bytes -= 0 if task.slow_calls else task.size
+            self._slow_bytes -= 0 if task.slow_calls else task.size
+            self._slow_bytes_of[scorer] -= task.size
         if self.spending and (reserved or (result and result.calls)):
             self.spending.settle(scorer, result.calls if result else ())
         return task.rates.pop(scorer, None) is not None

@@ -38,7 +38,19 @@ class Plan:
 
     async def load(self) -> None:
         """At start-up, a mistake in `TRACEGRADE_SCORERS` stops the collector. One in the registry does not."""
-        for source, cause in await self.pool.load():
+        try:
+            errors = await self.pool.load()
+        except ConfigError as error:
+            named = [source for source in self.pool.setup.sources if source.kind != "registered"]
+            if named == self.pool.setup.sources:
+                raise
+            self.pool.close()
+            self._adopt(self._pool_of(named))
+            errors = await self.pool.load()
+            self._report(
+                str(error), "No registered scorer runs until that one is stopped: see `tracegrade scorers list`."
+            )
+        for source, cause in errors:
             if source.kind != "registered":
                 raise ConfigError(cause)
             self._report(cause, "It does not run.")

@@ -31,7 +31,7 @@ class SqliteJournal:
         self._fresh: deque[Record] = deque()  # unread records that are still in memory
         self._fresh_bytes = 0
         self._arrived = asyncio.Event()
-        self._changed: set[Record] = set()
+        self._changed: dict[int, bytes | None] = {}  # marks as they were reported; None for a settled record
         self._open: dict[int, float] = {}  # the arrival of each record that is read and unsettled, oldest first
         self._last_read = 0
         db = database.connection
@@ -139,28 +139,28 @@ class SqliteJournal:
         return self._writing[0].arrival if self._writing else self._now()
 
     def update(self, records: Iterable[Record]) -> None:
-        changed = []
         for record in records:
-            if record.id in self._open:
-                changed.append(record)
-                if record.settled:
-                    del self._open[record.id]
-                    self._sizes[record.stream] -= record.size
-        if changed and not self._changed:
-            self._db.later(partial(self._store_marks, []))
-        self._changed.update(changed)
+            if record.id not in self._open:
+                continue
+            if not self._changed:
+                self._db.later(partial(self._store_marks, {}))
+            if record.settled:
+                del self._open[record.id]
+                self._sizes[record.stream] -= record.size
+                self._changed[record.id] = None
+            else:
+                self._changed[record.id] = bytes(record.marks or b"")
 
-    def _store_marks(self, records: list[Record], db: sqlite3.Connection) -> None:
-        # `records` belongs to this chore, so that it has them again if the commit fails.
-        records += self._changed
-        self._changed.clear()
-        settled = [record.id for record in records if record.id not in self._open]
-        if settled:
-            ids = ",".join(map(str, settled))
-            db.execute(f"DELETE FROM records WHERE id IN ({ids})")
-            db.execute(f"DELETE FROM marks WHERE record IN ({ids})")
-        rows = [(record.id, record.marks) for record in records if record.id in self._open]
-        db.executemany("REPLACE INTO marks VALUES (?, ?)", rows)
+    def _store_marks(self, changes: dict[int, bytes | None], db: sqlite3.Connection) -> None:
+        # `changes` belongs to this chore, so that it has them again if the commit fails. Chores that are
+        # tried again run in order, so only one that has none yet may take the newest.
+        if not changes:
+            changes.update(self._changed)
+            self._changed.clear()
+        if settled := ",".join([str(number) for number, marks in changes.items() if marks is None]):
+            db.execute(f"DELETE FROM records WHERE id IN ({settled})")
+            db.execute(f"DELETE FROM marks WHERE record IN ({settled})")
+        db.executemany("REPLACE INTO marks VALUES (?, ?)", [row for row in changes.items() if row[1] is not None])
 
     async def reload(self, record: Record) -> bytes:
         query = "SELECT payload FROM records WHERE id = ?"

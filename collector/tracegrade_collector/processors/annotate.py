@@ -14,8 +14,9 @@ class Annotate:
     def process(self, trace: LiveTrace) -> None:
         # Late results wait for each other, so that one `evaluation` span carries them all.
         late_too = trace.overdue or not trace.waiting
-        if trace.keep is False or not (trace.leaving or (late_too and trace.grading)):
+        if trace.keep is False or not (trace.leaving or (late_too and (trace.grading or trace.promised))):
             return
+        promised = trace.promised
         marks, scorers = self._marks(trace, late_too)
         trace.outgoing = [
             (item.origin, splice(item.raw, marks[item.span_id]))
@@ -25,7 +26,7 @@ class Annotate:
         ]
         for span_id, mark in marks.items():
             item = trace.spans[span_id]
-            if item.place is Place.LEFT and mark:
+            if item.place is Place.LEFT and (mark or item.span_id == promised):
                 trace.outgoing.append((item.origin, evaluation_span(item.raw, mark, scorers)))
 
     def _marks(self, trace: LiveTrace, late_too: bool) -> tuple[dict[bytes, bytes], list[str]]:
@@ -47,9 +48,13 @@ class Annotate:
                     trace.carried.append(key)
         trace.delivered.update(trace.carried)
 
+        if trace.promised and trace.reason and not trace.waiting:
+            # Even if the scorers had nothing to say: whoever read `pending` is waiting for this span.
+            marks.setdefault(trace.promised, b"")
         if root_id in marks or spans[root_id].place is Place.LEAVING:
             undecided = trace.reason is None or (grading is not None and facts is None)
             pending = self._will_score(trace) if undecided else bool(grading and grading.rates)
             if overall := verdict(grading.results if grading else (), pending):
                 marks[root_id] = marks.get(root_id, b"") + additions((), overall)[ROOT]
+            trace.promised = root_id if overall == "pending" else None
         return marks, [scorer for scorer, _ in trace.carried]

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from itertools import takewhile
 
 from tracegrade_collector.assembler import LiveTrace, Place
 from tracegrade_collector.processors import Resume
@@ -21,7 +22,7 @@ class Hold:
             trace.leaving, trace.held = trace.held, []
         elif trace.overdue:
             latest = time.monotonic() - self._seconds + 0.01
-            trace.leaving = [item for item in trace.held if item.held_since <= latest]
+            trace.leaving = list(takewhile(lambda item: item.held_since <= latest, trace.held))
             trace.held = trace.held[len(trace.leaving) :]
         for item in trace.leaving:
             if item.place is Place.HELD:

@@ -3,13 +3,13 @@
 from functools import partial
 
 from tracegrade.errors import Skip
-from tracegrade.registry.sources import applies
 from tracegrade.traces import Trace
 from tracegrade_collector.assembler import CloseReason, LiveTrace
 from tracegrade_collector.assembler.assembler import MAX_BYTES, MAX_SPANS
 from tracegrade_collector.grading.grader import OVERLOADED, Grader, Grading
 from tracegrade_collector.processors import Resume
 from tracegrade_collector.workers.protocol import Facts
+from tracegrade_collector.workers.triage import is_due, is_our_own
 
 GIVEN_UP = {
     CloseReason.OVERLOADED: OVERLOADED,
@@ -48,8 +48,8 @@ class Score:
 
     def will_score(self, trace: LiveTrace) -> bool:
         """Whether results are to be expected, for a root that must leave before a worker has said."""
-        scorers = [info for info in self._grader.plan.trace_scorers if trace.point < info.rate]
+        scorers = [info for info in self._grader.plan.trace_scorers if trace.point < self._grader.rate_of(info)]
         if not scorers:
             return False
         view = Trace.from_groups(*trace.packed())
-        return any(applies(info.filter_string, info.service, view) for info in scorers)
+        return not is_our_own(view) and any(is_due(info.name, info, view) for info in scorers)

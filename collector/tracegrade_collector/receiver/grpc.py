@@ -1,6 +1,6 @@
 """OTLP/gRPC. The handlers take and give raw bytes."""
 
-from collections.abc import AsyncIterator
+import asyncio
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,14 @@ from tracegrade_collector.receiver.listeners import bind
 from tracegrade_collector.settings import Address, Settings
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+_READS_AT_ONCE = 4
+_SLOW_UPLOAD_SECONDS = 1  # after which a read no longer keeps others waiting
 
 
 class GrpcReceiver:
     def __init__(self, settings: Settings, intake: Intake) -> None:
         self._intake = intake
+        self._reading = asyncio.Semaphore(_READS_AT_ONCE)
         options = {
             "grpc.max_receive_message_length": intake.max_bytes,
             "grpc.so_reuseport": 0,
@@ -29,12 +32,8 @@ class GrpcReceiver:
         }
         self._server = grpc.aio.server(options=list(options.items()))
         for signal in Signal:
-            # With a token, the message is read only after the check, so that strangers cannot fill our memory.
-            handler: Any = (
-                grpc.stream_unary_rpc_method_handler(partial(self._export_guarded, signal))
-                if intake.needs_token
-                else grpc.unary_unary_rpc_method_handler(partial(self._export, signal))
-            )
+            # As a stream, the message is read only when we ask, after the token is checked.
+            handler: Any = grpc.stream_unary_rpc_method_handler(partial(self._export, signal))
             service = grpc.method_handlers_generic_handler(signal.grpc_service, {"Export": handler})
             self._server.add_generic_rpc_handlers([service])
         self._listen(settings)
@@ -63,26 +62,41 @@ class GrpcReceiver:
     async def stop(self, grace: float) -> None:
         await self._server.stop(grace)
 
-    async def _export_guarded(self, signal: Signal, bodies: AsyncIterator[bytes], context: Any) -> bytes:
+    async def _export(self, signal: Signal, _: object, context: Any) -> bytes:
+        intake = self._intake
         try:
-            self._intake.authorize(dict(context.invocation_metadata()).get("authorization"))
-            body = await anext(aiter(bodies), None)
-            if body is None:
-                raise Refusal(Status.BAD_REQUEST, "the call carried no message")
-        except Refusal as refusal:
-            return self._refuse(refusal, context)
-        return await self._export(signal, body, context)
-
-    async def _export(self, signal: Signal, body: bytes, context: Any) -> bytes:
-        try:
+            if intake.needs_token:
+                intake.authorize(dict(context.invocation_metadata()).get("authorization"))
+            body = await self._read(context)
             try:
-                self._intake.reserve(len(body))
-                reply = await self._intake.accept(signal, body)
+                intake.reserve(len(body))
+                reply = await intake.accept(signal, body)
             finally:
-                self._intake.release(len(body))
+                intake.release(len(body))
         except Refusal as refusal:
             return self._refuse(refusal, context)
         return reply.SerializeToString() if reply else b""
+
+    async def _read(self, context: Any) -> bytes:
+        """gRPC inflates a message whole before we learn its size, so only a few are read at a time."""
+        await self._reading.acquire()
+        released = False
+
+        def release() -> None:
+            nonlocal released
+            if not released:
+                released = True
+                self._reading.release()
+
+        timer = asyncio.get_running_loop().call_later(_SLOW_UPLOAD_SECONDS, release)
+        try:
+            body = await context.read()
+        finally:
+            timer.cancel()
+            release()
+        if not isinstance(body, bytes):
+            raise Refusal(Status.BAD_REQUEST, "the call carried no message")
+        return body
 
     def _refuse(self, refusal: Refusal, context: Any) -> bytes:
         self._intake.note(refusal)

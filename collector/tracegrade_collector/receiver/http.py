@@ -93,6 +93,8 @@ class HttpReceiver:
     async def _export(self, signal: Signal, request: web.BaseRequest) -> Message | None:
         intake = self._intake
         intake.check_size(request.content_length or 0)
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         chunks, size = [], 0
         try:
             try:

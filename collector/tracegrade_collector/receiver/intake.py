@@ -10,7 +10,7 @@ from tracegrade.otlp.signals import Signal
 from tracegrade_collector.journal import Journal, Unavailable
 from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.metrics import Metrics
-from tracegrade_collector.receiver.validation import BadRequest, check
+from tracegrade_collector.receiver.validation import BadRequest, TooDense, check
 from tracegrade_collector.settings import MIB, Settings
 
 RETRY_SECONDS = 1
@@ -96,6 +96,8 @@ class Intake:
                 await self._journal.append(signal, payload, trace_ids=checked.trace_ids)
         except BadRequest as error:
             raise Refusal(Status.BAD_REQUEST, str(error)) from None
+        except TooDense as error:
+            raise Refusal(Status.TOO_LARGE, str(error)) from None
         except Unavailable as error:
             raise Refusal(Status.UNAVAILABLE, str(error)) from None
         self._metrics.accepted[signal,] += checked.count

@@ -20,6 +20,21 @@ _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
 _NOWHERE = Origin(b"", b"")
 
 
+# A parsed message takes 50 to 150 bytes however small it was, so a size limit alone does not bound memory.
+_MAX_ITEMS, _MAX_TINY_FIELDS, _MAX_JSON_CONTAINERS, _MAX_REJECTED = 1_000_000, 8_000_000, 4_000_000, 50_000
+# A tiny field is a length-delimited tag ("t") and then a length of at most 8 ("s"; the byte 2 is no valid tag).
+_BYTE_CLASSES = bytes(ord("s") if byte <= 8 else ord("t") if byte & 7 == 2 else 0 for byte in range(256))
+
+
+class TooDense(ValueError):
+    """The request has more parts than can be parsed in bounded memory."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            f"the request has over {_MAX_ITEMS:,} items, or millions of tiny values. Send smaller batches."
+        )
+
+
 class BadRequest(ValueError):
     """The request cannot be decoded, so sending it again will not help."""
 
@@ -34,6 +49,8 @@ class Checked:
 
     def reject(self, cause: str) -> None:
         self.rejected += 1
+        if self.rejected > _MAX_REJECTED:
+            raise BadRequest(f"over {_MAX_REJECTED:,} of its items are invalid: {cause}")
         if len(self.causes) < 5:
             self.causes.add(cause)
 
@@ -42,7 +59,11 @@ def check(signal: Signal, body: bytes, *, is_json: bool = False) -> Checked:
     checked = Checked(body)
     try:
         if is_json:
+            if len(body) > 2 * _MAX_JSON_CONTAINERS and body.count(b"{") + body.count(b"[") > _MAX_JSON_CONTAINERS:
+                raise TooDense
             checked.payload = json_codec.to_protobuf(json_codec.loads(body), _REQUEST[signal], checked.reject)
+        elif len(body) > 2 * _MAX_TINY_FIELDS and body.translate(_BYTE_CLASSES).count(b"ts") > _MAX_TINY_FIELDS:
+            raise TooDense
         if not _all_valid(signal, checked):
             _drop_bad_items(signal, checked)
             if not _all_valid(signal, checked):
@@ -61,11 +82,13 @@ def trace_ids_of(payload: bytes) -> list[bytes]:
 
 def _all_valid(signal: Signal, checked: Checked) -> bool:
     """The usual case, with no Python code for each item."""
+    checked.count = len(FlatRequest.FromString(checked.payload).resources.scopes.items)
+    if checked.count > _MAX_ITEMS:
+        raise TooDense
     try:
         _REQUEST[signal].FromString(checked.payload)
     except DecodeError:
         return False
-    checked.count = len(FlatRequest.FromString(checked.payload).resources.scopes.items)
     if signal is not Signal.TRACES:
         return True
     ids = SpanIds.FromString(checked.payload).resources.scopes.spans

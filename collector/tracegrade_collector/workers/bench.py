@@ -11,18 +11,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tracegrade import keys
 from tracegrade.annotation import Result, encode
-from tracegrade.judges import is_judge_call
 from tracegrade.registry.sources import LiveScorer, Source, load
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.traces import Trace
 from tracegrade_collector.workers.protocol import HEADER, Facts, Job, ScorerInfo, Setup, frame
+from tracegrade_collector.workers.triage import is_due, is_our_own
 
 T = TypeVar("T")
-_RUN_ID = keys.RUN_ID.encode()
 
 
 class TimedRunner(Runner):
@@ -96,17 +94,14 @@ class Bench:
         """Which of the job's scorers apply, and what the collector needs to know about the trace."""
         root = trace.root
         root_id = bytes.fromhex(root.span_id) if root else b""
-        if not trace.data.spans or is_judge_call(trace) or _made_by_evaluate(trace):
+        if is_our_own(trace):
             return [], Facts(root_id)
-        names = []
-        for name in job.rates:
-            live = self.scorers.get(name)
-            if live is None or (
-                any(map(live.applies, case.session))
-                if case.session
-                else live.applies(trace) and name not in trace.scored_by
-            ):
-                names.append(name)
+        names = [
+            name
+            for name in job.rates
+            if (live := self.scorers.get(name)) is None
+            or (any(map(live.applies, case.session)) if case.session else is_due(name, live, trace))
+        ]
         session_id = trace.session_id if wants_session and trace.is_genai and trace.is_complete else None
         labels = [_clean(_label(trace, label)) for label in self._labels]
         return names, Facts(root_id, _clean(trace.service or ""), session_id and _clean(session_id), labels)
@@ -135,13 +130,6 @@ def _model_of(live: LiveScorer) -> str | None:
     if not live.scorer.calls_model:
         return None
     return getattr(live.scorer, "model", None) or os.environ.get("TRACEGRADE_JUDGE_MODEL")
-
-
-def _made_by_evaluate(trace: Trace) -> bool:
-    root = trace.root
-    if root is None or (_RUN_ID not in root.origin.resource and _RUN_ID not in root.raw):
-        return False
-    return keys.RUN_ID in root.resource or keys.RUN_ID in root.attributes
 
 
 def _label(trace: Trace, label: str) -> str:

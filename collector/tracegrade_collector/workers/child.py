@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 
+from tracegrade_collector import logs
 from tracegrade_collector.allocator import tune_allocator
 from tracegrade_collector.workers.bench import Bench
 from tracegrade_collector.workers.protocol import Loaded, Setup, open_board
@@ -26,6 +27,7 @@ def main() -> None:
     bench = Bench(connection, open_board(int(sys.argv[2])))
     sys.argv[1:] = []
     setup = bench.receive(Setup)
+    logs.configure(setup.log_format, setup.log_level)
     errors = bench.load(setup)
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)

@@ -1,19 +1,26 @@
 """The fast lane's worker: one call at a time, with the board saying which, so that a crash or a hang has a name."""
 
+import resource
 from collections import Counter
-from time import perf_counter, thread_time
+from time import perf_counter
 
 from tracegrade_collector.workers.bench import Bench
 from tracegrade_collector.workers.protocol import JOB, RETIRED, SCORER, TICKS, TRIAGE, Batch, Job, Reply
 
 _FLUSH_SECONDS = 0.02
 _SLOW_CALL, _LONG_WAIT = 0.005, 0.1
-# The scheduler makes any call look like a wait now and then. A scorer that really waits does so often.
+# Any call waits now and then, say for a first import. A scorer that calls a server does so often.
 _WAIT_WEIGHT, _WAITS_TO_DEMOTE = 10, 25
 
 
 def serve(bench: Bench) -> None:
     FastWorker(bench).serve()
+
+
+def _usage() -> tuple[float, int]:
+    """This thread's CPU time, and how often it has gone to sleep. Being preempted on a busy machine is no sleep."""
+    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    return usage.ru_utime + usage.ru_stime, usage.ru_nvcsw
 
 
 class _Retired(Exception):
@@ -52,7 +59,7 @@ class FastWorker:
         case, trace = bench.case_of(job)
         names, facts = bench.triage(job, case, trace, wants_session)
         results, handed_back = [], []
-        cpu = thread_time()
+        cpu, sleeps = _usage()
         for position, name in enumerate(job.rates):
             if name not in names:
                 continue
@@ -73,8 +80,8 @@ class FastWorker:
                     self._waits[name] -= 1
                 continue
             # Sent at once, so that it is not paid for twice if the next call brings this worker down.
-            waited = runner.seconds - (thread_time() - cpu)
-            cpu = thread_time()
+            before, (cpu, sleeps) = (cpu, sleeps), _usage()
+            waited = runner.seconds - (cpu - before[0]) if sleeps > before[1] else 0
             self._waits[name] += _WAIT_WEIGHT if waited > 0.8 * runner.seconds else 0
             demote = bool(result.calls) or waited > _LONG_WAIT or self._waits[name] > _WAITS_TO_DEMOTE
             if demote:

@@ -1,9 +1,12 @@
 """The workers for one version of the scorers, and which lane each scorer is in."""
 
 import asyncio
+import contextlib
+import math
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tracegrade.errors import ConfigError
@@ -23,7 +26,12 @@ class Pool:
         """The first worker starts here, so that it loads while the collector does."""
         self.settings, self.metrics, self.listener = settings, metrics, listener
         self.setup = Setup(
-            sources, settings.scorer_timeout_seconds, settings.metric_labels, settings.worker_memory_mb * MIB
+            sources,
+            settings.scorer_timeout_seconds,
+            settings.metric_labels,
+            settings.worker_memory_mb * MIB,
+            settings.log_format,
+            settings.log_level,
         )
         self.max_workers = settings.workers or min(_cores(), 8)
         self.scorers: dict[str, ScorerInfo] = {}
@@ -113,4 +121,8 @@ class Pool:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, if it has one
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from tracegrade_collector.logs import log
 from tracegrade_collector.workers.protocol import (
     BOARD_BYTES,
     HEADER,
@@ -97,6 +98,8 @@ class Worker:
                 self._owner.on_replies(self, _REPLIES.decode(await _read_frame(reader)))
         except (asyncio.IncompleteReadError, ConnectionError, msgspec.DecodeError):
             pass
+        except Exception:
+            log.exception("Cannot take a worker's results. Its jobs are run again.")
         finally:
             self._writer.close()
             self.kill()

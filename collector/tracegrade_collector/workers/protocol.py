@@ -24,6 +24,8 @@ class Setup(msgspec.Struct, frozen=True):
     timeout: float
     labels: list[str]
     memory_bytes: float
+    log_format: str
+    log_level: str
     slow: bool = False
 
 

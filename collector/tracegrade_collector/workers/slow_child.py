@@ -68,6 +68,7 @@ class SlowWorker:
             call = asyncio.create_task(self._call(job))
             self._calls.add(call)
             call.add_done_callback(self._calls.discard)
+            await asyncio.sleep(0)  # so that replies go out between calls that block the loop
 
     async def _call(self, job: Job) -> None:
         bench = self._bench
@@ -80,7 +81,12 @@ class SlowWorker:
         call = asyncio.ensure_future(runner.ascore(case))
         # The runner cancels a call at its time limit, but a scorer can ignore that.
         await asyncio.wait([call], timeout=runner.timeout and runner.timeout + 1)
-        outcome = call.result() if call.done() else Outcome.timed_out(name, runner.timeout or 0)
+        if not call.done():
+            outcome = Outcome.timed_out(name, runner.timeout or 0)
+        elif call.cancelled() or call.exception():
+            outcome = Outcome.failed(name, "it cancelled its own task, or raised KeyboardInterrupt")
+        else:
+            outcome = call.result()
         overran = runner.timeout is not None and time.perf_counter() - start >= runner.timeout
         # Only the end of the process stops such a call, or a thread.
         self._spent |= not call.done() or (overran and not runner.is_async) or bench.leaking

@@ -19,6 +19,7 @@ ROOT = b""
 MAX_TEXT = 8_000
 MAX_CAUSE = 1_000
 MAX_METADATA = 64
+MAX_DEPTH = 10  # protobuf parsers refuse values that are nested much deeper
 _SPAN, _EVENT = 9, 3  # the field number of the attributes in each
 
 
@@ -133,13 +134,21 @@ def _score(value: bool | float | str) -> bytes:
 def _value_attribute(name: str, value: Any) -> bytes:
     if isinstance(value, list | dict):
         text = _json(value)
-        return attribute(_SPAN, keys.EVAL_PREFIX + name, value if len(text) <= MAX_TEXT else _capped(text))
+        fits = len(text) <= MAX_TEXT and _is_shallow(value, MAX_DEPTH)
+        return attribute(_SPAN, keys.EVAL_PREFIX + name, value if fits else _capped(text))
     return _scalar_attribute(name, _capped(value) if isinstance(value, str) else value)
 
 
 @lru_cache(maxsize=1024, typed=True)
 def _scalar_attribute(name: str, value: bool | float | str) -> bytes:
     return attribute(_SPAN, keys.EVAL_PREFIX + name, value)
+
+
+def _is_shallow(value: Any, levels: int) -> bool:
+    if not isinstance(value, list | dict):
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    return levels > 0 and all(_is_shallow(item, levels - 1) for item in items)
 
 
 def _json(value: Any) -> str:

@@ -47,14 +47,17 @@ def splice(span: bytes, mark: bytes) -> bytes:
         return span + mark
     old, new = Span.FromString(span), Span.FromString(mark)
     added = {pair.key: pair.value for pair in new.attributes}
+    named = [{pair.key: pair.value.string_value for pair in event.attributes} for event in new.events]
+    scorers = {event.get(keys.SCORER, event.get(keys.NAME, "")) for event in named}
+    outdated = added.keys() | {prefix + name for name in scorers for prefix in (keys.ERROR_PREFIX, keys.SKIPPED_PREFIX)}
+    earlier = next((pair.value.string_value for pair in old.attributes if pair.key == keys.VERDICT), None)
     for index in reversed(range(len(old.attributes))):
-        pair = old.attributes[index]
-        if pair.key in added:
-            # Another collector graded this trace before us. Its failures and errors still count.
-            if pair.key == keys.VERDICT and pair.value.string_value in VERDICTS:
-                both = pair.value.string_value, added[pair.key].string_value
-                added[pair.key].string_value = min(both, key=VERDICTS.index)
+        if old.attributes[index].key in outdated:
             del old.attributes[index]
+    # Another collector graded this trace before us. Its verdict still counts, but for errors that we made up for.
+    stands = earlier != "error" or any(pair.key.startswith(keys.ERROR_PREFIX) for pair in old.attributes)
+    if keys.VERDICT in added and earlier in VERDICTS and stands:
+        added[keys.VERDICT].string_value = min(earlier, added[keys.VERDICT].string_value, key=VERDICTS.index)
     return old.SerializeToString() + new.SerializeToString()
 
 

@@ -35,8 +35,10 @@ def as_feedbacks(returned: Any, scorer: str) -> list[Feedback]:
 
 
 def _checked(given: Feedback, scorer: str) -> Feedback:
-    if not isinstance(given.name, str) or not given.name:
-        raise TypeError(f"a Feedback's name is text, not {given.name!r}. Pass the value as Feedback(value=...).")
+    if not isinstance(given.name, str) or not given.name or not given.name.isprintable():
+        raise TypeError(
+            f"a Feedback's name is printable text, not {given.name!r}. Pass the value as Feedback(value=...)."
+        )
     if not isinstance(given.source, AssessmentSource):
         raise TypeError(f"a Feedback's source is an AssessmentSource, not {type(given.source).__name__}.")
     feedback = Feedback.__new__(Feedback)

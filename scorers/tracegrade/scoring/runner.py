@@ -41,7 +41,9 @@ class Runner:
         token = meter.set(calls)
         try:
             return self._scored(self._finish(self._start(case)), case, calls)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # also sys.exit(), and a panic in a Rust extension
             return self._unscored(error, case, calls)
         finally:
             meter.reset(token)
@@ -56,7 +58,9 @@ class Runner:
                 if self.is_async:
                     return self._scored(await self._start(case), case, calls)
                 return await asyncio.wrap_future(in_thread(lambda: self.score(case)))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # also sys.exit(), and a panic in a Rust extension
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise

@@ -1,0 +1,21 @@
+"""Whether a scorer applies to a trace. Workers ask, and so does the collector for a root that cannot wait."""
+
+from tracegrade import keys
+from tracegrade.judges import is_judge_call
+from tracegrade.registry.sources import LiveScorer, applies
+from tracegrade.traces import Trace
+from tracegrade_collector.workers.protocol import ScorerInfo
+
+_RUN_ID = keys.RUN_ID.encode()
+
+
+def is_our_own(trace: Trace) -> bool:
+    """Traces of a judge's calls and of `evaluate()` are never scored."""
+    root = trace.root
+    if root is None or (_RUN_ID not in root.origin.resource and _RUN_ID not in root.raw):
+        return is_judge_call(trace)
+    return keys.RUN_ID in root.resource or keys.RUN_ID in root.attributes or is_judge_call(trace)
+
+
+def is_due(name: str, scorer: LiveScorer | ScorerInfo, trace: Trace) -> bool:
+    return applies(scorer.filter_string, scorer.service, trace) and name not in trace.scored_by
