@@ -120,7 +120,15 @@ def test_a_hung_worker_does_not_outlive_a_killed_collector(serve, backend, tmp_p
 
 
 def test_a_hung_scorer_does_not_take_the_memory_of_healthy_ones(serve, backend):
-    code = "import asyncio\n@scorer\nasync def hangs(): await asyncio.sleep(600)\n@scorer\nasync def healthy(): return True"
+    code = """
+    import asyncio
+
+    @scorer
+    async def hangs(): await asyncio.sleep(600)
+
+    @scorer
+    async def healthy(): return True
+    """
     collector = serve(backend, code=code, memory_mb=8, settle_seconds=0)
     for sent in range(10, 210, 10):
         collector.send([each for _ in range(10) for each in rag(padding=20_000)])
@@ -147,7 +155,14 @@ def test_calls_that_block_an_event_loop_are_each_made_once(serve, backend, tmp_p
 
 
 def test_scorers_that_cannot_keep_up_are_shed_and_no_span_is_lost(serve, backend):
-    code = "import time\n@scorer\ndef heavy():\n    end = time.process_time() + 0.02\n    while time.process_time() < end: pass"
+    code = """
+    import time
+
+    @scorer
+    def heavy():
+        end = time.process_time() + 0.02
+        while time.process_time() < end: pass
+    """
     collector = serve(backend, code=code, workers=1, hold_seconds=4, memory_mb=64, settle_seconds=0)
     sent = []
 

@@ -252,8 +252,8 @@ def test_tls_on_both_listeners(serve, backend, tmp_path, mutual):
 
 def test_a_sender_that_asks_before_it_uploads_is_told_to_go_on(relay):
     with socket.create_connection(("127.0.0.1", relay[0].http_port), 10) as connection:
-        head = f"POST /v1/traces HTTP/1.1\r\nHost: x\r\nContent-Type: {JSON}\r\nContent-Length: 2\r\nExpect: 100-continue\r\n\r\n"
-        connection.sendall(head.encode())
+        headers = f"Host: x\r\nContent-Type: {JSON}\r\nContent-Length: 2\r\nExpect: 100-continue"
+        connection.sendall(f"POST /v1/traces HTTP/1.1\r\n{headers}\r\n\r\n".encode())
         assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
         connection.sendall(b"{}")
         assert connection.recv(100).startswith(b"HTTP/1.1 200")

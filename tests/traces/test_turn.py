@@ -40,6 +40,12 @@ def test_an_id_is_not_a_question(inputs):
     assert step("CHAIN", inputs, A, llm(Q, A)).trace().question == Q
 
 
+def test_what_the_user_asks_for_is_not_lost_under_the_name_instructions():
+    inputs = {"customer": "Alder Freight", "instructions": "Follow up on the quote."}
+    prompt = "Write to Alder Freight. Follow up on the quote."
+    assert step("CHAIN", inputs, A, llm(prompt, A)).trace().question == prompt
+
+
 def test_a_search_for_a_few_of_its_words_does_not_shorten_the_question():
     prompt = [{"role": "system", "content": NOTES[0]}, {"role": "user", "content": Q}]
     assert plain(step("RETRIEVER", "the shop", NOTES), llm(prompt, A)).trace().question == Q

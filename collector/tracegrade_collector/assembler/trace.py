@@ -1,5 +1,6 @@
 """A trace on its way through the collector."""
 
+import asyncio
 from collections.abc import Iterable
 from enum import IntEnum, StrEnum
 from typing import TYPE_CHECKING, Any
@@ -67,42 +68,42 @@ class Item(msgspec.Struct, gc=False, eq=False):
         return bool(head.flags & _PARENT_REMOTE) if head.flags & _PARENT_KNOWN else head.kind in (_SERVER, _CONSUMER)
 
 
-class LiveTrace:
+class LiveTrace(msgspec.Struct, eq=False):
     """The assembler fills in the spans and the `reason`. The processors share the other fields."""
 
-    def __init__(self, trace_id: bytes, partition: int, point: float, earlier: "Closed | None" = None) -> None:
-        self.trace_id = trace_id
-        self.partition = partition
-        self.point = point  # it is sampled at every rate above this
-        self.earlier = earlier  # what is remembered of this trace, if it had closed before
-        self.spans: dict[bytes, Item] = {}
-        self.logs: list[Item] = []
-        self.size = 0  # of the spans and log records
-        self.root: Item | None = None  # the true root; after the close, whichever span serves as one
-        self.first_seen = self.last_seen = 0.0
-        self.reason: CloseReason | None = None  # None while the trace is open
-        self.memory: Closed | None = None  # what is remembered of it from the close on
+    trace_id: bytes
+    partition: int
+    point: float  # it is sampled at every rate above this
+    earlier: "Closed | None" = None  # what is remembered of this trace, if it had closed before
+    spans: dict[bytes, Item] = {}
+    logs: list[Item] = []
+    size: int = 0  # of the spans and log records
+    root: Item | None = None  # the true root; after the close, whichever span serves as one
+    first_seen: float = 0.0
+    last_seen: float = 0.0
+    reason: CloseReason | None = None  # None while the trace is open
+    quiet: float = 0.0  # for how long it had been at the close
+    memory: "Closed | None" = None  # what is remembered of it from the close on
 
-        self.holds = True  # False lets each span leave as it comes
-        self.held: list[Item] = []
-        self.timer: Any = None
-        self.overdue = False  # the hold time of something here is up
-        self.keep: bool | None = None  # None until decided
-        self.wants_scoring = False  # it has closed, and no processor has begun to score it
-        self.quiet = 0.0  # for how long it had been at the close
-        self.grading: Any = None  # a `Grading`, once scoring has begun
-        self.waiting = False  # a processor still owes something, and will resume the trace
-        self.delivered: set[tuple[str, bytes]] = set()  # the scorer and target of each result that has been written
-        self.promised: bytes | None = None  # the span that last went out as `pending`
-        self.late_ids = b""  # of later spans that have left while this was unfinished
-        self.in_flight = 0  # exports and writes that must succeed before the journal may forget the trace
-        self.decided = False  # nothing more will leave
-        self.seen_by: set[object] = set()  # processors that act once on a trace
+    wants_scoring: bool = False  # it has closed, and no processor has begun to score it
+    grading: Any = None  # a `Grading`, once scoring has begun
+    waiting: bool = False  # a processor still owes something, and will resume the trace
+    holds: bool = True  # False lets each span leave as it comes
+    held: list[Item] = []
+    timer: asyncio.TimerHandle | None = None
+    overdue: bool = False  # the hold time of something here is up
+    keep: bool | None = None  # None until decided
+    delivered: frozenset[tuple[str, bytes]] = frozenset()  # the scorer and target of each result that was written
+    promised: bytes | None = None  # the span that last went out as `pending`
+    seen_by: tuple[object, ...] = ()  # processors that act once on a trace
+    late_ids: bytes = b""  # of later spans that have left while this was unfinished
+    in_flight: int = 0  # exports and writes that must succeed before the journal may forget the trace
+    decided: bool = False  # nothing more will leave
 
-        # What one pass of the chain sends
-        self.leaving: list[Item] = []
-        self.outgoing: list[tuple[Origin, bytes]] = []
-        self.carried: list[tuple[str, bytes]] = []
+    # What one pass of the chain sends
+    leaving: list[Item] = []
+    outgoing: list[tuple[Origin, bytes]] = []
+    carried: list[tuple[str, bytes]] = []
 
     @property
     def weight(self) -> int:

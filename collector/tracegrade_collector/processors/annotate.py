@@ -46,7 +46,8 @@ class Annotate:
                 if item.place is Place.LEAVING or (late_too and (item.record or target == ROOT)):
                     marks[item.span_id] = marks.get(item.span_id, b"") + mark
                     trace.carried.append(key)
-        trace.delivered.update(trace.carried)
+        if trace.waiting:
+            trace.delivered = trace.delivered.union(trace.carried)
 
         if trace.promised and trace.reason and not trace.waiting:
             # Even if the scorers had nothing to say: whoever read `pending` is waiting for this span.

@@ -21,7 +21,7 @@ class LogEvents:
 
     def process(self, trace: LiveTrace) -> None:
         if trace.grading and trace.root and not trace.waiting and self not in trace.seen_by:
-            trace.seen_by.add(self)
+            trace.seen_by += (self,)
             self.emit(trace.grading.results, trace.trace_id, trace.root.span_id, trace.root.origin)
 
     def emit(self, results: Iterable[Result], trace_id: bytes, root_id: bytes, origin: Origin) -> None:

@@ -44,7 +44,7 @@ class Score:
             grader.skip(grading, skip, Facts(root_id, view.service or ""))
         else:
             grader.begin(grading, partial(self._resume, trace))
-            trace.delivered.update(grading.delivered or ())
+            trace.delivered = frozenset(grading.delivered or ())
 
     def will_score(self, trace: LiveTrace) -> bool:
         """Whether results are to be expected, for a root that must leave before a worker has said."""

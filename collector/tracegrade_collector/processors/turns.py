@@ -24,7 +24,7 @@ class RecordTurn:
         facts = trace.grading and trace.grading.facts
         if not (facts and facts.session_id and trace.root) or trace.keep is None or self in trace.seen_by:
             return
-        trace.seen_by.add(self)
+        trace.seen_by += (self,)
         if sample_point(facts.session_id.encode()) < self._plan.session_rate:
             start = SpanHead.FromString(trace.root.raw).start_time_unix_nano
             turn = Turn(facts.service, facts.session_id, trace.trace_id, start, trace.keep, trace.grading.traces[0])

@@ -199,7 +199,7 @@ class Filter:
         flags = re.IGNORECASE if clause.operator == "ILIKE" or key.tidy is not str else 0
         try:
             pattern = re.compile(given if clause.operator == "RLIKE" else _like(given), flags)
-        except (re.error, OverflowError) as error:
+        except (re.error, OverflowError, ValueError, RecursionError) as error:
             raise FilterError.at(self.text, at, f"this is not a regular expression: {error}.") from None
         return lambda value: pattern.search(_as_text(value)) is not None
 

@@ -14,7 +14,7 @@ QUESTION_KEYS = (
 _ANSWER_KEYS = ("answer", "final_answer", "final_output", "final_response", "reply", "response", "generation")
 # These name the answer only where no other text stands beside them.
 _VAGUE_ANSWER_KEYS = ("output", "outputs", "output_text", "result", "text", "content", "message", "completion")
-_BACKGROUND = ("context", "doc", "system", "instruction", "history", "notes", "template", "config", "self", "model")
+_BACKGROUND = ("context", "doc", "system", "history", "notes", "template", "config", "self", "model")
 _MAX_DEPTH = 4
 
 
