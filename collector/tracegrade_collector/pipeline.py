@@ -56,11 +56,7 @@ class Pipeline:
         last_tick = last_sweep = 0.0
         while True:
             if self._pressure.may_read and self.sessions.unstored < _UNSTORED_TURNS:
-                lag = self._journal.lag
                 records = await self._journal.read(_TICK)
-                if self._shared and self._journal.lag > lag + 1:
-                    # A new partition has brought its backlog. Our scorers did not cause it, so nothing is shed.
-                    self._pressure.update()
                 async with self._routing:
                     for record in records:
                         await self._route(record)

@@ -79,8 +79,8 @@ class Sessions:
         # A backlog may hold the next turn of a session that looks idle.
         return [] if self._journal.lag > 1 else await self._store.idle(self._settings.session_idle_seconds, AT_ONCE)
 
-    async def _scored(self, session: Idle) -> None:
-        await persistently(lambda: self._store.scored(session.key, session.version))
+    async def _scored(self, session: Idle, brought_back: bytes | None = None) -> None:
+        await persistently(lambda: self._store.scored(session.key, session.version, brought_back))
 
     async def _expire(self) -> None:
         if self._journal.lag <= 1:
@@ -116,13 +116,13 @@ class Sessions:
                 except asyncio.CancelledError:
                     self._grader.cancel(grading)
                     raise
-            await self._export(grading, last)
-            await self._scored(session)
+            sent = await self._export(grading, last)
+            await self._scored(session, last.trace_id if sent and not last.kept else None)
             self._grader.receipts.forget(key)
         else:
             await self._scored(session)
 
-    async def _export(self, grading: Grading, last: Turn) -> None:
+    async def _export(self, grading: Grading, last: Turn) -> bool:
         trace, results = grading.subject(), grading.results
         if self._log_events and trace.root:
             self._log_events.emit(results, last.trace_id, bytes.fromhex(trace.root.span_id), trace.root.origin)
@@ -132,6 +132,7 @@ class Sessions:
             groups = annotate_trace(trace, results) if verdict(results) in ("fail", "error") else []
         if spans := [(origin, span) for origin, group in groups for span in group]:
             await _called_back(lambda done: self._outbox.add_spans(spans, done))
+        return bool(spans)
 
     def _spawn(self, work: Coroutine[Any, Any, None], partition: int, then: Callable[[], object]) -> None:
         def ended(task: asyncio.Task[None]) -> None:

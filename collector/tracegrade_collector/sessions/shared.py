@@ -46,7 +46,7 @@ class SharedSessions(Sessions):
 
     async def _keep(self, record: Record) -> None:
         if record.stream == SCORED_SESSIONS:
-            await self._store.scored(*msgspec.msgpack.decode(record.payload, type=tuple[bytes, int]))
+            await self._store.scored(*msgspec.msgpack.decode(record.payload, type=tuple[bytes, int, bytes | None]))
         else:
             arrival = Arrival(record.partition, record.id, record.arrival, self._shared.stamp(record))
             await self._store.add(DECODER.decode(record.payload), record.payload, arrival)
@@ -59,15 +59,15 @@ class SharedSessions(Sessions):
         ours = {read.partition for read in self._shared.turns_read()} if drops == self._drops else ()
         return [session for session in sessions if session.partition in ours]
 
-    async def _scored(self, session: Idle) -> None:
-        mark = msgspec.msgpack.encode((session.key, session.version))
+    async def _scored(self, session: Idle, brought_back: bytes | None = None) -> None:
+        mark = msgspec.msgpack.encode((session.key, session.version, brought_back))
         while True:
             try:
                 await self._shared.append(SCORED_SESSIONS, mark, key=session.key)
                 break
             except Unavailable:
                 await asyncio.sleep(1)
-        await super()._scored(session)
+        await super()._scored(session, brought_back)
 
     async def _expire(self) -> None:
         # While a partition is read again, an old turn may be followed by one that keeps its session.

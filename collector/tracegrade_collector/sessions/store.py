@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from tracegrade.sqlite import open_store
 from tracegrade_collector.journal.database import Database, Uptime
 from tracegrade_collector.sessions.turn import Turn
@@ -99,11 +101,17 @@ class SessionStore:
                    ) ORDER BY start, trace_id"""
         return await self._db.read(lambda db: [turn for (turn,) in db.execute(query, (key, limit))])
 
-    async def scored(self, key: bytes, version: int) -> None:
-        """Unless it has resumed meanwhile."""
-        await self._db.write(
-            lambda db: db.execute("UPDATE sessions SET due = 0 WHERE key = ? AND version = ?", (key, version))
-        )
+    async def scored(self, key: bytes, version: int, brought_back: bytes | None = None) -> None:
+        """Unless it has resumed meanwhile. `brought_back` is the trace id of a dropped turn that the score sent."""
+
+        def write(db: sqlite3.Connection) -> None:
+            db.execute("UPDATE sessions SET due = 0 WHERE key = ? AND version = ?", (key, version))
+            query = "SELECT rowid, turn FROM turns WHERE session = ? AND trace_id = ?"
+            if brought_back and (row := db.execute(query, (key, brought_back)).fetchone()):
+                turn = msgspec.structs.replace(msgspec.msgpack.decode(row[1], type=Turn), kept=True)
+                db.execute("UPDATE turns SET turn = ? WHERE rowid = ?", (msgspec.msgpack.encode(turn), row[0]))
+
+        await self._db.write(write)
 
     def expire(self, seconds: float, max_bytes: float) -> None:
         def write(db: sqlite3.Connection) -> None:

@@ -8,7 +8,7 @@ from tracegrade_collector.grading.receipts import Receipt, Receipts
 from tracegrade_collector.journal.database import Database
 from tracegrade_collector.journal.kafka.journal import KafkaJournal
 from tracegrade_collector.journal.kafka.state import Finished, Legacy, Note
-from tracegrade_collector.ledger import Ledger
+from tracegrade_collector.ledger import ClosedRow, Ledger
 from tracegrade_collector.settings import Settings
 
 
@@ -54,16 +54,11 @@ class SharedLedger(Ledger):
         self._owned, self._inherited = journal.owned, receipts.inherited
         journal.on_adopt = self._adopt
 
-    def finish(self, trace: LiveTrace) -> None:
-        super().finish(trace)
-        memory = trace.memory
-        # A successor must not take the spans of an unfinished trace for late ones.
-        if memory is None or memory.live or (trace.earlier and trace.earlier.live):
-            return
+    def _store_closed(self, trace: LiveTrace, row: ClosedRow) -> None:
         if partition := self._owned.get(trace.partition):
-            ids = b"".join([item.span_id for item in trace.spans.values() if item.end and item.record])
-            finished = Finished(trace.trace_id, ids, memory.reason, memory.keep, memory.genai, memory.root_id)
-            partition.finished.append(finished)
+            partition.finished.append(
+                Finished(row.trace_id, row.span_ids, row.reason, row.keep, row.genai, row.root_id)
+            )
 
     def _adopt(self, number: int, legacy: Legacy) -> None:
         self._inherited[number] = legacy.notes

@@ -16,7 +16,7 @@ from tracegrade_collector.journal.kafka.partition import Batch, Cursor
 from tracegrade_collector.journal.kafka.records import HEADER, key_of, label_of, partition_of
 from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.metrics import Counter, Metrics
-from tracegrade_collector.receiver.validation import BadRequest, Checked, check
+from tracegrade_collector.receiver.validation import BadRequest, Checked, TooDense, check
 
 # Records that are this close count as one arrival. It spreads the pipeline's cost for a record over many traces.
 _BATCH_SECONDS, _BATCH_BYTES = 0.05, 2**20
@@ -123,7 +123,7 @@ class Reader:
     def _check(self, signal: Signal, value: bytes, message: Any) -> Checked | None:
         try:
             checked = check(signal, value, is_json=value.startswith(b"{"))
-        except BadRequest as error:
+        except (BadRequest, TooDense) as error:
             self._metrics.discarded[signal, "undecodable_record"] += 1
             text = "Skipped offset %d of %s, partition %d: %s. Write it with the encoding otlp_proto."
             warn_rarely("undecodable", text, message.offset(), message.topic(), message.partition(), error)
