@@ -6,19 +6,18 @@ import os
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
-from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
+from tracegrade_collector import kafka
 from tracegrade_collector.allocator import tune_allocator
-from tracegrade_collector.exporter.destination import destination_of
-from tracegrade_collector.exporter.parking import Parking
+from tracegrade_collector.exporter.parking import Parking, ParkingLot
 from tracegrade_collector.exporter.setup import build_outbox, checked_destinations
 from tracegrade_collector.exporter.transport import Transport
 from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.journal import Journal, kafka
+from tracegrade_collector.journal import Journal
 from tracegrade_collector.journal.lock import exclusive
-from tracegrade_collector.journal.schema import open_journal_database
+from tracegrade_collector.journal.schema import open_journal_database, stored_salt
 from tracegrade_collector.journal.sqlite import SqliteJournal
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.metrics import Metrics
@@ -26,7 +25,11 @@ from tracegrade_collector.pipeline import Pipeline
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.settings import MIB, Settings
 
+if TYPE_CHECKING:
+    from tracegrade_collector.kafka.replica import Replica
+
 Transform = Callable[[Signal, bytes], bytes]
+Wrap = Callable[[Transport], Transport]
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Running:
 def run(
     settings: Settings,
     until: Callable[[Running], Awaitable[None]],
-    wrap: Callable[[Transport], Transport] | None = None,
+    wrap: Wrap | None = None,
 ) -> None:
     """Run a collector until `until`, which is called once it is ready, returns. Then drain it."""
     import uvloop
@@ -54,102 +57,120 @@ def run(
         uvloop.run(_serve(settings, until, wrap))
 
 
-async def _serve(
-    settings: Settings,
-    until: Callable[[Running], Awaitable[None]],
-    wrap: Callable[[Transport], Transport] | None,
-) -> None:
-    cluster = kafka.connect(settings) if settings.kafka_brokers else None
-    scores = settings.role != "receive"
-    if cluster and scores and destination_of(Signal.TRACES) is None:
-        raise ConfigError(
-            "There is no backend to forward to, so this replica would take spans from Kafka and lose them. Set "
-            "OTEL_EXPORTER_OTLP_ENDPOINT, or TRACEGRADE_ROLE=receive."
-        )
-    destinations = checked_destinations(settings) if scores else {}
-    metrics, redact = Metrics(settings.metric_labels), _redactor(settings)
-    stopping = False
+async def _serve(settings: Settings, until: Callable[[Running], Awaitable[None]], wrap: Wrap | None) -> None:
     async with AsyncExitStack() as stack:
-        database = open_journal_database(settings.data_dir)
-        stack.push_async_callback(database.close)
-        grader = Grader(settings, database, metrics) if scores else None
-        if grader:
-            stack.callback(grader.plan.close)
+        collector = _Collector(settings, stack)
+        await collector.start(wrap)
+        # What start-up made lives for good, and spans make no cycles.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 20)
+        await _until_one_ends([collector.live(until), *(loop() for loop in collector.loops)])
+
+
+class _Collector:
+    """Whatever it opens goes on `stack`, which closes it in the opposite order."""
+
+    def __init__(self, settings: Settings, stack: AsyncExitStack) -> None:
+        self._settings, self._stack = settings, stack
+        self._cluster = kafka.connect(settings) if settings.kafka_brokers else None
+        scores = settings.role != "receive"
+        self._destinations = checked_destinations(settings) if scores else {}
+        self._metrics = Metrics(settings.metric_labels)
+        self._database = open_journal_database(settings.data_dir)
+        stack.push_async_callback(self._database.close)
+        self._redact = self._redactor()
+        self._grader = Grader(settings, self._database, self._metrics) if scores else None
+        if self._grader:
+            stack.callback(self._grader.plan.close)
+        self._replica: Replica | None = None
+        self._pipeline: Pipeline | None = None
+        self._stopping = False
+        self.loops: list[Callable[[], Coroutine[Any, Any, None]]] = [self._watch_parking]
+
+    async def start(self, wrap: Wrap | None) -> None:
         # Imported here, while the first worker loads the scorers.
         from tracegrade_collector.receiver.grpc import GrpcReceiver
         from tracegrade_collector.receiver.http import HttpReceiver
 
-        def blocker() -> str | None:
-            if stopping:
-                return "the collector is shutting down"
-            if parking.size >= settings.parked_mb * MIB:
-                return "the backend has refused TRACEGRADE_PARKED_MB of spans: fix that, and run `tracegrade resend`"
-            return replica.journal.trouble if replica else None
-
-        async def watch_parking() -> None:
-            while True:
-                await asyncio.sleep(1)
-                parking.measure()
-
-        replica = None
-        loops: list[Callable[[], Coroutine[Any, Any, None]]] = [watch_parking]
-        if cluster:
-            from tracegrade_collector.journal.kafka.replica import Replica
-
-            replica = Replica(cluster, settings, database, metrics, redact)
-            stack.callback(replica.parking.close)
-            journal: Journal = replica.journal
-            parking = cast(Parking, replica.parking)
-            intake: Intake = replica.intake(blocker)
-            loops.append(replica.journal.run)
-        else:
-            for_backend = Signal.TRACES in destinations
-            journal = SqliteJournal(database, settings.journal_mb * MIB, metrics, for_backend=for_backend)
-            parking = Parking(settings.data_dir)
-            intake = Intake(settings, journal, metrics, redact, blocker)
-        http = HttpReceiver(settings, intake, metrics)
-        grpc = GrpcReceiver(settings, intake) if settings.role != "score" else None
-        pipeline = None
-        if grader:
-            outbox = build_outbox(destinations, parking, metrics, _stripper(settings), wrap)
-            for queue in outbox.queues.values():
-                stack.push_async_callback(queue.delivery.transport.close)
-                loops.append(queue.run)
-            ledger = replica.ledger(grader) if replica else Ledger(settings, database, journal, grader.receipts)
-            pipeline = Pipeline(
-                settings, ledger, journal, grader, outbox, metrics, replica.journal if replica else None
-            )
-            stack.push_async_callback(pipeline.close)
-            loops += pipeline.run, pipeline.sessions.run, grader.plan.follow
-            await grader.plan.load()
-        stack.push_async_callback(journal.close)
-        if grpc:
-            await grpc.start()
+        settings = self._settings
+        journal, self._parking = self._open_journal()
+        intake = Intake(settings, journal, self._metrics, self._redact, self._blocker)
+        http = HttpReceiver(settings, intake, self._metrics)
+        self._grpc = GrpcReceiver(settings, intake) if settings.role != "score" else None
+        if self._grader:
+            self._pipeline = self._build_pipeline(journal, self._grader, wrap)
+            await self._grader.plan.load()
+        self._stack.push_async_callback(journal.close)
+        if self._grpc:
+            await self._grpc.start()
         await http.start()
-        stack.push_async_callback(http.stop)
-        # What start-up made lives for good, and spans make no cycles.
-        gc.freeze()
-        gc.set_threshold(50_000, 20, 20)
+        self._stack.push_async_callback(http.stop)
 
-        async def lifetime() -> None:
-            nonlocal stopping
-            found = destinations.get(Signal.TRACES)
-            backend = f"{found} ({found.protocol})" if found else None
-            if cluster:
-                via = f"Kafka at {cluster.name} (topic {cluster.topics.spans})"
-                backend = f"{backend}, through {via}" if backend else via
-            try:
-                await until(Running(backend, grader.plan.summary() if grader else "none", metrics))
-            finally:
-                stopping = True
-                if grpc:
-                    await grpc.stop(1)
-            if replica:
-                await replica.journal.writer.flush(2)
-            if pipeline:
-                await pipeline.drain()
+    async def live(self, until: Callable[[Running], Awaitable[None]]) -> None:
+        places = []
+        if found := self._destinations.get(Signal.TRACES):
+            places.append(f"{found} ({found.protocol})")
+        if self._cluster:
+            places.append(f"Kafka at {self._cluster.name} (topic {self._cluster.topics.spans})")
+        scorers = self._grader.plan.summary() if self._grader else "none"
+        try:
+            await until(Running(", through ".join(places) or None, scorers, self._metrics))
+        finally:
+            self._stopping = True
+            if self._grpc:
+                await self._grpc.stop(1)
+        if self._replica:
+            await self._replica.journal.writer.flush(2)
+        if self._pipeline:
+            await self._pipeline.drain()
 
-        await _until_one_ends([lifetime(), *(loop() for loop in loops)])
+    def _open_journal(self) -> tuple[Journal, ParkingLot]:
+        settings = self._settings
+        if self._cluster is None:
+            size, for_backend = settings.journal_mb * MIB, Signal.TRACES in self._destinations
+            return SqliteJournal(self._database, size, self._metrics, for_backend=for_backend), Parking(
+                settings.data_dir
+            )
+        from tracegrade_collector.kafka.replica import Replica
+
+        replica = self._replica = Replica(self._cluster, settings, self._database, self._metrics, self._redact)
+        self._stack.callback(replica.parking.close)
+        self.loops.append(replica.journal.run)
+        return replica.journal, replica.parking
+
+    def _build_pipeline(self, journal: Journal, grader: Grader, wrap: Wrap | None) -> Pipeline:
+        settings, metrics, replica = self._settings, self._metrics, self._replica
+        outbox = build_outbox(self._destinations, self._parking, metrics, _stripper(settings), wrap)
+        for queue in outbox.queues.values():
+            self._stack.push_async_callback(queue.delivery.transport.close)
+            self.loops.append(queue.run)
+        ledger = replica.ledger(grader) if replica else Ledger(settings, self._database, journal, grader.receipts)
+        pipeline = Pipeline(settings, ledger, journal, grader, outbox, metrics, replica.journal if replica else None)
+        self._stack.push_async_callback(pipeline.close)
+        self.loops += pipeline.run, pipeline.sessions.run, grader.plan.follow
+        return pipeline
+
+    def _redactor(self) -> Transform | None:
+        settings = self._settings
+        if not (settings.redact or settings.redact_patterns):
+            return None
+        from tracegrade_collector.transforms.redact import Redactor
+
+        # A masked session id must be the same across restarts and replicas, and not open to guessing.
+        salt = self._cluster.id.encode() if self._cluster else stored_salt(self._database)
+        return Redactor(settings.redact, settings.redact_patterns, salt)
+
+    def _blocker(self) -> str | None:
+        if self._stopping:
+            return "the collector is shutting down"
+        if self._parking.size >= self._settings.parked_mb * MIB:
+            return "the backend has refused TRACEGRADE_PARKED_MB of spans: fix that, and run `tracegrade resend`"
+        return self._replica.journal.trouble if self._replica else None
+
+    async def _watch_parking(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._parking.measure()
 
 
 async def _until_one_ends(loops: list[Coroutine[Any, Any, None]]) -> None:
@@ -161,14 +182,6 @@ async def _until_one_ends(loops: list[Coroutine[Any, Any, None]]) -> None:
     await asyncio.wait(tasks, timeout=1)
     for task in done:
         task.result()
-
-
-def _redactor(settings: Settings) -> Transform | None:
-    if not (settings.redact or settings.redact_patterns):
-        return None
-    from tracegrade_collector.transforms.redact import Redactor
-
-    return Redactor(settings.redact, settings.redact_patterns)
 
 
 def _stripper(settings: Settings) -> Transform | None:

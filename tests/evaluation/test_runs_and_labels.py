@@ -51,7 +51,7 @@ def test_a_cut_or_newer_file_and_a_newer_store_are_refused(tmp_path):
         file.write_text(content)
         with pytest.raises(ConfigError, match=message):
             load_run(file)
-    sqlite3.connect(tmp_path / "data/runs.sqlite").execute("PRAGMA user_version = 2").connection.close()
+    sqlite3.connect(tmp_path / "data/runs.db").execute("PRAGMA user_version = 2").connection.close()
     with pytest.raises(ConfigError, match="format version 2"):
         list_runs()
 

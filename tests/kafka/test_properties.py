@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.journal import SCORED, SENT, SETTLED
-from tracegrade_collector.journal.kafka.clock import Clock
-from tracegrade_collector.journal.kafka.partition import Batch, Partition
-from tracegrade_collector.journal.kafka.records import Joiner, cut, partition_of
-from tracegrade_collector.journal.kafka.state import FORMAT, Bookmark, Change, Known, Legacy
+from tracegrade_collector.kafka.clock import Clock
+from tracegrade_collector.kafka.partition import Batch, Partition
+from tracegrade_collector.kafka.records import Joiner, cut, partition_of
+from tracegrade_collector.kafka.state import FORMAT, Bookmark, Change, Known, Legacy
 from tracegrade_collector.settings import Settings
 
 quick = settings(derandomize=True, deadline=None, max_examples=150)

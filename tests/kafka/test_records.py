@@ -14,9 +14,6 @@ from tests.support.servers import wait_until
 from tests.support.spans import attributes, pairs, rag, request, span
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.journal import kafka
-from tracegrade_collector.journal.kafka.parking import ParkedInKafka
-from tracegrade_collector.settings import load_settings
 
 ANSWER = """
 @scorer
@@ -180,10 +177,10 @@ def test_parked_spans_outlive_the_replica_and_push_back_on_every_other(replicas,
     replica.kill()
     wait_until(lambda: receiver.call("GET", "/readyz").status == 503)
 
-    names = {name: replica.settings[name] for name in ("kafka_brokers", "kafka_topic", "kafka_group")}
-    parked = ParkedInKafka(kafka.connect(load_settings(**names)))
-    [(number, signal, payload)] = parked.entries()
-    assert (signal, Signal.TRACES.request.FromString(payload)) == (Signal.TRACES, request([odd]))
-    parked.remove(number)
-    assert list(parked.entries()) == []
+    elsewhere = replicas.new(picky)
+    assert "still parked 1" in elsewhere.run("resend").stdout
+    picky.answer = lambda attempt: None
+    assert "Sent 1," in elsewhere.run("resend").stdout
+    assert picky.trace(odd.trace_id) == [odd]
+    assert "Nothing is parked" in elsewhere.run("resend").stdout
     wait_until(lambda: receiver.call("GET", "/readyz").status == 200)

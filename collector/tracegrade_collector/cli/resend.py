@@ -7,9 +7,11 @@ import click
 
 from tracegrade.errors import TracegradeError
 from tracegrade.paths import data_dir
+from tracegrade_collector import kafka
 from tracegrade_collector.exporter.once import one_off
-from tracegrade_collector.exporter.parking import Parking
+from tracegrade_collector.exporter.parking import Parked, Parking
 from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.settings import load_settings
 
 
 @click.command("resend")
@@ -19,20 +21,27 @@ def command(discard: bool) -> None:
 
     It goes to the backend of the OTEL_EXPORTER_OTLP_* variables. The collector can keep running.
     """
-    sent, refusals = asyncio.run(_resend(discard)) if (data_dir() / "parked.db").exists() else (0, [])
+    settings = load_settings()
+    stores: list[Parked] = [Parking(data_dir())] if (data_dir() / "parked.db").exists() else []
+    if settings.kafka_brokers:
+        cluster = kafka.connect(settings)
+        from tracegrade_collector.kafka.parking import ParkedInKafka
+
+        stores.append(ParkedInKafka(cluster))
+    sent, refusals = asyncio.run(_resend(stores, discard))
     if not sent and not refusals:
-        click.echo(f"Nothing is parked in {data_dir()}.")
+        click.echo(f"Nothing is parked in {'Kafka' if settings.kafka_brokers else data_dir()}.")
         return
     click.echo(f"Sent {sent}, deleted {len(refusals)}." if discard else f"Sent {sent}, still parked {len(refusals)}.")
     if refusals and not discard:
         raise TracegradeError(f"The backend still refuses ({refusals[0]}). Fix that, or delete them with --discard.")
 
 
-async def _resend(discard: bool) -> tuple[int, list[str]]:
-    parking, metrics, deliveries, sent = Parking(data_dir()), Metrics(), {}, 0
+async def _resend(stores: list[Parked], discard: bool) -> tuple[int, list[str]]:
+    metrics, deliveries, sent = Metrics(), {}, 0
     refusals: list[str] = []
     async with AsyncExitStack() as stack:
-        for number, signal, payload in parking.entries():
+        for parking, (number, signal, payload) in ((each, entry) for each in stores for entry in each.entries()):
             if signal not in deliveries:
                 deliveries[signal] = await stack.enter_async_context(one_off(signal, metrics, refusals))
             before, refused_before = metrics.exported[signal,], len(refusals)

@@ -27,9 +27,11 @@ def command() -> None:
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         scheme = "https" if settings.tls_certificate else "http"
-        logs.log.info(
-            "Listening on %s (OTLP/gRPC) and %s://%s (OTLP/HTTP)", settings.grpc_address, scheme, settings.http_address
-        )
+        http = f"{scheme}://{settings.http_address}"
+        if settings.role == "score":
+            logs.log.info("Listening on %s, for the probes and /metrics only", http)
+        else:
+            logs.log.info("Listening on %s (OTLP/gRPC) and %s (OTLP/HTTP)", settings.grpc_address, http)
         logs.log.info("Sending to %s", running.backend or "this terminal, since OTEL_EXPORTER_OTLP_ENDPOINT is not set")
         logs.log.info("Scorers: %s", running.scorers)
         logs.log.info("Data directory: %s", settings.data_dir)

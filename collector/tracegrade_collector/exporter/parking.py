@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 from tracegrade.otlp.signals import Signal
 from tracegrade.sqlite import open_store
@@ -14,6 +15,22 @@ _SCHEMA = """CREATE TABLE IF NOT EXISTS parked (
     id INTEGER PRIMARY KEY AUTOINCREMENT, signal TEXT NOT NULL, at REAL NOT NULL, cause TEXT NOT NULL,
     payload BLOB NOT NULL
 )"""
+
+
+class ParkingLot(Protocol):
+    """Where a collector parks."""
+
+    size: int
+
+    def measure(self) -> None: ...
+    async def park(self, signal: Signal, payload: bytes, cause: str) -> None: ...
+
+
+class Parked(Protocol):
+    """The same place, as `resend` sees it."""
+
+    def entries(self) -> Iterator[tuple[int, Signal, bytes]]: ...
+    def remove(self, number: int) -> None: ...
 
 
 class Parking:

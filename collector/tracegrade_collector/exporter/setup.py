@@ -7,7 +7,7 @@ from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.delivery import Delivery
 from tracegrade_collector.exporter.destination import Destination, destination_of
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.exporter.parking import Parking
+from tracegrade_collector.exporter.parking import ParkingLot
 from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.exporter.transport import Transport, connect
 from tracegrade_collector.logs import warn_rarely
@@ -25,6 +25,11 @@ def checked_destinations(settings: Settings) -> dict[Signal, Destination]:
                 f"{destination.variable} is {destination.address}, this collector's own listener, so spans would go "
                 "round for ever. That address is for your app. Give the collector your backend's."
             )
+    if Signal.TRACES not in destinations and settings.kafka_brokers:
+        raise ConfigError(
+            "There is no backend to forward to, so this replica would take spans from Kafka and lose them. Set "
+            "OTEL_EXPORTER_OTLP_ENDPOINT, or TRACEGRADE_ROLE=receive."
+        )
     if Signal.TRACES not in destinations and not all(map(is_loopback, listeners)):
         raise ConfigError(
             "There is no backend to forward to, and the collector listens beyond this machine, so it would acknowledge "
@@ -35,7 +40,7 @@ def checked_destinations(settings: Settings) -> dict[Signal, Destination]:
 
 def build_outbox(
     destinations: dict[Signal, Destination],
-    parking: Parking,
+    parking: ParkingLot,
     metrics: Metrics,
     transform: Callable[[Signal, bytes], bytes] | None,
     wrap: Callable[[Transport], Transport] | None = None,

@@ -22,3 +22,9 @@ CREATE TABLE IF NOT EXISTS state (key TEXT PRIMARY KEY, value BLOB NOT NULL)
 
 def open_journal_database(data_dir: Path) -> Database:
     return Database(open_store(data_dir / "journal.db", _SCHEMA, FORMAT, page_size=65536), cache_mb=16)
+
+
+def stored_salt(database: Database) -> bytes:
+    """Random bytes that stay the same for this data directory. Call it at start-up only."""
+    database.connection.execute("INSERT OR IGNORE INTO state VALUES ('salt', randomblob(16))")
+    return bytes(database.connection.execute("SELECT value FROM state WHERE key = 'salt'").fetchone()[0])

@@ -7,7 +7,7 @@ from enum import Enum
 from google.protobuf.message import Message
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.journal import Journal, Unavailable
+from tracegrade_collector.journal import Journal, TooLarge, Unavailable
 from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.receiver.validation import BadRequest, TooDense, check
@@ -53,6 +53,7 @@ class Intake:
         self.max_bytes = int(settings.max_request_mb * MIB)
         self._room = max(settings.memory_mb * MIB / 8, 2 * self.max_bytes)
         self._in_memory = 0
+        self._receives = settings.role != "score"
 
     @property
     def needs_token(self) -> bool:
@@ -87,6 +88,8 @@ class Intake:
 
     async def accept(self, signal: Signal, body: bytes, *, is_json: bool = False) -> Message | None:
         """The reply to a partial success, or None if all was accepted. Raises `Refusal`."""
+        if not self._receives:
+            raise Refusal(Status.NOT_FOUND, "this replica has TRACEGRADE_ROLE=score. Send to one that receives")
         if blocker := self._blocker():
             raise Refusal(Status.UNAVAILABLE, blocker)
         try:
@@ -94,6 +97,9 @@ class Intake:
             if checked.count:
                 payload = self._transform(signal, checked.payload) if self._transform else checked.payload
                 await self._journal.append(signal, payload, trace_ids=checked.trace_ids)
+        except TooLarge as error:
+            checked.count, checked.rejected = error.accepted, checked.rejected + error.rejected
+            checked.causes.add(str(error))
         except BadRequest as error:
             raise Refusal(Status.BAD_REQUEST, str(error)) from None
         except TooDense as error:
@@ -105,7 +111,7 @@ class Intake:
             return None
         self._metrics.rejected[signal,] += checked.rejected
         causes = "; ".join(sorted(checked.causes))
-        warn_rarely("rejected", "Left %d invalid items out of a request for %s: %s.", checked.rejected, signal, causes)
+        warn_rarely("rejected", "Left %d items out of a request for %s: %s.", checked.rejected, signal, causes)
         counter = {"traces": "rejected_spans", "logs": "rejected_log_records", "metrics": "rejected_data_points"}
         reply: Message = signal.response(partial_success={counter[signal]: checked.rejected, "error_message": causes})
         return reply

@@ -33,7 +33,7 @@ class Store:
     """Connects for each use, so that a result can be kept, shared between threads or pickled."""
 
     def __init__(self) -> None:
-        self.path: Path = data_dir().absolute() / "runs.sqlite"
+        self.path: Path = data_dir().absolute() / "runs.db"
 
     @contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:

@@ -14,7 +14,7 @@ from tracegrade.sqlite import open_store
 
 log = logging.getLogger("tracegrade.judges")
 
-FILE = "judge-cache.sqlite"
+FILE = "judge-cache.db"
 MAX_BYTES = 128 * 2**20
 PRUNE_AFTER_BYTES = 2**20
 PRUNE_AFTER_SECONDS = 600

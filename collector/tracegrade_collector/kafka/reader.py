@@ -11,11 +11,11 @@ from confluent_kafka import KafkaError
 
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.journal import SCORED, SCORED_SESSIONS, SENT, TURNS
-from tracegrade_collector.journal.kafka.cluster import Cluster
-from tracegrade_collector.journal.kafka.partition import Batch, Cursor
-from tracegrade_collector.journal.kafka.records import HEADER, key_of, label_of, partition_of
+from tracegrade_collector.kafka.cluster import Cluster
+from tracegrade_collector.kafka.partition import Batch, Cursor
+from tracegrade_collector.kafka.records import HEADER, key_of, label_of, partition_of
 from tracegrade_collector.logs import warn_rarely
-from tracegrade_collector.metrics import Counter, Metrics
+from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.receiver.validation import BadRequest, Checked, TooDense, check
 
 # Records that are this close count as one arrival. It spreads the pipeline's cost for a record over many traces.
@@ -37,8 +37,6 @@ class Reader:
         self, cluster: Cluster, metrics: Metrics, redact: Callable[[Signal, bytes], bytes] | None, redaction: str
     ) -> None:
         self._cluster, self._metrics, self._redact, self._redaction = cluster, metrics, redact, redaction
-        self._unkeyed = Counter("Spans forwarded unscored, because their record was not keyed by trace id.")
-        vars(metrics)["kafka_unkeyed_spans"] = self._unkeyed
 
     def take(self, messages: Iterable[Any], cursors: Mapping[tuple[str, int], Cursor]) -> tuple[list[Batch], ...]:
         """Batches for the pipeline, and batches to write again because their traces belong on other partitions."""
@@ -146,7 +144,7 @@ class Reader:
         trace_id, *others = set(checked.trace_ids or ())
         key, given = key_of(trace_id), message.key() or b""
         if others or not (given.lower() == key or given == trace_id):
-            self._unkeyed[()] += checked.count
+            self._metrics.kafka_unkeyed_spans[()] += checked.count
             text = (
                 "Records of %s are not keyed by trace id, so their spans are forwarded unscored. Set "
                 "`partition_traces_by_id: true` in the Collector's Kafka exporter."

@@ -6,8 +6,8 @@ from tracegrade.annotation import Result
 from tracegrade_collector.assembler import Closed, LiveTrace
 from tracegrade_collector.grading.receipts import Receipt, Receipts
 from tracegrade_collector.journal.database import Database
-from tracegrade_collector.journal.kafka.journal import KafkaJournal
-from tracegrade_collector.journal.kafka.state import Finished, Legacy, Note
+from tracegrade_collector.kafka.journal import KafkaJournal
+from tracegrade_collector.kafka.state import Finished, Legacy, Note
 from tracegrade_collector.ledger import ClosedRow, Ledger
 from tracegrade_collector.settings import Settings
 

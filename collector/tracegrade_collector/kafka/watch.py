@@ -9,8 +9,8 @@ from typing import NamedTuple
 from confluent_kafka import KafkaException, TopicPartition
 
 from tracegrade.errors import ConfigError
-from tracegrade_collector.journal.kafka.cluster import Cluster, cause_of, checked, ends
-from tracegrade_collector.journal.kafka.state import Bookmark
+from tracegrade_collector.kafka.cluster import Cluster, cause_of, checked, ends
+from tracegrade_collector.kafka.state import Bookmark
 from tracegrade_collector.logs import log, warn_rarely
 
 _TIMEOUT = 2

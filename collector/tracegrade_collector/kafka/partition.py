@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.journal import TURNS, Record
-from tracegrade_collector.journal.kafka.clock import Clock
-from tracegrade_collector.journal.kafka.records import Joiner
-from tracegrade_collector.journal.kafka.state import Change, Finished, Known, Legacy, Note, Progress, Written, merged
+from tracegrade_collector.kafka.clock import Clock
+from tracegrade_collector.kafka.records import Joiner
+from tracegrade_collector.kafka.state import Change, Finished, Known, Legacy, Note, Progress, Written, merged
 from tracegrade_collector.settings import Settings
 
 

@@ -10,9 +10,9 @@ from typing import Any, Protocol, TypeVar
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
 
-from tracegrade_collector.journal.kafka.cluster import Cluster, cause_of
-from tracegrade_collector.journal.kafka.inheritance import inherit
-from tracegrade_collector.journal.kafka.state import Legacy
+from tracegrade_collector.kafka.cluster import Cluster, cause_of
+from tracegrade_collector.kafka.inheritance import inherit
+from tracegrade_collector.kafka.state import Legacy
 from tracegrade_collector.logs import warn_rarely
 
 T = TypeVar("T")

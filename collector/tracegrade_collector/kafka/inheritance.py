@@ -9,9 +9,9 @@ from confluent_kafka import Consumer, TopicPartition
 from tracegrade.otlp.signals import Signal
 from tracegrade.scoring.sampling import sample_point
 from tracegrade_collector.assembler import CloseReason
-from tracegrade_collector.journal.kafka.cluster import Cluster, checked, ends
-from tracegrade_collector.journal.kafka.records import Joiner
-from tracegrade_collector.journal.kafka.state import FORMAT, Bookmark, Change, Finished, Legacy
+from tracegrade_collector.kafka.cluster import Cluster, checked, ends
+from tracegrade_collector.kafka.records import Joiner
+from tracegrade_collector.kafka.state import FORMAT, Bookmark, Change, Finished, Legacy
 
 _TIMEOUT = 5
 _LOOK_BACK_RECORDS = 5000

@@ -10,10 +10,10 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 from tracegrade.errors import TracegradeError
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.journal import Unavailable
-from tracegrade_collector.journal.kafka.cluster import Cluster, cause_of
-from tracegrade_collector.journal.kafka.records import Joiner
-from tracegrade_collector.journal.kafka.state import FORMAT
-from tracegrade_collector.journal.kafka.writer import Writer, producer_for
+from tracegrade_collector.kafka.cluster import Cluster, cause_of
+from tracegrade_collector.kafka.records import Joiner
+from tracegrade_collector.kafka.state import FORMAT
+from tracegrade_collector.kafka.writer import Writer, producer_for
 
 
 class _Parked(msgspec.Struct):

@@ -11,8 +11,8 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.batches import count_items, fitted
 from tracegrade_collector.journal import TooLarge, Unavailable
-from tracegrade_collector.journal.kafka import records
-from tracegrade_collector.journal.kafka.cluster import Cluster, cause_of
+from tracegrade_collector.kafka import records
+from tracegrade_collector.kafka.cluster import Cluster, cause_of
 from tracegrade_collector.receiver.validation import trace_ids_of
 
 _BY_KEY = -1

@@ -11,14 +11,14 @@ from confluent_kafka import TopicPartition
 
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.journal import TURNS, Record, TurnsRead, Unavailable
-from tracegrade_collector.journal.kafka.cluster import Cluster
-from tracegrade_collector.journal.kafka.member import Member
-from tracegrade_collector.journal.kafka.partition import Batch, Cursor, Partition
-from tracegrade_collector.journal.kafka.reader import Reader
-from tracegrade_collector.journal.kafka.records import key_of, partition_of, redaction_of
-from tracegrade_collector.journal.kafka.state import Legacy
-from tracegrade_collector.journal.kafka.watch import Watch
-from tracegrade_collector.journal.kafka.writer import Writer
+from tracegrade_collector.kafka.cluster import Cluster
+from tracegrade_collector.kafka.member import Member
+from tracegrade_collector.kafka.partition import Batch, Cursor, Partition
+from tracegrade_collector.kafka.reader import Reader
+from tracegrade_collector.kafka.records import key_of, partition_of, redaction_of
+from tracegrade_collector.kafka.state import Legacy
+from tracegrade_collector.kafka.watch import Watch
+from tracegrade_collector.kafka.writer import Writer
 from tracegrade_collector.logs import log, warn_rarely
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import MIB, Settings

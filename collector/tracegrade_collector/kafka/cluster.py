@@ -119,7 +119,7 @@ class Cluster:
         deadline = time.monotonic() + _PATIENCE
         while True:
             try:
-                self._admin.list_topics(self.topics.spans, timeout=1)
+                self.id = self._admin.list_topics(self.topics.spans, timeout=1).cluster_id or ""
                 return
             except KafkaException as error:
                 self._admin.poll(0)
