@@ -72,10 +72,11 @@ def load_scorers(spec: str) -> "list[Scorer]":
 
 def _scorers_of(source: Source, files: "dict[tuple[str, str], ScorerFile]") -> list[LiveScorer]:
     from tracegrade.registry.files import ScorerFile
-    from tracegrade.registry.packing import unpack
 
     settings = source.rate, source.filter_string, source.service
     if source.kind == "registered":
+        from tracegrade.registry.packing import unpack
+
         return [LiveScorer(unpack(source), *settings, str(source.version), source)]
     if source.kind == "builtin":
         from importlib.metadata import version
