@@ -5,6 +5,7 @@ import logging
 import sqlite3
 import subprocess
 import sys
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,7 @@ import tracegrade as tg
 from tests.judges.helpers import at_once, error_code, score, score_many, score_together, value
 from tests.support.provider import KEY, Provider, Reply, failure, verdict
 from tests.support.servers import free_port, wait_until
-from tracegrade.judges import cache, parse_rate_limits, set_rate_share
+from tracegrade.judges import cache, flow, parse_rate_limits, set_rate_share
 from tracegrade.paths import data_dir
 from tracegrade.scoring.case import Case
 
@@ -154,6 +155,8 @@ def test_redirect_is_not_followed(provider):
         ("openai:/m", "temperature", failure(400, "This model does not support `temperature`.")),
         ("openai:/m", "response_format", failure(400, "json_schema is not supported by this model")),
         ("openai:/m", "response_format", Reply(status=422, body={"detail": [{"loc": ["body", "response_format"]}]})),
+        ("openai:/m", "response_format", failure(400, "Bad request")),
+        ("openai:/m", "temperature", failure(400, "Provider returned error", metadata={"raw": "No temperature here"})),
         ("anthropic:/m", "temperature", failure(400, "temperature is deprecated for this model.")),
         ("anthropic:/m", "output_config", failure(400, "This model does not support structured outputs.")),
     ],
@@ -164,6 +167,24 @@ def test_refused_parameter_is_left_out_from_then_on(provider, model, parameter, 
     assert value(score(tg.Fluency(model=model), outputs="b")) == "yes"
     assert [parameter in call.body for call in provider.calls] == [True, False, False]
     assert '"result"' in provider.calls[-1].prompt
+
+
+def test_unexplained_refusal_is_not_retried_once_a_schema_has_worked(provider):
+    tg.Safety()(outputs="a")
+    provider.script(failure(400, "Bad request"))
+    assert (error_code(score(tg.Safety(), outputs="b")), len(provider.calls)) == ("JUDGE_BAD_REQUEST", 2)
+
+
+def test_tokens_are_estimated_where_a_server_reports_none(provider):
+    provider.script(Reply(body={"choices": [{"message": {"content": '{"result": "yes"}'}}]}))
+    outcome = score(tg.Safety(), outputs="word " * 800)
+    [spent], [feedback] = outcome.calls, outcome.feedbacks
+    assert 1000 < spent.input_tokens < 1400 and spent.output_tokens == 5
+    assert (feedback.metadata["input_tokens"], feedback.metadata["estimated_tokens"]) == (
+        str(spent.input_tokens),
+        "true",
+    )
+    assert "estimated_tokens" not in tg.Safety()(outputs="a").metadata
 
 
 def test_refused_max_tokens_is_sent_under_its_newer_name(provider):
@@ -251,6 +272,35 @@ def test_provider_that_is_down_is_probed_by_one_call_and_used_again_once_it_answ
     assert len(provider.calls) == before + 1
     provider.answer = None
     assert set(map(value, score_many(tg.Safety(), 50, "later"))) == {"yes"}
+
+
+def test_first_calls_after_many_failed_probes_get_verdicts(provider, monkeypatch):
+    monkeypatch.setattr(flow, "PAUSE", 0.02)
+    provider.answer = lambda call: at_once(500)
+    for number in range(15):
+        assert error_code(score(tg.Safety(timeout=5), outputs=str(number))) == "JUDGE_UNAVAILABLE"
+    provider.answer = None
+    assert set(map(value, score_many(tg.Safety(), 20))) == {"yes"}
+
+
+def test_calls_queued_for_a_slot_share_one_failed_probe(provider, monkeypatch):
+    monkeypatch.setenv("TRACEGRADE_JUDGE_CONCURRENCY", "1")
+    provider.answer = lambda call: at_once(500)
+    for number in range(flow.FAILURES_BEFORE_PAUSE):
+        score(tg.Safety(), outputs=str(number))
+    before = len(provider.calls)
+    assert set(map(error_code, score_many(tg.Safety(), 20))) == {"JUDGE_UNAVAILABLE"}
+    assert len(provider.calls) == before + 1
+
+
+def test_long_outage_fails_calls_at_once_but_those_behind_a_probe_share_its_success(provider, monkeypatch):
+    monkeypatch.setattr(flow, "PATIENT_SECONDS", 0)
+    provider.answer = lambda call: at_once(500)
+    score_many(tg.Safety(), flow.FAILURES_BEFORE_PAUSE)
+    provider.answer, provider.delay = None, 0.2
+    assert "paused" in score(tg.Safety(), outputs="a").error.error_message
+    time.sleep(flow.PAUSE)  # any call made to see whether it is over would be the probe
+    assert set(map(value, score_many(tg.Safety(), 20, "later"))) == {"yes"}
 
 
 # Limits
@@ -390,6 +440,11 @@ def test_one_call_warms_a_prefix_that_is_long_enough_to_cache(provider, size):
 
 
 # Calling
+
+
+def test_recognising_judge_calls_does_not_load_the_judges():
+    code = "import sys; from tracegrade.judges import is_judge_call; sys.exit('tracegrade.judges.base' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_direct_calls_work_in_threads_in_a_running_loop_and_after_a_fork(provider):

@@ -3,7 +3,7 @@
 import itertools
 
 from tests.support import spans as build
-from tests.support.provider import MODEL
+from tests.support.provider import MODEL, Reply
 from tests.support.servers import wait_until
 
 NUMBERS = itertools.count()  # answers differ, so that no verdict comes from the cache
@@ -30,6 +30,15 @@ def test_a_spent_budget_stays_spent_across_a_restart_and_free_scorers_carry_on(s
     for root in roots_after(collector, backend, 5):
         assert build.attributes(root)["tracegrade.skipped.safety"].startswith("over budget")
         assert build.assessments(root).keys() == {"pii_detection"}
+    assert len(provider.calls) == 1
+
+
+def test_a_provider_that_reports_no_tokens_spends_the_budget_too(serve, backend, provider):
+    provider.answer = lambda call: Reply(body={"choices": [{"message": {"content": '{"result": "yes"}'}}]})
+    collector = serve(backend, environment=provider.env(), scorers="safety", budget="100 tokens/month")
+    roots_after(collector, backend, 1)
+    [root] = roots_after(collector, backend, 1)
+    assert build.attributes(root)["tracegrade.skipped.safety"].startswith("over budget")
     assert len(provider.calls) == 1
 
 

@@ -39,6 +39,7 @@ class Completion(NamedTuple):
     input_tokens: int
     output_tokens: int
     cached_tokens: int
+    estimated: bool = False
 
 
 class Rejected(JudgeError):
@@ -213,6 +214,8 @@ def _refusal(uri: str, status: int, text: str, headers: Mapping[str, str]) -> Re
     if status == 200 and isinstance(error.get("code"), int):  # some gateways send the real status in the body
         status = error["code"]
     said = str(error.get("message") or error.get("detail") or text)[:2000]
+    if isinstance(details := error.get("metadata"), dict) and details.get("raw"):
+        said = f"{said}: {str(details['raw'])[:2000]}"  # OpenRouter puts the words of the model's host here
     kind = f"{error.get('type')} {error.get('code')}"
     code, advice = _meaning(status, kind, said)
     what = "with something other than a completion" if status == 200 else f"HTTP {status}"

@@ -4,6 +4,7 @@ Everything here runs on the background loop.
 """
 
 import asyncio
+import math
 import random
 import re
 import time
@@ -23,7 +24,7 @@ from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.flow import Concurrency, Health
 from tracegrade.judges.prompt import SYSTEM, Prompt, Question, content_size, render
 from tracegrade.judges.providers import PROVIDERS, Endpoint, ModelName
-from tracegrade.judges.quirks import CACHE_MARKS, Quirks, blamed, without
+from tracegrade.judges.quirks import CACHE_MARKS, Quirks, without
 from tracegrade.judges.rate import Pace
 from tracegrade.judges.reply import read_reply
 from tracegrade.judges.settings import Settings
@@ -37,6 +38,7 @@ LONGEST_RETRY_AFTER = 60
 LONGEST_REQUEST = 600
 SMALLEST_CONTENT = 500
 ROOM_FOR_CONTENT = 0.8  # of a window; the rest is for the task and the reply
+BYTES_A_TOKEN = 4
 _TOKEN_COUNT = re.compile(r"\b[1-9]\d{2,7}(?= (?:input )?tokens| maximum)")
 
 
@@ -157,7 +159,7 @@ class _Call:
             except Rejected as problem:
                 if problem.code == failures.TOO_LONG and self._shorten(problem):
                     continue
-                if (name := blamed(problem, body, api.format_field)) and name not in refused:
+                if (name := quirks.blamed(problem, body, refused, api.format_field)) and name not in refused:
                     refused.add(name)
                     continue
                 attempt += 1
@@ -173,8 +175,8 @@ class _Call:
     async def _attempt(self, body: dict[str, Any]) -> Completion:
         target = self.target
         provider = target.name.provider
-        self.stage = "queued"
-        async with self.slots, self.model.health.admitted() as self.probe:
+        self.stage, queued_at = "queued", time.monotonic()
+        async with self.slots, self.model.health.admitted(queued_at) as self.probe:
             if per_minute := target.settings.rate_limits.get(provider):
                 self.stage = "paced"
                 await shared(Pace, target.data, provider, per_minute).wait()
@@ -183,7 +185,8 @@ class _Call:
             usage, self.sent_at = ModelCall(self.uri, ok=False), time.monotonic()
             try:
                 completion = await api_for(target.endpoint).send(self.uri, body, target.headers, seconds)
-                usage = ModelCall(self.uri, *completion[2:])
+                completion = self._counted(completion)
+                usage = ModelCall(self.uri, completion.input_tokens, completion.output_tokens, completion.cached_tokens)
             except Rejected as problem:
                 self.stage = "queued"
                 if problem.retry and problem.status in (429, 503, 529):
@@ -197,6 +200,16 @@ class _Call:
             self.slots.succeeded()
             self.model.health.answered()
             return completion
+
+    def _counted(self, completion: Completion) -> Completion:
+        """A server that reports no usage must not be free of the budget."""
+        if completion.input_tokens or completion.output_tokens:
+            return completion
+        sent, written = (
+            math.ceil(len(text.encode(errors="replace")) / BYTES_A_TOKEN)
+            for text in (SYSTEM + self.prompt.text, completion.text)
+        )
+        return completion._replace(input_tokens=sent, output_tokens=written, estimated=True)
 
     def _retry_delay(self, problem: Rejected, attempt: int) -> float | None:
         """None to give up."""

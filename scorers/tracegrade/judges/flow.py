@@ -13,10 +13,12 @@ from tracegrade.judges.failures import JudgeError
 log = logging.getLogger("tracegrade.judges")
 
 FAILURES_BEFORE_PAUSE = 5
-FIRST_PAUSE = 1.0
-PATIENT_PAUSE = 4.0  # calls sit out pauses up to this long, so that a blip costs no verdict
-LONGEST_PAUSE = 30.0
+PAUSE = 1.0  # it does not grow: one probe a second is no load, and each second of delay costs verdicts
+QUOTA_PAUSE = 30.0
+PATIENT_SECONDS = 30.0  # this far into an outage, calls wait for the next probe instead of failing at once
+PROBE_SECONDS = 10.0  # later on, they wait only for a probe that is under way and younger than this
 CALM_SECONDS = 10.0
+_PAUSED = " Calls to it are paused, and resume once it answers."
 
 
 class Concurrency:
@@ -67,28 +69,31 @@ class Health:
         self._model = model
         self._failures = 0
         self._cause: JudgeError | None = None  # set while paused
-        self._pause = 0.0
         self._resume_at = 0.0
+        self._patient_until = 0.0
         self._probe: asyncio.Event | None = None
+        self._probe_failed_at = 0.0
         self._logged: dict[str, float] = {}
 
     @contextlib.asynccontextmanager
-    async def admitted(self) -> AsyncIterator[bool]:
+    async def admitted(self, queued_at: float) -> AsyncIterator[bool]:
         """Wraps one attempt, and gives True if it is the probe. Raises if the model stays paused."""
-        pause = self._pause
         while True:
-            remaining = self._resume_at - time.monotonic()
+            now = time.monotonic()
+            remaining = self._resume_at - now
             if self._cause is None:
                 if remaining <= 0:
                     yield False
                     return
+            elif queued_at < self._probe_failed_at:
+                raise self._cause.copy(_PAUSED)
             elif remaining <= 0 and self._probe is None:
                 break
-            elif self._pause > PATIENT_PAUSE or 0 < pause < self._pause:
-                raise self._cause.copy(" Calls to it are paused, and resume once it answers.")
-            pause = self._pause
+            elif now > self._patient_until and (self._probe is None or -remaining > PROBE_SECONDS):
+                raise self._cause.copy(_PAUSED)
             await (self._probe.wait() if self._probe else asyncio.sleep(remaining))
         self._probe = probe = asyncio.Event()
+        self._resume_at = now
         try:
             yield True
         finally:
@@ -103,17 +108,24 @@ class Health:
         if self._cause is not None:
             log.info("%s answers again.", self._model)
             self._resume_at = 0.0
-        self._failures, self._cause, self._pause = 0, None, 0.0
+        self._failures, self._cause = 0, None
 
     def failed(self, error: JudgeError, *, probe: bool = False, pause: float = 0.0) -> None:
-        """A call has given up."""
+        """A call has given up. With `pause`, the provider has said that it will not answer before then."""
         self._failures += 1
+        now = time.monotonic()
+        if probe:
+            self._probe_failed_at = now
         if error.code == failures.QUOTA:
-            pause = LONGEST_PAUSE
-        elif not pause and (probe or (self._cause is None and self._failures >= FAILURES_BEFORE_PAUSE)):
-            pause = min(max(self._pause * 2, FIRST_PAUSE), LONGEST_PAUSE)
+            pause = QUOTA_PAUSE
         if pause:
-            self._cause, self._pause = error.copy(), pause
+            self._patient_until = 0.0
+        elif self._cause is None and self._failures >= FAILURES_BEFORE_PAUSE:
+            pause, self._patient_until = PAUSE, now + PATIENT_SECONDS
+        elif probe and self._cause is not None:
+            pause = PAUSE
+        if pause:
+            self._cause = error.copy()
             self.hold_off(pause)
         self.report(error)
 

@@ -14,6 +14,7 @@ class Verdict(msgspec.Struct):
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    estimated: bool = False  # the provider reported no tokens
     reused: bool = False
 
     def stored(self) -> bytes:
@@ -35,6 +36,8 @@ def metadata(model: str, verdicts: Sequence[Verdict]) -> dict[str, Any]:
     }
     if cached := sum(verdict.cached_tokens for verdict in verdicts):
         described["cached_tokens"] = str(cached)
+    if any(verdict.estimated for verdict in verdicts):
+        described["estimated_tokens"] = "true"
     if verdicts and all(verdict.reused for verdict in verdicts):
         described["from_cache"] = "true"
     if cut := sum(verdict.cut for verdict in verdicts):
