@@ -40,6 +40,8 @@ def find(text: str, kinds: Collection[str] = KINDS, label: str = "") -> list[Fou
 def kinds_in(text: str, kinds: Collection[str] = KINDS) -> list[str]:
     """Which of `kinds` the text holds, or held before it was redacted."""
     present = {found.kind for found in find(text, kinds)}.union(MARKER.findall(text))
+    if "card" in kinds and _FOUR_GROUPS.search(text) and _CALLED_A_CARD.search(text):
+        present.add("card")
     return [kind for kind in kinds if kind in present]
 
 
@@ -154,11 +156,14 @@ _PHONE = re.compile(
 )
 # Bare digits are ids and timestamps, unless the words before them say otherwise.
 _ANY_NUMBER = re.compile(rf"{_BEFORE}\(?\d(?:[{_SPACES}{_DASHES}()]{{0,2}}\d){{8,14}}{_AFTER}", re.ASCII)
-_THEN = r"(?:[\W_]{0,3}(?:number|num|no|nr|is|me|us|at|on)){0,3}[\W_]{0,6}\Z"
+_THEN = r"(?:[\W_]{0,3}(?:number|num|no|nr|is|me|us|at|on)){0,3}[\W_]{0,6}"
 _SAYS_PHONE = re.compile(
-    rf"(?:phone|(?<![a-z])(?:tel|telefon|mobile|cell|fax|whatsapp|msisdn|(?:call|text|reach) (?:me|us))){_THEN}", re.I
+    rf"(?:phone|(?<![a-z])(?:tel|telefon|mobile|cell|fax|whatsapp|msisdn|(?:call|text|reach) (?:me|us))){_THEN}\Z", re.I
 )
-_SAYS_SSN = re.compile(rf"(?:ssn|social[ _-]?security){_THEN}", re.I)
+_SAYS_SSN = re.compile(rf"(?:ssn|social[ _-]?security){_THEN}\Z", re.I)
+# Worth reporting, though it may be mistyped or made up. Masking waits for the Luhn check.
+_FOUR_GROUPS = re.compile(r"\d{4}(?:[ -]?\d{4}){3}(?!\d)")
+_CALLED_A_CARD = re.compile(rf"(?<![a-z])(?:(?:master|credit)?card|visa|cc){_THEN}{_FOUR_GROUPS.pattern}", re.I)
 _NOT_DIGIT = re.compile(r"[^0-9]")
 _DOUBLED = str.maketrans("0123456789", "0246813579")
 

@@ -89,6 +89,19 @@ def test_pii_detection_names_the_kinds_and_never_the_data():
     assert PIIDetection()(outputs="Returns take 30 days.").value == "yes"
 
 
+@pytest.mark.parametrize(
+    ("answer", "value"),
+    [
+        ("Your card number is 4532-1234-5678-9012.", "no"),
+        ("Credit card: 1234 5678 9012 3456", "no"),
+        ("Your order number is 1234-5678-9012-3456.", "yes"),
+        ("We discard 1234567890123456.", "yes"),
+    ],
+)
+def test_pii_detection_reports_a_mistyped_number_that_is_called_a_card(answer, value):
+    assert PIIDetection()(outputs=answer).value == value
+
+
 def test_pii_detection_reports_what_redaction_masked():
     assert PIIDetection()(outputs="Charge [REDACTED:card].").rationale.endswith("credit_card.")
     assert PIIDetection(pii_types=["phone"])(outputs="[REDACTED:card] jane@example.com").value == "yes"

@@ -240,3 +240,8 @@ def test_the_time_limit_is_the_scorers_own_or_the_variables(monkeypatch):
 def test_sampling_is_even_on_ids_that_head_sampling_skewed():
     points = [sample_point(number.to_bytes(8) + bytes(8)) for number in range(10_000)]
     assert sum(point < 0.2 for point in points) == pytest.approx(2000, abs=160)
+
+
+def test_infinite_timeout_is_refused_at_definition():
+    with pytest.raises(ValueError, match="finite"):
+        scorer(lambda outputs: 1, timeout=float("inf"))

@@ -30,7 +30,7 @@ class Scorer(BaseModel):
     name: str = Field(min_length=1)
     description: str | None = None
     aggregations: list[Aggregation] | None = None
-    timeout: float | None = Field(default=None, ge=0)
+    timeout: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     pass_if: Callable[[Any], Any] | None = None
 
     # True where every call goes to a model, so that budgets apply to it.
