@@ -12,7 +12,7 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-from tracegrade import keys, tracing
+from tracegrade import keys
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.experiments import service_name
 from tracegrade.otlp.groups import split
@@ -21,6 +21,8 @@ from tracegrade.traces import SpanType, Trace
 from tracegrade.traces.dialects import mlflow
 from tracegrade.traces.span_types import SIDE_STEPS
 from tracegrade.traces.values import to_json
+from tracegrade.tracing.provider import has_endpoint, tracer_provider
+from tracegrade.tracing.spans import LiveSpan, ending
 
 _IN_ROW = otel_context.create_key("tracegrade.evaluating")
 _lock = threading.Lock()
@@ -58,7 +60,7 @@ class _StandInTracer(otel.Tracer):
         provider = otel.get_tracer_provider()
         if not isinstance(provider, otel.ProxyTracerProvider):
             return self._of(provider)
-        return self._of(tracing.tracer_provider()) if otel_context.get_value(_IN_ROW) else otel.NoOpTracer()
+        return self._of(tracer_provider()) if otel_context.get_value(_IN_ROW) else otel.NoOpTracer()
 
     def start_span(self, *arguments: Any, **options: Any) -> Any:
         return self._current().start_span(*arguments, **options)
@@ -76,7 +78,7 @@ class Recorder:
             # Not set_tracer_provider(), which works once: the app must still be able to call it.
             if type(otel.get_tracer_provider()) is otel.ProxyTracerProvider:
                 otel._TRACER_PROVIDER = _StandIn()
-            provider = tracing.tracer_provider()
+            provider = tracer_provider()
             self._collector = _collector_of(provider)
         self._tracer = provider.get_tracer("tracegrade.evaluate")
         if isinstance(self._tracer, otel.NoOpTracer):
@@ -84,21 +86,21 @@ class Recorder:
         # Children follow their parent's decision, so every row is recorded whatever share the app samples.
         self._tracer.sampler = ALWAYS_ON  # type: ignore[attr-defined]
         self._name, self._run_id = name, run_id
-        self.may_export = provider is otel.get_tracer_provider() or tracing._has_endpoint()
+        self.may_export = provider is otel.get_tracer_provider() or has_endpoint()
 
     @contextmanager
-    def row(self, inputs: Any) -> Iterator[tuple[tracing.LiveSpan, list[ReadableSpan]]]:
+    def row(self, inputs: Any) -> Iterator[tuple[LiveSpan, list[ReadableSpan]]]:
         """A span around the call, and the list that holds the whole trace once the block is left."""
         context = otel_context.set_value(_IN_ROW, True, otel.set_span_in_context(otel.INVALID_SPAN))
         span = self._tracer.start_span(self._name, context, attributes={keys.RUN_ID: self._run_id})
         trace_id = span.get_span_context().trace_id
         spans = self._collector.open[trace_id] = []
-        live = tracing.LiveSpan(span)
+        live = LiveSpan(span)
         live.set_span_type(SpanType.CHAIN)
         live.set_inputs(inputs)
         token = otel_context.attach(otel.set_span_in_context(span, context))
         try:
-            with tracing._ending(live):
+            with ending(live):
                 yield live, spans
         finally:
             otel_context.detach(token)
