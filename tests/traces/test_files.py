@@ -27,13 +27,14 @@ LINES = "".join(json.dumps(document) + "\n" for document in DOCUMENTS).encode()
     [
         LINES,
         b"\xef\xbb\xbf\r\n" + LINES.replace(b"\n", b"\r\n\r\n") + b'{"resourceMetrics": []}',
+        LINES.decode().encode("utf-16"),
         gzip.compress(LINES),
         json.dumps(DOCUMENTS, indent=2).encode(),
         b"".join(len(body).to_bytes(4) + body for body in BODIES),
         b"".join(BODIES),
         read_traces(CASE.folder)[0].to_json().encode(),
     ],
-    ids=["lines", "windows", "gzip", "list", "framed protobuf", "joined protobuf", "to_json"],
+    ids=["lines", "windows", "powershell", "gzip", "list", "framed protobuf", "joined protobuf", "to_json"],
 )
 def test_the_content_decides_the_format(tmp_path, content):
     (tmp_path / "export").write_bytes(content)
@@ -48,7 +49,7 @@ def test_the_content_decides_the_format(tmp_path, content):
         ("a.json", b'{"resourceSpans": [{"scopeSpans": [{"spans": [{"traceId": "xy"}]}]}]}', "traceId"),
         ("a.json", b'{"data": [{"traceID": "1", "spans": [{}]}]}', "is missing"),
         ("a.pb", BODIES[0][:-20], "cut short"),
-        ("a.json", LINES.decode().encode("utf-16"), "UTF-16"),
+        ("a.json", LINES.decode().encode("utf-16")[:-1], "damaged UTF-16"),
     ],
     ids=range(6),
 )

@@ -76,7 +76,10 @@ class _Pool:
         except (OSError, EOFError, zlib.error) as error:
             raise ConfigError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
         if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-            raise ConfigError(f"{path} is UTF-16 text. Save it as UTF-8.")
+            try:
+                content = content.decode("utf-16").encode()  # as Windows PowerShell's > writes it
+            except UnicodeError:
+                raise ConfigError(f"{path} is damaged UTF-16 text. It may be cut short.") from None
         content = content.removeprefix(b"\xef\xbb\xbf")
         suffixes = {suffix.lower() for suffix in path.suffixes}
         # A protobuf request starts with a line feed, and its length can look like a brace, so it is tried first.

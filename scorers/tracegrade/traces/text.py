@@ -4,16 +4,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracegrade.traces.messages import final_text, from_parts, parse_messages, user_text, without_reasoning
-from tracegrade.traces.values import as_dict, as_list, as_text, is_placeholder, is_repr, to_plain
+from tracegrade.traces.values import as_dict, as_list, as_text, is_placeholder, is_repr, maybe_json, to_plain
 
 # Names that say what a field is, the clearest first.
 QUESTION_KEYS = (
     *("question", "user_question", "user_message", "user_msg", "user_input", "user_query", "user_prompt"),
     *("userMessage", "userInput", "query", "query_str", "message", "new_message", "input", "q", "prompt"),
 )
-_ANSWER_KEYS = ("answer", "final_answer", "final_output", "final_response", "reply", "response", "generation")
+_ANSWER_KEYS = (
+    *("answer", "final_answer", "finalAnswer", "final_output", "final_response"),
+    *("reply", "response", "generation", "generated_text"),
+)
 # These name the answer only where no other text stands beside them.
 _VAGUE_ANSWER_KEYS = ("output", "outputs", "output_text", "result", "text", "content", "message", "completion")
+# What HTTP handlers put around their payload, as an object or as JSON text.
+_ENVELOPE_KEYS = ("body", "data")
 _BACKGROUND = ("context", "doc", "system", "history", "notes", "template", "config", "self", "model")
 _MAX_DEPTH = 4
 
@@ -76,7 +81,8 @@ def named_question(value: Any, depth: int = 0) -> str | None:
             return found
     if messages := parse_messages(value):
         return user_text(messages)
-    for key, inner in value.items():
+    for key, item in value.items():
+        inner = maybe_json(item) if key in _ENVELOPE_KEYS else item
         if isinstance(inner, dict) and not _is_background(key) and (found := named_question(inner, depth + 1)):
             return found
     return None
@@ -100,6 +106,9 @@ def named_answer(value: Any, depth: int = 0) -> str | None:
             alone = all(other == key or other in QUESTION_KEYS for other in others)
             if key in value and alone and (found := named_answer(value[key], depth + 1)) is not None:
                 return found
+        for key in _ENVELOPE_KEYS:
+            if isinstance(inner := maybe_json(value.get(key)), dict) and set(others) <= {key}:
+                return named_answer(inner, depth + 1)
     return None
 
 

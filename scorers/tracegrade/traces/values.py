@@ -131,6 +131,11 @@ def from_json_or_repr(value: Any) -> Any:
     return maybe_json(value)
 
 
+def maybe_structure(value: Any) -> Any:
+    """Like `maybe_json`, for an attribute that people set by hand, often to `str(messages)`."""
+    return from_repr(value) if isinstance(value, str) and value.startswith(("{'", "[{'")) else maybe_json(value)
+
+
 def from_repr(value: Any) -> Any:
     """Read the repr of a dict or a list. Other text stays as it is."""
     if not isinstance(value, str) or not value.startswith(("{", "[")) or len(value) > _MAX_REPR:

@@ -14,7 +14,7 @@ from tracegrade.traces.values import (
     from_json,
     from_json_or_repr,
     is_placeholder,
-    maybe_json,
+    maybe_structure,
     whole,
 )
 
@@ -45,7 +45,7 @@ class GenAi(Dialect):
     name = "OpenTelemetry GenAI"
     markers: tuple[str, ...] = (
         *("gen_ai.operation.name", INPUT, OUTPUT, "gen_ai.request.model"),
-        *("gen_ai.retrieval.documents", "gen_ai.tool.name"),
+        *("gen_ai.retrieval.documents", "gen_ai.tool.name", "gen_ai.prompt", "gen_ai.completion"),
     )
     type_key = "gen_ai.operation.name"
     types = {
@@ -91,7 +91,7 @@ class GenAi(Dialect):
         if (messages := self.structured(span, INPUT)) is not None:
             return messages
         sent = [self.event_message(_EVENT_ROLES[name], body) for name, body in _events(span) if name in _EVENT_ROLES]
-        return if_any_content(sent) or maybe_json(_loose(span, "gen_ai.prompt", "input.value"))
+        return if_any_content(sent) or maybe_structure(_loose(span, "gen_ai.prompt", "input.value"))
 
     def outputs(self, span: "Span") -> Any:
         if (result := span.get("gen_ai.tool.call.result")) is not None:
@@ -102,7 +102,7 @@ class GenAi(Dialect):
             return messages
         choices = [body for name, body in _events(span) if name == CHOICE and not body.get("index")]
         said = [self.event_message("assistant", choice) for choice in choices[-1:]]
-        return if_any_content(said) or maybe_json(_loose(span, "gen_ai.completion", "output.value"))
+        return if_any_content(said) or maybe_structure(_loose(span, "gen_ai.completion", "output.value"))
 
     def structured(self, span: "Span", key: str) -> Any:
         """The value of a span-mode key, from wherever it was sent. None if it has no content."""
@@ -111,6 +111,8 @@ class GenAi(Dialect):
             carriers = [event.attributes for event in span.events] + [log.attributes for log in span.logs]
             value = next((attributes[key] for attributes in carriers if key in attributes), None)
         value = None if is_placeholder(value) else from_json(value)
+        if isinstance(value, Cut) and value.text.startswith("[{'"):
+            value = maybe_structure(value.text)
         if key in (INPUT, OUTPUT) and isinstance(value, list):
             return if_any_content(value)
         return value

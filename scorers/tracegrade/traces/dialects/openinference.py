@@ -7,7 +7,7 @@ from tracegrade.traces.dialects.base import Dialect, costs, nested, template_que
 from tracegrade.traces.documents import Document, parse_documents
 from tracegrade.traces.messages import Message, ToolCall, parse_messages, user_text
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import Cut, as_dict, from_json, is_placeholder, maybe_json
+from tracegrade.traces.values import Cut, as_dict, as_list, from_json, is_placeholder, maybe_structure
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
@@ -64,7 +64,10 @@ class OpenInference(Dialect):
 
     def documents(self, span: "Span") -> list[Document] | None:
         reranker = span.span_type == SpanType.RERANKER
-        rows = unflatten(span.under("reranker.output_documents." if reranker else "retrieval.documents."))
+        prefix = "reranker.output_documents." if reranker else "retrieval.documents."
+        rows = unflatten(span.under(prefix))
+        if not rows and (listed := _unflattened(span, prefix, "document.")):
+            return parse_documents(listed)
         if not rows or span.view.dropped_attributes_count:
             recorded = super().documents(span)
             if not rows or len(recorded or ()) >= len(rows):
@@ -119,7 +122,7 @@ def _value(span: "Span", key: str, type_key: str) -> Any:
     if mime_type == "application/json":
         return from_json(value)
     # Where the type is missing or cut, the text has to speak for itself.
-    return value if mime_type == "text/plain" else maybe_json(value)
+    return value if mime_type == "text/plain" else maybe_structure(value)
 
 
 def _length_limit(span: "Span") -> int | None:
@@ -132,9 +135,19 @@ def _uncut(text: Any, limit: int | None) -> Any:
     return None if isinstance(text, str) and len(text) == limit else text
 
 
+def _unflattened(span: "Span", prefix: str, field_prefix: str) -> list[Any]:
+    """By hand, people often set the whole list as one attribute."""
+    return [
+        {key.removeprefix(field_prefix): value for key, value in item.items()} if isinstance(item, dict) else item
+        for item in as_list(maybe_structure(span.get(prefix.removesuffix("."))))
+    ]
+
+
 def _messages(span: "Span", prefix: str) -> list[Message]:
     rows = unflatten(span.under(prefix))
-    limit = _length_limit(span) if rows else None
+    if not rows:
+        return parse_messages(_unflattened(span, prefix, "message."))
+    limit = _length_limit(span)
     messages = []
     for row in rows:
         message = {
