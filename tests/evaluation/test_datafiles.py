@@ -138,3 +138,17 @@ def test_trace_files_and_saved_tables_of_traces_are_data(tmp_path):
     for name in ("trace.json", "table.csv", "table.jsonl"):
         [row] = evaluate(tmp_path / name, [helpers.given]).result_df.to_dict("records")
         assert (row["trace_id"], row["request"], row["response"]) == (trace.trace_id, trace.inputs, trace.outputs)
+
+
+def test_protobuf_traces_are_read_under_any_name(read):
+    [request] = corpus.case("mlflow-rag").requests
+    expected = [trace.answer for trace in read_traces(corpus.case("mlflow-rag").folder)]
+    assert [trace.answer for trace in read("dump", request.body)] == expected
+    assert read("cases", "\n" + CSV) == ROWS
+
+
+def test_the_command_takes_a_folder_of_traces_and_warns_in_plain_words(cli, tmp_path):
+    (tmp_path / "idle.py").write_text("import tracegrade\n@tracegrade.scorer\ndef idle(session): return 1\n")
+    done = cli("evaluate", corpus.case("otel-nocontent-chat").folder, "--scorers", "idle.py")
+    assert done.exit_code == 3
+    assert "Warning: 'idle' scored no session" in done.stderr and "UserWarning" not in done.stderr

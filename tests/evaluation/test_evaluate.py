@@ -172,6 +172,29 @@ def test_concurrency_bounds_the_calls_to_the_provider(provider):
     assert (provider.peak, len(provider.calls)) == (4, 16)
 
 
+def test_rows_wait_for_the_rate_limit_beyond_their_time_limit(provider, monkeypatch):
+    evaluate(sheet("first use"), [Safety()])
+    monkeypatch.setenv("TRACEGRADE_JUDGE_RATE_LIMITS", "openai=300")
+    result = evaluate(sheet(*"abcdefghijklmnopqrst"), [Safety(timeout=2)])
+    assert result.counts == {"safety": {"scored": 20, "skipped": 0, "errors": 0}}
+
+
+def test_a_judge_that_got_no_turn_at_all_is_asked_again(provider, monkeypatch):
+    evaluate(sheet("first use"), [Safety()])
+    monkeypatch.setenv("TRACEGRADE_JUDGE_RATE_LIMITS", "openai=30")
+    assert evaluate(sheet("a", "b"), [Safety(timeout=1.4)]).counts["safety"]["scored"] == 2
+
+
+def test_newest_first_holds_within_one_millisecond():
+    found = search_traces(run_id=run_of(1, 2, 3).run_id, order_by=["timestamp_ms DESC"])
+    assert list(found["response"]) == [3, 2, 1]
+
+
+def test_one_trace_is_a_data_set():
+    [trace] = search_traces(run_id=run_of(1).run_id, return_type="list")
+    assert evaluate(trace, [given]).metrics == {"given/mean": 1}
+
+
 def test_judges_that_share_a_long_prefix_keep_every_slot_busy(provider):
     provider.hold()
     judges = [Guidelines(name=name, guidelines=name) for name in ("one", "two", "three")]

@@ -116,3 +116,9 @@ def test_a_labels_file_counts_once_and_loads_whole_or_not_at_all(cli, tmp_path):
     with pytest.raises(ConfigError, match="row 2"):
         load_labels(file)
     assert len(get_trace(two).info.assessments) == 1
+
+
+def test_a_saved_run_opens_after_windows_rewrote_it(tmp_path):
+    file = run_of(1, 0, "a\u2028é").save(tmp_path / "run.jsonl")
+    file.write_bytes(file.read_bytes().decode().replace("\n", "\r\n").encode("utf-16"))
+    assert [row.outputs for row in load_run(file).rows()] == [1, 0, "a\u2028é"]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -30,7 +31,7 @@ from tracegrade_collector.cli._evaluation import (
 
 
 @click.command("evaluate", epilog=EXIT_STATUSES)
-@click.argument("file", type=FILE, required=False)
+@click.argument("file", type=click.Path(path_type=Path), required=False)
 @click.option("--scorers", multiple=True, required=True, help="As in TRACEGRADE_SCORERS: safety,checks.py:word_count")
 @click.option("--predict", metavar="FILE.py:NAME", help="The function that answers each row; also module:name.")
 @click.option("--encoding", help="The encoding of FILE, if it is not Unicode.")
@@ -73,7 +74,7 @@ def command(
 ) -> None:
     """Score a data set, a trace file or traces from Jaeger.
 
-    FILE is CSV, JSON or JSON Lines, an OTLP file, or a download from Jaeger's UI.
+    FILE is CSV, JSON or JSON Lines, an OTLP file or folder, or a download from Jaeger's UI.
     """
     review = Review(**options)
     search = jaeger, since, until, tags, filter_string, limit
@@ -95,7 +96,8 @@ def command(
         os.environ["OTEL_TRACES_EXPORTER"] = "none"  # the spans of --predict go out once, with their results
     earlier = load_run(baseline) if baseline else None
     # What users' code prints must not end up in the JSON.
-    with contextlib.redirect_stdout(sys.stderr if review.as_json else sys.stdout):
+    with contextlib.redirect_stdout(sys.stderr if review.as_json else sys.stdout), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")  # without our source line
         loaded = load_scorers(",".join(scorers))
         predict_fn = _function(predict) if predict else None
         if file:

@@ -1,5 +1,6 @@
 """Everything that `evaluate()` takes as `data`, as one list of examples."""
 
+import contextlib
 import inspect
 import os
 import re
@@ -43,6 +44,8 @@ def examples_of(data: Any, predict_fn: Callable[..., Any] | None) -> list[Exampl
             for field in ("inputs", "expectations", "tags"):
                 if isinstance(record.get(field), str):
                     record[field] = structured(record[field], field)
+    elif isinstance(data, Trace):
+        data = [data]
     elif isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise ConfigError(
             f"`data` is a {type(data).__name__}. Give a list of dicts, a DataFrame, a list of traces or a file's path."
@@ -95,8 +98,12 @@ def read_dataset(
     if file.suffix.lower() in _TRACE_SUFFIXES or file.is_dir():
         return read_traces(file)
     raw = datafiles.read_bytes(file)
+    if raw.startswith((b"\n", b"\0", b"\x1f\x8b")):  # OTLP protobuf, or gzip, under any other name
+        with contextlib.suppress(ConfigError):
+            if traces := read_traces(file):
+                return traces
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
-        raise ConfigError(f"{file} is a workbook or a Parquet file. Save it as CSV UTF-8, or pass a DataFrame of it.")
+        raise ConfigError(f"{file} is a workbook or a Parquet file. Save it as CSV UTF-8.")
     text = datafiles.read_text(file, raw, encoding)
     del raw
     columns = Columns(_parameters(predict_fn))

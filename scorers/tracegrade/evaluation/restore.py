@@ -1,4 +1,4 @@
-"""Turns stored rows back into traces, and traces into the rows of a table."""
+"""Turns stored rows back into traces."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,22 +9,6 @@ from tracegrade.evaluation.records import Row
 from tracegrade.otlp.groups import Origin, split
 from tracegrade.otlp.wire import attribute, field
 from tracegrade.traces import Trace
-from tracegrade.traces.stored import dumps
-
-TRACE_COLUMNS = (
-    "trace_id",
-    "trace",
-    "client_request_id",
-    "state",
-    "request_time",
-    "execution_duration",
-    "request",
-    "response",
-    "trace_metadata",
-    "tags",
-    "spans",
-    "assessments",
-)
 
 
 def bare_trace(row: Row, marked_as: str | None = None) -> Trace:
@@ -99,12 +83,3 @@ def _identity(assessment: Assessment, position: int) -> str:
     """Results read from spans have no id, and need one to be overridden."""
     assessment.assessment_id = f"a-{(assessment.trace_id or '')[:16]}-{assessment.name}-{position}"
     return assessment.assessment_id
-
-
-def trace_record(trace: Trace, row: Row | None = None) -> dict[str, Any]:
-    """The trace in the columns of `search_traces`."""
-    document = trace.to_dict()
-    request, response = (row.inputs, row.outputs) if row else (trace.inputs, trace.outputs)
-    own = {"trace": dumps(document, False), "request": request, "response": response}
-    cells = document["info"] | document["data"] | own
-    return {column: cells[column] for column in TRACE_COLUMNS}

@@ -10,9 +10,9 @@ from tracegrade.evaluation import gates
 from tracegrade.evaluation.gates import Gate
 from tracegrade.evaluation.metrics import Tally
 from tracegrade.evaluation.records import Row, Run
-from tracegrade.evaluation.restore import TRACE_COLUMNS, restored, trace_record
+from tracegrade.evaluation.restore import restored
 from tracegrade.evaluation.store import RunFile, Store, write_file
-from tracegrade.evaluation.table import make_table
+from tracegrade.evaluation.trace_tables import result_table
 from tracegrade.traces import Trace
 
 
@@ -82,28 +82,7 @@ class EvaluationResult:
     @cached_property
     def result_df(self) -> Any:
         """One row for each row of the data, in order."""
-        records = []
-        names: dict[str, None] = {}
-        for row, trace in self.traces():
-            cells: dict[str, Any] = {}
-            for assessment in trace.info.assessments:
-                if assessment.valid:
-                    error = assessment.feedback.error if assessment.feedback else None
-                    names[assessment.name] = None
-                    cells[f"{assessment.name}/value"] = assessment.value
-                    cells[f"{assessment.name}/rationale"] = assessment.rationale
-                    if error:
-                        cells[f"{assessment.name}/error_message"] = error.error_message or error.error_code
-            for grade in row.grades:
-                if grade.skip is not None:
-                    names[grade.scorer] = None
-                    cells[f"{grade.scorer}/skip_reason"] = grade.skip
-            records.append(cells | {"predict_error": row.predict_error} | trace_record(trace, row))
-        filled = {column for record in records for column, cell in record.items() if cell is not None}
-        filled |= {f"{name}/value" for name in names}
-        kinds = ("value", "rationale", "error_message", "skip_reason")
-        own = [*(f"{name}/{kind}" for name in names for kind in kinds), "predict_error"]
-        return make_table(records, ["trace_id", *(column for column in own if column in filled), *TRACE_COLUMNS[1:]])
+        return result_table(self.traces())
 
     @property
     def tables(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from tracegrade.evaluation.experiments import current_experiment
 from tracegrade.evaluation.gates import parse_criteria
 from tracegrade.evaluation.grading import Grader, inputs_of
 from tracegrade.evaluation.metrics import AGGREGATE
+from tracegrade.evaluation.pacing import calls_at_once
 from tracegrade.evaluation.records import Row, Run
 from tracegrade.evaluation.result import EvaluationResult
 from tracegrade.evaluation.scheduler import Scheduler, drop_loop_if_stuck, event_loop
@@ -85,7 +86,7 @@ def evaluate(
     store.save(run)
     # Few rows are open at once where each costs a prediction, since Ctrl-C loses those.
     window = 2 * concurrency if predictor else max(2 * concurrency, _ROWS_AT_ONCE)
-    stored = _Progress(run, store).follow(grader, concurrency, window, quiet)
+    stored = _Progress(run, store).follow(grader, calls_at_once(scorers, concurrency), window, quiet)
 
     run.status, run.seconds = "finished" if stored == run.size else "interrupted", time.time() - started
     result = EvaluationResult(run, store)

@@ -14,6 +14,7 @@ from functools import cache
 from time import monotonic
 from typing import Any
 
+from tracegrade.evaluation.pacing import only_queued
 from tracegrade.evaluation.slots import Slots
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
@@ -111,7 +112,9 @@ class Scheduler:
     async def _await(self, call: _Call) -> None:
         async with self._slots.one_for(call.deliver):  # `deliver` is the row's own
             try:
-                call.outcome = await call.runner.ascore(call.case)
+                while only_queued(outcome := await call.runner.ascore(call.case)):
+                    pass
+                call.outcome = outcome
             except asyncio.CancelledError:
                 raise
             except BaseException as error:

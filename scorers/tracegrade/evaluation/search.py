@@ -12,10 +12,10 @@ from tracegrade.errors import ConfigError
 from tracegrade.evaluation import jaeger
 from tracegrade.evaluation.experiments import current_experiment
 from tracegrade.evaluation.records import Row
-from tracegrade.evaluation.restore import TRACE_COLUMNS, labelled, restored, trace_record
+from tracegrade.evaluation.restore import labelled, restored
 from tracegrade.evaluation.result import RunReference, list_runs, load_run
 from tracegrade.evaluation.store import Store
-from tracegrade.evaluation.table import make_table
+from tracegrade.evaluation.trace_tables import trace_table
 from tracegrade.registry.filters import compile_filter
 from tracegrade.traces import Trace
 
@@ -24,7 +24,7 @@ _Found = tuple[Row | None, Trace]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _ORDERS: dict[str, Callable[[Trace], Any]] = {
-    "timestamp": lambda trace: trace.info.request_time,
+    "timestamp": lambda trace: trace.root.start_time_ns if trace.root else trace.info.request_time * 1_000_000,
     "execution_time": lambda trace: trace.info.execution_duration,
     "status": lambda trace: str(trace.info.state),
     "name": lambda trace: trace.root.name if trace.root else "",
@@ -73,7 +73,7 @@ def search_traces(
     found = islice(found, max_results)
     if return_type == "list":
         return [trace for _, trace in found]
-    return make_table([trace_record(trace, row) for row, trace in found], TRACE_COLUMNS)
+    return trace_table(found)
 
 
 def get_trace(trace_id: str) -> Trace | None:

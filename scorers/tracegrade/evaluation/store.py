@@ -1,5 +1,6 @@
 """Runs, their rows and people's labels, in one SQLite file of the data directory."""
 
+import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -147,7 +148,8 @@ class RunFile:
 
     def __init__(self, path: Path) -> None:
         try:
-            first, *lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip().splitlines() or [b""]
+            raw = path.read_bytes()
+            first, *lines = raw.decode(json.detect_encoding(raw)).strip().split("\n")
             header = msgspec.json.decode(first, type=_Header)
             if header.format != self.FORMAT or header.version != FORMAT_VERSION:
                 raise ConfigError(

@@ -5,14 +5,16 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from tracegrade.evaluation.deferred import Deferred, DeferredList
+
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_WIDTH = 10, 6, 24
 _NEEDS_PANDAS = "needs pandas: run `pip install 'tracegrade[pandas]'`, and this table will be a DataFrame."
 
 
 class Table:
-    """Columns of equal length, each a list."""
+    """Columns of equal length, each a sequence."""
 
-    def __init__(self, columns: dict[str, list[Any]]) -> None:
+    def __init__(self, columns: dict[str, Sequence[Any]]) -> None:
         self._columns = columns
 
     @property
@@ -57,7 +59,10 @@ def _cut(text: str) -> str:
 
 
 def make_table(records: Sequence[dict[str, Any]], columns: Sequence[str]) -> Any:
-    cells = {name: [record.get(name) for record in records] for name in columns}
-    if find_spec("pandas") is None:
-        return Table(cells)
-    return import_module("pandas").DataFrame(cells)
+    has_pandas = find_spec("pandas") is not None
+    cells: dict[str, Any] = {name: [record.get(name) for record in records] for name in columns}
+    for name, column in cells.items():
+        if column and isinstance(column[-1], Deferred):
+            holder = import_module("tracegrade.evaluation.deferred_array").DeferredArray if has_pandas else DeferredList
+            cells[name] = holder(column)
+    return import_module("pandas").DataFrame(cells) if has_pandas else Table(cells)
