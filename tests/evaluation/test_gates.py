@@ -109,3 +109,17 @@ def test_an_application_that_raises_fails_a_gate(run, tmp_path):
     )
     done = run([None, None], "--predict", "gated_app.py:answer", "--require", "given>=1", "--json")
     assert done.exit_code == 1 and json.loads(done.stdout)["metrics"] == {"given/mean": 1, "predict_error_count": 1}
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped every row")
+@pytest.mark.parametrize(
+    ("outputs", "condition", "status"),
+    [
+        ((None, None), "given/error_count <= 0", "UNDECIDED"),
+        (("raise", "raise"), "given/skip_count <= 0", "UNDECIDED"),
+        (("raise", "raise"), "given/error_count <= 0", "FAILED"),
+        ((None, True), "given/error_count <= 0", "PASSED"),
+    ],
+)
+def test_a_gate_on_a_count_never_passes_if_nothing_was_scored(outputs, condition, status):
+    assert [gate.status.name for gate in run_of(*outputs).gates(condition)] == [status]

@@ -69,6 +69,8 @@ class Criterion(NamedTuple):
                 return Gate(self.text, Status.UNDECIDED, self._why_no_value(tally))
         close = math.isclose(value, self.threshold, rel_tol=1e-12)  # a mean of 0.7s may come out as 0.69999…
         holds = close or (value > self.threshold) == self.at_least
+        if holds and self.aggregation in _COUNTS and not calls.scored:  # a low count is then no good news
+            return Gate(self.text, Status.UNDECIDED, f"{self.scorer} scored nothing")
         shown = f"{value:.4g}" if close or float(f"{value:.4g}") != self.threshold else repr(value)
         return Gate(self.text, Status.PASSED if holds else Status.FAILED, f"the {self.aggregation} is {shown}")
 
