@@ -50,3 +50,9 @@ def test_an_http_envelope_is_opened(outputs):
 def test_data_beside_other_text_is_not_the_whole_answer():
     outputs = {"summary": "We open early.", "data": {"text": A}}
     assert json.loads(step("CHAIN", Q, outputs).trace().answer) == outputs
+
+
+def test_a_message_may_hold_its_words_under_text():
+    asked, said = {"messages": [{"role": "user", "text": Q}]}, {"messages": [{"role": "assistant", "text": A}]}
+    trace = step("CHAIN", asked, said).trace()
+    assert (trace.question, trace.answer) == (Q, A)

@@ -86,6 +86,7 @@ _PARTS = _table(
     video="video video_url video-url",
     file="file input_file document document-url blob uri binary media inline_data inlineData file_data fileData",
 )
+_CONTENT_KEYS = frozenset(("parts", "blocks", "tool_calls", "text"))
 _MEDIA_KEYS = ("modality", "mime_type", "mimeType", "media_type", "mediaType")
 _SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt")
 _MAX_DEPTH = 6
@@ -188,7 +189,7 @@ def _from_message(item: dict[str, Any]) -> list[Message] | None:
     """The messages in one recorded message, or None if this is something else."""
     name, kind = item.get("role"), item.get("type")
     if isinstance(name, str):
-        if not ("content" in item or "parts" in item or "blocks" in item or "tool_calls" in item or len(item) == 1):
+        if "content" not in item and len(item) > 1 and _CONTENT_KEYS.isdisjoint(item):
             return None
         return _with_role(_ROLES.get(name) or _ROLES.get(name.lower().removeprefix("messagerole."), "unknown"), item)
     if not isinstance(kind, str):
@@ -211,7 +212,7 @@ def _with_role(role: str, item: dict[str, Any]) -> list[Message]:
         return []
     content = item.get("content")
     if not content:
-        content = first_of(item, "parts", "blocks", "refusal") or content
+        content = first_of(item, "parts", "blocks", "refusal", "text") or content
         if content is None and isinstance(item.get("audio"), dict):
             content = item["audio"].get("transcript") or "[audio]"
     if role == "tool":
