@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 
 from tracegrade.otlp.signals import Signal
+from tracegrade_collector.tuning import release_memory
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.journal import Journal, Record, SharedJournal
@@ -19,7 +20,8 @@ from tracegrade_collector.settings import Settings
 from tracegrade_collector.tracker import Tracker
 
 _TICK = 0.05
-_UNSTORED_TURNS = 32 * 2**20
+_BURST = 16 * 2**20
+_UNSTORED_TURNS = 2 * 2**20
 # Of the 25 s that a shutdown may take
 _SCORE_SECONDS, _EXPORT_SECONDS = 15, 21
 # Of a hand-over, which holds up the rebalance of the whole group
@@ -54,12 +56,15 @@ class Pipeline:
 
     async def run(self) -> None:
         last_tick = last_sweep = 0.0
+        routed = 0  # bytes since memory was last given back
+        busy = False  # since the last sweep
         while True:
             if self._pressure.may_read and self.sessions.unstored < _UNSTORED_TURNS:
                 records = await self._journal.read(_TICK)
                 async with self._routing:
                     for record in records:
                         await self._route(record)
+                        routed, busy = routed + record.size, True
                 await asyncio.sleep(0)
             else:
                 await asyncio.sleep(0.005)
@@ -69,6 +74,10 @@ class Pipeline:
                 if now - last_sweep >= 1:
                     last_sweep = now
                     self._ledger.expire(caught_up=self._journal.lag < 1)
+                    if routed > _BURST and not busy:
+                        routed = 0
+                        release_memory()
+                    busy = False
                     if self._shared:
                         self._shared.note_turns(self._awaited_turns())
 

@@ -27,7 +27,7 @@ class Pressure:
     ) -> None:
         self._journal, self._tracker, self._grader, self._outbox = journal, tracker, grader, outbox
         self._open_room = settings.memory_mb * MIB / 2
-        self._queue_room = settings.memory_mb * MIB / 32
+        self._queue_room = settings.memory_mb * MIB / 128
         self._patience = max(settings.hold_seconds / 2, 5)
         self.delay = 0.0  # how long scoring has kept the next record waiting
         self._lag, self._updated = 0.0, time.monotonic()

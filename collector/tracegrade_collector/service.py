@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector import kafka
-from tracegrade_collector.allocator import tune_allocator
+from tracegrade_collector.tuning import tune_allocator, tune_scheduler
 from tracegrade_collector.exporter.parking import Parking, ParkingLot
 from tracegrade_collector.exporter.setup import build_outbox, checked_destinations
 from tracegrade_collector.exporter.transport import Transport
@@ -53,6 +53,7 @@ def run(
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     tune_allocator()
+    tune_scheduler()
     with exclusive(settings.data_dir):
         uvloop.run(_serve(settings, until, wrap))
 

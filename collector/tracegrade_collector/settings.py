@@ -90,7 +90,10 @@ class Settings(BaseSettings):
     )
     scorer_timeout_seconds: float = _setting("Scoring", 120, "One scorer on one trace. 0 means no limit.", ge=0)
     workers: int | None = _setting(
-        "Scoring", None, "The most processes for fast scorers, started as needed. Unset: one a core, up to 8.", ge=1
+        "Scoring",
+        None,
+        "The most processes for fast scorers, started as needed. Unset: one for each free core, up to 8.",
+        ge=1,
     )
     scorer_concurrency: int = _setting(
         "Scoring", 256, "Calls in flight for each scorer that waits, such as one that calls its own LLM.", ge=1

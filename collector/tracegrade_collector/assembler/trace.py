@@ -1,6 +1,5 @@
 """A trace on its way through the collector."""
 
-import asyncio
 from collections.abc import Iterable
 from enum import IntEnum, StrEnum
 from typing import TYPE_CHECKING, Any
@@ -90,7 +89,7 @@ class LiveTrace(msgspec.Struct, eq=False):
     waiting: bool = False  # a processor still owes something, and will resume the trace
     holds: bool = True  # False lets each span leave as it comes
     held: list[Item] = []
-    timer: asyncio.TimerHandle | None = None
+    alarm: "dict[LiveTrace, None] | None" = None  # the traces whose hold time is up when this one's is
     overdue: bool = False  # the hold time of something here is up
     keep: bool | None = None  # None until decided
     delivered: frozenset[tuple[str, bytes]] = frozenset()  # the scorer and target of each result that was written

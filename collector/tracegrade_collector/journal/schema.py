@@ -21,7 +21,7 @@ CREATE TABLE IF NOT EXISTS state (key TEXT PRIMARY KEY, value BLOB NOT NULL)
 
 
 def open_journal_database(data_dir: Path) -> Database:
-    return Database(open_store(data_dir / "journal.db", _SCHEMA, FORMAT, page_size=65536), cache_mb=16)
+    return Database(open_store(data_dir / "journal.db", _SCHEMA, FORMAT, page_size=65536), cache_mb=12)
 
 
 def stored_salt(database: Database) -> bytes:

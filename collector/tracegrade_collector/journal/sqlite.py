@@ -13,8 +13,8 @@ from tracegrade_collector.journal.database import Database, Uptime
 from tracegrade_collector.logs import log
 from tracegrade_collector.metrics import Metrics
 
-_READ_BYTES = 4 * 2**20
-_FRESH_BYTES = 16 * 2**20
+_READ_BYTES = 2**20  # at a time, so that the pipeline can stop before it has too much
+_FRESH_BYTES = 8 * 2**20
 _ROW_BYTES = 100
 # Logs and metrics may go to another backend. If that one is down, they must not crowd out the spans.
 _SIDE_SHARE = 0.25
@@ -103,8 +103,10 @@ class SqliteJournal:
                     await self._arrived.wait()
         records: list[Record] = []
         if self._fresh:
-            records, self._fresh_bytes = list(self._fresh), 0
-            self._fresh.clear()
+            rest = self._fresh_bytes - _READ_BYTES
+            while self._fresh and self._fresh_bytes > rest:
+                records.append(self._fresh.popleft())
+                self._fresh_bytes -= records[-1].size
             self._last_read = records[-1].id
         elif self._backlog_from is not None:
             records = await self._db.read(self._read_backlog)

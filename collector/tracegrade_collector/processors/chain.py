@@ -77,8 +77,8 @@ class Chain:
         """Let go of a trace without settling it: its partition is another replica's now."""
         self.traces.discard(trace)
         trace.decided = True
-        if trace.timer:
-            trace.timer.cancel()
+        if trace.alarm:
+            trace.alarm.pop(trace, None)
         if trace.grading:
             self._grader.cancel(trace.grading)
         self._ledger.abandon(trace)

@@ -1,12 +1,15 @@
 """Chooses the spans that leave now. A backend never merges a re-sent span, so results must be on it first."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from itertools import takewhile
 
 from tracegrade_collector.assembler import LiveTrace, Place
 from tracegrade_collector.processors import Resume
+
+_SLOT = 0.02
 
 
 class Hold:
@@ -15,6 +18,7 @@ class Hold:
         self._seconds = seconds - min(0.25, seconds / 10)  # leaves time for the export
         self._resume, self._blocked = resume, blocked
         self._loop = asyncio.get_running_loop()
+        self._alarms: dict[int, dict[LiveTrace, None]] = {}
 
     def process(self, trace: LiveTrace) -> None:
         finished = trace.reason is not None and not trace.waiting
@@ -29,17 +33,28 @@ class Hold:
                 item.place = Place.LEAVING
 
         if finished:
-            if trace.timer:
-                trace.timer.cancel()
-                trace.timer = None
-        elif trace.timer is None and (trace.held or (trace.waiting and self._seconds)):
-            # With no span held, the timer bounds how long a ready result waits for a slower one.
-            wait = trace.held[0].held_since + self._seconds - time.monotonic() if trace.held else self._seconds
-            trace.timer = self._loop.call_later(wait, self._expire, trace)
+            if trace.alarm:
+                trace.alarm.pop(trace, None)
+                trace.alarm = None
+        elif trace.alarm is None and (trace.held or (trace.waiting and self._seconds)):
+            # With no span held, the alarm bounds how long a ready result waits for a slower one.
+            self._set_alarm(trace, (trace.held[0].held_since if trace.held else time.monotonic()) + self._seconds)
 
-    def _expire(self, trace: LiveTrace) -> None:
-        if self._blocked():
-            trace.timer = self._loop.call_later(1, self._expire, trace)
-        else:
-            trace.timer, trace.overdue = None, True
-            self._resume(trace)
+    def _set_alarm(self, trace: LiveTrace, at: float) -> None:
+        """Traces that are due at about the same time share a timer, which costs more than the rest of this class."""
+        slot = math.ceil(at / _SLOT)
+        if slot not in self._alarms:
+            self._alarms[slot] = {}
+            self._loop.call_later(slot * _SLOT - time.monotonic(), self._ring, slot)
+        trace.alarm = self._alarms[slot]
+        trace.alarm[trace] = None
+
+    def _ring(self, slot: int) -> None:
+        for trace in list(self._alarms.pop(slot)):
+            if trace.decided:
+                continue
+            if self._blocked():
+                self._set_alarm(trace, time.monotonic() + 1)
+            else:
+                trace.alarm, trace.overdue = None, True
+                self._resume(trace)

@@ -14,7 +14,7 @@ from tracegrade_collector.receiver.listeners import bind
 from tracegrade_collector.settings import Address, Settings
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
-_READS_AT_ONCE = 4
+_READS_AT_ONCE = 3
 _SLOW_UPLOAD_SECONDS = 1  # after which a read no longer keeps others waiting
 
 
@@ -29,6 +29,10 @@ class GrpcReceiver:
             "grpc.http2.min_ping_interval_without_data_ms": 5000,
             "grpc.keepalive_permit_without_calls": 1,
             "grpc.enable_channelz": 0,
+            # A fixed window. One that grows lets every call that waits its turn upload its whole message.
+            "grpc.http2.bdp_probe": 0,
+            "grpc.http2.lookahead_bytes": 2**20,
+            "grpc.http2.max_frame_size": 2**20,
         }
         self._server = grpc.aio.server(options=list(options.items()))
         for signal in Signal:

@@ -9,7 +9,7 @@ import socket
 import sys
 
 from tracegrade_collector import logs
-from tracegrade_collector.allocator import tune_allocator
+from tracegrade_collector.tuning import tune_allocator
 from tracegrade_collector.workers.bench import Bench
 from tracegrade_collector.workers.protocol import Loaded, Setup, open_board
 

@@ -24,7 +24,7 @@ class FastLane(Lane[Task]):
         super().__init__(pool.setup, pool.settings.data_dir, pool.metrics)
         self._pool, self._listener = pool, pool.listener
         self.queued_bytes = 0
-        self._last_empty = time.monotonic()
+        self._queued_since = time.monotonic(), time.process_time()
         # Workers left to finish one long call, and that call's scorer.
         self._stragglers: dict[Worker, str] = {}
 
@@ -35,9 +35,12 @@ class FastLane(Lane[Task]):
     def tick(self, now: float) -> None:
         working = [worker for worker in self.workers if not worker.retired]
         if not self.queue or not all(worker.loaded for worker in working):
-            self._last_empty = now
-        elif now - self._last_empty > _BUSY_SECONDS and len(working) < self._pool.max_workers:
-            self.start_worker()
+            self._queued_since = now, time.process_time()
+        elif (waited := now - self._queued_since[0]) > _BUSY_SECONDS:
+            own_cores = (time.process_time() - self._queued_since[1]) / waited
+            self._queued_since = now, time.process_time()
+            if self._pool.has_room_for(len(working) + 1, own_cores):
+                self.start_worker()
         super().tick(now)
 
     def _is_spare(self, worker: Worker) -> bool:

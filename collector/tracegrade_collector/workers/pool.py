@@ -19,6 +19,7 @@ from tracegrade_collector.workers.protocol import ScorerInfo, Setup
 from tracegrade_collector.workers.slow_lane import SlowLane
 
 _QUICK_CALLS_TO_RETURN = 200
+_MOST_WORKERS = 8
 
 
 class Pool:
@@ -33,7 +34,7 @@ class Pool:
             settings.log_format,
             settings.log_level,
         )
-        self.max_workers = settings.workers or min(_cores(), 8)
+        self._cores = _cores()
         self.scorers: dict[str, ScorerInfo] = {}
         self.slow_scorers: dict[str, int] = {}  # with how many quick calls each has made in a row
         self.wants_sessions = False
@@ -60,6 +61,10 @@ class Pool:
         self.slow_scorers = {name: 0 for name, info in self.scorers.items() if info.is_async or info.calls_model}
         self.wants_sessions = any(info.session for info in self.scorers.values())
         return worker.loaded.errors
+
+    def has_room_for(self, workers: int, own_cores: float) -> bool:
+        """Unless told how many, a fast worker must have most of a core that the collector itself does not use."""
+        return workers <= (self.settings.workers or min(self._cores - own_cores + 0.25, _MOST_WORKERS))
 
     def call_slowly(self, task: Task, scorer: str, *, alone: bool = False) -> None:
         if self.listener.admit(task, scorer):

@@ -94,6 +94,8 @@ class Scorer(BaseModel):
 
     def passes_overall(self, feedbacks: list[Feedback]) -> bool | None:
         """Whether a trace with these results passes, or None if all are neutral."""
+        if len(feedbacks) == 1:
+            return self.passes(feedbacks[0])
         verdicts = set(map(self.passes, feedbacks))
         return False if False in verdicts else True if True in verdicts else None
 

@@ -181,7 +181,9 @@ class Trace:
     @lazy
     def scored_by(self) -> frozenset[str]:
         """The scorers whose results the spans already carry. An error is no result."""
-        return recorded.scorers_with_results(self._graph) if self._mentions(recorded.EVENT_MARK) else _NONE
+        graph = self._graph
+        has_events = graph.evaluations or any(span.view.events for span in graph.by_id.values())
+        return recorded.scorers_with_results(graph) if has_events and self._mentions(recorded.EVENT_MARK) else _NONE
 
     def why_missing(self, what: str) -> Skip:
         """The skip to raise when the trace has no "inputs", "outputs" or "documents"."""
