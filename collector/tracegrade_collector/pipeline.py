@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Collection
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.tuning import release_memory
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.journal import Journal, Record, SharedJournal
@@ -18,6 +17,7 @@ from tracegrade_collector.sessions.gatherer import Sessions
 from tracegrade_collector.sessions.shared import SharedSessions
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.tracker import Tracker
+from tracegrade_collector.tuning import release_memory
 
 _TICK = 0.05
 _BURST = 16 * 2**20

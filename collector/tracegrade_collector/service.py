@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector import kafka
-from tracegrade_collector.tuning import tune_allocator, tune_scheduler
 from tracegrade_collector.exporter.parking import Parking, ParkingLot
 from tracegrade_collector.exporter.setup import build_outbox, checked_destinations
 from tracegrade_collector.exporter.transport import Transport
@@ -24,6 +23,7 @@ from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.pipeline import Pipeline
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.tuning import tune_allocator, tune_scheduler
 
 if TYPE_CHECKING:
     from tracegrade_collector.kafka.replica import Replica
