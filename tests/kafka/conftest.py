@@ -51,12 +51,13 @@ class Replicas:
 
     def __init__(self, broker, folder):
         self.broker, self._folder, self.all = broker, folder, []
-        self.topic, self.group = f"spans-{os.urandom(4).hex()}", f"group-{os.urandom(4).hex()}"
+        self.topic = f"spans-{os.urandom(4).hex()}"
+        self.group = f"tracegrade.{self.topic}"
 
     def new(self, backend=None, code=CHECKS, **options):
         (folder := self._folder / f"replica-{len(self.all)}").mkdir()
-        kafka = {"kafka_brokers": self.broker.address, "kafka_topic": self.topic, "kafka_group": self.group}
-        self.all.append(Collector(folder, backend, code=code, **kafka | {"kafka_partitions": PARTITIONS} | options))
+        kafka = {"kafka_brokers": self.broker.address, "kafka_topic": self.topic, "kafka_partitions": PARTITIONS}
+        self.all.append(Collector(folder, backend, code=code, **kafka | options))
         return self.all[-1]
 
     def start(self, count, backend=None, **options):

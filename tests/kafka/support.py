@@ -2,7 +2,7 @@
 
 import os
 
-from tests.support.spans import assessments, rag
+from tests.support.spans import assessments, rag, request
 from tracegrade_collector.kafka.records import key_of, partition_of
 
 PARTITIONS = 6
@@ -30,6 +30,11 @@ def scores(backend, *traces, name="span_count"):
     """Every value that the backend got for these traces, repeats included."""
     found = [assessments(span) for trace in traces for span in backend.trace(trace[0].trace_id)]
     return [each[name].get("gen_ai.evaluation.score.value") for each in found if name in each]
+
+
+def record(spans, **more):
+    """For `Broker.write`."""
+    return {"key": spans[0].trace_id.hex(), "value": request(spans).SerializeToString()} | more
 
 
 def flat(traces):

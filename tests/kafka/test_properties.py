@@ -69,9 +69,9 @@ def test_the_next_owner_knows_exactly_what_was_done(batches, steps):
         else:
             cursor.clock.quiet(1000)  # so that only unsettled records keep a change
             partition.checkpoint()
-            change = partition.unwritten[0][0]
-            partition.written(len(topic))
-            topic += [msgspec.msgpack.encode(change)] if change else []
+            if partition.unwritten:
+                topic.append(msgspec.msgpack.encode(partition.unwritten[0][0]))
+                partition.written(len(topic) - 1)
 
     legacy = fresh()
     for offset in range(partition.bookmark.state, len(topic)):

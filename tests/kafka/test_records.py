@@ -7,13 +7,15 @@ import grpc
 import pytest
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
-from tests.kafka.support import CHECKS, PARTITIONS, flat, scores, trace_on
+from tests.kafka.support import CHECKS, PARTITIONS, flat, record, scores, trace_on
 from tests.support.backend import Answer, Backend
 from tests.support.kafka import otelcol
 from tests.support.servers import wait_until
 from tests.support.spans import attributes, pairs, rag, request, span
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.signals import Signal
+
+pytestmark = pytest.mark.xdist_group("kafka")  # one broker for them all
 
 ANSWER = """
 @scorer
@@ -25,10 +27,6 @@ def answer_length(outputs: str):
 def export(address, spans):
     with grpc.insecure_channel(address) as channel:
         channel.unary_unary(f"/{Signal.TRACES.grpc_service}/Export")(request(spans).SerializeToString(), 30)
-
-
-def record(spans, **more):
-    return {"key": spans[0].trace_id.hex(), "value": request(spans).SerializeToString()} | more
 
 
 def logs(*records):
@@ -136,6 +134,7 @@ def test_genai_logs_follow_their_trace_and_a_stuck_signal_holds_up_no_span(repli
     plain = LogRecord(body={"string_value": "started"})
     assert receiver.post(logs(plain, *details[:12]), "/v1/logs").status == 200
     replicas.broker.write(f"{replicas.topic}.logs", [{"value": logs(*details[12:]).SerializeToString()}])
+    wait_until(lambda: len(replicas.broker.read(replicas.topic)) == 24)  # the copies are beside their traces
     receiver.send(chats)
     assert [attributes(backend.wait_for(chat)).get("eval.answer_length") for chat in chats] == [11] * 24
     replicas.wait_until_settled()

@@ -2,15 +2,22 @@
 
 import http.client
 import itertools
+import os
 import random
 import threading
 import time
 from collections import Counter
 
-from tests.kafka.support import CHECKS, PARTITIONS, SESSION_CHECKS, flat, scores, trace_on
+import pytest
+
+from tests.kafka.support import CHECKS, PARTITIONS, SESSION_CHECKS, flat, record, scores, trace_on
 from tests.support.backend import Answer
 from tests.support.servers import wait_until
 from tests.support.spans import attributes, rag, request, span
+from tracegrade.otlp.signals import Signal
+from tracegrade.scoring.sampling import sample_point
+
+pytestmark = pytest.mark.xdist_group("kafka")  # one broker for them all
 
 SLOW_JUDGE = """
 import asyncio, pathlib
@@ -186,10 +193,7 @@ def test_slow_verdicts_are_neither_lost_nor_bought_twice_at_sigterm(replicas, ba
 def test_an_old_backlog_is_held_and_scored_like_fresh_traffic(replicas, backend):
     replicas.broker.create(replicas.topic, PARTITIONS)  # which keeps the writer's timestamps
     traces, start = [rag() for _ in range(300)], int(time.time() - 3600) * 1000
-    records = [
-        {"key": each.trace_id.hex(), "value": request([each]).SerializeToString(), "timestamp": start + n * 100}
-        for n, each in enumerate(flat(traces))
-    ]
+    records = [record([each], timestamp=start + n * 100) for n, each in enumerate(flat(traces))]
     replicas.broker.write(replicas.topic, records)
     replicas.start(1, backend, settle_seconds=1)
     replicas.wait_until_settled()
@@ -210,7 +214,7 @@ def test_a_session_is_scored_once_and_whole_across_a_crash(replicas, backend):
     survivor.send(flat(flat(early)))
     wait_until(lambda: all(map(counts, early)), what=replicas.logs)
     replicas.wait_until_settled()
-    wait_until(lambda: len(replicas.broker.read(f"{replicas.topic}.{replicas.group}.turns")) == 8 * PARTITIONS + 8)
+    wait_until(lambda: len(replicas.broker.read(f"{replicas.topic}.tracegrade.turns")) == 8 * PARTITIONS + 8)
 
     # Half of these turns wait for a dead replica, for far longer than a session may be idle.
     victim.kill()
@@ -246,3 +250,37 @@ def test_a_backlog_waits_in_kafka_while_the_backend_is_down(replicas, backend):
     backend.answer = lambda attempt: None
     replicas.wait_until_settled()
     assert (len(backend.copies()), backend.repeats()) == (1500, 0)
+
+
+def test_a_metric_does_not_close_the_traces_of_a_partition_that_lags(replicas, backend):
+    backend.answer = lambda attempt: Answer(503)
+    replicas.broker.create(replicas.topic, 1)
+    replica = replicas.new(backend, settle_seconds=2, scorers="checks.py:span_count@0.5").start()
+    wait_until(lambda: replica.metric("kafka_partitions"))
+    [trace] = sampled(1, True)
+    # Unsampled spans fill the queue to the backend, so that reading stops between the root and the rest.
+    spans = [trace[0], *flat(sampled(150, False, padding=800_000)), *trace[1:]]
+    stamp = int(time.time() * 1000)
+    replicas.broker.write(replicas.topic, [record([each], timestamp=stamp) for each in spans])
+    wait_until(lambda: replica.metric("journal_lag_seconds") > 5)
+    metrics = Signal.METRICS.request()
+    metrics.resource_metrics.add().scope_metrics.add().metrics.add(name="requests")
+    assert replica.post(metrics, "/v1/metrics").status == 200
+
+    backend.answer = lambda attempt: None
+    replicas.wait_until_settled()
+    assert scores(backend, trace) == [3]
+
+
+def sampled(count, wanted, **options):
+    ids = (each for each in iter(lambda: os.urandom(16), None) if (sample_point(each) < 0.5) == wanted)
+    return [rag(trace_id=each, **options) for each in itertools.islice(ids, count)]
+
+
+def test_each_topic_has_a_group_of_its_own(replicas, backend):
+    [other] = replicas.start(1, backend, kafka_topic=f"other-{replicas.topic}")
+    other.kill()  # a group that it shared with the next would wait 10 s for it
+    [replica] = replicas.start(1, backend)
+    replica.send(trace := rag())
+    replicas.wait_until_settled()  # in a group that is named after the topic
+    assert scores(backend, trace) == [3]

@@ -8,6 +8,8 @@ from tests.support.spans import rag
 from tracegrade.errors import ConfigError
 from tracegrade_collector.settings import load_settings
 
+pytestmark = pytest.mark.xdist_group("kafka")  # one broker for them all
+
 
 def refusal(collector):
     done = collector.run("serve")
@@ -36,6 +38,16 @@ def test_without_a_broker_the_message_says_so(serve):
     message = refusal(serve(start=False, kafka_brokers=address))
     assert message.count(f"Cannot connect to Kafka at {address}") == 1
     assert "Connection refused" in message and "TRACEGRADE_KAFKA_BROKERS" in message
+
+
+def test_a_url_for_the_brokers_is_refused_and_its_password_not_shown(serve):
+    message = refusal(serve(start=False, kafka_brokers=f"sasl_ssl://grader:{PASSWORD}@127.0.0.1:{free_port()}"))
+    assert "host:port" in message and PASSWORD not in message
+
+
+def test_a_compacted_topic_is_refused(replicas, backend):
+    replicas.broker.create(replicas.topic, 1, {"cleanup.policy": "compact"})
+    assert "cleanup.policy" in refusal(replicas.new(backend))
 
 
 def test_sasl_and_mutual_tls_carry_spans(replicas, backend, broker):

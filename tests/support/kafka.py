@@ -76,7 +76,7 @@ class Broker:
                     left.discard(message.partition())
             return messages
 
-    def uncommitted(self, topic, group="tracegrade"):
+    def uncommitted(self, topic, group):
         """How many records lie beyond the group's offsets."""
         with contextlib.closing(self._consumer(group)) as consumer:
             partitions = [TopicPartition(topic, n) for n in consumer.list_topics(topic, 30).topics[topic].partitions]

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tracegrade_collector.settings import Settings
 
 _PATIENCE = 10
 _FRAMING = 512  # of a record and its batch, with the key and our header
+_BROKER = re.compile(r"((sasl_)?(plaintext|ssl)://)?[^/@\s]+", re.IGNORECASE)
 _SASL_FIX = "Check TRACEGRADE_KAFKA_SASL_USERNAME, _SASL_PASSWORD and _SASL_MECHANISM."
 _TLS_FIX = "Check TRACEGRADE_KAFKA_TLS_CA, _TLS_CERTIFICATE, _TLS_KEY and _SECURITY_PROTOCOL."
 _FIXES = {KafkaError._AUTHENTICATION: _SASL_FIX, KafkaError._SSL: _TLS_FIX}
@@ -32,7 +34,7 @@ class Topics(NamedTuple):
 class Cluster:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.name, self.group = ",".join(settings.kafka_brokers), settings.kafka_group
+        self.name, self.group = _checked_brokers(settings.kafka_brokers), _group_of(settings)
         spans, own = settings.kafka_topic, f"{settings.kafka_topic}.{settings.kafka_group}"
         self.topics = Topics(
             spans, f"{spans}.logs", f"{spans}.metrics", f"{own}.turns", f"{own}.state", f"{own}.parked"
@@ -160,7 +162,13 @@ class Cluster:
                     f"The topic {topic} has {counts[topic]} partitions and {topics.spans} has {count}, so some would "
                     f"never be read. Give {topics.spans} as many."
                 )
-        limits = [int(each["max.message.bytes"]) for each in self._configs([*topics]).values()]
+        configs = self._configs([*topics])
+        if "compact" in configs.get(topics.spans, {}).get("cleanup.policy", ""):
+            raise ConfigError(
+                f"The topic {topics.spans} is compacted, so Kafka would keep only the last record of each trace. Set "
+                "its cleanup.policy to delete."
+            )
+        limits = [int(each["max.message.bytes"]) for each in configs.values()]
         self.max_message = min(limits, default=self.max_message)
         self.partitions, self.retention = counts, math.inf if retention < 0 else retention / 1000
 
@@ -188,6 +196,23 @@ class Cluster:
             with _unless(KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.UNKNOWN_TOPIC_OR_PART):
                 configs[resource.name] = {name: entry.value for name, entry in described.result().items()}
         return configs
+
+
+def _checked_brokers(brokers: list[str]) -> str:
+    if not all(map(_BROKER.fullmatch, brokers)):  # the value is not shown, since a URL may hold a password
+        raise ConfigError(
+            "Write TRACEGRADE_KAFKA_BROKERS as host:port,host:port, not as a URL. Credentials go in "
+            "TRACEGRADE_KAFKA_SASL_USERNAME and _SASL_PASSWORD."
+        )
+    return ",".join(brokers)
+
+
+def _group_of(settings: Settings) -> str:
+    """By default each topic has its own. In a shared one, all replicas would wait for a dead one of any topic."""
+    topic, group, fields = settings.kafka_topic, settings.kafka_group, Settings.model_fields
+    if group == fields["kafka_group"].default and topic != fields["kafka_topic"].default:
+        return f"{group}.{topic}"
+    return group
 
 
 def ends(consumer: Consumer, places: list[tuple[str, int]], timeout: float) -> dict[tuple[str, int], int]:

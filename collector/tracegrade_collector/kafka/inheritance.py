@@ -11,7 +11,8 @@ from tracegrade.scoring.sampling import sample_point
 from tracegrade_collector.assembler import CloseReason
 from tracegrade_collector.kafka.cluster import Cluster, checked, ends
 from tracegrade_collector.kafka.records import Joiner
-from tracegrade_collector.kafka.state import FORMAT, Bookmark, Change, Finished, Legacy
+from tracegrade_collector.kafka.state import FORMAT, Bookmark, Change, Legacy
+from tracegrade_collector.ledger import ClosedRow
 
 _TIMEOUT = 5
 _LOOK_BACK_RECORDS = 5000
@@ -55,6 +56,6 @@ def _find_passed(cluster: Cluster, number: int, legacy: Legacy) -> None:
         with contextlib.suppress(ValueError):
             trace_id = bytes.fromhex((message.key() or b"").decode())
             if len(trace_id) == 16 and sample_point(trace_id) >= legacy.bookmark.rate:
-                passed = Finished(trace_id, b"", CloseReason.LATE, True, False, b"")
+                passed = ClosedRow(trace_id, b"", CloseReason.LATE, True, False, b"", 0)
                 if legacy.finished.setdefault(trace_id, passed) is passed:
                     legacy.passed.append(passed)

@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import msgspec
 from confluent_kafka import TopicPartition
@@ -18,7 +19,7 @@ from tracegrade_collector.kafka.reader import Reader
 from tracegrade_collector.kafka.records import key_of, partition_of, redaction_of
 from tracegrade_collector.kafka.state import Legacy
 from tracegrade_collector.kafka.watch import Watch
-from tracegrade_collector.kafka.writer import Writer
+from tracegrade_collector.kafka.writer import Writer, until_taken
 from tracegrade_collector.logs import log, warn_rarely
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import MIB, Settings
@@ -99,12 +100,8 @@ class KafkaJournal:
 
     async def _move(self, batches: list[Batch]) -> None:
         for signal in Signal.TRACES, Signal.LOGS:
-            while payload := b"".join([batch.payload for batch in batches if batch.stream is signal]):
-                try:
-                    await self.writer.append(signal, payload)
-                    break
-                except Unavailable:
-                    await asyncio.sleep(1)
+            if payload := b"".join([batch.payload for batch in batches if batch.stream is signal]):
+                await until_taken(partial(self.writer.append, signal, payload))
         for batch in batches:
             batch.marks = bytearray()
         self.update(batches)
@@ -220,17 +217,18 @@ class KafkaJournal:
         async with self._checkpointing:
             for partition in partitions:
                 partition.checkpoint()
-            await asyncio.gather(*map(self._write_changes, partitions))
+            rate = self.assembly_rate()
+            await asyncio.gather(*[self._write_changes(each) for each in partitions if each.unwritten])
+            for partition in partitions:
+                if not partition.unwritten:
+                    partition.bookmark.rate = rate
 
     async def _write_changes(self, partition: Partition) -> None:
-        topic, rate = self._cluster.topics.state, self.assembly_rate()
+        topic = self._cluster.topics.state
         try:
             while partition.unwritten:
-                change, offset = partition.unwritten[0][0], 0
-                if change:
-                    offset = await self.writer.put(topic, partition.number, msgspec.msgpack.encode(change))
-                partition.written(offset)
-            partition.bookmark.rate = rate
+                change = msgspec.msgpack.encode(partition.unwritten[0][0])
+                partition.written(await self.writer.put(topic, partition.number, change))
         except Unavailable as error:
             warn_rarely("checkpoint", "Cannot write progress to %s: %s. Trying again.", topic, error)
 
@@ -247,11 +245,12 @@ class KafkaJournal:
 
     async def _keep_watch(self) -> None:
         while True:
-            cursors = dict(self._cursors)
+            timed = (Signal.TRACES, TURNS) if self._has_turns else (Signal.TRACES,)
+            cursors = {place: cursor for place, cursor in self._cursors.items() if cursor.stream in timed}
             sighting = await self._watch.look(list(cursors), horizon=self._has_turns)
             if self.writer.stalled:  # the rest of a trace may be what cannot be written
                 self._watch.distrust()
-            for place, cursor in cursors.items() if sighting else ():
+            for place, cursor in cursors.items():
                 if sighting and self._cursors.get(place) is cursor:
                     cursor.observe(sighting.ends[place], sighting.at, sighting.healthy, sighting.horizon)
             self._measure()

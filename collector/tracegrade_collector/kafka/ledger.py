@@ -7,7 +7,7 @@ from tracegrade_collector.assembler import Closed, LiveTrace
 from tracegrade_collector.grading.receipts import Receipt, Receipts
 from tracegrade_collector.journal.database import Database
 from tracegrade_collector.kafka.journal import KafkaJournal
-from tracegrade_collector.kafka.state import Finished, Legacy, Note
+from tracegrade_collector.kafka.state import Legacy, Note
 from tracegrade_collector.ledger import ClosedRow, Ledger
 from tracegrade_collector.settings import Settings
 
@@ -56,13 +56,12 @@ class SharedLedger(Ledger):
 
     def _store_closed(self, trace: LiveTrace, row: ClosedRow) -> None:
         if partition := self._owned.get(trace.partition):
-            partition.finished.append(
-                Finished(row.trace_id, row.span_ids, row.reason, row.keep, row.genai, row.root_id)
-            )
+            partition.finished.append(row)
 
     def _adopt(self, number: int, legacy: Legacy) -> None:
         self._inherited[number] = legacy.notes
         for trace in legacy.finished.values():
+            # Its `copy` is on the old owner's disk.
             closed = Closed(trace.reason, trace.span_ids, trace.keep, trace.genai, trace.root_id)
             if (ours := self.closed.get(trace.trace_id)) and ours.root_id == trace.root_id:
                 closed.copy = ours.copy

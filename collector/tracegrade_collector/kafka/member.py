@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, Protocol, TypeVar
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from tracegrade_collector.kafka.cluster import Cluster, cause_of
 from tracegrade_collector.kafka.inheritance import inherit
@@ -24,6 +24,7 @@ _CONFIG = {
     "fetch.wait.max.ms": 100,
 }
 _AT_ONCE, _POLL_SECONDS = 1000, 0.05
+_RECOMMIT_SECONDS = 60  # Kafka expires the offsets of the topics that we do not subscribe to
 _UNPOLLED_SECONDS = 1  # pausing throws away what was fetched ahead, so a short wait goes without
 
 
@@ -51,6 +52,7 @@ class Member:
         self._leaving = threading.Event()
         self._assigned: set[tuple[str, int]] = set()
         self._paused: set[tuple[str, int]] = set()
+        self._committed: dict[tuple[str, int], tuple[int, str | None, float]] = {}
 
     def join(self) -> None:
         threading.Thread(target=self._run, name="kafka", daemon=True).start()
@@ -61,7 +63,7 @@ class Member:
 
     def _run(self) -> None:
         try:
-            with contextlib.closing(self._cluster.consumer(_CONFIG)) as consumer:
+            with contextlib.closing(self._cluster.consumer(_CONFIG | {"on_commit": self._on_commit})) as consumer:
                 consumer.subscribe([self._cluster.topics.spans], self._assign, self._revoke, self._lose)
                 while not self._leaving.is_set():
                     self._poll(consumer)
@@ -78,15 +80,29 @@ class Member:
         if full and self._paused != self._assigned and self.room.wait(_UNPOLLED_SECONDS):
             return
         self._pause(consumer, {place for place in self._assigned if full or place[0] in self.blocked})
-        if self.commits and (offsets := self._ours(self.commits.pop())):
-            with contextlib.suppress(KafkaException):  # the next one covers it
-                consumer.commit(offsets=offsets, asynchronous=True)
+        if self.commits:
+            self._commit(consumer, self.commits.pop())
         if messages := consumer.consume(_AT_ONCE, _POLL_SECONDS):
             self.inbox.append(messages)
             self._loop.call_soon_threadsafe(self._arrived)
 
-    def _ours(self, offsets: list[TopicPartition]) -> list[TopicPartition]:
-        return [each for each in offsets if (each.topic, each.partition) in self._assigned]
+    def _commit(self, consumer: Consumer, offsets: list[TopicPartition]) -> None:
+        """Only those that have moved. If it fails, the next one has them all."""
+        period, moved = time.monotonic() // _RECOMMIT_SECONDS, []
+        for each in offsets:
+            place, value = (each.topic, each.partition), (each.offset, each.metadata, period)
+            if place in self._assigned and self._committed.get(place) != value:
+                self._committed[place] = value
+                moved.append(each)
+        try:
+            if moved:
+                consumer.commit(offsets=moved, asynchronous=True)
+        except KafkaException:
+            self._committed.clear()
+
+    def _on_commit(self, error: KafkaError | None, offsets: list[TopicPartition]) -> None:
+        if error or any(each.error for each in offsets):
+            self._committed.clear()
 
     def _pause(self, consumer: Consumer, places: set[tuple[str, int]]) -> None:
         if more := places - self._paused:
@@ -119,6 +135,7 @@ class Member:
         numbers = {each.partition for each in taken}
         offsets = self._on_loop(self._owner.release(numbers, lost=lost))
         self.commits.clear()
+        self._committed.clear()
         if offsets and not lost:
             # If this fails, the successor starts earlier, and the state topic tells it what to skip.
             with contextlib.suppress(KafkaException):

@@ -1,6 +1,5 @@
 """What the backend refused for good, in a compacted topic: it outlives every replica's disk."""
 
-import asyncio
 import time
 from collections.abc import Iterator
 
@@ -9,11 +8,10 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 
 from tracegrade.errors import TracegradeError
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.journal import Unavailable
 from tracegrade_collector.kafka.cluster import Cluster, cause_of
 from tracegrade_collector.kafka.records import Joiner
 from tracegrade_collector.kafka.state import FORMAT
-from tracegrade_collector.kafka.writer import Writer, producer_for
+from tracegrade_collector.kafka.writer import Writer, producer_for, until_taken
 
 
 class _Parked(msgspec.Struct):
@@ -44,12 +42,7 @@ class KafkaParking:
 
     async def park(self, signal: Signal, payload: bytes, cause: str) -> None:
         value = msgspec.msgpack.encode(_Parked(FORMAT, signal, time.time(), cause, payload))
-        while True:
-            try:
-                await self._writer.put(self._topic, 0, value)
-                return
-            except Unavailable:
-                await asyncio.sleep(1)
+        await until_taken(lambda: self._writer.put(self._topic, 0, value))
 
     def close(self) -> None:
         self._consumer.close()

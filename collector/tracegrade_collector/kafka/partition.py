@@ -7,7 +7,8 @@ from tracegrade.otlp.signals import Signal
 from tracegrade_collector.journal import TURNS, Record
 from tracegrade_collector.kafka.clock import Clock
 from tracegrade_collector.kafka.records import Joiner
-from tracegrade_collector.kafka.state import Change, Finished, Known, Legacy, Note, Progress, Written, merged
+from tracegrade_collector.kafka.state import Change, Known, Legacy, Note, Progress, Written, merged
+from tracegrade_collector.ledger import ClosedRow
 from tracegrade_collector.settings import Settings
 
 
@@ -86,6 +87,10 @@ class Cursor:
         if self.stream == Signal.TRACES:
             self.clock.remember()
 
+    @property
+    def changed(self) -> bool:
+        return bool(self._marked or self._settled)
+
     def progress(self) -> Progress:
         """What has happened since the last call."""
         marked = [(batch.offsets, batch.counts, bytes(batch.marks or b"")) for batch in self._marked]
@@ -103,31 +108,33 @@ class Partition:
         self.cursors = {stream: Cursor(stream, number, legacy, step, now) for stream in streams}
         self.spans = self.cursors[Signal.TRACES]
         self.bookmark = legacy.bookmark
-        self.finished: list[Finished] = legacy.passed
+        self.finished: list[ClosedRow] = legacy.passed
         self.notes: list[Note] = []
-        self.unwritten: deque[tuple[Change | None, dict[str, int]]] = deque()  # each with the offsets that it covers
+        self.unwritten: deque[tuple[Change, dict[str, int]]] = deque()  # each with the offsets that it covers
         self.committable = {stream: cursor.position for stream, cursor in self.cursors.items()}
         self._written = legacy.written
         self._memory_seconds = settings.trace_timeout_seconds
 
     def checkpoint(self) -> None:
         """Queue what has changed, all in one piece."""
-        progress = {stream: cursor.progress() for stream, cursor in self.cursors.items() if stream != TURNS}
-        change: Change | None = Change(self.spans.clock.now, progress, self.finished, self.notes)
-        if not (self.finished or self.notes or any(each.settled or each.marked for each in progress.values())):
-            change = None
-        self.finished, self.notes = [], []
         floors = {name: each.kept_from if name == TURNS else each.floor for name, each in self.cursors.items()}
-        if self.unwritten and change is None and self.unwritten[-1][0] is None:
-            self.unwritten.pop()
-        self.unwritten.append((change, floors))
+        signals = {stream: cursor for stream, cursor in self.cursors.items() if stream != TURNS}
+        if self.finished or self.notes or any(cursor.changed for cursor in signals.values()):
+            progress = {stream: cursor.progress() for stream, cursor in signals.items()}
+            self.unwritten.append((Change(self.spans.clock.now, progress, self.finished, self.notes), floors))
+            self.finished, self.notes = [], []
+        elif not self.unwritten:
+            self._cover(floors)
 
     def written(self, offset: int) -> None:
         """The oldest queued change is in Kafka, at or after this offset."""
         change, floors = self.unwritten.popleft()
+        written = self._written
+        written.append(Written.of(change, max(offset, written[-1].offset if written else self.bookmark.state)))
+        self._cover(floors)
+
+    def _cover(self, floors: dict[str, int]) -> None:
         self.committable, written = floors, self._written
-        if change:
-            written.append(Written.of(change, max(offset, written[-1].offset if written else self.bookmark.state)))
         while written and not self._matters(written[0]):
             self.bookmark.state = written.popleft().offset
 

@@ -155,7 +155,8 @@ class Reader:
             return 0
         text = (
             "A writer of %s uses another partitioner than the Collector's default (FNV-1a), so its records are "
-            "written again where the rest of each trace is. Remove `record_partitioner` from its Kafka exporter."
+            "written again where the rest of each trace is. Remove `record_partitioner` from a Collector's Kafka "
+            "exporter, or set `partitioner=fnv1a_random` in a librdkafka client."
         )
         warn_rarely("misplaced", text, message.topic(), every=math.inf)
         return None if movable else SCORED
@@ -163,6 +164,8 @@ class Reader:
 
 def _batch(cursor: Cursor, stream: str, offset: int, stamp: float, payload: bytes) -> Batch:
     arrival, size = cursor.clock.record(stamp), len(payload) + _RECORD_BYTES
+    if cursor.stream != Signal.TRACES:
+        arrival = 0  # an arrival closes traces, and this topic's clock runs on while the spans lag
     batch = Batch(offset, stream, cursor.number, arrival, payload, size, cursor=cursor, stamp=stamp)
     cursor.add(batch)
     return batch

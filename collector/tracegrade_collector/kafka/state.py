@@ -15,8 +15,8 @@ import msgspec
 
 from tracegrade.annotation import Result
 from tracegrade.errors import ConfigError
-from tracegrade_collector.assembler import CloseReason
 from tracegrade_collector.journal import SETTLED
+from tracegrade_collector.ledger import ClosedRow
 
 FORMAT = 1
 
@@ -41,17 +41,6 @@ class Bookmark(msgspec.Struct, kw_only=True):
             return None
 
 
-class Finished(msgspec.Struct, array_like=True, gc=False):
-    """A trace that has left with its results, or late spans of one."""
-
-    trace_id: bytes
-    span_ids: bytes
-    reason: CloseReason
-    keep: bool | None
-    genai: bool
-    root_id: bytes
-
-
 class Note(msgspec.Struct, array_like=True):
     """A verdict that was paid for, or results that have left. With neither, the work is finished."""
 
@@ -69,7 +58,7 @@ class Progress(msgspec.Struct, array_like=True):
 class Change(msgspec.Struct, array_like=True):
     clock: float
     progress: dict[str, Progress]  # by stream
-    finished: list[Finished]
+    finished: list[ClosedRow]  # traces that have left with their results, or late spans of them
     notes: list[Note]
 
 
@@ -127,8 +116,8 @@ class Legacy:
     offsets: dict[str, int] = field(default_factory=dict)  # the committed ones, by stream
     clock: float = 0.0
     known: dict[str, Known] = field(default_factory=dict)
-    finished: dict[bytes, Finished] = field(default_factory=dict)
-    passed: list[Finished] = field(default_factory=list)  # those of them that are not in the state topic yet
+    finished: dict[bytes, ClosedRow] = field(default_factory=dict)
+    passed: list[ClosedRow] = field(default_factory=list)  # those of them that are not in the state topic yet
     notes: dict[bytes, list[Note]] = field(default_factory=dict)
     written: deque[Written] = field(default_factory=deque)
 

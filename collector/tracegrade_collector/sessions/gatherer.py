@@ -14,7 +14,7 @@ from tracegrade_collector.assembler import CloseReason
 from tracegrade_collector.assembler.assembler import MAX_BYTES
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader, Grading
-from tracegrade_collector.journal import Journal, Record
+from tracegrade_collector.journal import Journal, Record, Unavailable
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.processors.log_events import LogEvents
 from tracegrade_collector.processors.score import GIVEN_UP
@@ -160,5 +160,5 @@ async def persistently(write: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             return await write()
-        except sqlite3.Error:  # a full disk, which the database has logged
+        except (sqlite3.Error, Unavailable):  # a full disk or no broker, which is logged already
             await asyncio.sleep(1)

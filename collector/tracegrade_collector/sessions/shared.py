@@ -4,7 +4,6 @@ The journal has the truth: the turns of every session that is kept, and which ve
 store is only an index of it, built again by whoever takes a partition.
 """
 
-import asyncio
 from collections.abc import Collection
 from functools import partial
 
@@ -12,7 +11,7 @@ import msgspec
 
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.journal import SCORED_SESSIONS, Record, SharedJournal, Unavailable
+from tracegrade_collector.journal import SCORED_SESSIONS, Record, SharedJournal
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.processors.log_events import LogEvents
 from tracegrade_collector.sessions.gatherer import AT_ONCE, DECODER, Sessions, persistently
@@ -48,7 +47,8 @@ class SharedSessions(Sessions):
         if record.stream == SCORED_SESSIONS:
             await self._store.scored(*msgspec.msgpack.decode(record.payload, type=tuple[bytes, int, bytes | None]))
         else:
-            arrival = Arrival(record.partition, record.id, record.arrival, self._shared.stamp(record))
+            clock = next((read.clock for read in self._shared.turns_read() if read.partition == record.partition), 0)
+            arrival = Arrival(record.partition, record.id, clock, self._shared.stamp(record))
             await self._store.add(DECODER.decode(record.payload), record.payload, arrival)
 
     async def _due(self) -> list[Idle]:
@@ -61,12 +61,7 @@ class SharedSessions(Sessions):
 
     async def _scored(self, session: Idle, brought_back: bytes | None = None) -> None:
         mark = msgspec.msgpack.encode((session.key, session.version, brought_back))
-        while True:
-            try:
-                await self._shared.append(SCORED_SESSIONS, mark, key=session.key)
-                break
-            except Unavailable:
-                await asyncio.sleep(1)
+        await persistently(lambda: self._shared.append(SCORED_SESSIONS, mark, key=session.key))
         await super()._scored(session, brought_back)
 
     async def _expire(self) -> None:
