@@ -6,7 +6,10 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.deploy.support import ROOT, dockerfile, image_variables, moved
+from tests.support.servers import missing
 from tests.support.spans import attributes, rag
 
 
@@ -18,11 +21,23 @@ def copy_build_context(folder):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
 
 
+def make_base(folder):
+    """The base image's Python and pip."""
+    if not shutil.which("uv"):
+        missing("uv", "run `pip install uv`")
+    seed = ["uv", "venv", "--seed", "--no-cache", "--python", sys.executable, folder]
+    probe = [folder / "bin/pip", "download", "--no-deps", "--no-cache-dir", "--retries=1", "-d", folder, "hatchling"]
+    for command in seed, probe:  # each has its own settings for the index
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            missing("A package index", f"this test downloads the dependencies, and got:\n{done.stderr}")
+
+
+@pytest.mark.timeout(400)
 def test_what_the_image_installs_serves_with_the_image_s_variables(tmp_path, network, backend):
     build, final = map(dict, dockerfile())
     paths = {"/opt/tracegrade": tmp_path / "opt", "/var/lib/tracegrade": tmp_path / "volume"}
     copy_build_context(tmp_path / "src")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "base"], check=True)  # the base image's Python and pip
+    make_base(tmp_path / "base")
     variables = os.environ | dict([build["ARG"].split("=")]) | {"PATH": f"{tmp_path}/base/bin:{os.defpath}"}
     # Compiling bytecode would double the test's time.
     command = moved(build["RUN"], paths) + " --no-compile"

@@ -15,8 +15,6 @@ from tests.support.spans import attributes, pairs, rag, request, span
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.signals import Signal
 
-pytestmark = pytest.mark.xdist_group("kafka")  # one broker for them all
-
 ANSWER = """
 @scorer
 def answer_length(outputs: str):

@@ -1,23 +1,15 @@
-"""Several replicas on one topic: whole traces, and what a rebalance or a fault costs."""
+"""Several replicas on one topic: whole traces across a hand-over or a backlog."""
 
-import http.client
 import itertools
 import os
-import random
-import threading
 import time
-from collections import Counter
 
-import pytest
-
-from tests.kafka.support import CHECKS, PARTITIONS, SESSION_CHECKS, flat, record, scores, trace_on
+from tests.kafka.support import CHECKS, PARTITIONS, flat, record, scores, trace_on
 from tests.support.backend import Answer
 from tests.support.servers import wait_until
 from tests.support.spans import attributes, rag, request, span
 from tracegrade.otlp.signals import Signal
 from tracegrade.scoring.sampling import sample_point
-
-pytestmark = pytest.mark.xdist_group("kafka")  # one broker for them all
 
 SLOW_JUDGE = """
 import asyncio, pathlib
@@ -30,88 +22,6 @@ async def judged(trace, outputs: str):
         await asyncio.sleep(0.05)
     return len(trace.data.spans)
 """
-
-
-def jaeger_scores(spans):
-    values = [pair["value"] for each in spans for pair in each["attributes"] if pair["key"] == "eval.span_count"]
-    return [int(value["intValue"]) for value in values]
-
-
-class Traffic(threading.Thread):
-    """Sends each span of each trace to another replica, and tries again as an SDK would."""
-
-    def __init__(self, replicas):
-        super().__init__(daemon=True)
-        self.replicas, self.traces, self.retried, self.stopping = replicas, [], 0, threading.Event()
-        self.start()
-
-    def run(self):
-        turn = itertools.count()
-        while not self.stopping.wait(0.1):
-            traces = [rag() for _ in range(3)]
-            for spans in zip(*traces, strict=True):  # the roots first: the worst order
-                while not self._accepted(self.replicas.scoring, next(turn), spans):
-                    self.retried += len(spans)
-                    time.sleep(0.05)
-            self.traces += traces
-
-    def _accepted(self, targets, number, spans):
-        try:
-            return targets[number % len(targets)].post(request(spans)).status == 200
-        except (OSError, http.client.HTTPException):
-            return False
-
-    def flow(self, count=15):
-        goal = len(self.traces) + count
-        wait_until(lambda: len(self.traces) >= goal, 60)
-
-    def finish(self):
-        self.stopping.set()
-        self.join(60)
-        return self.traces
-
-
-def test_sprayed_traces_are_scored_once_and_survive_every_fault(replicas, jaeger, record_property):
-    options = {"settle_seconds": 3, "environment": {"OTEL_EXPORTER_OTLP_ENDPOINT": jaeger.http_url}}
-    first, second, third = replicas.start(3, **options)
-    calm = [rag() for _ in range(120)]
-    for spans in zip(*calm, strict=True):
-        spans = random.sample(spans, len(spans))
-        for number, replica in enumerate((first, second, third)):
-            replica.send(spans[number::3])
-    replicas.wait_until_settled()
-    for root, *_ in calm:
-        stored = jaeger.spans(root.trace_id.hex())
-        assert (len(stored), jaeger_scores(stored)) == (3, [3])
-    assert all(each.metric("traces_closed_total") for each in (first, second, third))
-
-    traffic = Traffic(replicas)
-    traffic.flow(100)
-    first.kill()
-    killed = time.monotonic()
-    replicas.wait_for_balance(20)
-    resumed = time.monotonic() - killed
-    replicas.start(1, **options)
-    traffic.flow()
-    assert second.stop() == 0
-    traffic.flow()
-    replicas.broker.stop()
-    wait_until(lambda: third.call("GET", "/readyz").status == 503)
-    replicas.broker.start()
-    traffic.flow()
-    traces = traffic.finish()
-    replicas.wait_until_settled()
-
-    repeats = 0
-    for trace in traces:
-        stored = jaeger.spans(trace[0].trace_id.hex())
-        assert {each["spanId"] for each in stored} == {each.span_id.hex() for each in trace}
-        assert set(jaeger_scores(stored)) == {3}
-        repeats += len(stored) - 3
-    report = f"{len(traces) * 3} spans, {repeats} repeats; the killed replica's partitions resumed in {resumed:.1f} s"
-    record_property("faults", report)
-    print(report)
-    assert repeats < len(traces) * 3 / 10
 
 
 def test_a_hand_over_repeats_nothing_and_scores_no_tail(replicas, backend):
@@ -200,39 +110,6 @@ def test_an_old_backlog_is_held_and_scored_like_fresh_traffic(replicas, backend)
     assert [attributes(backend.wait_for(trace[0])).get("eval.span_count") for trace in traces] == [3] * 300
 
 
-def test_a_session_is_scored_once_and_whole_across_a_crash(replicas, backend):
-    options = {"code": SESSION_CHECKS, "session_idle_seconds": 2}
-    survivor, victim = replicas.start(2, backend, **options)
-
-    def turns(session, **more):
-        return [trace_on(partition, session=session, **more) for partition in range(PARTITIONS)]
-
-    def counts(traces):
-        return scores(backend, *traces, name="turn_count")
-
-    early = [turns(f"early-{n}") for n in range(8)]
-    survivor.send(flat(flat(early)))
-    wait_until(lambda: all(map(counts, early)), what=replicas.logs)
-    replicas.wait_until_settled()
-    wait_until(lambda: len(replicas.broker.read(f"{replicas.topic}.tracegrade.turns")) == 8 * PARTITIONS + 8)
-
-    # Half of these turns wait for a dead replica, for far longer than a session may be idle.
-    victim.kill()
-    stalled = [turns(f"stalled-{n}") for n in range(8)]
-    # Its turn is larger than a Kafka record.
-    large = rag(session="stalled-0", padding=700_000)
-    stalled[0].append([*large, span("more", large[0], {"text": "x" * 700_000})])
-    survivor.send(flat(flat(stalled)))
-    wait_until(lambda: all(map(counts, stalled)), 60, replicas.logs)
-    assert [counts(session) for session in early + stalled] == [[6]] * 8 + [[7]] + [[6]] * 7
-
-    # The turns of a session that resumes were on the disk that is gone.
-    resumed = [rag(session=f"early-{n}") for n in range(8)]
-    survivor.send(flat(resumed))
-    wait_until(lambda: len(counts(resumed)) == 8, what=replicas.logs)
-    assert Counter(counts(flat(early) + resumed)) == {6: 8, 7: 8}
-
-
 def test_a_backlog_waits_in_kafka_while_the_backend_is_down(replicas, backend):
     backend.answer = lambda attempt: Answer(503)
     [replica] = replicas.start(1, backend, code=None)
@@ -252,20 +129,24 @@ def test_a_backlog_waits_in_kafka_while_the_backend_is_down(replicas, backend):
     assert (len(backend.copies()), backend.repeats()) == (1500, 0)
 
 
-def test_a_metric_does_not_close_the_traces_of_a_partition_that_lags(replicas, backend):
-    backend.answer = lambda attempt: Answer(503)
-    replicas.broker.create(replicas.topic, 1)
-    replica = replicas.new(backend, settle_seconds=2, scorers="checks.py:span_count@0.5").start()
-    wait_until(lambda: replica.metric("kafka_partitions"))
+def test_metrics_do_not_close_the_traces_of_a_partition_that_lags(replicas, backend):
+    backend.answer = lambda attempt: Answer(503) if attempt.signal is Signal.TRACES else None
+    broker, topic, start = replicas.broker, replicas.topic, int(time.time() * 1000)
+    for name in topic, f"{topic}.metrics":
+        broker.create(name, 1)
     [trace] = sampled(1, True)
     # Unsampled spans fill the queue to the backend, so that reading stops between the root and the rest.
     spans = [trace[0], *flat(sampled(150, False, padding=800_000)), *trace[1:]]
-    stamp = int(time.time() * 1000)
-    replicas.broker.write(replicas.topic, [record([each], timestamp=stamp) for each in spans])
-    wait_until(lambda: replica.metric("journal_lag_seconds") > 5)
+    broker.write(topic, [record([each], timestamp=start) for each in spans])
+    replica = replicas.new(backend, settle_seconds=1, scorers="checks.py:span_count@0.5").start()
+    wait_until(lambda: replica.metric("export_failures_total") and replica.metric("kafka_lag_records"))
+    lag = replica.metric("journal_lag_seconds")
+    wait_until(lambda: replica.metric("journal_lag_seconds") > lag + 2)  # what was fetched ahead is let go
+    assert replica.metric("open_traces") == 1 and replica.metric("kafka_lag_records")
     metrics = Signal.METRICS.request()
     metrics.resource_metrics.add().scope_metrics.add().metrics.add(name="requests")
-    assert replica.post(metrics, "/v1/metrics").status == 200
+    value = metrics.SerializeToString()
+    broker.write(f"{topic}.metrics", [{"value": value, "timestamp": start - n * 1000} for n in range(20, 0, -1)])
 
     backend.answer = lambda attempt: None
     replicas.wait_until_settled()

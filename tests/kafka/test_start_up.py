@@ -6,9 +6,8 @@ from tests.kafka.support import PASSWORD, scores
 from tests.support.servers import free_port
 from tests.support.spans import rag
 from tracegrade.errors import ConfigError
+from tracegrade_collector import kafka
 from tracegrade_collector.settings import load_settings
-
-pytestmark = pytest.mark.xdist_group("kafka")  # one broker for them all
 
 
 def refusal(collector):
@@ -33,10 +32,12 @@ def test_without_the_extra_the_message_names_it(serve, tmp_path):
     assert "pip install 'tracegrade[kafka]'" in refusal(collector)
 
 
-def test_without_a_broker_the_message_says_so(serve):
+def test_without_a_broker_the_message_says_so(monkeypatch):
+    monkeypatch.setattr("tracegrade_collector.kafka.cluster._PATIENCE", 0.5)
     address = f"127.0.0.1:{free_port()}"
-    message = refusal(serve(start=False, kafka_brokers=address))
-    assert message.count(f"Cannot connect to Kafka at {address}") == 1
+    with pytest.raises(ConfigError, match=f"Cannot connect to Kafka at {address}") as caught:
+        kafka.connect(load_settings(kafka_brokers=address))
+    message = str(caught.value)
     assert "Connection refused" in message and "TRACEGRADE_KAFKA_BROKERS" in message
 
 
@@ -71,6 +72,7 @@ def test_sasl_and_mutual_tls_carry_spans(replicas, backend, broker):
 )
 def test_bad_credentials_are_named_and_not_shown(replicas, backend, broker, changes, named):
     message = refusal(replicas.new(backend, **secure(broker, **changes)))
+    assert message.count("Cannot connect to Kafka") == 1
     assert named in message and PASSWORD not in message
 
 

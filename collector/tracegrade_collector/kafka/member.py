@@ -19,7 +19,7 @@ T = TypeVar("T")
 _CONFIG = {
     "partition.assignment.strategy": "cooperative-sticky",
     "session.timeout.ms": 10_000,  # how long a dead replica's partitions wait
-    "heartbeat.interval.ms": 1000,
+    "heartbeat.interval.ms": 500,  # a hand-over takes up to two
     "fetch.min.bytes": 256 * 2**10,
     "fetch.wait.max.ms": 100,
 }
