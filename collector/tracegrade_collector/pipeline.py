@@ -100,6 +100,8 @@ class Pipeline:
         self._pressure.update()
         self._router.count_unsampled()
         self._grader.plan.tick(self._journal.share)
+        if self._chain.traces:
+            self._grader.plan.pool.warm_up()
         if spending := self._grader.spending:
             spending.budget.share = self._journal.share
             spending.save()

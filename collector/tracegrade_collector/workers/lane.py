@@ -47,7 +47,7 @@ class Lane(Generic[T]):
         self._setup, self._data_dir, self._metrics = setup, data_dir, metrics
         self.queue: deque[T] = deque()
         self.workers: list[Worker] = []
-        self.closed = False
+        self.started = self.closed = False
         self._failed_starts = 0
 
     @property
@@ -64,6 +64,7 @@ class Lane(Generic[T]):
                 self._feed(worker)
 
     def start_worker(self) -> Worker | None:
+        self.started = True
         try:
             self.workers.append(Worker(self._setup, self._data_dir, self))
         except OSError as error:

@@ -82,6 +82,12 @@ class Pool:
             self._slow[key] = SlowLane(self, key[1])
         return self._slow[key]
 
+    def warm_up(self) -> None:
+        """Start the workers that open traces will need, so that their first results do not wait for an import."""
+        for name, info in self.scorers.items():
+            if (info.is_async or info.calls_model) and not (lane := self.lane_of(name)).started:
+                lane.start_worker()
+
     def demote(self, scorer: str) -> None:
         self.slow_scorers[scorer] = 0
 
