@@ -167,7 +167,11 @@ class Settings(BaseSettings):
     kafka_topic: KafkaName = _setting(
         "Kafka", "tracegrade.spans", "Created if it is missing, as are the topics whose names start with it."
     )
-    kafka_group: KafkaName = _setting("Kafka", "tracegrade", "The consumer group of the replicas that score.")
+    kafka_group: KafkaName = _setting(
+        "Kafka",
+        "tracegrade",
+        "The consumer group of the replicas that score. With another topic, the default is `tracegrade.TOPIC`.",
+    )
     kafka_partitions: int = _setting(
         "Kafka", 12, "Of a topic that is created, and so the most replicas that can score.", ge=1, le=10_000
     )

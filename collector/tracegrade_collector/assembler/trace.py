@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from enum import IntEnum, StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -12,6 +12,7 @@ from tracegrade_collector.journal import Record
 
 if TYPE_CHECKING:
     from tracegrade_collector.assembler.closed import Closed
+    from tracegrade_collector.grading.grader import Grading
 
 # What a span and a trace cost in memory beyond their bytes.
 ITEM_BYTES, TRACE_BYTES = 350, 1500
@@ -57,10 +58,6 @@ class Item(msgspec.Struct, gc=False, eq=False):
         return cls(raw, origin, record, index, place, head.span_id, head.parent_span_id, head.end_time_unix_nano, now)
 
     @property
-    def is_root(self) -> bool:
-        return self.parent_id in _NO_PARENT
-
-    @property
     def is_entry(self) -> bool:
         """Whether a request entered a service here. Older SDKs do not say, and then the span's kind tells."""
         head = SpanHead.FromString(self.raw)
@@ -85,7 +82,7 @@ class LiveTrace(msgspec.Struct, eq=False):
     memory: "Closed | None" = None  # what is remembered of it from the close on
 
     wants_scoring: bool = False  # it has closed, and no processor has begun to score it
-    grading: Any = None  # a `Grading`, once scoring has begun
+    grading: "Grading | None" = None  # once scoring has begun
     waiting: bool = False  # a processor still owes something, and will resume the trace
     holds: bool = True  # False lets each span leave as it comes
     held: list[Item] = []

@@ -1,4 +1,7 @@
-"""The format of `journal.db`. Changing it, or anything that is encoded into it, needs a migration."""
+"""The format of `journal.db`. Changing it, or anything that is encoded into it, needs a migration.
+
+tests/formats/ holds a sample of each format, which every later release must open.
+"""
 
 from pathlib import Path
 

@@ -21,13 +21,14 @@ class RecordTurn:
         self._plan, self._journal, self._before_finish = plan, journal, before_finish
 
     def process(self, trace: LiveTrace) -> None:
-        facts = trace.grading and trace.grading.facts
-        if not (facts and facts.session_id and trace.root) or trace.keep is None or self in trace.seen_by:
+        if (grading := trace.grading) is None or (facts := grading.facts) is None:
+            return
+        if not (facts.session_id and trace.root) or trace.keep is None or self in trace.seen_by:
             return
         trace.seen_by += (self,)
         if sample_point(facts.session_id.encode()) < self._plan.session_rate:
             start = SpanHead.FromString(trace.root.raw).start_time_unix_nano
-            turn = Turn(facts.service, facts.session_id, trace.trace_id, start, trace.keep, trace.grading.traces[0])
+            turn = Turn(facts.service, facts.session_id, trace.trace_id, start, trace.keep, grading.traces[0])
             self._before_finish(trace, self._append(turn))
 
     async def _append(self, turn: Turn) -> None:

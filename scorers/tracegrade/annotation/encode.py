@@ -24,7 +24,7 @@ _SPAN, _EVENT = 9, 3  # the field number of the attributes in each
 
 
 class Result(msgspec.Struct, array_like=True, gc=False):
-    """One scorer's outcome on one trace, ready to splice."""
+    """One scorer's outcome on one trace, ready to splice. The journal stores these, so add fields only at the end."""
 
     scorer: str
     marks: dict[bytes, bytes]  # by span id, or ROOT: what to append to that span
