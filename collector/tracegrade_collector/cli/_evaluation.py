@@ -112,7 +112,7 @@ def send(result: EvaluationResult, *, write_back: bool) -> None:
     from tracegrade_collector.exporter.once import export_once
 
     if write_back:
-        note(f"Wrote back {export_once(export.evaluation_spans(result)):,} evaluation spans")
+        note(f"Wrote back {display.counted(export_once(export.evaluation_spans(result)), 'evaluation span')}")
     else:
         spans = export_once(export.whole_traces(result))
         note(f"Exported {spans:,} spans. Find them by the tag tracegrade.run_id={result.run_id}")

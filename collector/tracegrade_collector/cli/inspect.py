@@ -59,7 +59,9 @@ def command(file: Path, trace_id: str | None, specs: tuple[str, ...], limit: int
             _preview(console, scorer, trace, everything)
         console.print()
     if len(traces) > limit:
-        console.print(Text(f"{len(traces) - limit:,} more traces. Raise --limit, or choose one with --trace.", "dim"))
+        console.print(
+            Text(f"Traces not shown: {len(traces) - limit:,}. Raise --limit, or choose one with --trace.", "dim")
+        )
 
 
 def _load(specs: tuple[str, ...]) -> "list[Scorer]":

@@ -21,6 +21,10 @@ _WORSE_SHOWN = 10
 _WIDE = 104  # columns that the whole comparison takes
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def console(*, stderr: bool = False) -> Console:
     made = Console(stderr=stderr, highlight=False)
     if not made.is_terminal and not made.is_jupyter:
@@ -79,7 +83,9 @@ def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
 
 def show_run(result: EvaluationResult, out: Console) -> None:
     run, tally = result.run, result.tally
-    rows = f"{tally.rows:,} rows" if not result.interrupted else f"stopped after {tally.rows:,} of {run.size:,} rows"
+    rows = (
+        counted(tally.rows, "row") if not result.interrupted else f"stopped after {tally.rows:,} of {run.size:,} rows"
+    )
     say(out, plain(f"Run {run.run_id}{f' ({run.name})' if run.name else ''}: {rows} in {run.seconds:.1f} s", "bold"))
     shown = table("metric", "mean", "95% interval", "scored", "failed", "skipped", "errors")
     for scorer, calls in tally.calls.items():
@@ -101,14 +107,17 @@ def show_run(result: EvaluationResult, out: Console) -> None:
         if not key.endswith(("/mean", "/skip_count", "error_count")):
             say(out, plain(f"{key}: {number(value)}"))
     for cause, count in tally.predict_errors.most_common(1):
-        say(out, plain(f"predict_fn raised on {tally.predict_errors.total():,} rows; {count:,} x {cause}", "red"))
+        say(
+            out,
+            plain(f"predict_fn raised on {counted(tally.predict_errors.total(), 'row')}; {count:,} x {cause}", "red"),
+        )
     for scorer, calls in tally.calls.items():
         for kind, causes, style in (("errors", calls.errors, "red"), ("skips", calls.skips, "yellow")):
             for cause, count in causes.most_common(1):
                 say(out, plain(f"{scorer} {kind}: {count:,} x {cause}", style))
     if tally.model_calls:
         tokens = f"{tally.input_tokens:,} tokens in, {tally.output_tokens:,} out"
-        say(out, plain(f"Judges made {tally.model_calls:,} model calls: {tokens}", "dim"))
+        say(out, plain(f"Judges made {counted(tally.model_calls, 'model call')}: {tokens}", "dim"))
 
 
 def _count(count: int, style: str) -> Text:
