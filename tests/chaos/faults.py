@@ -116,19 +116,10 @@ class Faults:
             workers = self._workers()
             yield
             self._backend.splitting = []
-            self._start()
+            self._collector.start()
             for worker in filter(_is_alive, workers):
                 self._ledger.broken("a worker outlived its collector", worker.pid)
                 worker.kill()
-
-    def _start(self):
-        """As a supervisor would. The collector does not start if its first worker dies while loading the scorers."""
-        while True:
-            try:
-                return self._collector.start()
-            except AssertionError:
-                if "ended by signal 9 while it loaded" not in self._collector.log.splitlines()[-1]:
-                    raise
 
     def _workers(self):
         with contextlib.suppress(psutil.Error):

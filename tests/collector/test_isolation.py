@@ -174,3 +174,18 @@ def test_scorers_that_cannot_keep_up_are_shed_and_no_span_is_lost(serve, backend
     wait_until(shedding, 20)
     assert len(collector.workers()) == 1 and "cannot keep up" in collector.log
     backend.wait_for_all(sent)
+
+
+def test_a_worker_that_is_killed_while_it_loads_does_not_stop_start_up(serve, backend):
+    code = """
+    import os
+
+    if not os.path.exists("killed"):
+        open("killed", "w").close()
+        os.kill(os.getpid(), 9)
+
+    @scorer
+    def check(): return True
+    """
+    serve(backend, code=code).send(trace := rag())
+    assert attributes(backend.wait_for(trace[0]))["eval.check"] is True

@@ -14,7 +14,7 @@ from tracegrade_collector.workers.protocol import Facts, Reply, Setup
 
 T = TypeVar("T")
 _IDLE_SECONDS = 300
-_START_ATTEMPTS = 3
+START_ATTEMPTS = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -101,7 +101,7 @@ class Lane(Generic[T]):
             self._failed_starts += 1
             if self.queue:
                 warn_rarely("start", "A new worker %s while it loaded the scorers.", worker.cause)
-            while self._failed_starts >= _START_ATTEMPTS and self.queue:
+            while self._failed_starts >= START_ATTEMPTS and self.queue:
                 self._give_up(self.queue.popleft(), f"its worker {worker.cause} while it loaded the scorers")
         elif worker.jobs:
             self._recover(worker)

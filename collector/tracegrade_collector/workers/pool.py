@@ -14,7 +14,7 @@ from tracegrade.registry.sources import Source
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.workers.fast_lane import FastLane
-from tracegrade_collector.workers.lane import Lane, Listener, Task
+from tracegrade_collector.workers.lane import START_ATTEMPTS, Lane, Listener, Task
 from tracegrade_collector.workers.protocol import ScorerInfo, Setup
 from tracegrade_collector.workers.slow_lane import SlowLane
 
@@ -48,11 +48,14 @@ class Pool:
         """Wait for the first worker, and give the sources that it could not load, each with the cause."""
         if not self.setup.sources:
             return []
-        if (worker := self._first) is None:
-            raise ConfigError("Cannot start a worker process for the scorers.")
-        while worker.loaded is None and not worker.task.done():
-            self.fast.tick(time.monotonic())
-            await asyncio.sleep(0.005)
+        for attempt in range(START_ATTEMPTS):  # something else may have killed it
+            if (worker := self.fast.start_worker() if attempt else self._first) is None:
+                raise ConfigError("Cannot start a worker process for the scorers.")
+            while worker.loaded is None and not worker.task.done():
+                self.fast.tick(time.monotonic())
+                await asyncio.sleep(0.005)
+            if worker.loaded or "signal" not in worker.cause:
+                break
         if worker.loaded is None:
             raise ConfigError(
                 f"The worker {worker.cause} while it loaded the scorers. Check what their files do on import."

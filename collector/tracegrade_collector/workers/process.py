@@ -103,6 +103,8 @@ class Worker:
         finally:
             self._writer.close()
             self.kill()
+        with contextlib.suppress(OSError):
+            await self._writer.wait_closed()
         status = await asyncio.to_thread(self._process.wait)
         self.cause = self.cause or (f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}")
         self._owner.on_exit(self)
