@@ -64,6 +64,6 @@ CELLS = [
     SCORED,
     Cell("sampled", _HEADLINE, 100_000, (_twenty(), _REDACTING, _DURABLE), seconds=3),
     LATENCY,
-    Cell("scaling", _HEADLINE, 6_000, (_heavy("1 worker", 1), _heavy("2 workers", 2))),
+    Cell("scaling", _HEADLINE, 40_000, (_heavy("1 worker", 1), _heavy("2 workers", 2))),
     SESSIONS,
 ]
