@@ -49,8 +49,9 @@ class Pool:
         if not self.setup.sources:
             return []
         for attempt in range(START_ATTEMPTS):  # something else may have killed it
-            if (worker := self.fast.start_worker() if attempt else self._first) is None:
+            if (started := self.fast.start_worker() if attempt else self._first) is None:
                 raise ConfigError("Cannot start a worker process for the scorers.")
+            worker = started
             while worker.loaded is None and not worker.task.done():
                 self.fast.tick(time.monotonic())
                 await asyncio.sleep(0.005)
