@@ -86,7 +86,8 @@ class Jaeger:
 
     def find(self, service, tags):
         """The ids of the traces that a search in the UI finds."""
-        query = urllib.parse.urlencode({"service": service, "tags": json.dumps(tags), "limit": 10000})
+        end = int((time.time() + 60) * 1e6)  # a test's trace, and so its evaluation span, ends after it is sent
+        query = urllib.parse.urlencode({"service": service, "tags": json.dumps(tags), "limit": 10000, "end": end})
         return {
             trace["traceID"].zfill(32)
             for trace in json.loads(get(f"{self.query_url}/api/traces?{query}"))["data"] or ()
