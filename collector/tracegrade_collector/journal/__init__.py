@@ -75,6 +75,10 @@ class Journal(Protocol):
         """Seconds that the oldest unread record has waited; 0 when there is none."""
 
     @property
+    def unread_bytes(self) -> int:
+        """The size of what is journaled and waits to be read. A shared journal estimates it."""
+
+    @property
     def fullness(self) -> float:
         """How near senders are to being refused, from 0 to 1."""
 

@@ -50,6 +50,7 @@ class SqliteJournal:
             else:
                 self._sizes[stream] += size
                 self._backlog_from = min(arrival, self._now() if self._backlog_from is None else self._backlog_from)
+        self.unread_bytes = self._sizes.total()
         self._writing: deque[Record] = deque()
         metrics.gauge("journal_bytes", "Size of what is acknowledged and not yet settled.", self._sizes.total)
         metrics.gauge("journal_capacity_bytes", "The journal's cap.", lambda: max_bytes)
@@ -87,7 +88,9 @@ class SqliteJournal:
         record = self._writing.popleft()
         if written.exception():
             self._sizes[record.stream] -= record.size
-        elif record.id > self._last_read and self._backlog_from is None:
+        else:
+            self.unread_bytes += record.size
+        if not written.exception() and record.id > self._last_read and self._backlog_from is None:
             if self._fresh_bytes < _FRESH_BYTES:
                 self._fresh.append(record)
                 self._fresh_bytes += record.size
@@ -112,6 +115,7 @@ class SqliteJournal:
             records = await self._db.read(self._read_backlog)
         for record in records:
             self._open[record.id] = record.arrival
+            self.unread_bytes -= record.size
         return records
 
     def _read_backlog(self, db: sqlite3.Connection) -> list[Record]:

@@ -123,6 +123,10 @@ class KafkaJournal:
         return self._lag
 
     @property
+    def unread_bytes(self) -> int:
+        return int(self._unread() * self._reader.mean_record_bytes)
+
+    @property
     def share(self) -> float:
         # Never 0: work that was begun for a partition that has gone still needs a rate.
         return max(len(self.owned), 1) / self._cluster.partitions[self._cluster.topics.spans]

@@ -22,6 +22,7 @@ from tracegrade_collector.receiver.validation import BadRequest, Checked, TooDen
 _BATCH_SECONDS, _BATCH_BYTES = 0.05, 2**20
 _RECORD_BYTES = 500
 _TRANSACTION_MARKERS = 16
+_MEAN_OVER_RECORDS = 10_000
 _SIGNALS = {signal.value: signal for signal in Signal}
 
 
@@ -37,6 +38,7 @@ class Reader:
         self, cluster: Cluster, metrics: Metrics, redact: Callable[[Signal, bytes], bytes] | None, redaction: str
     ) -> None:
         self._cluster, self._metrics, self._redact, self._redaction = cluster, metrics, redact, redaction
+        self.mean_record_bytes = 0.0  # of recent records on the topic of spans
 
     def take(self, messages: Iterable[Any], cursors: Mapping[tuple[str, int], Cursor]) -> tuple[list[Batch], ...]:
         """Batches for the pipeline, and batches to write again because their traces belong on other partitions."""
@@ -109,7 +111,14 @@ class Reader:
             batch.size += len(value)
         for group in growing:
             _seal(group)
+        self._note_sizes([batch for batch in ready if batch.cursor.stream == Signal.TRACES])
         return ready, misplaced
+
+    def _note_sizes(self, batches: list[Batch]) -> None:
+        if count := sum(len(batch.offsets) for batch in batches):
+            mean = sum(batch.size for batch in batches) / count
+            weight = count / (count + _MEAN_OVER_RECORDS) if self.mean_record_bytes else 1
+            self.mean_record_bytes += weight * (mean - self.mean_record_bytes)
 
     def _fault(self, error: KafkaError, cursor: Cursor | None, offset: int) -> None:
         if error.code() != KafkaError._PARTITION_EOF:
