@@ -37,6 +37,15 @@ class Outbox:
     def idle(self) -> bool:
         return not self._callbacks and all(queue.idle for queue in self.queues.values())
 
+    @property
+    def stuck_seconds(self) -> float:
+        """How long spans have waited with none accepted or parked."""
+        return self._spans.stuck_seconds
+
+    def has_room_for(self, signal: Signal) -> bool:
+        """While there is none, the signal's backlog should stay on disk."""
+        return signal not in self.queues or not self.queues[signal].full
+
     def add_spans(self, spans: Sequence[tuple[Origin, bytes]], done: Done) -> None:
         """These travel together unless they exceed a batch. `done` is called once the backend has them."""
         if not self._callbacks:

@@ -1,6 +1,7 @@
 """The export queue of one signal. It never refuses: the pipeline stops reading the journal while it is `full`."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class ExportQueue:
         self._parcels: deque[Parcel] = deque()
         self._bytes = 0  # queued and in flight
         self._wake = asyncio.Event()
+        self._moved = 0.0
 
     @property
     def full(self) -> bool:
@@ -43,7 +45,13 @@ class ExportQueue:
     def idle(self) -> bool:
         return not self._bytes
 
+    @property
+    def stuck_seconds(self) -> float:
+        return 0.0 if self.idle else time.monotonic() - self._moved
+
     def put(self, parcel: Parcel) -> None:
+        if self.idle:
+            self._moved = time.monotonic()
         parcel.size = len(parcel.payload) + _PARCEL_BYTES
         if self.full and parcel.reload:
             parcel.payload = b""
@@ -86,4 +94,5 @@ class ExportQueue:
         for parcel in batch:
             self._bytes -= parcel.size
             parcel.done()
+        self._moved = time.monotonic()
         free.release()
