@@ -75,7 +75,8 @@ class Bench:
                 self.runners[name].is_async,
                 live.scorer.calls_model,
                 _model_of(live),
-                live.scorer.calls_model and type(live.scorer).__module__.startswith("tracegrade."),
+                sorted(live.scorer.declared_models()),
+                live.scorer.calls_model and not live.scorer.runs_user_code(),
             )
             for name, live in self.scorers.items()
         ]

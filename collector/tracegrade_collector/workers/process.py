@@ -112,7 +112,7 @@ class Worker:
 
 def _scratch_file(data_dir: Path) -> Any:
     """In memory where the system can, so that a worker starts even on a full disk."""
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # some Linux builds of Python lack it
         return open(os.memfd_create("board"), "r+b")
     return tempfile.TemporaryFile(dir=data_dir)
 

@@ -40,6 +40,7 @@ class ScorerInfo(msgspec.Struct, frozen=True):
     is_async: bool
     calls_model: bool
     model: str | None
+    models: list[str]  # those that it declares
     ours: bool  # none of its code is the user's
 
 

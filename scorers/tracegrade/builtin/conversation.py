@@ -167,6 +167,9 @@ class KnowledgeRetention(_ConversationJudge):
             raise ValueError("it must be a session scorer, since it gets each turn with its history")
         return scorer
 
+    def _members(self) -> Sequence[Scorer]:
+        return [self.last_turn_scorer] if self.last_turn_scorer else []
+
     def check_ready(self) -> None:
         if self.last_turn_scorer is None:
             super().check_ready()

@@ -85,6 +85,12 @@ class Judge(BuiltInScorer):
             name = None
         return AssessmentSource("LLM_JUDGE", str(name or "default"))
 
+    def declared_models(self) -> set[str]:
+        if self._members():
+            return super().declared_models()
+        name = named_model(self.model)
+        return {str(name)} if name else set()
+
     # Calling
 
     def score_case(self, case: Case) -> Any:

@@ -71,6 +71,12 @@ class Ensemble(BuiltInScorer):
         for member in self.scorers:
             member.check_ready()
 
+    def runs_user_code(self) -> bool:
+        return self.ensemble_fn not in _BUILT_IN.values() or super().runs_user_code()
+
+    def _members(self) -> Sequence[Scorer]:
+        return self.scorers
+
     def prompts(self, case: Case) -> list[str]:
         return [prompt for member in self.scorers for prompt in prompts_of(member, case)]
 
@@ -96,14 +102,21 @@ class Ensemble(BuiltInScorer):
         if skips and (self.ensemble_fn in _BUILT_IN.values() or len(skips) == len(outcomes)):
             name, skip = skips[0]
             raise Skip(f"{name}: {skip.reason}", skip.code)
-        takes_feedbacks = next(iter(_parameters(self.ensemble_fn)), None) == "feedbacks"
-        result = self.ensemble_fn(feedbacks if takes_feedbacks else [member.value for member in feedbacks])
+        result = await self._combined(feedbacks)
         if isinstance(result, Feedback):
             feedback.value, feedback.rationale, feedback.error = result.value, result.rationale, result.error
             feedback.metadata = (result.metadata or {}) | {SUB_FEEDBACKS: members}
         else:
             feedback.value = result
         return feedback
+
+    async def _combined(self, feedbacks: list[Feedback]) -> Any:
+        takes_feedbacks = next(iter(_parameters(self.ensemble_fn)), None) == "feedbacks"
+        arguments = feedbacks if takes_feedbacks else [member.value for member in feedbacks]
+        if self.ensemble_fn in _BUILT_IN.values():
+            return self.ensemble_fn(arguments)
+        # The user's function may block, and other scorers share this loop.
+        return await asyncio.wrap_future(in_thread(lambda: self.ensemble_fn(arguments)))
 
 
 class _JudgeEnsemble(Ensemble):

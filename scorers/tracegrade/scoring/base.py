@@ -1,7 +1,7 @@
 """The `Scorer` class."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
@@ -73,6 +73,18 @@ class Scorer(BaseModel):
 
     def check_ready(self) -> None:
         """Raise `ConfigError` if a model, key or extra is missing. Called before anything is scored."""
+
+    def declared_models(self) -> set[str]:
+        """Each `<provider>:/<model>` that it is known to call, before it has run."""
+        return {model for member in self._members() for model in member.declared_models()}
+
+    def runs_user_code(self) -> bool:
+        """Whether scoring may run code that is not ours, and so may block, hang or crash."""
+        return True
+
+    def _members(self) -> Sequence["Scorer"]:
+        """The scorers that run inside this one."""
+        return ()
 
     def _body(self) -> Callable[..., Any]:
         return self.__call__

@@ -31,3 +31,7 @@ class BuiltInScorer(Scorer):
     @property
     def is_session_level_scorer(self) -> bool:
         return False
+
+    def runs_user_code(self) -> bool:
+        is_ours = type(self).__module__.startswith("tracegrade.") and self.pass_if is None
+        return not is_ours or any(member.runs_user_code() for member in self._members())

@@ -55,9 +55,13 @@ class Runner:
         limit = asyncio.timeout(self.timeout)
         try:
             async with limit:
-                if self.is_async:
-                    return self._scored(await self._start(case), case, calls)
-                return await asyncio.wrap_future(in_thread(lambda: self.score(case)))
+                if not self.is_async:
+                    return await asyncio.wrap_future(in_thread(lambda: self.score(case)))
+                returned = await self._start(case)
+                if self.scorer.pass_if is None:
+                    return self._scored(returned, case, calls)
+                # `pass_if` may block, and other scorers share this loop.
+                return await asyncio.wrap_future(in_thread(lambda: self._scored(returned, case, calls)))
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:  # also sys.exit(), and a panic in a Rust extension
