@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent / "corpus"
+_TOKEN_COUNTS = ("input_tokens", "output_tokens")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Case:
     @property
     def expected(self):
         """One dict for each trace, in start order, to compare with `observed(trace)`."""
+        return [_without_details(trace) for trace in self.stated]
+
+    @property
+    def stated(self):
+        """`expected`, with the token counts and tools' results that the case also gives. Compare with `detailed`."""
         return json.loads((self.folder / "expected.json").read_text(encoding="utf-8"))["traces"]
 
     def __str__(self):
@@ -67,3 +73,19 @@ def observed(trace):
         "session_id": trace.session_id,
         "error": trace.info.state == "ERROR",
     }
+
+
+def detailed(trace, stated):
+    """`observed(trace)`, with those details that an entry of `Case.stated` has."""
+    seen = observed(trace)
+    usage = trace.info.token_usage or {}
+    seen |= {key: usage.get(key) for key in _TOKEN_COUNTS if key in stated}
+    for shown, call, wanted in zip(seen["tool_calls"], trace.tool_calls, stated["tool_calls"], strict=False):
+        if "result" in wanted:
+            shown["result"] = call.result
+    return seen
+
+
+def _without_details(stated):
+    calls = [{"name": call["name"], "arguments": call["arguments"]} for call in stated["tool_calls"]]
+    return {key: value for key, value in stated.items() if key not in _TOKEN_COUNTS} | {"tool_calls": calls}

@@ -2,11 +2,12 @@
 
 Libraries put content under ever new keys, so a span that has anything to do with GenAI keeps only the text that
 is known to be harmless. Numbers and booleans always stay. Any other span keeps everything but the few places
-where request bodies, arguments and error messages go.
+where request bodies, arguments and error messages go. Each dialect declares its own library's keys.
 """
 
 import re
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +17,7 @@ from tracegrade import keys
 from tracegrade.otlp.groups import Origin
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
 from tracegrade.traces.content_pb2 import LogContent, SpanContent
-from tracegrade.traces.dialects import label_keys, registered
+from tracegrade.traces.dialects import declared, label_keys, registered
 from tracegrade.traces.span import Span
 from tracegrade.traces.values import decode
 
@@ -27,20 +28,13 @@ def _any_of(*patterns: str) -> Callable[[str], Any]:
     return re.compile("|".join(patterns)).fullmatch
 
 
-_is_genai_key = _any_of(
-    r"(gen_ai|llm|ai|embedding|retrieval|reranker|tool|traceloop|langfuse|langsmith|openinference|pydantic_ai)\..*",
-    r"(openlit|litellm|gcp\.vertex\.agent|mlflow\.(chat|chunk|spanInputs|spanOutputs)).*",
-)
 # Here even a number is content.
-_is_value_key = _any_of(
-    r"(input|output)\.value|gen_ai\.(tool\.call\.(arguments|result)|prompt\.variable\..*)|final_result",
-    r"mlflow\.span(In|Out)puts|tracegrade\.expectation\..*",
-)
+_is_value_key = _any_of(r"gen_ai\.(tool\.call\.(arguments|result)|prompt\.variable\..*)")
 # Where content goes on spans that are otherwise ordinary.
 _is_content_key = _any_of(
     r"(.*[._])?(body|payload|arguments?|args|kwargs|inputs?|outputs?|prompt|completion|question|answer|content)",
     r"(.*[._])?(messages?|documents?|user_query|reply|transcript)|query|text|response|result|return",
-    r".*\.(body|arguments)\.(content|text|values|errors)|logfire\.(msg|scrubbed)",
+    r".*\.(body|arguments)\.(content|text|values|errors)",
     r"exception\.(message|stacktrace)|db\.query\.(result|embeddings).*|db\.(vector|search)\..*",
 )
 _is_harmless_key = _any_of(
@@ -51,13 +45,9 @@ _is_harmless_key = _any_of(
     r"error\.type|exception\.(type|escaped)|event\.name",
     # Ids, kinds, models and counts
     r"(.*[._])?(id|Id|model|provider|role|finish_reasons?|finishReason|stop_reason|mime_type|version|kind)",
-    r"(.*\.)?(model_name|agent_name|operationId|functionId)|.*[._](start_time|end_time|timestamp)",
-    r"(gen_ai\.(operation|provider|agent|workflow|tool|task)|tool|agent|ai\.toolCall|traceloop\.(entity|workflow))\.name",
-    r"gen_ai\.(system|tool\.(type|status)|output\.type|task\.status)|llm\.(system|request\.type)",
-    r"(gen_ai|llm|ai)\.(usage|token_count|cost)\..*|operation\.(name|cost)|logfire\.(span_type|msg_template)",
-    r"mlflow\.(spanType|traceRequestId|spanFunctionName|spanLogLevel|message\.format|chat\.tokenUsage|llm\.cost)",
-    r"langfuse\.(environment|release|observation\.(type|level|model\.name|usage_details|cost_details))",
-    r"langsmith\.trace\.(name|session_name)|mlflow\.traceTag\..*",
+    r"(.*\.)?(model_name|agent_name)|.*[._](start_time|end_time|timestamp)",
+    r"gen_ai\.(operation|provider|agent|workflow|tool|task)\.name",
+    r"gen_ai\.(system|tool\.(type|status)|output\.type|task\.status|(usage|token_count|cost)\..*)",
     # Ours. The reasons for skips are missing here because a scorer writes them.
     r"eval\..*|gen_ai\.evaluation\.(name|score\..*)",
     r"tracegrade\.(verdict|source|source_id|sample_rate|scorer|scorer_version|scored_at|run_id|row)",
@@ -72,16 +62,14 @@ _NUMBER_TAGS = (b"\x10", b"\x18", b"\x21")
 _NO_ORIGIN = Origin(b"", b"")
 
 
-def strip_span(span: bytes) -> bytes:
+def strip_span(span: bytes, origin: Origin = _NO_ORIGIN) -> bytes:
     """An encoded span without prompts, answers, documents, tool arguments and results, rationales and error texts."""
     try:
         view = SpanContent.FromString(span)
-        names = [pair.key for pair in view.attributes]
-        strict = any(map(_marks_genai, names)) or Span(span, _NO_ORIGIN).dialect.is_genai
+        strict = _has_genai_key(view.attributes) or Span(span, origin).dialect.is_genai
     except DecodeError:
         return _only_head(SpanHead, span)
-    # Logfire turns a function's arguments and a message's fields into attributes, and lists them in a schema.
-    _filter(view.attributes, strict or b"logfire.json_schema" in names)
+    _filter(view.attributes, strict)
     for event in view.events:
         _filter(event.attributes, strict or event.name.startswith(b"gen_ai.") or _has_genai_key(event.attributes))
         if strict and b" " in event.name:  # a log line, not the name of a kind of event
@@ -119,12 +107,8 @@ def _only_head(head: type[SpanHead | LogHead], item: bytes) -> bytes:
 
 
 def _has_genai_key(pairs: Any) -> bool:
-    return any(_marks_genai(pair.key) for pair in pairs)
-
-
-@lru_cache(maxsize=8192)
-def _marks_genai(key: bytes) -> bool:
-    return bool(_is_genai_key(key.decode(errors="replace")))
+    namespaces = declared("namespaces")
+    return any(pair.key.decode(errors="replace").startswith(namespaces) for pair in pairs)
 
 
 def _filter(pairs: Any, strict: bool) -> None:
@@ -150,7 +134,7 @@ def _fate(encoded: bytes, strict: bool, dialects: tuple[Any, ...]) -> str:
         return "blank"
     if key.startswith(keys.EVAL_PREFIX) or key == keys.LABEL:
         return "label"
-    if _is_value_key(key) or any(key in dialect.input_keys or key in dialect.output_keys for dialect in dialects):
+    if _is_value_key(key) or any(_lists(field, key) for field in ("input_keys", "output_keys", "content_keys")):
         return "drop"
     if key in label_keys("session") or key in label_keys("user"):
         return "keep"
@@ -158,4 +142,8 @@ def _fate(encoded: bytes, strict: bool, dialects: tuple[Any, ...]) -> str:
         return "keep"
     if _is_content_key(key):
         return "number"
-    return "keep" if not strict or _is_harmless_key(key) else "number"
+    return "keep" if not strict or _is_harmless_key(key) or _lists("harmless_keys", key) else "number"
+
+
+def _lists(field: str, key: str) -> bool:
+    return any(key == pattern or fnmatchcase(key, pattern) for pattern in declared(field))

@@ -1,32 +1,26 @@
-"""Finds out which library wrote a span. One trace often mixes several, so each span is asked on its own."""
+"""Finds out which library wrote a span. One trace often mixes several, so each span is asked on its own.
+
+Every public `Dialect` subclass in this folder is a built-in dialect. They are imported when the first span is read.
+"""
 
 import logging
-from collections.abc import Sequence
-from functools import cache
+import pkgutil
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import TYPE_CHECKING, TypeVar
 
 from tracegrade.errors import ConfigError
-from tracegrade.traces.dialects.adk import Adk
 from tracegrade.traces.dialects.base import Dialect
-from tracegrade.traces.dialects.genai import GenAi
-from tracegrade.traces.dialects.langfuse import Langfuse
-from tracegrade.traces.dialects.langsmith import LangSmith
-from tracegrade.traces.dialects.litellm import LiteLLM, LiteLLMRaw
-from tracegrade.traces.dialects.logfire import Logfire
-from tracegrade.traces.dialects.mlflow import MLflow
-from tracegrade.traces.dialects.openinference import OpenInference, UntypedOpenInference
-from tracegrade.traces.dialects.pydantic_ai import PydanticAi
-from tracegrade.traces.dialects.strands import Strands
-from tracegrade.traces.dialects.traceloop import IndexedMessages, Traceloop
-from tracegrade.traces.dialects.vercel import Vercel
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
-__all__ = ["PLAIN", "Dialect", "label_keys", "recognise", "register_dialect", "registered"]
+__all__ = ["PLAIN", "Dialect", "declared", "label_keys", "recognise", "register_dialect", "registered"]
 
 ENTRY_POINTS = "tracegrade.dialects"
 D = TypeVar("D", bound=Dialect | type[Dialect])
+_KEY_LISTS = ("markers", "scopes", "namespaces", "content_keys", "harmless_keys")
 
 
 class _Plain(Dialect):
@@ -44,11 +38,21 @@ class _Plain(Dialect):
 
 
 PLAIN = _Plain()
-# Most vendors also write `gen_ai.*` keys, some with another meaning, so their own markers are tried first.
-_dialects: list[Dialect] = [
-    *(MLflow(), OpenInference(), Langfuse(), LangSmith(), Vercel(), Traceloop(), LiteLLM(), IndexedMessages()),
-    *(Adk(), PydanticAi(), Strands(), Logfire(), GenAi(), UntypedOpenInference(), LiteLLMRaw()),
-]
+
+
+@cache
+def _dialects() -> list[Dialect]:
+    """In the order in which they are tried. Users' own are added to this list."""
+    classes = sorted(_built_in(), key=lambda kind: (-kind.precedence, -len(kind.__mro__), kind.__name__))
+    return [kind() for kind in classes]
+
+
+def _built_in() -> Iterator[type[Dialect]]:
+    for found in pkgutil.iter_modules(__path__, f"{__name__}."):
+        for name, value in vars(import_module(found.name)).items():
+            is_own = isinstance(value, type) and value.__module__ == found.name and not name.startswith("_")
+            if is_own and issubclass(value, Dialect) and value is not Dialect:
+                yield value
 
 
 def register_dialect(dialect: D) -> D:
@@ -59,25 +63,27 @@ def register_dialect(dialect: D) -> D:
     instance = dialect() if isinstance(dialect, type) else dialect
     if not isinstance(instance, Dialect):
         raise ConfigError(f"register_dialect takes a subclass of tracegrade.Dialect, not {dialect!r}.")
-    if isinstance(instance.markers, str):
-        raise ConfigError(f"`markers` is a tuple of attribute keys. Write ({instance.markers!r},).")
-    if not instance.markers and type(instance).matches is Dialect.matches:
+    for field in _KEY_LISTS:
+        if isinstance(value := getattr(instance, field), str):
+            raise ConfigError(f"`{field}` is a tuple. Write ({value!r},).")
+    if not instance.markers and not instance.scopes and type(instance).matches is Dialect.matches:
         raise ConfigError(f"{type(instance).__name__} would claim every span. Give it `markers` or a `matches` method.")
     if "name" not in vars(type(instance)) and "name" not in vars(instance):
         instance.name = type(instance).__name__
-    _use([instance, *(other for other in _dialects if other.name != instance.name)])
+    _use([instance, *(other for other in _dialects() if other.name != instance.name)])
     return dialect
 
 
 def _use(dialects: Sequence[Dialect]) -> None:
-    _dialects[:] = dialects
-    _tests.cache_clear()
-    label_keys.cache_clear()
+    _dialects()[:] = dialects
+    for cached in (registered, _candidates, declared, label_keys):
+        cached.cache_clear()
 
 
+@cache
 def registered() -> tuple[Dialect, ...]:
     _register_installed()
-    return tuple(_dialects)
+    return tuple(_dialects())
 
 
 @cache
@@ -91,24 +97,46 @@ def _register_installed() -> None:
             logging.getLogger("tracegrade").error("The dialect %s could not be loaded: %r", entry.value, error)
 
 
-@cache
-def _tests() -> list[tuple[str, Dialect]]:
-    return [(marker, dialect) for dialect in registered() for marker in dialect.markers or ("",)]
+class _Candidates:
+    """The dialects that the spans of one instrumentation scope can be in, indexed by their markers."""
+
+    def __init__(self, scope: str) -> None:
+        dialects = [dialect for dialect in registered() if not dialect.scopes or scope.startswith(dialect.scopes)]
+        self.dialects = dialects
+        self.markers = frozenset(marker for dialect in dialects for marker in dialect.markers)
+        self.marked_by = lru_cache(maxsize=256)(self._marked_by)
+
+    def _marked_by(self, present: frozenset[str]) -> list[Dialect]:
+        return [dialect for dialect in self.dialects if not dialect.markers or not present.isdisjoint(dialect.markers)]
+
+
+_candidates = lru_cache(maxsize=256)(_Candidates)
 
 
 def recognise(span: "Span") -> Dialect:
-    attributes = span.view.attributes
-    for marker, dialect in _tests():
-        if (marker in attributes or not marker) and dialect.matches(span):
+    # One pass over the span's own keys, so that the cost does not grow with the number of dialects.
+    candidates = _candidates(span.scope)
+    for dialect in candidates.marked_by(candidates.markers.intersection(span.view.attributes)):
+        if dialect.matches(span):
             return dialect
-    return _GENAI if span.logs else PLAIN
+    return _conventions() if span.logs else PLAIN
+
+
+@cache
+def _conventions() -> Dialect:
+    from tracegrade.traces.dialects.genai import GenAi
+
+    return GenAi()
+
+
+@cache
+def declared(field: str) -> tuple[str, ...]:
+    """All that the dialects list under one of their class attributes, such as "namespaces"."""
+    return tuple(dict.fromkeys(key for dialect in registered() for key in getattr(dialect, field)))
 
 
 @cache
 def label_keys(label: str) -> tuple[str, ...]:
     """The attributes that can name the "session" or the "user". An id that a library may make up comes last."""
-    keys = [f"{label}.id", *(key for dialect in registered() for key in getattr(dialect, f"{label}_keys"))]
-    return tuple(sorted(dict.fromkeys(keys), key=lambda key: key.startswith(("gen_ai.", "gcp."))))
-
-
-_GENAI = GenAi()
+    keys = dict.fromkeys((f"{label}.id", *declared(f"{label}_keys")))
+    return tuple(sorted(keys, key=lambda key: (key in declared("made_up_keys"), key.startswith("gen_ai."))))

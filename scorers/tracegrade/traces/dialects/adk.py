@@ -15,6 +15,8 @@ _PREFIX = "gcp.vertex.agent."
 
 class Adk(GenAi):
     name = "Google ADK"
+    namespaces = ("gcp.vertex.agent",)
+    made_up_keys = (_PREFIX + "session_id",)
     markers = (_PREFIX + "llm_request", _PREFIX + "tool_call_args")
     session_keys = (_PREFIX + "session_id",)
     capture_switch = "unset ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS"

@@ -28,6 +28,11 @@ class Dialect:
     name = "plain"
     # A span that has any of these attributes is in this dialect.
     markers: tuple[str, ...] = ()
+    # If there are any, the name of the span's instrumentation scope must also start with one of these.
+    scopes: tuple[str, ...] = ()
+    # Of built-in dialects the highest is tried first, and among equals a subclass before its base. Most vendors also
+    # write `gen_ai.*` keys, some with another meaning, so the conventions themselves rank low.
+    precedence = 30
     # The attribute that holds a span's type, and the `SpanType` of each of its values.
     type_key = ""
     types: Mapping[str, str] = {}
@@ -40,6 +45,14 @@ class Dialect:
     # These are looked for on every span, since apps often set them on a plain one.
     session_keys: tuple[str, ...] = ()
     user_keys: tuple[str, ...] = ()
+    # Those of them that the library fills in itself when the app gives none. Any other key wins over these.
+    made_up_keys: tuple[str, ...] = ()
+    # When content is stripped, a span with a key that starts with one of `namespaces` keeps only numbers and the text
+    # that is known to be harmless. `content_keys` go from every span, as the input and output keys do. In both lists
+    # of keys, `*` stands for any text.
+    namespaces: tuple[str, ...] = ()
+    content_keys: tuple[str, ...] = ()
+    harmless_keys: tuple[str, ...] = ()
     # Completes the sentence "To record it, ...".
     capture_switch = "turn on content capture in the instrumentation library"
     is_genai = True

@@ -43,6 +43,8 @@ _SWITCHES = {
 
 class GenAi(Dialect):
     name = "OpenTelemetry GenAI"
+    precedence = 10
+    namespaces: tuple[str, ...] = ("gen_ai.", "openlit")
     markers: tuple[str, ...] = (
         *("gen_ai.operation.name", INPUT, OUTPUT, "gen_ai.request.model"),
         *("gen_ai.retrieval.documents", "gen_ai.tool.name", "gen_ai.prompt", "gen_ai.completion"),

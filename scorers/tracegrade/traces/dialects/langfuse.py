@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 class Langfuse(Dialect):
     name = "Langfuse"
+    precedence = 80
     markers = ("langfuse.observation.type", "langfuse.observation.input", "langfuse.trace.input")
     type_key = "langfuse.observation.type"
     types = {
@@ -31,6 +32,11 @@ class Langfuse(Dialect):
     model_keys = ("langfuse.observation.model.name",)
     session_keys = ("langfuse.session.id",)
     user_keys = ("langfuse.user.id",)
+    namespaces = ("langfuse.",)
+    harmless_keys = (
+        *("langfuse.environment", "langfuse.release", "langfuse.observation.level"),
+        *("langfuse.observation.usage_details", "langfuse.observation.cost_details"),
+    )
     capture_switch = (
         "unset LANGFUSE_OBSERVE_DECORATOR_IO_CAPTURE_ENABLED, and leave capture_input and capture_output on in @observe"
     )

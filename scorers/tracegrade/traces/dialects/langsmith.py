@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 class LangSmith(Dialect):
     name = "LangSmith"
+    precedence = 70
     markers = ("langsmith.span.kind",)
     type_key = "langsmith.span.kind"
     types = {
@@ -26,6 +27,8 @@ class LangSmith(Dialect):
     }
     session_keys = tuple(f"langsmith.metadata.{name}" for name in ("session_id", "thread_id", "conversation_id"))
     user_keys = ("langsmith.metadata.user_id",)
+    namespaces = ("langsmith.",)
+    harmless_keys = ("langsmith.trace.name", "langsmith.trace.session_name")
     capture_switch = "unset LANGSMITH_HIDE_INPUTS and LANGSMITH_HIDE_OUTPUTS"
 
     def inputs(self, span: "Span") -> Any:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 class LiteLLM(GenAi):
     name = "LiteLLM"
+    precedence = 45
+    namespaces = ("litellm",)
     markers = ("litellm.call_id",)
     capture_switch = f"leave litellm.turn_off_message_logging off, and set {CAPTURE}=span_only"
     may_be_stale = True
@@ -33,6 +35,7 @@ class LiteLLM(GenAi):
 
 class LiteLLMRaw(Dialect):
     name = "LiteLLM's raw request"
+    precedence = 0
     capture_switch = LiteLLM.capture_switch
     has_app_values = False
 

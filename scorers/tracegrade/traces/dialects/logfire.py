@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 class Logfire(GenAi):
     name = "Logfire"
     markers = ("request_data",)
+    # Logfire turns a function's arguments and a message's fields into attributes, and lists them in a schema.
+    namespaces = ("logfire.json_schema",)
+    content_keys = ("logfire.msg", "logfire.scrubbed")
+    harmless_keys = ("logfire.span_type", "logfire.msg_template", "operation.cost")
     capture_switch = "let the messages through Logfire's scrubbing, with ScrubbingOptions(callback=...)"
 
     def matches(self, span: "Span") -> bool:

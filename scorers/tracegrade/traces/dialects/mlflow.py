@@ -23,10 +23,17 @@ _NOT_JSON = (TAG_PREFIX, "tracegrade.", "eval.")
 
 class MLflow(Dialect):
     name = "MLflow"
+    precedence = 100
     markers = (TYPE, INPUTS, OUTPUTS)
     model_keys = ("mlflow.llm.model", "model", *Dialect.model_keys)
     session_keys = ("mlflow.trace.session", TAG_PREFIX + "mlflow.trace.session")
     user_keys = ("mlflow.trace.user", TAG_PREFIX + "mlflow.trace.user")
+    namespaces = ("mlflow.chat", "mlflow.chunk", INPUTS, OUTPUTS)
+    content_keys = (INPUTS, OUTPUTS, EXPECTATION_PREFIX + "*")
+    harmless_keys = (
+        *(TYPE, TAG_PREFIX + "*", "mlflow.traceRequestId", "mlflow.spanFunctionName", "mlflow.spanLogLevel"),
+        *("mlflow.message.format", "mlflow.chat.tokenUsage", "mlflow.llm.cost"),
+    )
     capture_switch = "call span.set_inputs() and span.set_outputs(), or use the @trace decorator"
 
     def matches(self, span: "Span") -> bool:

@@ -17,6 +17,10 @@ _PROMPT, _REPLY = "llm.input_messages.", "llm.output_messages."
 
 class OpenInference(Dialect):
     name = "OpenInference"
+    precedence = 90
+    namespaces: tuple[str, ...] = ("openinference.", "llm.", "embedding.", "retrieval.", "reranker.", "tool.")
+    content_keys: tuple[str, ...] = ("input.value", "output.value")
+    harmless_keys: tuple[str, ...] = ("tool.name", "agent.name", "llm.system", "llm.token_count.*", "llm.cost.*")
     markers: tuple[str, ...] = ("openinference.span.kind",)
     tool_name_keys = ("tool.name", "tool_call.function.name")
     tool_id_keys = ("tool.id", "tool_call.id")
@@ -107,6 +111,7 @@ class UntypedOpenInference(OpenInference):
     """Hand-written spans, and those whose kind fell to the SDK's attribute limit."""
 
     name = "OpenInference without a span kind"
+    precedence = 5
     markers = ("input.value", "output.value", "llm.model_name")
 
 

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 class PydanticAi(GenAi):
     name = "pydantic-ai"
+    namespaces = ("pydantic_ai.",)
+    content_keys = ("final_result",)
     markers = ("pydantic_ai.all_messages", "tool_arguments")
 
     def matches(self, span: "Span") -> bool:

@@ -18,6 +18,14 @@ class Traceloop(Dialect):
     """The spans of decorators and of framework steps."""
 
     name = "OpenLLMetry"
+    precedence = 50
+    namespaces: tuple[str, ...] = ("traceloop.",)
+    harmless_keys: tuple[str, ...] = (
+        "traceloop.entity.name",
+        "traceloop.workflow.name",
+        "llm.request.type",
+        "llm.usage.*",
+    )
     markers = ("traceloop.span.kind",)
     type_key = "traceloop.span.kind"
     types = {
@@ -75,6 +83,7 @@ class IndexedMessages(GenAi):
     """Model spans with one attribute for each field of each message, as OpenLLMetry 0.40 writes them."""
 
     name = "OpenLLMetry 0.40"
+    precedence = 40
     markers = ("llm.request.type", "gen_ai.prompt.0.role", "gen_ai.prompt.0.content", *_COMPLETION)
     type_key = "llm.request.type"
     types = {"embedding": SpanType.EMBEDDING, "rerank": SpanType.RERANKER}

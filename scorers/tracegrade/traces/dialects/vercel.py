@@ -16,6 +16,9 @@ _LABELS = ("ai.telemetry.metadata.", "ai.settings.context.")
 
 class Vercel(Dialect):
     name = "Vercel AI SDK"
+    precedence = 60
+    namespaces = ("ai.",)
+    harmless_keys = ("ai.operationId", "ai.*.functionId", "ai.toolCall.name", "ai.usage.*", "operation.name")
     markers = ("ai.operationId",)
     tool_name_keys = ("ai.toolCall.name",)
     tool_id_keys = ("ai.toolCall.id",)
