@@ -80,6 +80,7 @@ class Metrics:
         self.judge_call_seconds = Histogram("Latency of model calls.", _SECONDS, "model", "status")
         self.worker_restarts = Counter("Workers that were lost.", "reason")
         self.reload_failures = Counter("Changes to scorers that could not be loaded.")
+        self.internal_errors = Counter("Errors in the collector's own code that it went on from.", "part")
         self.kafka_unkeyed_spans = Counter("Spans forwarded unscored, because their record was not keyed by trace id.")
         self._gauges: list[tuple[str, str, Labels, Callable[[], Any]]] = []
         self._values: dict[str, set[str]] = defaultdict(set)

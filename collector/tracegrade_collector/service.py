@@ -6,8 +6,10 @@ import os
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector import kafka
 from tracegrade_collector.exporter.parking import Parking, ParkingLot
@@ -23,6 +25,7 @@ from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.pipeline import Pipeline
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.supervision import Supervisor, keep_running
 from tracegrade_collector.tuning import tune_allocator, tune_scheduler
 
 if TYPE_CHECKING:
@@ -47,7 +50,13 @@ def run(
     wrap: Wrap | None = None,
 ) -> None:
     """Run a collector until `until`, which is called once it is ready, returns. Then drain it."""
-    import uvloop
+    try:
+        import uvloop
+    except ModuleNotFoundError:
+        raise ConfigError(
+            "The collector needs uvloop, which runs on Linux and macOS. On Windows, run it under WSL or in its "
+            "container image. Elsewhere, run: pip install uvloop"
+        ) from None
 
     # gRPC reads these when it is imported. Workers are started with exec, so its fork handlers only do harm.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -65,7 +74,7 @@ async def _serve(settings: Settings, until: Callable[[Running], Awaitable[None]]
         # What start-up made lives for good, and spans make no cycles.
         gc.freeze()
         gc.set_threshold(50_000, 20, 20)
-        await _until_one_ends([collector.live(until), *(loop() for loop in collector.loops)])
+        await collector.supervisor.run([collector.live(until), *(loop() for loop in collector.loops)])
 
 
 class _Collector:
@@ -77,6 +86,7 @@ class _Collector:
         scores = settings.role != "receive"
         self._destinations = checked_destinations(settings) if scores else {}
         self._metrics = Metrics(settings.metric_labels)
+        self.supervisor = Supervisor(self._metrics)
         self._database = open_journal_database(settings.data_dir)
         stack.push_async_callback(self._database.close)
         self._redact = self._redactor()
@@ -86,7 +96,9 @@ class _Collector:
         self._replica: Replica | None = None
         self._pipeline: Pipeline | None = None
         self._stopping = False
-        self.loops: list[Callable[[], Coroutine[Any, Any, None]]] = [self._watch_parking]
+        self.loops: list[Callable[[], Coroutine[Any, Any, None]]] = [
+            partial(keep_running, "parking", self._watch_parking)
+        ]
 
     async def start(self, wrap: Wrap | None) -> None:
         # Imported here, while the first worker loads the scorers.
@@ -148,7 +160,9 @@ class _Collector:
         ledger = replica.ledger(grader) if replica else Ledger(settings, self._database, journal, grader.receipts)
         pipeline = Pipeline(settings, ledger, journal, grader, outbox, metrics, replica.journal if replica else None)
         self._stack.push_async_callback(pipeline.close)
-        self.loops += pipeline.run, pipeline.sessions.run, grader.plan.follow
+        self.loops.append(pipeline.run)
+        self.loops.append(partial(keep_running, "sessions", pipeline.sessions.run))
+        self.loops.append(partial(keep_running, "reload", grader.plan.follow))
         return pipeline
 
     def _redactor(self) -> Transform | None:
@@ -172,17 +186,6 @@ class _Collector:
         while True:
             await asyncio.sleep(1)
             self._parking.measure()
-
-
-async def _until_one_ends(loops: list[Coroutine[Any, Any, None]]) -> None:
-    """A stage that fails takes the process down: the journal has everything, and a restart is known to be safe."""
-    tasks = [asyncio.create_task(loop) for loop in loops]
-    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in tasks:
-        task.cancel()
-    await asyncio.wait(tasks, timeout=1)
-    for task in done:
-        task.result()
 
 
 def _stripper(settings: Settings) -> Transform | None:
