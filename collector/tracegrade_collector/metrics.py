@@ -80,6 +80,8 @@ class Metrics:
         self.judge_call_seconds = Histogram("Latency of model calls.", _SECONDS, "model", "status")
         self.worker_restarts = Counter("Workers that were lost.", "reason")
         self.reload_failures = Counter("Changes to scorers that could not be loaded.")
+        self.damaged = Counter("Records, rows and files that were found damaged.", "store")
+        self.sessions_lost = Counter("Sessions that can no longer be scored, because they lack a turn.", "reason")
         self.internal_errors = Counter("Errors in the collector's own code that it went on from.", "part")
         self.kafka_unkeyed_spans = Counter("Spans forwarded unscored, because their record was not keyed by trace id.")
         self._gauges: list[tuple[str, str, Labels, Callable[[], Any]]] = []
