@@ -1,9 +1,11 @@
-"""Google ADK's older schema, which keeps Gemini's request and response under keys of its own."""
+"""Google ADK: in the GenAI conventions, in its older schema, and under OpenInference."""
 
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.traces.dialects.base import Dialect
 from tracegrade.traces.dialects.genai import GenAi
-from tracegrade.traces.messages import ToolCall
+from tracegrade.traces.dialects.openinference import OpenInference
+from tracegrade.traces.messages import Message, ToolCall
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, from_json
 
@@ -13,8 +15,44 @@ if TYPE_CHECKING:
 _PREFIX = "gcp.vertex.agent."
 
 
-class Adk(GenAi):
+class _AdkHabits(Dialect):
+    """What ADK does to messages and tool calls, whichever keys they are recorded under."""
+
+    def input_messages(self, span: "Span") -> list[Message]:
+        messages = super().input_messages(span)
+        for message in messages:
+            # After a handoff, ADK passes the other agent's steps on as if the user had said them.
+            if message.role == "user" and (message.content or "").startswith("For context:"):
+                message.role = "tool"
+        return messages
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        # ADK sums up parallel calls in one more span.
+        if span.view.name.endswith((b"(merged)", b"(merged tools)")):
+            return None
+        call = super().tool_call(span)
+        if call is None:
+            return None
+        if {"name", "response"} <= as_dict(call.result).keys() and call.result["name"] == call.name:
+            call.result = call.result["response"]  # Gemini's whole function response
+        if as_dict(call.result).keys() == {"result"}:
+            call.result = call.result["result"]  # ADK wraps whatever is not a dict
+        # ADK writes {} both for no arguments and for those that it was told not to record.
+        if call.arguments is None and call.result is not None and span.get(_PREFIX + "tool_call_args") == "{}":
+            call.arguments = {}
+        return call
+
+
+class AdkConventions(_AdkHabits, GenAi):
+    name = "Google ADK in the GenAI conventions"
+    scopes: tuple[str, ...] = ("gcp.vertex.agent",)
+
+
+class Adk(AdkConventions):
+    """The older schema, which keeps Gemini's request and response under keys of its own."""
+
     name = "Google ADK"
+    scopes = ()
     namespaces = ("gcp.vertex.agent",)
     made_up_keys = (_PREFIX + "session_id",)
     markers = (_PREFIX + "llm_request", _PREFIX + "tool_call_args")
@@ -33,11 +71,10 @@ class Adk(GenAi):
         key = "tool_response" if span.span_type == SpanType.TOOL else "llm_response"
         return from_json(span.get(_PREFIX + key)) or super().outputs(span)
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
-        call = super().tool_call(span)
-        if call is not None and call.arguments is None and call.result is not None:
-            call.arguments = {}
-        return call
-
     def tools(self, span: "Span") -> Any:
         return as_dict(as_dict(span.inputs).get("config")).get("tools")
+
+
+class AdkOpenInference(_AdkHabits, OpenInference):
+    name = "Google ADK under OpenInference"
+    scopes = ("openinference.instrumentation.google_adk",)

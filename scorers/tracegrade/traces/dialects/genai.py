@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import Dialect, template_question
 from tracegrade.traces.documents import Document, parse_documents
-from tracegrade.traces.messages import Message, ToolCall, from_parts, parse_messages, parse_prompt
+from tracegrade.traces.messages import Message, from_parts, parse_messages, parse_prompt
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import (
     Cut,
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
 INPUT, OUTPUT, SYSTEM = "gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.system_instructions"
-_ADK = "gcp.vertex.agent"
 CHOICE = "gen_ai.choice"
 _EVENT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 
@@ -33,18 +32,14 @@ _SWITCHES = {
     "opentelemetry.instrumentation.openai_v2": f"set {CAPTURE}=true and export the app's logs here as well",
     "opentelemetry.instrumentation.genai": f"set {CAPTURE}=span_only",
     "opentelemetry.instrumentation.": f"{TRACELOOP_SWITCH} (OpenLLMetry) or {CAPTURE}=span_only (OpenTelemetry)",
-    "openlit": "pass capture_message_content=True to openlit.init()",
-    "pydantic-ai": "leave include_content on in InstrumentationSettings",
-    "gen_ai": "leave recordInputs and recordOutputs on in the call's telemetry settings",
     "mlflow": "unset MLFLOW_ENABLE_OTEL_GENAI_SEMCONV, which drops the content of all but model and tool spans",
-    "com.anthropic": f"set {CAPTURE}=span_only, or add an instrumentation library that records Anthropic's messages",
 }
 
 
 class GenAi(Dialect):
     name = "OpenTelemetry GenAI"
     precedence = 10
-    namespaces: tuple[str, ...] = ("gen_ai.", "openlit")
+    namespaces: tuple[str, ...] = ("gen_ai.",)
     markers: tuple[str, ...] = (
         *("gen_ai.operation.name", INPUT, OUTPUT, "gen_ai.request.model"),
         *("gen_ai.retrieval.documents", "gen_ai.tool.name", "gen_ai.prompt", "gen_ai.completion"),
@@ -130,10 +125,6 @@ class GenAi(Dialect):
 
     def input_messages(self, span: "Span") -> list[Message]:
         messages = parse_prompt(span.inputs) if span.is_model_call else parse_messages(span.inputs)
-        for message in messages:
-            # After a handoff, ADK passes the other agent's steps on as if the user had said them.
-            if message.role == "user" and (message.content or "").startswith("For context:") and span.scope == _ADK:
-                message.role = "tool"
         if messages and messages[0].role != "system" and (system := whole(self.structured(span, SYSTEM))):
             return from_parts("system", system) + messages
         return messages
@@ -154,18 +145,6 @@ class GenAi(Dialect):
 
     def tools(self, span: "Span") -> Any:
         return self.structured(span, "gen_ai.tool.definitions") or from_json(span.get("gen_ai.agent.tools"))
-
-    def tool_call(self, span: "Span") -> ToolCall | None:
-        # ADK sums up parallel calls in one more span.
-        if span.view.name.endswith((b"(merged)", b"(merged tools)")):
-            return None
-        call = super().tool_call(span)
-        if call is not None and as_dict(call.result).keys() == {"result"} and span.scope == _ADK:
-            call.result = call.result["result"]  # ADK wraps whatever is not a dict
-        return call
-
-    def is_output_tool(self, span: "Span", name: str) -> bool:
-        return span.scope == "pydantic-ai" and name.startswith("final_result")
 
     def switch(self, span: "Span") -> str:
         return next((how for scope, how in _SWITCHES.items() if span.scope.startswith(scope)), self.capture_switch)

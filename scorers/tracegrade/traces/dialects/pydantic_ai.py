@@ -1,4 +1,4 @@
-"""The span of a pydantic-ai run. Its model and tool spans follow the GenAI conventions."""
+"""pydantic-ai. A run has keys of its own, and its model and tool spans follow the GenAI conventions."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,18 @@ if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
 
-class PydanticAi(GenAi):
+class PydanticAiStep(GenAi):
+    name = "pydantic-ai step"
+    scopes: tuple[str, ...] = ("pydantic-ai",)
+    capture_switch = "leave include_content on in InstrumentationSettings"
+
+    def is_output_tool(self, span: "Span", name: str) -> bool:
+        return name.startswith("final_result")
+
+
+class PydanticAi(PydanticAiStep):
     name = "pydantic-ai"
+    scopes = ()
     namespaces = ("pydantic_ai.",)
     content_keys = ("final_result",)
     markers = ("pydantic_ai.all_messages", "tool_arguments")

@@ -1,8 +1,9 @@
-"""The Vercel AI SDK up to version 6. Version 7 follows the GenAI conventions."""
+"""The Vercel AI SDK, which has keys of its own up to version 6."""
 
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import Dialect, token_usage
+from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.messages import Message, parse_prompt, parse_tool_calls, user_text
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_str, from_json
@@ -75,3 +76,11 @@ class Vercel(Dialect):
 
     def usage(self, span: "Span") -> dict[str, int] | None:
         return token_usage(span.under("ai.usage.")) or super().usage(span)
+
+
+class VercelConventions(GenAi):
+    """Version 7 follows the GenAI conventions."""
+
+    name = "Vercel AI SDK 7"
+    scopes = ("gen_ai",)
+    capture_switch = Vercel.capture_switch
