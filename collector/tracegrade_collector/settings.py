@@ -92,7 +92,8 @@ class Settings(BaseSettings):
     workers: int | None = _setting(
         "Scoring",
         None,
-        "The most processes for fast scorers, started as needed. Unset: one for each free core, up to 8.",
+        "The most processes for quick scorers, and for CPU-heavy ones, started as needed. Unset: one for each free "
+        "core, up to 8.",
         ge=1,
     )
     scorer_concurrency: int = _setting(
@@ -103,7 +104,7 @@ class Settings(BaseSettings):
     )
 
     judge_model: str | None = _setting("Judges", None, "`<provider>:/<model>` for judges that name no model.")
-    judge_concurrency: int = _setting("Judges", 256, "The most calls in flight to one provider.", ge=1)
+    judge_concurrency: int = _setting("Judges", 256, "The most calls in flight to one provider's address.", ge=1)
     judge_rate_limits: str | None = _setting("Judges", None, "Requests a minute, as `openai=500,anthropic=50`.")
     judge_max_chars: int | None = _setting(
         "Judges", None, "The most trace content in one prompt. Unset: by provider. A cut is flagged.", ge=1000
@@ -133,6 +134,13 @@ class Settings(BaseSettings):
         "broke a scorer, has an error span or is undecided at the hold time is always kept.",
         ge=0,
         le=1,
+    )
+    stuck_seconds: float = _setting(
+        "Export",
+        120,
+        "How long the backend may take no span before `/readyz` fails. 0 keeps the collector ready for as long as the "
+        "journal has room.",
+        ge=0,
     )
     export_log_events: bool = _setting("Export", False, "Also emit each assessment as an OTLP log event.")
 
