@@ -41,7 +41,7 @@ async def _resend(stores: list[Parked], discard: bool) -> tuple[int, list[str]]:
     metrics, deliveries, sent = Metrics(), {}, 0
     refusals: list[str] = []
     async with AsyncExitStack() as stack:
-        for parking, (number, signal, payload) in ((each, entry) for each in stores for entry in each.entries()):
+        for parking, (number, signal, payload, _) in ((each, entry) for each in stores for entry in each.entries()):
             if signal not in deliveries:
                 deliveries[signal] = await stack.enter_async_context(one_off(signal, metrics, refusals))
             before, refused_before = metrics.exported[signal,], len(refusals)

@@ -46,7 +46,9 @@ class Outbox:
         """While there is none, the signal's backlog should stay on disk."""
         return signal not in self.queues or not self.queues[signal].full
 
-    def add_spans(self, spans: Sequence[tuple[Origin, bytes]], done: Done) -> None:
+    def add_spans(
+        self, spans: Sequence[tuple[Origin, bytes]], done: Done, progress: Callable[[range], None] | None = None
+    ) -> None:
         """These travel together unless they exceed a batch. `done` is called once the backend has them."""
         if not self._callbacks:
             self._loop.call_soon(self._seal)
@@ -64,7 +66,14 @@ class Outbox:
             self._seal()
 
     def add_request(
-        self, signal: Signal, payload: bytes, count: int | None, done: Done, reload: Callable[[], Awaitable[bytes]]
+        self,
+        signal: Signal,
+        payload: bytes,
+        count: int | None,
+        done: Done,
+        reload: Callable[[], Awaitable[bytes]] | None = None,
+        *,
+        progress: Callable[[range], None] | None = None,
     ) -> None:
         if queue := self.queues.get(signal):
             # A full queue of spans stops the pipeline. The others do not, so their backlog stays on disk.

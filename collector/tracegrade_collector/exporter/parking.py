@@ -29,7 +29,7 @@ class ParkingLot(Protocol):
 class Parked(Protocol):
     """The same place, as `resend` sees it."""
 
-    def entries(self) -> Iterator[tuple[int, Signal, bytes]]: ...
+    def entries(self) -> Iterator[tuple[int, Signal, bytes, str]]: ...
     def remove(self, number: int) -> None: ...
 
 
@@ -60,12 +60,12 @@ class Parking:
                     await asyncio.sleep(1)
             self.size += len(payload)
 
-    def entries(self) -> Iterator[tuple[int, Signal, bytes]]:
+    def entries(self) -> Iterator[tuple[int, Signal, bytes, str]]:
         for (number,) in self._db.execute("SELECT id FROM parked ORDER BY id").fetchall():
-            for signal, payload in self._db.execute(
-                "SELECT signal, payload FROM parked WHERE id = ?", [number]
+            for signal, payload, cause in self._db.execute(
+                "SELECT signal, payload, cause FROM parked WHERE id = ?", [number]
             ).fetchall():
-                yield number, Signal(signal), payload
+                yield number, Signal(signal), payload, cause
 
     def remove(self, number: int) -> None:
         self._db.execute("DELETE FROM parked WHERE id = ?", [number])

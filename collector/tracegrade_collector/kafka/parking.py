@@ -56,7 +56,7 @@ class ParkedInKafka:
         self._producer = producer_for(cluster)
         self._keys: dict[int, list[bytes]] = {}
 
-    def entries(self) -> Iterator[tuple[int, Signal, bytes]]:
+    def entries(self) -> Iterator[tuple[int, Signal, bytes, str]]:
         joiner = Joiner()
         try:
             # Twice, so that memory holds only keys. A removal is a later record without a value.
@@ -66,7 +66,7 @@ class ParkedInKafka:
                 if kept.get(key) and (whole := joiner.add(key, message.value(), offset, 0)):
                     self._keys[whole.offset] = list(whole.pieces)
                     parked = msgspec.msgpack.decode(whole.value, type=_Parked)
-                    yield whole.offset, parked.signal, parked.payload
+                    yield whole.offset, parked.signal, parked.payload, parked.cause
         except KafkaException as error:
             raise TracegradeError(f"Cannot read the Kafka topic {self._topic}: {cause_of(error)}.") from None
 
