@@ -22,6 +22,7 @@ from tracegrade_collector.journal.schema import open_journal_database, stored_sa
 from tracegrade_collector.journal.sqlite import SqliteJournal
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.pipeline import Pipeline
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.settings import MIB, Settings
@@ -31,7 +32,6 @@ from tracegrade_collector.tuning import tune_allocator, tune_scheduler
 if TYPE_CHECKING:
     from tracegrade_collector.kafka.replica import Replica
 
-Transform = Callable[[Signal, bytes], bytes]
 Wrap = Callable[[Transport], Transport]
 
 
@@ -165,7 +165,7 @@ class _Collector:
         self.loops.append(partial(keep_running, "reload", grader.plan.follow))
         return pipeline
 
-    def _redactor(self) -> Transform | None:
+    def _redactor(self) -> Offloaded | None:
         settings = self._settings
         if not (settings.redact or settings.redact_patterns):
             return None
@@ -173,7 +173,8 @@ class _Collector:
 
         # A masked session id must be the same across restarts and replicas, and not open to guessing.
         salt = self._cluster.id.encode() if self._cluster else stored_salt(self._database)
-        return Redactor(settings.redact, settings.redact_patterns, salt)
+        redactor = Redactor(settings.redact, settings.redact_patterns, salt)
+        return Offloaded(redactor, redactor.rationed if settings.redact_patterns else None)
 
     def _blocker(self) -> str | None:
         if self._stopping:

@@ -22,6 +22,7 @@ from tracegrade_collector.kafka.watch import Watch
 from tracegrade_collector.kafka.writer import Writer, until_taken
 from tracegrade_collector.logs import log, warn_rarely
 from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import MIB, Settings
 
 # After a crash, what left in the last checkpoint's time repeats.
@@ -36,9 +37,7 @@ class KafkaJournal:
     on_adopt: Callable[[int, Legacy], None] | None = None
     fullness = 0.0  # Kafka has no cap, but a retention
 
-    def __init__(
-        self, cluster: Cluster, settings: Settings, metrics: Metrics, redact: Callable[[Signal, bytes], bytes] | None
-    ) -> None:
+    def __init__(self, cluster: Cluster, settings: Settings, metrics: Metrics, redact: Offloaded | None) -> None:
         self._cluster, self._settings, topics = cluster, settings, cluster.topics
         self._topics: dict[str, str] = {
             Signal.TRACES.value: topics.spans,
@@ -89,7 +88,9 @@ class KafkaJournal:
                     await self._arrived.wait()
         if not member.inbox:
             return []
-        ready, misplaced = self._reader.take(member.inbox.popleft(), self._cursors)
+        # They stay in the inbox meanwhile, where a rebalance can still take them away.
+        redacted = await self._reader.redact(member.inbox[0], self._topics)
+        ready, misplaced = self._reader.take(member.inbox.popleft(), self._cursors, redacted)
         self._measure()
         member.room.set()
         if misplaced:

@@ -1,8 +1,9 @@
 """Turns Kafka records into the journal's. Those that others wrote are checked here, as a receiver would."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import or_
 from typing import Any
@@ -13,9 +14,10 @@ from tracegrade.otlp.signals import Signal
 from tracegrade_collector.journal import SCORED, SCORED_SESSIONS, SENT, TURNS
 from tracegrade_collector.kafka.cluster import Cluster
 from tracegrade_collector.kafka.partition import Batch, Cursor
-from tracegrade_collector.kafka.records import HEADER, key_of, label_of, partition_of
+from tracegrade_collector.kafka.records import HEADER, Label, key_of, label_of, partition_of
 from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.receiver.validation import BadRequest, Checked, TooDense, check
 
 # Records that are this close count as one arrival. It spreads the pipeline's cost for a record over many traces.
@@ -24,6 +26,8 @@ _RECORD_BYTES = 500
 _TRANSACTION_MARKERS = 16
 _MEAN_OVER_RECORDS = 10_000
 _SIGNALS = {signal.value: signal for signal in Signal}
+
+Redacted = dict[tuple[str, int, int], Checked]  # by topic, partition and offset
 
 
 @dataclass(slots=True)
@@ -34,13 +38,32 @@ class _Growing:
 
 
 class Reader:
-    def __init__(
-        self, cluster: Cluster, metrics: Metrics, redact: Callable[[Signal, bytes], bytes] | None, redaction: str
-    ) -> None:
+    def __init__(self, cluster: Cluster, metrics: Metrics, redact: Offloaded | None, redaction: str) -> None:
         self._cluster, self._metrics, self._redact, self._redaction = cluster, metrics, redact, redaction
         self.mean_record_bytes = 0.0  # of recent records on the topic of spans
 
-    def take(self, messages: Iterable[Any], cursors: Mapping[tuple[str, int], Cursor]) -> tuple[list[Batch], ...]:
+    async def redact(self, messages: Iterable[Any], topics: Mapping[str, str]) -> Redacted:
+        """For `take`: the records that have not been through our redaction. Those that are invalid are left out."""
+        redacted: Redacted = {}
+        if not self._redact:
+            return redacted
+        signals = {topics[signal]: signal for signal in Signal}
+        for message in list(messages):
+            if message.error() is not None or not (signal := signals.get(message.topic())):
+                continue
+            if (label := _label(message)) and label.stream in _SIGNALS:
+                if label.redaction == self._redaction:
+                    continue
+                signal = _SIGNALS[label.stream]
+            with contextlib.suppress(BadRequest, TooDense):
+                checked = _validated(signal, message.value() or b"")
+                checked.payload = await self._redact(signal, checked.payload)
+                redacted[_place(message)] = checked
+        return redacted
+
+    def take(
+        self, messages: Iterable[Any], cursors: Mapping[tuple[str, int], Cursor], redacted: Redacted
+    ) -> tuple[list[Batch], ...]:
         """Batches for the pipeline, and batches to write again because their traces belong on other partitions."""
         growing: list[_Growing] = []
         last: dict[Cursor, _Growing] = {}
@@ -61,8 +84,7 @@ class Reader:
             if not 0 < stamp < now:  # a writer with a wrong clock must not stop ours
                 stamp = now
             cursor.position = offset + 1
-            headers, value = message.headers(), message.value() or b""
-            label = label_of(headers[0][1]) if headers and headers[0][0] == HEADER else None
+            label, value = _label(message), message.value() or b""
             if cursor.stream == TURNS:
                 whole = cursor.joiner.add(message.key(), value, offset, stamp)
                 if whole and label and label.stream in (TURNS, SCORED_SESSIONS):
@@ -76,9 +98,12 @@ class Reader:
             if label and (signal := _SIGNALS.get(label.stream)):
                 count, preset = label.items, 0
                 if self._redact and label.redaction != self._redaction:
-                    value = self._redact(signal, value)
-            elif checked := self._check(signal := _SIGNALS[cursor.stream], value, message):
+                    if not (checked := self._check(signal, value, message, redacted)):
+                        continue
+                    value, count = checked.payload, checked.count
+            elif checked := self._check(signal := _SIGNALS[cursor.stream], value, message, redacted):
                 value, count = checked.payload, checked.count
+                self._metrics.accepted[signal,] += count
                 if (route := self._route(signal, checked, message)) is None:
                     misplaced.append(batch := _batch(cursor, signal, offset, stamp, value))
                     batch.offsets.append(offset)
@@ -127,21 +152,18 @@ class Reader:
             # The last offsets may be a transaction's markers, or deleted.
             cursor.position = max(cursor.position, offset)
 
-    def _check(self, signal: Signal, value: bytes, message: Any) -> Checked | None:
+    def _check(self, signal: Signal, value: bytes, message: Any, redacted: Redacted) -> Checked | None:
         try:
-            checked = check(signal, value, is_json=value.startswith(b"{"))
+            checked = redacted.get(_place(message)) or _validated(signal, value)
         except (BadRequest, TooDense) as error:
             self._metrics.discarded[signal, "undecodable_record"] += 1
             text = "Skipped offset %d of %s, partition %d: %s. Write it with the encoding otlp_proto."
             warn_rarely("undecodable", text, message.offset(), message.topic(), message.partition(), error)
             return None
-        self._metrics.accepted[signal,] += checked.count
         if checked.rejected:
             self._metrics.rejected[signal,] += checked.rejected
             text = "Left %d invalid items out of a record of %s: %s."
             warn_rarely("rejected", text, checked.rejected, message.topic(), "; ".join(sorted(checked.causes)))
-        if checked.count and self._redact:
-            checked.payload = self._redact(signal, checked.payload)
         return checked if checked.count else None
 
     def _route(self, signal: Signal, checked: Checked, message: Any) -> int | None:
@@ -169,6 +191,19 @@ class Reader:
         )
         warn_rarely("misplaced", text, message.topic(), every=math.inf)
         return None if movable else SCORED
+
+
+def _label(message: Any) -> Label | None:
+    headers = message.headers()
+    return label_of(headers[0][1]) if headers and headers[0][0] == HEADER else None
+
+
+def _place(message: Any) -> tuple[str, int, int]:
+    return message.topic(), message.partition(), message.offset()
+
+
+def _validated(signal: Signal, value: bytes) -> Checked:
+    return check(signal, value, is_json=value.startswith(b"{"))
 
 
 def _batch(cursor: Cursor, stream: str, offset: int, stamp: float, payload: bytes) -> Batch:

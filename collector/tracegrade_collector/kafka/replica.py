@@ -1,8 +1,5 @@
 """The parts that a collector has in Kafka's versions."""
 
-from collections.abc import Callable
-
-from tracegrade.otlp.signals import Signal
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.journal.database import Database
 from tracegrade_collector.kafka.cluster import Cluster
@@ -11,6 +8,7 @@ from tracegrade_collector.kafka.ledger import SharedLedger, SharedReceipts
 from tracegrade_collector.kafka.parking import KafkaParking
 from tracegrade_collector.logs import log
 from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import Settings
 
 
@@ -21,7 +19,7 @@ class Replica:
         settings: Settings,
         database: Database,
         metrics: Metrics,
-        redact: Callable[[Signal, bytes], bytes] | None,
+        redact: Offloaded | None,
     ) -> None:
         self._settings, self._database = settings, database
         if database.connection.execute("SELECT 1 FROM records LIMIT 1").fetchone():

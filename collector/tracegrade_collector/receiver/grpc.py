@@ -1,6 +1,5 @@
 """OTLP/gRPC. The handlers take and give raw bytes."""
 
-import asyncio
 from functools import partial
 from typing import Any
 
@@ -9,27 +8,38 @@ from google.rpc import error_details_pb2, status_pb2
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.receiver.intake import RETRY_SECONDS, Intake, Refusal, Status
-from tracegrade_collector.receiver.listeners import bind
+from tracegrade_collector.receiver.bodies import GZIP, ZLIB, Body, Inflater
+from tracegrade_collector.receiver.grpc_reads import GrpcReads
+from tracegrade_collector.receiver.intake import Intake
+from tracegrade_collector.receiver.listeners import bind, connection_caps
+from tracegrade_collector.receiver.refusals import RETRY_SECONDS, Refusal, Status
 from tracegrade_collector.settings import Address, Settings
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
-_READS_AT_ONCE = 3
-_SLOW_UPLOAD_SECONDS = 1  # after which a read no longer keeps others waiting
+_AMPLE_CONNECTIONS = 4096
+# gRPC does not say whether a message is compressed. Its first byte does: no request starts with either of these.
+_CONTAINERS = {b"\x1f": GZIP, b"\x78": ZLIB}
 
 
 class GrpcReceiver:
     def __init__(self, settings: Settings, intake: Intake) -> None:
         self._intake = intake
-        self._reading = asyncio.Semaphore(_READS_AT_ONCE)
+        self._reads = GrpcReads(2 * intake.room.size)
+        # At the cap gRPC refuses new connections, and cannot be told to close another. A low cap needs short timeouts.
+        cap = connection_caps().grpc
+        handshake_seconds, idle_seconds = (3, 10) if cap < _AMPLE_CONNECTIONS else (10, 300)
         options = {
-            "grpc.max_receive_message_length": intake.max_bytes,
+            "grpc.max_receive_message_length": intake.room.max_request,
+            "grpc.per_message_decompression": 0,  # it would inflate a message whole, before its size can be counted
+            "grpc.max_allowed_incoming_connections": cap,
+            "grpc.server_handshake_timeout_ms": handshake_seconds * 1000,
+            "grpc.max_connection_idle_ms": idle_seconds * 1000,
             "grpc.so_reuseport": 0,
             "grpc.max_concurrent_streams": 256,
             "grpc.http2.min_ping_interval_without_data_ms": 5000,
             "grpc.keepalive_permit_without_calls": 1,
             "grpc.enable_channelz": 0,
-            # A fixed window. One that grows lets every call that waits its turn upload its whole message.
+            # A fixed window. One that grows lets a call upload its whole message before its token is checked.
             "grpc.http2.bdp_probe": 0,
             "grpc.http2.lookahead_bytes": 2**20,
             "grpc.http2.max_frame_size": 2**20,
@@ -71,36 +81,12 @@ class GrpcReceiver:
         try:
             if intake.needs_token:
                 intake.authorize(dict(context.invocation_metadata()).get("authorization"))
-            body = await self._read(context)
-            try:
-                intake.reserve(len(body))
-                reply = await intake.accept(signal, body)
-            finally:
-                intake.release(len(body))
+            with Body(intake.room) as body:
+                _fill(body, await self._reads.read(context))
+                reply = await intake.accept(signal, body.whole())
         except Refusal as refusal:
             return self._refuse(refusal, context)
         return reply.SerializeToString() if reply else b""
-
-    async def _read(self, context: Any) -> bytes:
-        """gRPC inflates a message whole before we learn its size, so only a few are read at a time."""
-        await self._reading.acquire()
-        released = False
-
-        def release() -> None:
-            nonlocal released
-            if not released:
-                released = True
-                self._reading.release()
-
-        timer = asyncio.get_running_loop().call_later(_SLOW_UPLOAD_SECONDS, release)
-        try:
-            body = await context.read()
-        finally:
-            timer.cancel()
-            release()
-        if not isinstance(body, bytes):
-            raise Refusal(Status.BAD_REQUEST, "the call carried no message")
-        return body
 
     def _refuse(self, refusal: Refusal, context: Any) -> bytes:
         self._intake.note(refusal)
@@ -112,3 +98,13 @@ class GrpcReceiver:
         context.set_details(status.message)
         context.set_trailing_metadata((("grpc-status-details-bin", status.SerializeToString()),))
         return b""
+
+
+def _fill(body: Body, message: bytes) -> None:
+    if container := _CONTAINERS.get(message[:1]):
+        inflater = Inflater(container)
+        for piece in inflater.pieces(message):
+            body.add(piece)
+        inflater.finish()
+    else:
+        body.add(message)

@@ -1,28 +1,27 @@
 """OTLP/HTTP, as protobuf or JSON, with the health probes and `/metrics`."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import Any
+from functools import partial
 
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from google.protobuf.message import Message
 from google.rpc import status_pb2
-from isal import isal_zlib
 
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.metrics import Metrics
-from tracegrade_collector.receiver.intake import RETRY_SECONDS, Intake, Refusal, Status
-from tracegrade_collector.receiver.listeners import bind, tls_context
-from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.receiver.bodies import GZIP, UPLOAD_SECONDS, ZLIB, Body, Inflater, badly_encoded, too_slow
+from tracegrade_collector.receiver.connections import Connections
+from tracegrade_collector.receiver.intake import Intake
+from tracegrade_collector.receiver.listeners import bind, connection_caps, tls_context
+from tracegrade_collector.receiver.refusals import RETRY_SECONDS, Refusal, Status
+from tracegrade_collector.settings import Settings
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 _SIGNALS = {signal.value: signal for signal in Signal}
-_BODY_SECONDS = 60
-_InflateError: Any = isal_zlib.error  # its stub declares an instance
-_GZIP_OR_ZLIB = {"gzip": 31, "x-gzip": 31, "deflate": 15}
+_CONTAINERS = {"gzip": GZIP, "x-gzip": GZIP, "deflate": ZLIB}
 
 
 class HttpReceiver:
@@ -30,20 +29,18 @@ class HttpReceiver:
         self._intake, self._metrics = intake, metrics
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._needs_certificate = settings.tls_client_ca is not None
-        self._tls = tls_context(settings)
+        self._connections = Connections(self._handle, tls_context(settings), connection_caps().http)
         self._sockets = bind(settings.http_address, "TRACEGRADE_HTTP_ADDRESS")
-        server = web.Server(self._handle, access_log=None, auto_decompress=False, read_bufsize=MIB)
-        self._runner = web.ServerRunner(server, shutdown_timeout=1)
 
     async def start(self) -> None:
-        await self._runner.setup()
         for opened in self._sockets:
-            await web.SockSite(self._runner, opened, ssl_context=self._tls, backlog=1024).start()
+            self._connections.listen(opened)
 
     async def stop(self) -> None:
-        await self._runner.cleanup()
+        await self._connections.close(grace=1)
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
+        self._connections.heard(request)
         origin = request.headers.get("Origin")
         allowed = origin is None or "*" in self._origins or origin.lower() in self._origins
         try:
@@ -91,54 +88,44 @@ class HttpReceiver:
         return _reply(request, await self._export(_SIGNALS[name], request))
 
     async def _export(self, signal: Signal, request: web.BaseRequest) -> Message | None:
-        intake = self._intake
-        intake.check_size(request.content_length or 0)
-        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        chunks, size = [], 0
-        try:
+        with Body(self._intake.room, request.content_length or 0) as body:
+            if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             try:
-                async with asyncio.timeout(_BODY_SECONDS):
-                    async for chunk in self._decoded(request):
-                        chunks.append(chunk)
-                        size += len(chunk)
-                        intake.reserve(len(chunk))
-                        intake.check_size(size)
-            except (HttpProcessingError, web.RequestPayloadError, _InflateError, EOFError) as error:
-                raise Refusal(
-                    Status.BAD_REQUEST, f"the body does not fit its encoding ({type(error).__name__})"
-                ) from None
+                async with asyncio.timeout(UPLOAD_SECONDS) as deadline:
+                    if not request.content.is_eof():
+                        body.arrives_slowly(partial(_expire, deadline))
+                    await self._receive(request, body)
+            except (HttpProcessingError, web.RequestPayloadError) as error:
+                raise badly_encoded(type(error).__name__) from None
             except OSError:
-                raise Refusal(Status.UNAVAILABLE, "the body did not arrive in time") from None
-            body = b"".join(chunks)
-            chunks.clear()
-            return await intake.accept(signal, body, is_json=_type_of(request) == JSON) if body else None
-        finally:
-            intake.release(size)
+                raise too_slow() from None
+            payload = body.whole()
+            return await self._intake.accept(signal, payload, is_json=_type_of(request) == JSON) if payload else None
 
-    async def _decoded(self, request: web.BaseRequest) -> AsyncIterator[bytes]:
-        """The body in pieces, so that one that inflates past the limit is refused at the limit."""
-        encoding = request.headers.get("Content-Encoding", "").strip().lower()
-        if encoding in ("", "identity", "none"):
-            while chunk := await request.content.readany():
-                yield chunk
-            return
-        if encoding not in _GZIP_OR_ZLIB:
-            raise Refusal(Status.UNSUPPORTED_TYPE, "the Content-Encoding must be gzip, or none")
-        inflater = None
+    async def _receive(self, request: web.BaseRequest, body: Body) -> None:
+        inflater = _inflater_for(request)
         while chunk := await request.content.readany():
-            self._intake.check_size(request.content.total_bytes)
-            while chunk or (inflater and not inflater.eof):
-                if inflater is None or inflater.eof:
-                    inflater = isal_zlib.decompressobj(_GZIP_OR_ZLIB[encoding])
-                piece = inflater.decompress(chunk, MIB)
-                chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-                if piece:
-                    yield piece
-                elif not chunk:
-                    break
-        if inflater and not inflater.eof:
-            raise EOFError
+            self._connections.heard(request)
+            self._intake.room.check_size(request.content.total_bytes)
+            for piece in inflater.pieces(chunk) if inflater else (chunk,):
+                body.add(piece)
+        if inflater:
+            inflater.finish()
+
+
+def _expire(deadline: asyncio.Timeout) -> None:
+    if not deadline.expired():
+        deadline.reschedule(0)
+
+
+def _inflater_for(request: web.BaseRequest) -> Inflater | None:
+    encoding = request.headers.get("Content-Encoding", "").strip().lower()
+    if encoding in ("", "identity", "none"):
+        return None
+    if encoding not in _CONTAINERS:
+        raise Refusal(Status.UNSUPPORTED_TYPE, "the Content-Encoding must be gzip, or none")
+    return Inflater(_CONTAINERS[encoding])
 
 
 def _type_of(request: web.BaseRequest) -> str:

@@ -2,7 +2,6 @@
 
 import hmac
 from collections.abc import Callable
-from enum import Enum
 
 from google.protobuf.message import Message
 
@@ -10,32 +9,11 @@ from tracegrade.otlp.signals import Signal
 from tracegrade_collector.journal import Journal, TooLarge, Unavailable
 from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.offload import Offloaded
+from tracegrade_collector.receiver.bodies import Room
+from tracegrade_collector.receiver.refusals import Refusal, Status
 from tracegrade_collector.receiver.validation import BadRequest, TooDense, check
 from tracegrade_collector.settings import MIB, Settings
-
-RETRY_SECONDS = 1
-
-
-class Status(Enum):
-    """Why a request is refused, with its HTTP status and its gRPC code."""
-
-    BAD_REQUEST = 400, 3
-    UNAUTHENTICATED = 401, 16
-    ORIGIN_NOT_ALLOWED = 403, 7
-    NOT_FOUND = 404, 5
-    WRONG_METHOD = 405, 12
-    TOO_LARGE = 413, 8
-    UNSUPPORTED_TYPE = 415, 3
-    UNAVAILABLE = 503, 14
-
-    def __init__(self, http: int, grpc: int) -> None:
-        self.http, self.grpc = http, grpc
-
-
-class Refusal(Exception):
-    def __init__(self, status: Status, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Intake:
@@ -44,15 +22,14 @@ class Intake:
         settings: Settings,
         journal: Journal,
         metrics: Metrics,
-        transform: Callable[[Signal, bytes], bytes] | None,
+        transform: Offloaded | None,
         blocker: Callable[[], str | None],
     ) -> None:
         """`transform` sees every request before it is stored. `blocker` says why none can be taken now."""
         self._journal, self._metrics, self._transform, self._blocker = journal, metrics, transform, blocker
         self._token = settings.auth_token.get_secret_value().strip().encode() if settings.auth_token else None
-        self.max_bytes = int(settings.max_request_mb * MIB)
-        self._room = max(settings.memory_mb * MIB / 8, 2 * self.max_bytes)
-        self._in_memory = 0
+        max_request = int(settings.max_request_mb * MIB)
+        self.room = Room(max(settings.memory_mb * MIB / 8, 2 * max_request), max_request)
         self._receives = settings.role != "score"
 
     @property
@@ -69,23 +46,6 @@ class Intake:
             if scheme.lower() != "bearer" or not hmac.compare_digest(shown, self._token):
                 raise Refusal(Status.UNAUTHENTICATED, "send the header `Authorization: Bearer <TRACEGRADE_AUTH_TOKEN>`")
 
-    def check_size(self, size: int) -> None:
-        if size > self.max_bytes:
-            raise Refusal(
-                Status.TOO_LARGE,
-                f"the request is over {self.max_bytes / MIB:g} MiB. Send smaller batches, or raise "
-                "TRACEGRADE_MAX_REQUEST_MB.",
-            )
-
-    def reserve(self, size: int) -> None:
-        """Count bytes that wait in memory for the journal. Give them back with `release`, refused or not."""
-        self._in_memory += size
-        if self._in_memory > self._room:
-            raise Refusal(Status.UNAVAILABLE, "too many requests are waiting for the journal")
-
-    def release(self, size: int) -> None:
-        self._in_memory -= size
-
     async def accept(self, signal: Signal, body: bytes, *, is_json: bool = False) -> Message | None:
         """The reply to a partial success, or None if all was accepted. Raises `Refusal`."""
         if not self._receives:
@@ -95,7 +55,7 @@ class Intake:
         try:
             checked = check(signal, body, is_json=is_json)
             if checked.count:
-                payload = self._transform(signal, checked.payload) if self._transform else checked.payload
+                payload = await self._transform(signal, checked.payload) if self._transform else checked.payload
                 await self._journal.append(signal, payload, trace_ids=checked.trace_ids)
         except TooLarge as error:
             checked.count, checked.rejected = error.accepted, checked.rejected + error.rejected

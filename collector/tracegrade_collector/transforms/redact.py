@@ -6,6 +6,7 @@ every string of every signal.
 """
 
 import re
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -14,11 +15,17 @@ import tracegrade.pii as pii
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.wire import field
+from tracegrade_collector.transforms import TransformWarning
+from tracegrade_collector.transforms.own_patterns import OwnPatterns, RationedPatterns
 from tracegrade_collector.transforms.redact_screen import Screen
 from tracegrade_collector.transforms.redact_text import Masker
 
 _TEXT, _KEY, _INTEGER = "text", "key", "integer"
 _FIXED_SIZES = {1: 8, 3: 0, 4: 0, 5: 4}  # by wire type
+_UNFINISHED = (
+    "Values were masked whole, because TRACEGRADE_REDACT_PATTERNS took too long on them. Look for nested or leading "
+    r"repetition, such as (\w+)+ or .*word, and bound it."
+)
 
 # For each tag of a message: one of the three above, or the layout of a nested message.
 _Layout = dict[int, Any]
@@ -28,16 +35,37 @@ class Redactor:
     """`key` seals the digests that keep masked session ids distinct. Collectors that share traffic share it."""
 
     def __init__(self, kinds: Sequence[str], patterns: Sequence[str], key: bytes = b"") -> None:
-        chosen = frozenset(kind for name in kinds for kind in _kinds(name))
-        self._masker = Masker(chosen, [_compiled(pattern) for pattern in patterns], key)
+        self._kinds = frozenset(kind for name in kinds for kind in _kinds(name))
+        self._patterns, self._key = tuple(patterns), key
+        self._masker = Masker(self._kinds, OwnPatterns(patterns) if patterns else None, key)
         # Nothing is known of what users' own patterns match.
-        self._screen = None if patterns else Screen(chosen)
+        self._screen = None if patterns else Screen(self._kinds)
 
     def __call__(self, signal: Signal, payload: bytes) -> bytes:
+        return self._redact(self._masker, signal, payload)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (tuple(self._kinds), self._patterns, self._key)
+
+    def rationed(self, signal: Signal, payload: bytes) -> bytes:
+        """The same in bounded time: a value that users' patterns cannot finish is masked whole."""
+        patterns = RationedPatterns(self._patterns)
+        masked = self._redact(Masker(self._kinds, patterns, self._key), signal, payload)
+        if patterns.unfinished:
+            warnings.warn(_UNFINISHED, TransformWarning, stacklevel=1)
+        return masked
+
+    def _redact(self, masker: Masker, signal: Signal, payload: bytes) -> bytes:
         marks = self._screen.marks(payload) if self._screen else None
         # Two series of a metric must not become one.
-        walk = _Walk(self._masker, payload, distinct=signal is Signal.METRICS)
+        walk = _Walk(masker, payload, distinct=signal is Signal.METRICS)
         return walk.message(_request_layout(signal), 0, len(payload), marks, "") or payload
+
+
+@cache
+def _unpickled(kinds: tuple[str, ...], patterns: tuple[str, ...], key: bytes) -> Redactor:
+    """A helper process gets the redactor with every job, and keeps one, with what that has cached."""
+    return Redactor(kinds, patterns, key)
 
 
 class _Walk:
@@ -120,10 +148,3 @@ def _kinds(name: str) -> Sequence[str]:
             "patterns in TRACEGRADE_REDACT_PATTERNS."
         )
     return pii.KINDS if kind == "all" else [kind]
-
-
-def _compiled(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except (re.error, OverflowError) as error:
-        raise ConfigError(f"TRACEGRADE_REDACT_PATTERNS: {pattern!r} is not a regular expression: {error}.") from None

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from functools import lru_cache
 
 import msgspec
 
 import tracegrade.pii as pii
+from tracegrade.traces.dialects import declared, label_keys, registered
+from tracegrade_collector.transforms.own_patterns import OwnPatterns
 
 _STARTS_AS_JSON = re.compile(rb'\s*+["{\[]')
 _TOKEN = re.compile(rb'("(?:[^"\\]++|\\.)*+")(\s*+:)?|(-?\d[\d.eE+-]*+)|\}', re.DOTALL)
@@ -24,17 +26,18 @@ _SHAPE_LABEL = re.compile(
     r"|[tT]okens|token_count\.\w+|usage_details)\Z"
 )
 _SHAPE_VALUE = re.compile(r"[A-Za-z_./]{1,40}|\d{1,8}")
-_SHAPE_NAME = re.compile(
-    r"(?:gen_ai|llm|mlflow|openinference|retrieval|reranker|embedding|input|output|tool|langfuse|langsmith|traceloop"
-    r"|ai|gcp|pydantic_ai|session|user|service|exception|event|eval|tracegrade)(?:\.(?:[a-z][A-Za-z_]*+|\d{1,4}+))++"
-)
+_COMMON_NAMESPACES = ("input", "output", "session", "user", "service", "exception", "event", "eval", "tracegrade")
 
 
 class Masker:
-    def __init__(self, kinds: Collection[str], patterns: Sequence[re.Pattern[str]], key: bytes) -> None:
+    def __init__(self, kinds: Collection[str], patterns: OwnPatterns | None, key: bytes) -> None:
         self._kinds = kinds
         self._patterns = patterns
         self._key = hashlib.sha256(key).digest()
+        self._session_keys = frozenset(label_keys("session"))
+        self._type_keys = frozenset(dialect.type_key for dialect in registered())
+        roots = {*_COMMON_NAMESPACES, *(namespace.partition(".")[0] for namespace in declared("namespaces"))}
+        self._shape_name = re.compile(rf"(?:{'|'.join(map(re.escape, roots))})(?:\.(?:[a-z][A-Za-z_]*+|\d{{1,4}}+))++")
         self._short = lru_cache(maxsize=4096)(self._plain)  # keys and names repeat
 
     def value(self, raw: bytes, label: str, distinct: bool, marks: bytearray | None, depth: int = 0) -> bytes:
@@ -74,11 +77,11 @@ class Masker:
     def _plain(self, raw: bytes, label: str, distinct: bool, own_patterns: bool = True) -> bytes:
         text = raw.decode(errors="surrogateescape")
         found = pii.find(text, self._kinds, label)
-        if self._patterns and own_patterns and not _gives_shape(text, label):
-            found = pii.merged([*found, *self._own(text), *pii.search_unescaped(text, self._own)])
+        if self._patterns and own_patterns and not self._gives_shape(text, label):
+            found = pii.merged([*found, *self._patterns.find(text)])
         if not found or (_HEX_ID.fullmatch(text) and _ID_LABEL.search(label[-20:])):
             return raw
-        distinct = distinct or _SESSION_LABEL.search(label[-20:]) is not None
+        distinct = distinct or label in self._session_keys or _SESSION_LABEL.search(label[-20:]) is not None
         parts: list[str] = []
         copied = 0
         for start, end, kind in found:
@@ -86,19 +89,14 @@ class Masker:
             copied = end
         return "".join([*parts, text[copied:]]).encode(errors="surrogateescape")
 
-    def _own(self, text: str) -> Iterator[pii.Found]:
-        for pattern in self._patterns:
-            yield from (pii.Found(*match.span(), "custom") for match in pattern.finditer(text) if match[0])
-
     def _digest(self, text: str) -> str:
         digest = hashlib.blake2s(text.encode(errors="replace"), digest_size=8, key=self._key)
         return digest.hexdigest().translate(_LETTERS)
 
-
-def _gives_shape(text: str, label: str) -> bool:
-    if label:
-        return bool(_SHAPE_VALUE.fullmatch(text) and _SHAPE_LABEL.search(label[-40:]))
-    return _SHAPE_NAME.fullmatch(text) is not None
+    def _gives_shape(self, text: str, label: str) -> bool:
+        if label:
+            return bool(_SHAPE_VALUE.fullmatch(text) and (label in self._type_keys or _SHAPE_LABEL.search(label[-40:])))
+        return self._shape_name.fullmatch(text) is not None
 
 
 def _is_json(raw: bytes) -> bool:

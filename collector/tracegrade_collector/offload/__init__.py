@@ -1,0 +1,124 @@
+"""Runs a transform so that it never keeps the event loop, or an ordinary request, waiting.
+
+A small payload is tried on the loop, and a larger one in a helper process, each for about as long as a payload of its
+size should take. One that overruns starts again in another helper, where it delays only its like. Very large payloads
+have a helper of their own. Helpers start when they are needed, and end when they have been idle for a while.
+"""
+
+import asyncio
+import contextlib
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.logs import warn_rarely
+from tracegrade_collector.offload.helper import HEADER, Job, Reply
+from tracegrade_collector.transforms.cpu_limit import INTERRUPTIBLE_LENGTH, Overrun, within
+
+Transform = Callable[[Signal, bytes], bytes]
+
+_LOOP_BYTES, _VERY_LARGE_BYTES = 128 * 2**10, 8 * 2**20
+# CPU seconds: for any payload, and for each of its bytes.
+_ON_LOOP, _IN_HELPER = (0.005, 100e-9), (0.05, 500e-9)
+_IDLE_SECONDS = 60
+_RETRY_SECONDS = 1
+
+
+class Offloaded:
+    """An awaitable `transform`, which must be a pure function that can be pickled.
+
+    One that runs users' patterns could take any time, so it comes with a `rationed` form that limits itself.
+    """
+
+    def __init__(self, transform: Transform, rationed: Transform | None = None) -> None:
+        self._transform, self._last_resort = transform, rationed or transform
+        self._loop_bytes = INTERRUPTIBLE_LENGTH if rationed else _LOOP_BYTES
+        self._ordinary, self._slow, self._large = _Helper(), _Helper(), _Helper()
+
+    async def __call__(self, signal: Signal, payload: bytes) -> bytes:
+        size = len(payload)
+        try:
+            if size <= self._loop_bytes:
+                return within(_seconds(_ON_LOOP, size), partial(self._transform, signal, payload))
+        except Overrun:
+            pass
+        if size <= _VERY_LARGE_BYTES:
+            with contextlib.suppress(Overrun, OSError):
+                return await self._ordinary.run(Job(self._transform, signal, _seconds(_IN_HELPER, size)), payload)
+        helper = self._slow if size <= _VERY_LARGE_BYTES else self._large
+        while True:
+            try:
+                return await helper.run(Job(self._last_resort, signal, None), payload)
+            except OSError as error:
+                warn_rarely("helper", "The process that redacts or strips failed, and is started again: %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _seconds(allowance: tuple[float, float], size: int) -> float:
+    return allowance[0] + allowance[1] * size
+
+
+class _Helper:
+    """A process that takes one job at a time."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._retirement: asyncio.TimerHandle | None = None
+
+    async def run(self, job: Job, payload: bytes) -> bytes:
+        """Raises `OSError` if the process fails, or what the transform raised."""
+        async with self._turn:
+            if self._retirement:
+                self._retirement.cancel()
+            try:
+                reply, result = await self._ask(job, payload)
+            except BaseException:  # a cancelled job too: nobody waits for it, and the next must not get its answer
+                self._stop()
+                raise
+            self._retirement = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._stop)
+        for warning in reply.warnings:
+            warn_rarely(warning, "%s", warning)
+        if reply.error:
+            raise reply.error
+        return payload if reply.unchanged else result
+
+    async def _ask(self, job: Job, payload: bytes) -> tuple[Reply, bytes]:
+        if self._process is None:
+            self._start()
+        loop, head = asyncio.get_running_loop(), pickle.dumps(job)
+        await loop.sock_sendall(self._socket, HEADER.pack(len(head), len(payload)) + head)
+        await loop.sock_sendall(self._socket, payload)
+        head_size, result_size = HEADER.unpack(await self._receive(HEADER.size))
+        return pickle.loads(await self._receive(head_size)), await self._receive(result_size)
+
+    async def _receive(self, size: int) -> bytes:
+        parts = []
+        while size:
+            if not (part := await asyncio.get_running_loop().sock_recv(self._socket, min(size, 2**20))):
+                raise ConnectionError("it has ended")
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)
+
+    def _start(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        with theirs:
+            for end in self._socket, theirs:
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**21)
+            command = [sys.executable, "-P", "-m", "tracegrade_collector.offload"]
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
+            )
+
+    def _stop(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+            self._socket.close()
+            self._process = None

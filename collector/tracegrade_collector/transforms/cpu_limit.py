@@ -1,0 +1,56 @@
+"""Interrupts code that has had its share of the CPU. Only for the main thread, and only for code with no side effects.
+
+A regular expression holds the interpreter, so no thread can stop one, but it does look for signals. The signal
+only prompts a look at the CPU time, so a busy machine never makes anything overrun.
+"""
+
+import math
+import signal
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+# The longest text in which any pattern still notices a signal promptly.
+INTERRUPTIBLE_LENGTH = 16 * 2**10
+
+_Result = TypeVar("_Result")
+_LOOK_SECONDS = 0.0005
+
+
+class Overrun(BaseException):
+    """The time is up. Not an `Exception`, so that the interrupted code does not catch it."""
+
+
+class _Limit:
+    deadline = math.inf  # on the clock of `time.thread_time`
+    installed = False
+
+
+def within(seconds: float, work: Callable[[], _Result]) -> _Result:
+    """What `work` returns, or `Overrun`."""
+    if not _Limit.installed:
+        _Limit.installed = True
+        signal.signal(signal.SIGALRM, _look)
+        signal.siginterrupt(signal.SIGALRM, False)
+    try:
+        _Limit.deadline = time.thread_time() + seconds
+        signal.setitimer(signal.ITIMER_REAL, seconds, _LOOK_SECONDS)
+        return work()
+    finally:
+        _Limit.deadline = math.inf
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def die_after(seconds: float) -> None:
+    """Have the kernel end this process after so much more CPU time, or with 0 not at all.
+
+    A pattern looks for signals only every few thousand steps, and on a long text each step can read all of it.
+    """
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def _look(*_: object) -> None:
+    if time.thread_time() >= _Limit.deadline:
+        _Limit.deadline = math.inf
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        raise Overrun

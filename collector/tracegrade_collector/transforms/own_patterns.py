@@ -1,0 +1,96 @@
+"""Users' own regular expressions, which can take any time.
+
+Where time is rationed, each value has an allowance in proportion to its length, and the values of one request share
+some spare time on top. A value may take half of what is left of that, so many bad ones wait no longer than a few, and
+the good ones among them still get their allowance. A value that is not finished in its time is masked whole.
+"""
+
+import os
+import pickle
+import re
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import tracegrade.pii as pii
+from tracegrade.errors import ConfigError
+from tracegrade_collector.transforms.cpu_limit import INTERRUPTIBLE_LENGTH, Overrun, die_after, within
+
+# CPU seconds. The first two are for each pattern.
+_FOR_A_VALUE, _FOR_A_CHARACTER = 100e-6, 1e-6
+_SPARE = 0.5
+_WASTED_AT_MOST = 2  # on values that were not finished. After that, the rest of a request is masked untried.
+
+
+class OwnPatterns:
+    """Finds what the patterns match, however long it takes."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = [_compiled(pattern) for pattern in patterns]
+
+    def find(self, text: str) -> list[pii.Found]:
+        found = list(self._matches(text))
+        return found + pii.search_unescaped(text, self._matches) if "\\" in text else found
+
+    def _matches(self, text: str) -> Iterator[pii.Found]:
+        for pattern in self._patterns:
+            yield from (pii.Found(*match.span(), "custom") for match in pattern.finditer(text) if match[0])
+
+
+class RationedPatterns(OwnPatterns):
+    """The patterns, with the time for one request. It may fork, so it is for a helper process."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        super().__init__(patterns)
+        self.unfinished: set[str] = set()
+        self._spare, self._wasted = _SPARE, 0.0
+
+    def find(self, text: str) -> list[pii.Found]:
+        if text and (self._wasted > _WASTED_AT_MOST or text in self.unfinished):
+            return self._whole(text)
+        allowance = len(self._patterns) * (_FOR_A_VALUE + _FOR_A_CHARACTER * len(text))
+        attempt = self._here if len(text) <= INTERRUPTIBLE_LENGTH else self._in_a_fork
+        found, seconds = attempt(text, allowance + self._spare / 2)
+        self._spare = max(self._spare - max(seconds - allowance, 0), 0)
+        if found is None:
+            self._wasted += seconds
+            return self._whole(text)
+        return found
+
+    def _whole(self, text: str) -> list[pii.Found]:
+        self.unfinished.add(text)
+        return [pii.Found(0, len(text), "custom")]
+
+    def _here(self, text: str, seconds: float) -> tuple[list[pii.Found] | None, float]:
+        started = time.thread_time()
+        try:
+            found = within(seconds, partial(super().find, text))
+        except Overrun:
+            found = None
+        return found, time.thread_time() - started
+
+    def _in_a_fork(self, text: str, seconds: float) -> tuple[list[pii.Found] | None, float]:
+        ours, theirs = os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                os.close(ours)
+                die_after(seconds)
+                found = super().find(text)
+                die_after(0)
+                with open(theirs, "wb") as pipe:
+                    pickle.dump(found, pipe)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        os.close(theirs)
+        with open(ours, "rb") as pipe:
+            answer = pipe.read()
+        _, status, usage = os.wait4(child, 0)
+        return None if status else pickle.loads(answer), usage.ru_utime + usage.ru_stime
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        raise ConfigError(f"TRACEGRADE_REDACT_PATTERNS: {pattern!r} is not a regular expression: {error}.") from None
