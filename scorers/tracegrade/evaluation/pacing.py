@@ -7,6 +7,7 @@ scored, so rows wait in the scheduler, where no clock runs, and a judge that sti
 from collections.abc import Iterable
 
 from tracegrade.judges import Judge
+from tracegrade.judges.failures import NoRoom
 from tracegrade.judges.providers import named_model
 from tracegrade.judges.settings import settings
 from tracegrade.scoring import Scorer
@@ -30,6 +31,6 @@ def calls_at_once(scorers: Iterable[Scorer], concurrency: int) -> int:
 
 def only_queued(outcome: Outcome) -> bool:
     """Whether to try again. Without the verdict cache, calls that were answered would be bought again for ever."""
-    skip = outcome.skip  # a user's own scorer may skip with the same code
-    is_paced = skip is not None and skip.code == "rate_limit" and "TRACEGRADE_JUDGE_RATE_LIMITS" in str(skip.reason)
-    return is_paced and (not outcome.calls or settings().cache_days > 0)
+    if not isinstance(outcome.skip, NoRoom):
+        return False
+    return not any(call.ok for call in outcome.calls) or settings().cache_days > 0

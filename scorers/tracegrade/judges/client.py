@@ -4,24 +4,25 @@ Everything here runs on the background loop.
 """
 
 import asyncio
+import contextlib
 import math
 import random
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from tracegrade.errors import Skip
 from tracegrade.judges import failures
 from tracegrade.judges.apis import Completion, Rejected, api_for
 from tracegrade.judges.background import shared
 from tracegrade.judges.cache import VerdictCache
-from tracegrade.judges.failures import JudgeError
-from tracegrade.judges.flow import Concurrency, Health
+from tracegrade.judges.concurrency import Ceiling, Concurrency
+from tracegrade.judges.failures import JudgeError, NoRoom
+from tracegrade.judges.flow import Health
 from tracegrade.judges.prompt import SYSTEM, Prompt, Question, content_size, render
 from tracegrade.judges.providers import PROVIDERS, Endpoint, ModelName
 from tracegrade.judges.quirks import CACHE_MARKS, Quirks, without
@@ -30,12 +31,14 @@ from tracegrade.judges.reply import read_reply
 from tracegrade.judges.settings import Settings
 from tracegrade.judges.verdict import Verdict
 from tracegrade.judges.warming import Prefixes
+from tracegrade.scoring.progress import Progress, progress, queueing
 from tracegrade.scoring.usage import ModelCall, record_call
 
 ATTEMPTS = 5
 FIRST_BACKOFF = 0.25
 LONGEST_RETRY_AFTER = 60
 LONGEST_REQUEST = 600
+RATE_WINDOW = 120  # a model that has answered within this time, and now says 429, is busy and not broken
 SMALLEST_CONTENT = 500
 ROOM_FOR_CONTENT = 0.8  # of a window; the rest is for the task and the reply
 BYTES_A_TOKEN = 4
@@ -71,16 +74,19 @@ def max_chars(name: ModelName | None, settings: Settings) -> int:
 
 
 async def ask(target: Target, question: Question) -> Verdict:
-    """Raises `JudgeError`, or `Skip` if the user's rate limit leaves no turn in time."""
+    """Raises `JudgeError`, or `NoRoom` if the model's capacity or the user's rate limit leaves no turn in time."""
     _suppress_instrumentation()
     call = _Call(target, question)
     try:
-        # Just inside the runner's limit, so that a provider that hangs is named, and counted as failing.
-        seconds = target.limit and target.limit - min(target.limit * 0.05, 0.5) - (time.monotonic() - target.started)
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(_seconds_until(call.deadline)):
             return await call.verdict()
     except TimeoutError:
         pass
+    except JudgeError as error:
+        is_busy = error.code == failures.RATE_LIMITED and time.monotonic() - call.health.answered_at < RATE_WINDOW
+        if not (is_busy and progress.get()):
+            raise
+        raise NoRoom(f"over the rate limit of {call.uri}") from None
     raise call.out_of_time()
 
 
@@ -88,10 +94,16 @@ class _Call:
     def __init__(self, target: Target, question: Question) -> None:
         self.target, self.question, self.uri = target, question, str(target.name)
         self.model = shared(_Model, target.endpoint, target.name)
-        self.slots = shared(_slots, target.name.provider, target.endpoint.url, target.settings.concurrency)
+        self.health = self.model.health
+        self.slots = shared(_concurrency, target.name, target.endpoint.url, target.settings.concurrency)
         self.max_chars = max_chars(target.name, target.settings)
         self.prompt: Prompt = render(question, self.max_chars)
         self.schema = msgspec.json.encode(question.result.schema)
+        self.progress = progress.get() or Progress(math.inf)
+        # A judge inside another scorer has no more time than that scorer has left.
+        self.limit = min(target.limit or math.inf, self.progress.deadline - target.started)
+        # Just inside the runner's limit, so that a provider that hangs is named, and counted as failing.
+        self.deadline = target.started + self.limit - min(self.limit * 0.05, 0.5)
         self.stage = "queued"
         self.sent_at = 0.0
         self.probe = False
@@ -117,25 +129,28 @@ class _Call:
             cache.put(key, outcome.stored())
             return outcome
         except JudgeError as error:
-            self.model.health.report(outcome := error)
+            self.health.report(outcome := error)
             raise
         finally:
             self.model.pending.pop(key).set_result(outcome)
 
     def out_of_time(self) -> Exception:
         if self.stage == "paced" and self.last_problem is None:
-            return Skip("over TRACEGRADE_JUDGE_RATE_LIMITS: the call got no turn within its time limit", "rate_limit")
+            return NoRoom("over TRACEGRADE_JUDGE_RATE_LIMITS: the call got no turn within its time limit")
+        is_working = self.health.answered_at > self.target.started
+        if self.stage != "sent" and is_working:
+            return NoRoom(f"over the capacity of {self.uri}: the call got no turn within its time limit")
         # A call that spent most of its time in our own queue says nothing about the provider.
-        hung = self.stage == "sent" and time.monotonic() - self.sent_at > (self.target.limit or 0) / 2
+        hung = self.stage == "sent" and time.monotonic() - self.sent_at > self.limit / 2
         error = JudgeError(
-            f"{self.uri} timed out after {self.target.limit:g} s{'' if hung else ', mostly spent waiting for a turn'}. "
+            f"{self.uri} timed out after {self.limit:.3g} s{'' if hung else ', mostly spent waiting for a turn'}. "
             "Raise the scorer's `timeout`, or TRACEGRADE_SCORER_TIMEOUT_SECONDS."
             f"{f' Before that, {self.last_problem}' if self.last_problem else ''}",
             failures.TIMEOUT,
         )
         if hung:
-            self.slots.overloaded()
-            self.model.health.failed(error, probe=self.probe)
+            self.slots.timed_out()
+            self.health.failed(error, probe=self.probe)
         return error
 
     def _key(self) -> bytes:
@@ -150,7 +165,7 @@ class _Call:
     async def _from_model(self) -> Verdict:
         api, quirks, result = api_for(self.target.endpoint), self.model.quirks, self.question.result
         refused = quirks.refused(result, api.format_field)
-        attempt = 0
+        attempt, failed_at = 0, math.inf
         while True:
             body = api.body(self.target.name.model, self.prompt, result, mark_cache=CACHE_MARKS not in refused)
             body = without(body | dict(self.target.params), refused)
@@ -162,44 +177,79 @@ class _Call:
                 if (name := quirks.blamed(problem, body, refused, api.format_field)) and name not in refused:
                     refused.add(name)
                     continue
-                attempt += 1
+                # Being refused while others are answered is waiting one's turn, not failing.
+                others_served = _is_overload(problem) and self.health.answered_at > failed_at
+                attempt, failed_at = 1 if others_served else attempt + 1, time.monotonic()
                 delay = self._retry_delay(problem, attempt)
                 if delay is None:
                     raise problem.copy() from None
                 self.last_problem = problem
-                await asyncio.sleep(delay)
+                with queueing() if _is_overload(problem) else contextlib.nullcontext():
+                    await asyncio.sleep(delay)
             else:
                 quirks.learn(refused, result, api.format_field)
                 return self._read(completion)
 
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Wait until the request may go. Raises TimeoutError once a reply could no longer come in time."""
+        slots, queued_at = self.slots, time.monotonic()
+        needed = min(1.5 * slots.latency or self.limit / 4, self.limit / 2) if self.limit < math.inf else 0
+        async with contextlib.AsyncExitStack() as held:
+            with queueing():
+                async with asyncio.timeout(_seconds_until(self.deadline - needed)):
+                    while not await self._gets_through(held, queued_at):
+                        await held.aclose()
+            yield
+
+    async def _gets_through(self, held: contextlib.AsyncExitStack, queued_at: float) -> bool:
+        """Pass each gate in turn. False if an earlier one has shut meanwhile."""
+        target, slots = self.target, self.slots
+        self.stage = "queued"
+        await slots.acquire()
+        held.callback(slots.release)
+        self.probe = await held.enter_async_context(self.health.admitted(queued_at))
+        while (early := slots.early_by()) > 0:
+            await asyncio.sleep(early)
+        if not self.probe and (slots.is_over_limit or self.health.holds_back):
+            return False
+        if per_minute := target.settings.rate_limits.get(target.name.provider):
+            self.stage = "paced"
+            await shared(Pace, target.data, target.name.provider, per_minute).wait()
+        return True
+
     async def _attempt(self, body: dict[str, Any]) -> Completion:
-        target = self.target
-        provider = target.name.provider
-        self.stage, queued_at = "queued", time.monotonic()
-        async with self.slots, self.model.health.admitted(queued_at) as self.probe:
-            if per_minute := target.settings.rate_limits.get(provider):
-                self.stage = "paced"
-                await shared(Pace, target.data, provider, per_minute).wait()
-            self.stage = "sent"
-            seconds = target.limit or LONGEST_REQUEST
-            usage, self.sent_at = ModelCall(self.uri, ok=False), time.monotonic()
+        slots = self.slots
+        async with self._turn():
+            sent = slots.send()
             try:
-                completion = await api_for(target.endpoint).send(self.uri, body, target.headers, seconds)
-                completion = self._counted(completion)
-                usage = ModelCall(self.uri, completion.input_tokens, completion.output_tokens, completion.cached_tokens)
+                completion = await self._send(body)
             except Rejected as problem:
                 self.stage = "queued"
-                if problem.retry and problem.status in (429, 503, 529):
-                    self.slots.overloaded()
+                self.progress.accepted -= 1
+                if _is_overload(problem):
+                    slots.refused(sent, problem.retry_after or 0)
                 elif self.probe and not problem.retry and problem.code != failures.QUOTA:
-                    self.model.health.answered()  # it is up, and objects to this request only
+                    self.health.answered()  # it is up, and objects to this request only
                 raise
-            finally:
-                usage.seconds = time.monotonic() - self.sent_at
-                record_call(usage)
-            self.slots.succeeded()
-            self.model.health.answered()
+            slots.answered(sent, min(self.limit, LONGEST_REQUEST))
+            self.health.answered()
             return completion
+
+    async def _send(self, body: dict[str, Any]) -> Completion:
+        target = self.target
+        self.stage, self.sent_at = "sent", time.monotonic()
+        self.progress.accepted += 1
+        usage = ModelCall(self.uri, ok=False)
+        try:
+            seconds = target.limit or LONGEST_REQUEST
+            completion = self._counted(await api_for(target.endpoint).send(self.uri, body, target.headers, seconds))
+            usage = ModelCall(self.uri, completion.input_tokens, completion.output_tokens, completion.cached_tokens)
+            return completion
+        finally:
+            self.slots.in_flight -= 1
+            usage.seconds = time.monotonic() - self.sent_at
+            record_call(usage)
 
     def _counted(self, completion: Completion) -> Completion:
         """A server that reports no usage must not be free of the budget."""
@@ -213,7 +263,7 @@ class _Call:
 
     def _retry_delay(self, problem: Rejected, attempt: int) -> float | None:
         """None to give up."""
-        health, asked = self.model.health, problem.retry_after or 0
+        health, asked = self.health, problem.retry_after or 0
         if not problem.retry:
             if problem.code == failures.QUOTA:
                 health.failed(problem)
@@ -227,6 +277,8 @@ class _Call:
             return None
         if problem.retry_after is not None:
             return asked * random.uniform(1, 1.25)
+        if _is_overload(problem) and not self.slots.in_flight:
+            health.hold_off(FIRST_BACKOFF)  # it takes none now, so the next in line need not try either
         return FIRST_BACKOFF * 2.0 ** (attempt - 1) * random.uniform(0.5, 1)
 
     def _shorten(self, problem: Rejected) -> bool:
@@ -250,8 +302,20 @@ class _Call:
         return Verdict(value, rationale, self.prompt.cut, *completion[2:])
 
 
-def _slots(provider: str, url: str, ceiling: int) -> Concurrency:
-    return Concurrency(ceiling)
+def _concurrency(name: ModelName, url: str, ceiling: int) -> Concurrency:
+    return Concurrency(shared(_ceiling, name.provider, url, ceiling))
+
+
+def _ceiling(provider: str, url: str, size: int) -> Ceiling:
+    return Ceiling(size)
+
+
+def _is_overload(problem: Rejected) -> bool:
+    return problem.retry and problem.status in (429, 503, 529)
+
+
+def _seconds_until(deadline: float) -> float | None:
+    return deadline - time.monotonic() if deadline < math.inf else None
 
 
 def _suppress_instrumentation() -> None:

@@ -1,7 +1,7 @@
 """How a judge call fails. A failure is never a verdict."""
 
 from tracegrade.assessments import AssessmentError
-from tracegrade.errors import TracegradeError
+from tracegrade.errors import Skip, TracegradeError
 
 # Error codes. They become metric labels, so there are few.
 AUTH = "JUDGE_AUTH"
@@ -31,3 +31,10 @@ class JudgeError(TracegradeError):
     def as_assessment_error(self) -> AssessmentError:
         # The reply may quote the trace, so it stays out of the message, which is written on spans.
         return AssessmentError(self.code, str(self), self.reply and f"The model replied:\n{self.reply}")
+
+
+class NoRoom(Skip):
+    """The model works, and had no room for this call in time. Whoever can wait longer asks again."""
+
+    def __init__(self, reason: str, code: str = "rate_limit") -> None:
+        super().__init__(reason, code)

@@ -1,10 +1,10 @@
-"""How hard to push a provider: adaptive concurrency, and a pause while it is down or out of quota."""
+"""Pauses the calls to a model while it is down, out of quota, or has asked us to wait."""
 
 import asyncio
 import contextlib
 import logging
+import math
 import time
-from collections import deque
 from collections.abc import AsyncIterator
 
 from tracegrade.judges import failures
@@ -17,49 +17,7 @@ PAUSE = 1.0  # it does not grow: one probe a second is no load, and each second 
 QUOTA_PAUSE = 30.0
 PATIENT_SECONDS = 30.0  # this far into an outage, calls wait for the next probe instead of failing at once
 PROBE_SECONDS = 10.0  # later on, they wait only for a probe that is under way and younger than this
-CALM_SECONDS = 10.0
 _PAUSED = " Calls to it are paused, and resume once it answers."
-
-
-class Concurrency:
-    """Starts at the ceiling, falls to what the provider accepts when it pushes back, and climbs on success."""
-
-    def __init__(self, ceiling: int) -> None:
-        self._ceiling = ceiling
-        self._limit = float(ceiling)
-        self._in_flight = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()
-        self._pushed_back = -CALM_SECONDS
-
-    async def __aenter__(self) -> None:
-        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._waiting.append(turn)
-        self._admit()
-        try:
-            await turn
-        except asyncio.CancelledError:
-            if not turn.cancelled():
-                await self.__aexit__()
-            raise
-
-    async def __aexit__(self, *_: object) -> None:
-        self._in_flight -= 1
-        self._admit()
-
-    def succeeded(self) -> None:
-        calm = time.monotonic() - self._pushed_back > CALM_SECONDS
-        self._limit = min(self._limit + (1 if calm else 0.1), self._ceiling)
-
-    def overloaded(self) -> None:
-        # Refusals come back at once, so the other calls still in flight are the ones that it accepted.
-        self._limit = min(self._limit, max(self._in_flight - 1, self._limit * 0.75, 1))
-        self._pushed_back = time.monotonic()
-
-    def _admit(self) -> None:
-        while self._waiting and self._in_flight + 1 <= self._limit:
-            if not (turn := self._waiting.popleft()).done():
-                self._in_flight += 1
-                turn.set_result(None)
 
 
 class Health:
@@ -74,6 +32,11 @@ class Health:
         self._probe: asyncio.Event | None = None
         self._probe_failed_at = 0.0
         self._logged: dict[str, float] = {}
+        self.answered_at = -math.inf
+
+    @property
+    def holds_back(self) -> bool:
+        return self._cause is not None or self._resume_at > time.monotonic()
 
     @contextlib.asynccontextmanager
     async def admitted(self, queued_at: float) -> AsyncIterator[bool]:
@@ -109,6 +72,7 @@ class Health:
             log.info("%s answers again.", self._model)
             self._resume_at = 0.0
         self._failures, self._cause = 0, None
+        self.answered_at = time.monotonic()
 
     def failed(self, error: JudgeError, *, probe: bool = False, pause: float = 0.0) -> None:
         """A call has given up. With `pause`, the provider has said that it will not answer before then."""

@@ -16,6 +16,7 @@ from tracegrade.judges import background
 from tracegrade.judges.prompt import Question
 from tracegrade.judges.providers import ModelName, require_extra
 from tracegrade.judges.verdict import Verdict
+from tracegrade.scoring.progress import queueing
 from tracegrade.scoring.usage import ModelCall, record_call
 from tracegrade.traces.text import named_answer, named_question, texts_in
 from tracegrade.traces.values import maybe_json
@@ -44,12 +45,15 @@ def check_ready(name: ModelName) -> None:
 
 async def ask(name: ModelName, threshold: float | None, question: Question) -> Verdict:
     model = background.shared(_Model, name)
+    with queueing():
+        await model.turn.acquire()
     started, ok = time.monotonic(), False
     try:
         verdict = await asyncio.get_running_loop().run_in_executor(model.thread, model.judge, question, threshold)
         ok = True
         return verdict
     finally:
+        model.turn.release()
         record_call(ModelCall(str(name), seconds=time.monotonic() - started, ok=ok))  # no tokens: they are free
 
 
@@ -76,6 +80,7 @@ class _Model:
         self._encoder: Encoder | None = None
         self._failure, self._retry_at = "", 0.0
         self.thread = ThreadPoolExecutor(1, "tracegrade-local-judge")
+        self.turn = asyncio.Semaphore(2)  # one on the thread, and the next at hand
 
     def judge(self, question: Question, threshold: float | None) -> Verdict:
         encoder = self._loaded()

@@ -36,7 +36,11 @@ class LiveScorer:
 
 
 def load(
-    sources: Iterable[Source], on_error: Callable[[Source, ConfigError], None] | None = None, *, check: bool = True
+    sources: Iterable[Source],
+    on_error: Callable[[Source, ConfigError], None] | None = None,
+    *,
+    check: bool = True,
+    on_start: Callable[[Source], None] = lambda source: None,
 ) -> list[LiveScorer]:
     """The scorers of these sources, ready to run. A source that fails raises, or goes to `on_error` and is left out.
 
@@ -47,6 +51,7 @@ def load(
     for source in sorted(sources, key=lambda source: source.kind == "registered"):
         if source.kind == "registered" and source.name in loaded:
             continue
+        on_start(source)
         try:
             added: dict[str, LiveScorer] = {}
             for live in _scorers_of(source, files):

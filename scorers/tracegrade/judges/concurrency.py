@@ -1,0 +1,152 @@
+"""How many requests a model gets at once: as many as it takes, and no more than it can answer in time.
+
+Providers show their capacity in two ways. Hosted ones refuse what is too much, and the requests still in flight are
+then the ones that they took. A server of one's own queues it, and its replies get slower until all of them time out.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from typing import NamedTuple
+
+FEW = 4  # this many in flight are taken not to queue at the provider
+LONGEST_HOLD = 12  # times a refusal's Retry-After, which so costs under a tenth of the capacity
+SHARED_SECONDS = 60  # for which a model that was asked keeps its part of the ceiling
+_SMOOTHING = 0.2
+
+
+class Ceiling:
+    """The most requests to one address. Its models each get a part, so that one that hangs cannot take it all."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._asked_at: dict[object, float] = {}
+
+    def part_of(self, model: object) -> int:
+        now = self._asked_at[model] = time.monotonic()
+        return max(self.size // sum(now - at < SHARED_SECONDS for at in self._asked_at.values()), 1)
+
+
+class Sent(NamedTuple):
+    """How things stood when a request was sent."""
+
+    at: float
+    company: int  # the requests in flight, with this one
+    answers: int
+
+
+class Concurrency:
+    """The queue for one model. Each `acquire` is followed by one `release`."""
+
+    def __init__(self, ceiling: Ceiling) -> None:
+        self._ceiling = ceiling
+        self._taken = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self.in_flight = 0  # the holders of a slot that have sent their request
+        self.latency = 0.0
+        self._answers = 0
+        self._pace, self._paced_at = 0.0, 0.0  # recent answers a second, and when that was so
+
+        self._limit = float(ceiling.size)  # what the provider takes
+        self._refused_at = 0  # the limit that the last refusal set
+        self._refusing_since = math.inf  # until a request that was sent later is answered
+        self._holds = 1  # how many times a Retry-After the limit then stays as it is
+        self._held_until = 0.0
+        self._next_start = 0.0
+
+        self._timely = math.inf  # what it answers in time
+        self._company = 0.0  # the mean of the requests in flight when one is sent
+        self._unqueued_latency = 0.0
+
+    async def acquire(self) -> None:
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting.append(turn)
+        self._admit()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self.release()
+            raise
+
+    def release(self) -> None:
+        self._taken -= 1
+        self._admit()
+
+    def early_by(self) -> float:
+        """Seconds until the next request is due. A provider that counts by the second refuses a burst."""
+        if not (self._refused_at and self._limit < self._ceiling.size):
+            return 0.0
+        now, gap = time.monotonic(), 0.9 * self.latency / self._limit
+        if (early := self._next_start - now) <= 0:
+            self._next_start = max(self._next_start, now - gap * self._limit / 8) + gap
+        return early
+
+    @property
+    def is_over_limit(self) -> bool:
+        """Whether the limit has fallen since the holder of a slot got it."""
+        return self.in_flight + 1 > self._allowed()
+
+    def send(self) -> Sent:
+        """The caller takes one from `in_flight` when the request has ended, and then says how."""
+        self.in_flight += 1
+        return Sent(time.monotonic(), self.in_flight, self._answers)
+
+    def answered(self, sent: Sent, time_limit: float) -> None:
+        now, company = time.monotonic(), sent.company
+        seconds = now - sent.at
+        self._answers += 1
+        self._pace, self._paced_at = self._pace_at(now) + 1 / self._memory, now
+        if sent.at > self._refusing_since:
+            self._refusing_since = math.inf
+        if now >= self._held_until and company + 1 > self._limit / 2:
+            is_near = self._holds > 1 and self._limit <= 1.25 * self._refused_at + 1
+            self._limit = min(self._limit + (max(0.5 / self._limit, 0.1) if is_near else 1), self._ceiling.size)
+        self.latency = _smoothed(self.latency, seconds)
+        self._company = _smoothed(self._company, company)
+        if company <= FEW:
+            self._unqueued_latency = _smoothed(self._unqueued_latency, seconds)
+        # By Little's law, this many in flight are answered within the time that we can spare.
+        spare = max(time_limit / 6, 2 * self._unqueued_latency)
+        self._timely = max(self._company * spare / max(self.latency, 1e-6), FEW)
+
+    def refused(self, sent: Sent, retry_after: float) -> None:
+        """The provider had no room for this request."""
+        if sent.at > self._refusing_since:
+            return  # a quota that is used up says nothing about how many it takes at once
+        now = time.monotonic()
+        self._refusing_since = min(self._refusing_since, now)
+        # It took those that were in flight beside this one, and has lately served this many at once.
+        taken = max(self.in_flight + self._answers - sent.answers, round(self._pace_at(now) * self.latency), 1)
+        if now >= self._held_until:
+            # Refused again at about the same level: that is its capacity, so try for more ever less often.
+            is_known = taken <= 1.25 * self._refused_at + 1
+            self._holds = min(self._holds * 4, LONGEST_HOLD) if is_known else 1
+            self._held_until = now + max(retry_after + min(retry_after, 1) * self._holds, 0.1)
+        self._limit = min(self._limit, taken)
+        self._refused_at = int(self._limit)
+
+    def timed_out(self) -> None:
+        self._timely = max(min(self._timely, self.in_flight / 2), FEW)
+
+    @property
+    def _memory(self) -> float:
+        return 3 + 2 * self.latency
+
+    def _pace_at(self, now: float) -> float:
+        return self._pace * math.exp((self._paced_at - now) / self._memory)
+
+    def _allowed(self) -> float:
+        return min(self._limit, self._timely, self._ceiling.part_of(self))
+
+    def _admit(self) -> None:
+        allowed = self._allowed()
+        while self._waiting and self._taken + 1 <= allowed:
+            if not (turn := self._waiting.popleft()).done():
+                self._taken += 1
+                turn.set_result(None)
+
+
+def _smoothed(mean: float, value: float) -> float:
+    return mean + (value - mean) * _SMOOTHING if mean else value
