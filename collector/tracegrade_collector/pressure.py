@@ -5,8 +5,10 @@ memory of closed traces an eighth.
 """
 
 import time
+from collections import Counter
 
 from tracegrade_collector.assembler import CloseReason
+from tracegrade_collector.catch_up import Backlog, CatchUp
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.journal import Journal
@@ -19,6 +21,7 @@ from tracegrade_collector.tracker import Tracker
 _RESUME = 0.8
 _OVERSHOOT = 1.1
 _JOURNAL_LIMIT = 0.8
+_AHEAD = 16  # queued calls that keep a scorer busy while more of a backlog is read
 
 
 class Pressure:
@@ -31,12 +34,24 @@ class Pressure:
         self._patience = max(settings.hold_seconds / 2, 5)
         self.delay = 0.0  # how long scoring has kept the next record waiting
         self._lag, self._updated = 0.0, time.monotonic()
+        self._catch_up = CatchUp(settings.hold_seconds, settings.settle_seconds, inherited=journal.unread_bytes > 0)
         metrics.gauge("shedding", "1 while traces are forwarded unscored.", lambda: int(tracker.shedding))
         metrics.gauge("journal_lag_seconds", "How long the oldest unread record has waited.", lambda: journal.lag)
 
     @property
     def may_read(self) -> bool:
-        return not self._outbox.full and (self._tracker.shedding or not self._workers_behind)
+        if self._outbox.full:
+            return False
+        return self._tracker.shedding or not (self._workers_behind or self._scorers_behind())
+
+    def _scorers_behind(self) -> set[str]:
+        """The slow scorers that the reading of a backlog waits for."""
+        grader, patient = self._grader, self._grader.plan.pool.patient
+        return {
+            name
+            for name, line in (grader.plan.pool.lines() if patient else ())
+            if name in patient and (len(line.calls) > max(line.in_flight, _AHEAD) or grader.is_crowding(name, 0.5))
+        }
 
     @property
     def _workers_behind(self) -> bool:
@@ -50,6 +65,7 @@ class Pressure:
         blamed = now - self._updated if workers_behind and not backend_behind else 0
         self.delay = min(max(self.delay + min(lag - self._lag, blamed), 0), lag)
         self._lag, self._updated = lag, now
+        self._pace_backlog(now, backend_behind=backend_behind)
         self._give_up(self._open_room * _RESUME, stalled_only=True)
         self._give_up(self._open_room * _OVERSHOOT, stalled_only=False)
         # A full journal is scoring's fault only if it is all read, and the backend keeps up.
@@ -72,6 +88,22 @@ class Pressure:
         elif tracker.shedding and not shedding:
             log.debug("Scoring has resumed.")
         tracker.shedding = shedding
+
+    def _pace_backlog(self, now: float, *, backend_behind: bool) -> None:
+        journal, pool, catch_up = self._journal, self._grader.plan.pool, self._catch_up
+        queued: Counter[str] = Counter()
+        for name, line in pool.lines():
+            queued[name] += len(line.calls)
+        backlog = Backlog(
+            lag=journal.lag,
+            unread_bytes=journal.unread_bytes,
+            fullness=journal.fullness,
+            admitted=self._grader.admitted.copy(),
+            queued=queued,
+            behind=self._scorers_behind(),
+        )
+        catch_up.update(now, backlog, outage=self._outbox.failing, backend_behind=backend_behind)
+        pool.patient = pool.scorers.keys() - catch_up.too_slow if catch_up.is_on else ()
 
     def _give_up(self, room: float, *, stalled_only: bool) -> None:
         """Close the quietest open traces, unscored, until the rest fit."""

@@ -2,12 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tracegrade.annotation import Result, encode
 from tracegrade.errors import Skip
 from tracegrade.scoring.outcome import NameOwners, Outcome
+from tracegrade.scoring.sampling import sample_point
 from tracegrade.traces import Trace
 from tracegrade_collector.assembler.trace import Packed
 from tracegrade_collector.grading.plan import Plan
@@ -15,13 +17,15 @@ from tracegrade_collector.grading.receipts import Receipts
 from tracegrade_collector.grading.spending import Spending
 from tracegrade_collector.grading.tally import labels_of, tally
 from tracegrade_collector.journal.database import Database
+from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.workers.lane import Task
 from tracegrade_collector.workers.pool import Pool
-from tracegrade_collector.workers.protocol import Facts, ScorerInfo
+from tracegrade_collector.workers.protocol import DialectKeys, Facts, ScorerInfo
 
 OVERLOADED = Skip("overloaded: the collector shed scoring to keep spans moving", "overloaded")
+NO_CAPACITY = Skip("overloaded: the scorer or its model cannot keep up, so it scores a random share", "overloaded")
 OVER_BUDGET = Skip("over budget: TRACEGRADE_BUDGET is spent for this period", "over_budget")
 
 
@@ -49,11 +53,13 @@ class Grading(Task):
 class Grader:
     def __init__(self, settings: Settings, database: Database, metrics: Metrics) -> None:
         self._metrics = metrics
+        self.dialects: dict[str, Mapping[str, Any]] = {}  # the keys of each that a scorer file has ever registered
         self.receipts = Receipts(database)
         self.spending = Spending(settings.budget, settings, database, metrics) if settings.budget else None
         self.plan = Plan(settings, metrics, self, self.spending.check if self.spending else lambda scorers: None)
         self._slow_bytes = 0  # of the traces that wait for slow scorers
         self._slow_bytes_of: Counter[str] = Counter()  # the same, for each scorer
+        self.admitted: Counter[str] = Counter()  # slow calls, by scorer
         self._slow_room = settings.memory_mb * MIB / 4
         metrics.gauge("scorer_sample_rate", "The rate in force.", self._rates_in_force, "scorer")
 
@@ -61,7 +67,8 @@ class Grader:
         return self.spending.rate_of(info) if self.spending else info.rate
 
     def _rates_in_force(self) -> dict[str, float]:
-        return {name: self.rate_of(info) for name, info in self.plan.pool.scorers.items()}
+        pool = self.plan.pool
+        return {name: float(f"{self.rate_of(info) * pool.coverage(name):.4g}") for name, info in pool.scorers.items()}
 
     def choose(self, point: float, *, session: bool = False) -> dict[str, float]:
         """The scorers that sample a trace or session at this point, each with the rate in force."""
@@ -114,29 +121,35 @@ class Grader:
 
     def shed_queued(self) -> None:
         for pool in self.plan.pools:
-            for task, name in pool.queued_slow_calls():
-                assert isinstance(task, Grading)
-                self._record(task, Outcome(name, skip=OVERLOADED))
-                self.on_progress(task)
+            for _, line in pool.lines():
+                pool.give_up(line.shorten())
+
+    def is_crowding(self, scorer: str, part: float = 1.0) -> bool:
+        """Whether this `part` of the room for slow calls is full, and the scorer has more than its share of it."""
+        room = self._slow_room * part
+        return self._slow_bytes > room and self._slow_bytes_of[scorer] > room / len(+self._slow_bytes_of)
 
     # What the workers report
 
-    def admit(self, task: Grading, scorer: str) -> bool:
+    def on_dialects(self, dialects: list[DialectKeys]) -> None:
+        self.dialects.update({dialect.name: dialect.fields for dialect in dialects})
+
+    def admit(self, task: Grading, scorer: str) -> float | None:
+        if scorer not in task.rates:
+            return None
         covered = self.spending is not None and self.spending.covers(task.pool.scorers[scorer])
-        # When the room is full, only a scorer that has more than its share of it loses results.
-        over_share = self._slow_bytes_of[scorer] > self._slow_room / max(len(task.pool.slow_scorers), 1)
-        if over_share and self._slow_bytes > self._slow_room:
-            self._record(task, Outcome(scorer, skip=OVERLOADED))
-            return False
         if covered and self.spending and not self.spending.reserve(scorer):
             self._record(task, Outcome(scorer, skip=OVER_BUDGET))
-            return False
+            return None
         if not task.slow_calls:
             task.slow_calls = {}
             self._slow_bytes += task.size
         self._slow_bytes_of[scorer] += task.size
         task.slow_calls[scorer] = covered
-        return True
+        self.admitted[scorer] += 1
+        # By the point that sampled the trace, so that a lower rate in force keeps samples nested.
+        point = sample_point(task.trace_id)
+        return point if task.session else point / task.rates[scorer]
 
     def on_result(self, task: Grading, result: Result, paid: bool) -> None:
         name = result.scorer
@@ -157,6 +170,11 @@ class Grader:
     def on_filtered(self, task: Grading, scorer: str) -> None:
         self._close_call(task, scorer, None)
         self._metrics.scorer_traces[scorer, "filtered"] += 1
+
+    def on_no_capacity(self, task: Grading, scorer: str) -> None:
+        message = "Scorer %s cannot keep up, so it scores a random share of its traces. Each result has the true rate."
+        warn_rarely(("capacity", scorer), message, scorer)
+        self._record(task, Outcome(scorer, skip=NO_CAPACITY))
 
     def on_progress(self, task: Grading) -> None:
         if task.facts is None:

@@ -1,23 +1,25 @@
 """What every worker has: the loaded scorers, and the line to the collector."""
 
-import os
 import resource
 import socket
 import sys
 from functools import cache
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any, TypeVar
 
 import msgspec
 
 from tracegrade.annotation import Result, encode
-from tracegrade.registry.sources import LiveScorer, Source, load
+from tracegrade.registry.sources import LiveScorer, applies
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.traces import Trace
-from tracegrade_collector.workers.protocol import HEADER, Facts, Job, ScorerInfo, Setup, frame
+from tracegrade_collector.workers.filter_limit import SlowFilter, has_pattern, limited
+from tracegrade_collector.workers.loading import load_sources
+from tracegrade_collector.workers.protocol import HEADER, Facts, Job, Loaded, ScorerInfo, Setup, frame
+from tracegrade_collector.workers.timed_loop import current_cost
 from tracegrade_collector.workers.triage import is_due, is_our_own
 
 T = TypeVar("T")
@@ -29,8 +31,19 @@ class TimedRunner(Runner):
     def score(self, case: Case) -> Outcome:
         start = perf_counter()
         outcome = super().score(case)
-        self.seconds = perf_counter() - start
-        return Outcome.timed_out(self.name, self.timeout) if self.timeout and self.seconds > self.timeout else outcome
+        seconds = self.seconds = perf_counter() - start
+        return Outcome.timed_out(self.name, self.timeout) if self.timeout and seconds > self.timeout else outcome
+
+
+class CostedRunner(TimedRunner):
+    """Adds the CPU time of a sync call's thread to the call's cost."""
+
+    def score(self, case: Case) -> Outcome:
+        start = thread_time()
+        outcome = super().score(case)
+        if cost := current_cost.get():
+            cost.cpu += thread_time() - start
+        return outcome
 
 
 class Bench:
@@ -39,6 +52,7 @@ class Bench:
         self._connection, self._incoming = connection, connection.makefile("rb")
         self.scorers: dict[str, LiveScorer] = {}
         self.runners: dict[str, TimedRunner] = {}
+        self.infos: dict[str, ScorerInfo] = {}  # also of the scorers that it has not loaded
 
     def receive(self, kind: type[T]) -> T:
         header = self._incoming.read(HEADER.size)
@@ -53,33 +67,15 @@ class Bench:
     def send(self, message: Any) -> None:
         self._connection.sendall(frame(message))
 
-    def load(self, setup: Setup) -> list[tuple[Source, str]]:
-        errors: list[tuple[Source, str]] = []
-        for live in load(setup.sources, lambda source, error: errors.append((source, str(error)))):
-            self.scorers[live.scorer.name] = live
-            self.runners[live.scorer.name] = TimedRunner(live.scorer, setup.timeout)
+    def load(self, setup: Setup) -> Loaded:
+        self.scorers, loaded = load_sources(setup, self.board)
+        kind = CostedRunner if setup.slow else TimedRunner
+        self.runners = {name: kind(live.scorer, setup.timeout) for name, live in self.scorers.items()}
+        self.infos = {info.name: info for info in setup.scorers or loaded.scorers}
+        self._patterned = {name for name, info in self.infos.items() if has_pattern(info.filter_string)}
         self._labels = setup.labels
         self._memory_limit = _memory() + setup.memory_bytes
-        return errors
-
-    def describe(self) -> list[ScorerInfo]:
-        return [
-            ScorerInfo(
-                name,
-                live.version,
-                live.rate,
-                live.filter_string,
-                live.service,
-                live.scorer.is_session_level_scorer,
-                self.runners[name].timeout,
-                self.runners[name].is_async,
-                live.scorer.calls_model,
-                _model_of(live),
-                sorted(live.scorer.declared_models()),
-                live.scorer.calls_model and not live.scorer.runs_user_code(),
-            )
-            for name, live in self.scorers.items()
-        ]
+        return loaded
 
     @property
     def leaking(self) -> bool:
@@ -91,21 +87,32 @@ class Bench:
         case = Case(session=traces) if job.session else Case(traces[0])
         return case, case.subject or traces[0]
 
-    def triage(self, job: Job, case: Case, trace: Trace, wants_session: bool) -> tuple[list[str], Facts]:
-        """Which of the job's scorers apply, and what the collector needs to know about the trace."""
+    def triage(self, job: Job, case: Case, trace: Trace, wants_session: bool) -> tuple[list[str], list[Result], Facts]:
+        """Which of the job's scorers apply, errors for those whose filter cannot tell, and the trace's facts."""
         root = trace.root
         root_id = bytes.fromhex(root.span_id) if root else b""
         if is_our_own(trace):
-            return [], Facts(root_id)
-        names = [
-            name
-            for name in job.rates
-            if (live := self.scorers.get(name)) is None
-            or (any(map(live.applies, case.session)) if case.session else is_due(name, live, trace))
-        ]
+            return [], [], Facts(root_id)
+        names, errors = [], []
+        for name in job.rates:
+            try:
+                if (self._applies_in_time if name in self._patterned else self._applies)(name, case, trace):
+                    names.append(name)
+            except SlowFilter as error:
+                errors.append(encode(Outcome.failed(name, str(error)), trace))
         session_id = trace.session_id if wants_session and trace.is_genai and trace.is_complete else None
         labels = [_clean(_label(trace, label)) for label in self._labels]
-        return names, Facts(root_id, _clean(trace.service or ""), session_id and _clean(session_id), labels)
+        return names, errors, Facts(root_id, _clean(trace.service or ""), session_id and _clean(session_id), labels)
+
+    def _applies(self, name: str, case: Case, trace: Trace) -> bool:
+        info = self.infos[name]
+        if case.session:
+            return any(applies(info.filter_string, info.service, turn) for turn in case.session)
+        return is_due(name, info, trace)
+
+    def _applies_in_time(self, name: str, case: Case, trace: Trace) -> bool:
+        with limited():
+            return self._applies(name, case, trace)
 
     def result(self, name: str, outcome: Outcome, trace: Trace, rate: float) -> Result:
         live = self.scorers[name]
@@ -125,12 +132,6 @@ class Bench:
 @cache
 def _decoder(kind: type) -> "msgspec.msgpack.Decoder[Any]":
     return msgspec.msgpack.Decoder(kind)
-
-
-def _model_of(live: LiveScorer) -> str | None:
-    if not live.scorer.calls_model:
-        return None
-    return getattr(live.scorer, "model", None) or os.environ.get("TRACEGRADE_JUDGE_MODEL")
 
 
 def _label(trace: Trace, label: str) -> str:

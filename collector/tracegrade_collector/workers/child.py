@@ -11,7 +11,7 @@ import sys
 from tracegrade_collector import logs
 from tracegrade_collector.tuning import tune_allocator
 from tracegrade_collector.workers.bench import Bench
-from tracegrade_collector.workers.protocol import Loaded, Setup, open_board
+from tracegrade_collector.workers.protocol import Setup, open_board
 
 _PR_SET_PDEATHSIG = 1
 
@@ -28,10 +28,10 @@ def main() -> None:
     sys.argv[1:] = []
     setup = bench.receive(Setup)
     logs.configure(setup.log_format, setup.log_level)
-    errors = bench.load(setup)
+    loaded = bench.load(setup)
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
-    bench.send(Loaded(bench.describe(), errors))
+    bench.send(loaded)
     if setup.slow:
         from tracegrade_collector.workers.slow_child import serve
     else:

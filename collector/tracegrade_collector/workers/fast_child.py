@@ -5,12 +5,24 @@ from collections import Counter
 from time import perf_counter
 
 from tracegrade_collector.workers.bench import Bench
-from tracegrade_collector.workers.protocol import JOB, RETIRED, SCORER, TICKS, TRIAGE, Batch, Job, Reply
+from tracegrade_collector.workers.protocol import (
+    HEAVY_CALL,
+    JOB,
+    RETIRED,
+    SCORER,
+    TICKS,
+    TRIAGE,
+    Batch,
+    Habit,
+    Job,
+    Reply,
+    Report,
+)
 
 _FLUSH_SECONDS = 0.02
 _SLOW_CALL, _LONG_WAIT = 0.005, 0.1
-# Any call waits now and then, say for a first import. A scorer that calls a server does so often.
-_WAIT_WEIGHT, _WAITS_TO_DEMOTE = 10, 25
+# Any call is slow now and then, say for a first import. One that calls a server or runs a model is so often.
+_STRIKE, _STRIKES_TO_DEMOTE = 10, 25
 
 
 def serve(bench: Bench) -> None:
@@ -31,7 +43,7 @@ class FastWorker:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
         self._replies: list[Reply] = []
-        self._waits: Counter[str] = Counter()
+        self._strikes: Counter[str] = Counter()
 
     def serve(self) -> None:
         bench = self._bench
@@ -57,8 +69,8 @@ class FastWorker:
         board[SCORER], board[JOB] = TRIAGE, job.id
         board[TICKS] += 1
         case, trace = bench.case_of(job)
-        names, facts = bench.triage(job, case, trace, wants_session)
-        results, handed_back = [], []
+        names, results, facts = bench.triage(job, case, trace, wants_session)
+        handed_back = []
         cpu, sleeps = _usage()
         for position, name in enumerate(job.rates):
             if name not in names:
@@ -76,21 +88,24 @@ class FastWorker:
             result = bench.result(name, runner.score(case), trace, job.rates[name])
             if runner.seconds < _SLOW_CALL and not result.calls:
                 results.append(result)
-                if self._waits and self._waits[name]:
-                    self._waits[name] -= 1
+                if self._strikes and self._strikes[name]:
+                    self._strikes[name] -= 1
                 continue
             # Sent at once, so that it is not paid for twice if the next call brings this worker down.
             before, (cpu, sleeps) = (cpu, sleeps), _usage()
-            waited = runner.seconds - (cpu - before[0]) if sleeps > before[1] else 0
-            self._waits[name] += _WAIT_WEIGHT if waited > 0.8 * runner.seconds else 0
-            demote = bool(result.calls) or waited > _LONG_WAIT or self._waits[name] > _WAITS_TO_DEMOTE
+            computed = cpu - before[0]
+            waited = runner.seconds - computed if sleeps > before[1] else 0
+            is_heavy = computed > max(HEAVY_CALL, waited)
+            self._strikes[name] += _STRIKE if is_heavy or waited > 0.8 * runner.seconds else 0
+            demote = bool(result.calls) or waited > _LONG_WAIT or self._strikes[name] > _STRIKES_TO_DEMOTE
             if demote:
                 slow.add(name)
-                self._waits[name] = 0
-            self._replies.append(Reply(job.id, [result], waited=True, demote=demote))
+                self._strikes[name] = 0
+            habit = Habit.COMPUTES if is_heavy and not result.calls else Habit.WAITS
+            self._replies.append(Reply(job.id, [result], habit=habit, demote=demote))
             self._flush()
         self._replies.append(Reply(job.id, results, facts, handed_back))
 
     def _flush(self) -> None:
-        self._bench.send(self._replies)
+        self._bench.send(Report(self._replies))
         self._replies = []

@@ -1,50 +1,43 @@
 """The lane that every task passes first."""
 
 import itertools
-import time
+from collections import deque
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from tracegrade.scoring.outcome import timeout_message
 from tracegrade_collector.workers.lane import Lane, Task
 from tracegrade_collector.workers.process import Worker
-from tracegrade_collector.workers.protocol import JOB, RETIRED, SCORER, TRIAGE, Batch, Facts, Job, Reply
+from tracegrade_collector.workers.protocol import JOB, RETIRED, SCORER, TRIAGE, Batch, Facts, Habit, Job, Reply, Report
 
 if TYPE_CHECKING:
     from tracegrade_collector.workers.pool import Pool
 
 _BATCH_JOBS, _BATCH_BYTES = 64, 2**20
 _STUCK_SECONDS = 0.5
-_BUSY_SECONDS = 0.5  # of queueing, before another worker is started
 _READ_SECONDS = 60  # for reading a trace, before any scorer runs
 _job_ids = itertools.count(1)
 
 
-class FastLane(Lane[Task]):
+class FastLane(Lane):
     def __init__(self, pool: "Pool") -> None:
-        super().__init__(pool.setup, pool.settings.data_dir, pool.metrics)
-        self._pool, self._listener = pool, pool.listener
+        super().__init__(pool, elastic=True)
+        self.queue: deque[Task] = deque()
         self.queued_bytes = 0
-        self._queued_since = time.monotonic(), time.process_time()
         # Workers left to finish one long call, and that call's scorer.
         self._stragglers: dict[Worker, str] = {}
+        self._has_been_stuck = False
 
     def put(self, task: Task) -> None:
         self.queue.append(task)
         self.queued_bytes += task.size
 
-    def tick(self, now: float) -> None:
-        working = [worker for worker in self.workers if not worker.retired]
-        if not self.queue or not all(worker.loaded for worker in working):
-            self._queued_since = now, time.process_time()
-        elif (waited := now - self._queued_since[0]) > _BUSY_SECONDS:
-            own_cores = (time.process_time() - self._queued_since[1]) / waited
-            self._queued_since = now, time.process_time()
-            if self._pool.has_room_for(len(working) + 1, own_cores):
-                self.start_worker()
-        super().tick(now)
+    @property
+    def _has_queue(self) -> bool:
+        return bool(self.queue)
 
-    def _is_spare(self, worker: Worker) -> bool:
-        return worker is not self.workers[0]
+    def _scorers(self) -> Iterable[str]:
+        return filter(self._pool.is_quick, self._pool.scorers)
 
     def _feed(self, worker: Worker) -> None:
         # Up to one batch waits at the worker behind the one that it is on, so that it never idles.
@@ -60,11 +53,13 @@ class FastLane(Lane[Task]):
                 jobs.append(Job(next(_job_ids), task.traces, rates, task.session))
                 worker.jobs[jobs[-1].id] = task, rates
             self.queued_bytes -= size
-            worker.send(Batch(jobs, list(self._pool.slow_scorers), self._pool.wants_sessions), size)
+            pool = self._pool
+            slow = [name for name in pool.scorers if not (pool.is_quick(name) and pool.can_run(worker, name))]
+            worker.send(Batch(jobs, slow, pool.wants_sessions), size)
 
-    def on_replies(self, worker: Worker, replies: list[Reply]) -> None:
+    def on_report(self, worker: Worker, report: Report) -> None:
         listener = self._listener
-        for reply in replies:
+        for reply in report.replies:
             if reply.job not in worker.jobs:
                 continue
             task, asked = worker.jobs[reply.job]
@@ -72,9 +67,9 @@ class FastLane(Lane[Task]):
                 self._hear_straggler(worker, task, scorer, reply)
                 continue
             for result in reply.results:
-                listener.on_result(task, result, reply.waited)
+                listener.on_result(task, result, reply.habit is not Habit.QUICK)
                 if reply.demote:
-                    self._pool.demote(result.scorer)
+                    self._pool.move(result.scorer, reply.habit)
             if reply.facts is not None:
                 del worker.jobs[reply.job]
                 task.facts = reply.facts
@@ -118,6 +113,7 @@ class FastLane(Lane[Task]):
                 del self._stragglers[worker]
                 worker.kill()
                 self._metrics.worker_restarts["timeout",] += 1
+                self._pool.move(scorer, Habit.BLOCKS)
                 self._listener.on_failure(task, scorer, timeout_message(limit))
                 self._listener.on_progress(task)
         elif task is not None and scorer in task.rates:
@@ -125,12 +121,30 @@ class FastLane(Lane[Task]):
             job = worker.board[JOB]
             worker.board[RETIRED] = 1
             task.elsewhere |= {scorer}
-            self._pool.demote(scorer)
+            self._demote_stuck(scorer, list(worker.jobs[job][1]))
             self._requeue(worker)
             worker.jobs[job] = task, {}
             self._stragglers[worker] = scorer
         elif still > _READ_SECONDS:
             worker.kill(f"was still reading the trace after {_READ_SECONDS} s")
+
+    def _demote_stuck(self, scorer: str, asked: list[str]) -> None:
+        """Finding each scorer that waits would cost a worker. So from the second on, those behind it move too, and
+        the quick ones among them earn their way back.
+        """
+        behind = asked[asked.index(scorer) :] if self._has_been_stuck else [scorer]
+        self._has_been_stuck = True
+        for name in filter(self._pool.is_quick, behind):
+            if name == scorer or self._pool.has_user_code([self._pool.scorers[name].source]):
+                self._pool.move(name, Habit.WAITS)
+
+    def _dismiss(self, worker: Worker) -> None:
+        if (scorer := self._stragglers.pop(worker, None)) is not None:
+            [(task, _)] = worker.jobs.values()
+            worker.jobs.clear()
+            self._pool.call_slowly(task, scorer)
+            self._listener.on_progress(task)
+            worker.kill()
 
     def _recover(self, worker: Worker) -> None:
         self._metrics.worker_restarts["crash",] += 1
@@ -142,12 +156,12 @@ class FastLane(Lane[Task]):
                 task.unreadable += 1
                 if task.unreadable > 2:
                     del worker.jobs[worker.board[JOB]]
-                    self._give_up(task, f"its worker {worker.cause} while it read the trace", queued=False)
+                    self._give_up(task, f"its worker {worker.cause} while it read the trace")
             self._requeue(worker)
         if task is not None and scorer is not None and scorer in task.rates:
             # Something else may have killed the worker, so the call gets one more try, alone.
             task.elsewhere |= {scorer}
-            self._pool.demote(scorer)
+            self._pool.move(scorer, Habit.WAITS)
             self._pool.call_slowly(task, scorer, alone=True)
             self._listener.on_progress(task)
 
@@ -158,8 +172,12 @@ class FastLane(Lane[Task]):
             self.queued_bytes += task.size
         worker.jobs.clear()
 
-    def _give_up(self, work: Task, cause: str, queued: bool = True) -> None:
-        self.queued_bytes -= work.size if queued else 0
+    def _give_up_queue(self, cause: str) -> None:
+        while self.queue:
+            self.queued_bytes -= self.queue[0].size
+            self._give_up(self.queue.popleft(), cause)
+
+    def _give_up(self, work: Task, cause: str) -> None:
         work.facts = Facts()
         for name in [name for name in work.rates if name not in work.elsewhere]:
             self._listener.on_failure(work, name, cause)

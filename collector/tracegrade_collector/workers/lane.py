@@ -1,20 +1,24 @@
-"""What the two kinds of lane share: a queue of work, and workers that start when there is some."""
+"""What the two kinds of lane share: workers that start when there is work, and load only what they are to run."""
 
-from collections import deque
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tracegrade.annotation import Result
 from tracegrade_collector.assembler.trace import Packed
 from tracegrade_collector.logs import warn_rarely
-from tracegrade_collector.metrics import Metrics
-from tracegrade_collector.workers.process import LOAD_SECONDS, Worker
-from tracegrade_collector.workers.protocol import Facts, Reply, Setup
+from tracegrade_collector.workers.process import Worker
+from tracegrade_collector.workers.protocol import DialectKeys, Facts, Report
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from tracegrade_collector.workers.pool import Pool
+
 _IDLE_SECONDS = 300
-START_ATTEMPTS = 3
+_BUSY_SECONDS = 0.5  # of queueing, before another worker is started
+_SURPLUS_SECONDS = 60  # for which a busy worker may hold scorers that have left its lane
+_START_ATTEMPTS = 3
+_MOST_RETIRED = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -33,29 +37,40 @@ class Task:
 class Listener(Protocol):
     """Takes each scorer out of `task.rates` as it hears of it. A task is whatever it submitted."""
 
-    def admit(self, task: Any, scorer: str) -> bool:
-        """Whether a slow call may be queued. If not, the listener has recorded why."""
+    def admit(self, task: Any, scorer: str) -> float | None:
+        """The draw of a slow call that may be queued. Otherwise None, and the listener has recorded why."""
 
+    def is_crowding(self, scorer: str) -> bool:
+        """Whether the scorer's calls hold too much memory."""
+
+    def on_dialects(self, dialects: list[DialectKeys]) -> None: ...
     def on_result(self, task: Any, result: Result, paid: bool) -> None: ...
     def on_failure(self, task: Any, scorer: str, cause: str) -> None: ...
     def on_filtered(self, task: Any, scorer: str) -> None: ...
+    def on_no_capacity(self, task: Any, scorer: str) -> None: ...
     def on_progress(self, task: Any) -> None: ...
 
 
-class Lane(Generic[T]):
-    def __init__(self, setup: Setup, data_dir: Path, metrics: Metrics) -> None:
-        self._setup, self._data_dir, self._metrics = setup, data_dir, metrics
-        self.queue: deque[T] = deque()
+class Lane:
+    """Workers for one kind of call. An `elastic` lane, whose work needs cores, starts more when it is behind."""
+
+    is_slow = False
+
+    def __init__(self, pool: "Pool", *, elastic: bool) -> None:
+        self._pool, self._listener, self._metrics, self._elastic = pool, pool.listener, pool.metrics, elastic
         self.workers: list[Worker] = []
         self.started = self.closed = False
+        self.unloadable: dict[int, str] = {}  # sources that ended a worker, with the cause; the next leaves them out
+        self.start_failure = ""  # why no worker starts, if no source is to blame
         self._failed_starts = 0
+        self._queued_since = time.monotonic(), time.process_time()
 
     @property
     def idle(self) -> bool:
-        return not self.queue and not any(worker.jobs for worker in self.workers)
+        return not self._has_queue and not any(worker.jobs for worker in self.workers)
 
     def dispatch(self) -> None:
-        if self.closed or not self.queue:
+        if self.closed or not self._has_queue:
             return
         if all(worker.retired for worker in self.workers):
             self.start_worker()
@@ -63,26 +78,61 @@ class Lane(Generic[T]):
             if worker.available:
                 self._feed(worker)
 
-    def start_worker(self) -> Worker | None:
+    def start_worker(self) -> None:
         self.started = True
+        sources = self._pool.sources_of(self._scorers())
+        setup = self._pool.setup_for(sources - self.unloadable.keys(), slow=self.is_slow)
         try:
-            self.workers.append(Worker(self._setup, self._data_dir, self))
+            self.workers.append(Worker(setup, sources, self._pool.settings.data_dir, self))
         except OSError as error:
+            self.start_failure = f"could not be started ({error})"
             warn_rarely("spawn", "Cannot start a worker: %s.", error)
-            return None
-        return self.workers[-1]
 
     def tick(self, now: float) -> None:
         for worker in list(self.workers):
             still = worker.still_for(now)
             if worker.loaded is None:
-                if still > LOAD_SECONDS:
-                    worker.kill(f"did not load the scorers within {LOAD_SECONDS} s")
+                if still > (limit := self._pool.seconds_to_load(worker.loading)):
+                    worker.kill(f"was still busy after {limit:g} s")
             elif worker.jobs:
                 self._watch(worker, still)
             elif worker.retired or (now - worker.last_used > _IDLE_SECONDS and self._is_spare(worker)):
                 worker.kill()
+        retired = [worker for worker in self.workers if worker.retired and worker.jobs]
+        for worker in retired[:-_MOST_RETIRED]:
+            self._dismiss(worker)
+        working = [worker for worker in self.workers if not worker.retired]
+        is_loaded = all(worker.loaded for worker in working)
+        if working and is_loaded:
+            self._renew(working, now)
+        self._grow(len(working), now, behind=self._elastic and is_loaded and self._has_queue)
         self.dispatch()
+
+    def _renew(self, working: list[Worker], now: float) -> None:
+        """Replace workers whose scorers are no longer the lane's. They serve until the new one has loaded."""
+        scorers = list(self._scorers())
+        wanted = self._pool.sources_of(scorers)
+        lacking = [worker for worker in working if not wanted <= worker.sources]
+        stale = lacking or [
+            worker
+            for worker in working
+            if self._pool.has_user_code(worker.sources - wanted)
+            and (not worker.jobs or now - worker.started_at > _SURPLUS_SECONDS)
+        ]
+        if len(stale) < len(working) or (self.is_slow and not scorers):
+            for worker in stale if scorers or not self.is_slow else working:
+                worker.retired = True
+        elif lacking or not self._failed_starts:
+            self.start_worker()
+
+    def _grow(self, working: int, now: float, *, behind: bool) -> None:
+        if not behind:
+            self._queued_since = now, time.process_time()
+        elif (waited := now - self._queued_since[0]) > _BUSY_SECONDS:
+            own_cores = (time.process_time() - self._queued_since[1]) / waited
+            self._queued_since = now, time.process_time()
+            if self._pool.has_room_for(working + 1, own_cores):
+                self.start_worker()
 
     def close(self) -> None:
         self.closed = True
@@ -90,7 +140,9 @@ class Lane(Generic[T]):
             worker.kill()
 
     def on_loaded(self, worker: Worker) -> None:
-        self._failed_starts = 0
+        self._failed_starts, self.start_failure = 0, ""
+        if self._pool.is_loaded:
+            self.unloadable.clear()
         self.dispatch()
 
     def on_exit(self, worker: Worker) -> None:
@@ -98,16 +150,33 @@ class Lane(Generic[T]):
         if self.closed:
             return
         if worker.loaded is None:
-            self._failed_starts += 1
-            if self.queue:
-                warn_rarely("start", "A new worker %s while it loaded the scorers.", worker.cause)
-            while self._failed_starts >= START_ATTEMPTS and self.queue:
-                self._give_up(self.queue.popleft(), f"its worker {worker.cause} while it loaded the scorers")
+            self._failed_to_start(worker)
         elif worker.jobs:
             self._recover(worker)
         self.dispatch()
 
-    def on_replies(self, worker: Worker, replies: list[Reply]) -> None:
+    def _failed_to_start(self, worker: Worker) -> None:
+        if self._has_queue:
+            warn_rarely("start", "A new worker %s while it loaded the scorers.", worker.cause)
+        self._failed_starts += 1
+        if worker.was_signalled and self._failed_starts < _START_ATTEMPTS:
+            return  # something else may have killed it
+        if worker.loading is not None:
+            self.unloadable[worker.loading], self._failed_starts = worker.cause, 0
+        elif self._failed_starts >= _START_ATTEMPTS:
+            self.start_failure = worker.cause
+            if not any(other.available for other in self.workers):
+                self._give_up_queue(f"its worker {worker.cause} while it loaded the scorers")
+
+    def on_report(self, worker: Worker, report: Report) -> None:
+        raise NotImplementedError
+
+    @property
+    def _has_queue(self) -> bool:
+        raise NotImplementedError
+
+    def _scorers(self) -> Iterable[str]:
+        """Those that its workers must be able to run."""
         raise NotImplementedError
 
     def _feed(self, worker: Worker) -> None:
@@ -121,8 +190,12 @@ class Lane(Generic[T]):
         """The worker has ended with jobs unanswered."""
         raise NotImplementedError
 
-    def _give_up(self, work: T, cause: str) -> None:
+    def _dismiss(self, worker: Worker) -> None:
+        """End a worker that has done nothing wrong, and have its jobs run again."""
+        raise NotImplementedError
+
+    def _give_up_queue(self, cause: str) -> None:
         raise NotImplementedError
 
     def _is_spare(self, worker: Worker) -> bool:
-        return True
+        return worker is not self.workers[0] or self.is_slow

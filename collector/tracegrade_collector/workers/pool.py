@@ -5,21 +5,27 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from tracegrade.errors import ConfigError
 from tracegrade.registry.sources import Source
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.workers.fast_lane import FastLane
-from tracegrade_collector.workers.lane import START_ATTEMPTS, Lane, Listener, Task
-from tracegrade_collector.workers.protocol import ScorerInfo, Setup
+from tracegrade_collector.workers.lane import Lane, Listener, Task
+from tracegrade_collector.workers.line import Call, Line
+from tracegrade_collector.workers.placement import Placement
+from tracegrade_collector.workers.process import Worker
+from tracegrade_collector.workers.protocol import Habit, ScorerInfo, Setup
 from tracegrade_collector.workers.slow_lane import SlowLane
 
-_QUICK_CALLS_TO_RETURN = 200
+LOAD_SECONDS = 300
 _MOST_WORKERS = 8
+_FEW = 8
+_THIN_SECONDS = 0.25
 
 
 class Pool:
@@ -33,74 +39,157 @@ class Pool:
             settings.worker_memory_mb * MIB,
             settings.log_format,
             settings.log_level,
+            strips_content=settings.strip_content,
         )
         self._cores = _cores()
+        self.is_loaded = False
         self.scorers: dict[str, ScorerInfo] = {}
-        self.slow_scorers: dict[str, int] = {}  # with how many quick calls each has made in a row
+        self._dialect_sources: set[int] = set()
         self.wants_sessions = False
         self.share = 1.0
+        self.patient: Collection[str] = ()  # scorers whose lines may grow, because reading waits for them
+        self._placements: dict[str, Placement] = {}
+        self._registered_seconds: float = LOAD_SECONDS
         self._dispatching = False
-        self.fast = FastLane(self)
-        self._slow: dict[tuple[str, int], SlowLane] = {}
-        self._first = self.fast.start_worker() if sources else None
+        self._thinned_at = 0.0
 
-    async def load(self) -> list[tuple[Source, str]]:
-        """Wait for the first worker, and give the sources that it could not load, each with the cause."""
-        if not self.setup.sources:
+        self.fast = FastLane(self)
+        self._judges = SlowLane(self)  # runs none of the user's code, so none can hold it up
+        self._by_habit = {
+            Habit.WAITS: SlowLane(self, protects=True),
+            Habit.COMPUTES: SlowLane(self, 1, elastic=True),
+            Habit.BLOCKS: SlowLane(self),
+        }
+        # For calls that may have suffered from their company
+        self._few, self._alone = SlowLane(self, _FEW), SlowLane(self, 1)
+        self._slow = [self._judges, *self._by_habit.values(), self._few, self._alone]
+        self._lanes: list[Lane] = [self.fast, *self._slow]
+        if sources:
+            self.fast.start_worker()
+
+    # Loading
+
+    async def load(self, registered_seconds: float = LOAD_SECONDS) -> list[tuple[Source, str]]:
+        """Wait for the first worker, and give the sources that it could not load, each with the cause.
+
+        One that ends its worker is among them, and so is a registered one that takes over `registered_seconds`.
+        """
+        sources, fast = self.setup.sources, self.fast
+        if not sources:
             return []
-        for attempt in range(START_ATTEMPTS):  # something else may have killed it
-            if (started := self.fast.start_worker() if attempt else self._first) is None:
-                raise ConfigError("Cannot start a worker process for the scorers.")
-            worker = started
-            while worker.loaded is None and not worker.task.done():
-                self.fast.tick(time.monotonic())
-                await asyncio.sleep(0.005)
-            if worker.loaded or "signal" not in worker.cause:
-                break
-        if worker.loaded is None:
-            raise ConfigError(
-                f"The worker {worker.cause} while it loaded the scorers. Check what their files do on import."
-            )
-        self.scorers = {info.name: info for info in worker.loaded.scorers if info.rate > 0}
-        self.slow_scorers = {name: 0 for name, info in self.scorers.items() if info.is_async or info.calls_model}
+        self._registered_seconds = registered_seconds
+        while not (loaded := next((worker.loaded for worker in fast.workers), None)):
+            if fast.start_failure:
+                raise ConfigError(f"The worker process for the scorers {fast.start_failure}.")
+            if not fast.workers:
+                fast.start_worker()
+            await asyncio.sleep(0.005)
+            fast.tick(time.monotonic())
+        self.is_loaded, self._registered_seconds = True, LOAD_SECONDS
+        self.scorers = {info.name: info for info in loaded.scorers}
+        self._placements = {name: Placement(info) for name, info in self.scorers.items()}
+        self._dialect_sources = {dialect.source for dialect in loaded.dialects}
+        self.listener.on_dialects(loaded.dialects)
         self.wants_sessions = any(info.session for info in self.scorers.values())
-        return worker.loaded.errors
+        self.setup = msgspec.structs.replace(self.setup, scorers=loaded.scorers, environment=loaded.environment)
+        return loaded.errors + [
+            (sources[index], f"The worker {cause} while it loaded {sources[index]}. Check what that does on import.")
+            for index, cause in fast.unloadable.items()
+        ]
+
+    def sources_of(self, scorers: Iterable[str]) -> frozenset[int]:
+        """What a worker must load to run these. Every worker reads traces, and so needs every dialect."""
+        sources = self.setup.sources
+        if not self.is_loaded:
+            return frozenset(range(len(sources)))
+        needed = {self.scorers[name].source for name in scorers} | self._dialect_sources
+        paths = {sources[index].path for index in needed} - {""}
+        return frozenset(needed | {info.source for info in self.scorers.values() if sources[info.source].path in paths})
+
+    def setup_for(self, sources: Iterable[int], *, slow: bool) -> Setup:
+        return msgspec.structs.replace(self.setup, chosen=sorted(sources), slow=slow)
+
+    def has_user_code(self, sources: Iterable[int]) -> bool:
+        return any(self.setup.sources[index].kind != "builtin" for index in sources)
+
+    def can_run(self, worker: Worker, scorer: str) -> bool:
+        return self.scorers[scorer].source in worker.sources
+
+    def seconds_to_load(self, source: int | None) -> float:
+        is_registered = source is not None and self.setup.sources[source].kind == "registered"
+        return self._registered_seconds if is_registered else LOAD_SECONDS
 
     def has_room_for(self, workers: int, own_cores: float) -> bool:
-        """Unless told how many, a fast worker must have most of a core that the collector itself does not use."""
+        """Unless told how many, a busy worker must have most of a core that the collector itself does not use."""
         return workers <= (self.settings.workers or min(self._cores - own_cores + 0.25, _MOST_WORKERS))
-
-    def call_slowly(self, task: Task, scorer: str, *, alone: bool = False) -> None:
-        if self.listener.admit(task, scorer):
-            self.lane_of(scorer, 1 if alone else None).queue.append((task, scorer))
-            self.dispatch_soon()
-
-    def lane_of(self, scorer: str, width: int | None = None) -> SlowLane:
-        info = self.scorers[scorer]
-        if width is None and info.ours:
-            # Judges of one provider share its connections and its limits.
-            key = f"{(info.model or '').partition(':')[0]}:/", self.settings.judge_concurrency
-        else:
-            key = scorer, width or self.settings.scorer_concurrency
-        if key not in self._slow:
-            self._slow[key] = SlowLane(self, key[1])
-        return self._slow[key]
 
     def warm_up(self) -> None:
         """Start the workers that open traces will need, so that their first results do not wait for an import."""
-        for name, info in self.scorers.items():
-            if (info.is_async or info.calls_model) and not (lane := self.lane_of(name)).started:
+        for lane in self._judges, self._by_habit[Habit.WAITS]:
+            if not lane.started and any(self.placed_in(lane)):
                 lane.start_worker()
 
-    def demote(self, scorer: str) -> None:
-        self.slow_scorers[scorer] = 0
+    # Which scorer runs where
 
-    def note_speed(self, scorer: str, *, quick: bool) -> None:
-        """A scorer that was slow only once, say for its first import, earns its way back."""
-        if scorer in self.slow_scorers and not self.scorers[scorer].calls_model:
-            self.slow_scorers[scorer] = self.slow_scorers[scorer] + 1 if quick else 0
-            if self.slow_scorers[scorer] >= _QUICK_CALLS_TO_RETURN:
-                del self.slow_scorers[scorer]
+    def is_quick(self, scorer: str) -> bool:
+        return self._placements[scorer].habit is Habit.QUICK
+
+    def lane_of(self, scorer: str) -> SlowLane:
+        """Where its slow calls go."""
+        if self.scorers[scorer].ours:
+            return self._judges
+        return self._by_habit[Habit.WAITS if self.is_quick(scorer) else self._placements[scorer].habit]
+
+    def placed_in(self, lane: SlowLane) -> Iterator[str]:
+        return (name for name in self.scorers if not self.is_quick(name) and self.lane_of(name) is lane)
+
+    def move(self, scorer: str, habit: Habit) -> None:
+        before = self.lane_of(scorer)
+        self._placements[scorer].move(habit)
+        self._follow(scorer, before)
+
+    def observe(self, scorer: str, habit: Habit) -> None:
+        before = self.lane_of(scorer)
+        self._placements[scorer].observe(habit)
+        self._follow(scorer, before)
+
+    def _follow(self, scorer: str, before: SlowLane) -> None:
+        if (lane := self.lane_of(scorer)) is not before:
+            queued = before.line_of(scorer).calls
+            lane.line_of(scorer).calls += queued
+            queued.clear()
+            self.dispatch_soon()
+
+    # Slow calls
+
+    def call_slowly(self, task: Task, scorer: str, *, alone: bool = False) -> None:
+        if (draw := self.listener.admit(task, scorer)) is None:
+            return
+        line = (self._alone if alone else self.lane_of(scorer)).line_of(scorer)
+        line.calls.append(Call(task, scorer, draw, time.monotonic()))
+        if self.listener.is_crowding(scorer):
+            self.give_up(line.shorten())
+        self.dispatch_soon()
+
+    def retry(self, calls: list[Call[Task]], company: float) -> None:
+        """Run calls again that failed among this many, among fewer."""
+        lane = self._alone if company <= _FEW else self._few
+        for call in calls:
+            lane.line_of(call.scorer).calls.append(call)
+        self.dispatch_soon()
+
+    def give_up(self, calls: Iterable[Call[Task]]) -> None:
+        for call in calls:
+            self.listener.on_no_capacity(call.task, call.scorer)
+            self.listener.on_progress(call.task)
+
+    def lines(self) -> list[tuple[str, Line[Task]]]:
+        return [pair for lane in self._slow for pair in lane.lines.items()]
+
+    def coverage(self, scorer: str) -> float:
+        """The share of its sampled calls that a scorer has lately had the capacity for."""
+        line = None if self.is_quick(scorer) else self.lane_of(scorer).lines.get(scorer)
+        return line.share if line else 1.0
 
     def dispatch_soon(self) -> None:
         """Once this turn of the event loop has queued all that it has, so that it goes as one batch."""
@@ -110,28 +199,24 @@ class Pool:
 
     def _dispatch(self) -> None:
         self._dispatching = False
-        for lane in self.lanes():
+        for lane in self._lanes:
             lane.dispatch()
 
-    def lanes(self) -> list[Lane[Any]]:
-        return [self.fast, *self._slow.values()]
-
-    def queued_slow_calls(self) -> Iterator[tuple[Task, str]]:
-        """Takes each out of its queue."""
-        for lane in list(self._slow.values()):
-            while lane.queue:
-                yield lane.queue.popleft()
-
     def tick(self) -> None:
-        for lane in self.lanes():
-            lane.tick(time.monotonic())
+        now = time.monotonic()
+        for lane in self._lanes:
+            lane.tick(now)
+        if now - self._thinned_at >= _THIN_SECONDS:
+            self._thinned_at = now
+            for slow in self._slow:
+                slow.thin(now)
 
     @property
     def idle(self) -> bool:
-        return all(lane.idle for lane in self.lanes())
+        return all(lane.idle for lane in self._lanes)
 
     def close(self) -> None:
-        for lane in self.lanes():
+        for lane in self._lanes:
             lane.close()
 
 

@@ -15,37 +15,40 @@ from typing import Any, Protocol
 import msgspec
 
 from tracegrade_collector.logs import log
+from tracegrade_collector.supervision import spawn
 from tracegrade_collector.workers.protocol import (
     BOARD_BYTES,
     HEADER,
+    LOADING,
     TICKS,
     Batch,
     Loaded,
-    Reply,
+    Report,
     Setup,
     frame,
     open_board,
 )
 
-LOAD_SECONDS = 300
-_REPLIES = msgspec.msgpack.Decoder(list[Reply])
+_REPORT = msgspec.msgpack.Decoder(Report)
 # Scorers need none of the collector's own credentials.
 _WITHHELD = ("OTEL_EXPORTER_OTLP_", "TRACEGRADE_AUTH_TOKEN", "TRACEGRADE_KAFKA_")
 
 
 class Owner(Protocol):
     def on_loaded(self, worker: "Worker") -> None: ...
-    def on_replies(self, worker: "Worker", replies: list[Reply]) -> None: ...
+    def on_report(self, worker: "Worker", report: Report) -> None: ...
     def on_exit(self, worker: "Worker") -> None: ...
 
 
 class Worker:
-    def __init__(self, setup: Setup, data_dir: Path, owner: Owner) -> None:
+    def __init__(self, setup: Setup, sources: frozenset[int], data_dir: Path, owner: Owner) -> None:
+        self.sources = sources  # it answers for their scorers, with an error if one did not load
         self.loaded: Loaded | None = None
         self.jobs: dict[int, Any] = {}  # what it has been sent and has not answered
         self.retired = False  # it gets no more
         self.cause = ""  # of its end
-        self.last_used = self._last_tick = time.monotonic()
+        self.hung = self.was_signalled = False  # we ended it at a time limit; a signal of another's did
+        self.started_at = self.last_used = self._last_tick = time.monotonic()
         self._owner, self._ticks, self._killed = owner, 0, False
         ours, theirs = socket.socketpair()
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**21)
@@ -61,11 +64,16 @@ class Worker:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors, start_new_session=True
             )
-        self.task = asyncio.create_task(self._talk(ours, setup))
+        spawn(self._talk(ours, setup))
 
     @property
     def available(self) -> bool:
         return self.loaded is not None and not self.retired
+
+    @property
+    def loading(self) -> int | None:
+        """The source that it is loading, or was when it ended."""
+        return self.board[LOADING] - 1 if self.board[LOADING] else None
 
     def send(self, batch: Batch, expected_bytes: int = 0) -> None:
         self.last_used = time.monotonic()
@@ -95,7 +103,7 @@ class Worker:
             self._last_tick = time.monotonic()
             self._owner.on_loaded(self)
             while True:
-                self._owner.on_replies(self, _REPLIES.decode(await _read_frame(reader)))
+                self._owner.on_report(self, _REPORT.decode(await _read_frame(reader)))
         except (asyncio.IncompleteReadError, ConnectionError, msgspec.DecodeError):
             pass
         except Exception:
@@ -106,6 +114,7 @@ class Worker:
         with contextlib.suppress(OSError):
             await self._writer.wait_closed()
         status = await asyncio.to_thread(self._process.wait)
+        self.was_signalled = status < 0 and not self.cause
         self.cause = self.cause or (f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}")
         self._owner.on_exit(self)
 

@@ -3,6 +3,7 @@
 import mmap
 import struct
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
 import msgspec
@@ -14,19 +15,28 @@ from tracegrade.registry.sources import Source
 HEADER = struct.Struct("<I")
 
 # The board: a few integers in shared memory. They tell what a worker is doing even when it cannot speak.
-JOB, SCORER, TICKS, RETIRED = range(4)
-BOARD_BYTES = 32
+JOB, SCORER, TICKS, RETIRED, LOADING = range(5)  # LOADING is a source's position plus one, or 0
+BOARD_BYTES = 40
 TRIAGE = -1  # in place of a scorer's position in `Job.rates`
 
+HEAVY_CALL = 0.05  # seconds of CPU, above which a scorer would hold up the quick ones
 
-class Setup(msgspec.Struct, frozen=True):
-    sources: list[Source]
-    timeout: float
-    labels: list[str]
-    memory_bytes: float
-    log_format: str
-    log_level: str
-    slow: bool = False
+
+class Habit(IntEnum):
+    """How a call behaves."""
+
+    QUICK = 0
+    WAITS = 1
+    COMPUTES = 2
+    BLOCKS = 3  # holds up its event loop, outlives its time limit, or ends its process
+
+
+class Returned(IntEnum):
+    """Why a slow call comes back without a result, to be run again."""
+
+    UNSTARTED = 1  # its worker is spent
+    NO_ROOM = 2  # at its model
+    CROWDED_OUT = 3  # it ran out of time while other calls had the interpreter
 
 
 class ScorerInfo(msgspec.Struct, frozen=True):
@@ -41,12 +51,38 @@ class ScorerInfo(msgspec.Struct, frozen=True):
     calls_model: bool
     model: str | None
     models: list[str]  # those that it declares
-    ours: bool  # none of its code is the user's
+    ours: bool  # a judge with none of the user's code in it
+    source: int  # its position in `Setup.sources`
+
+
+class DialectKeys(msgspec.Struct, frozen=True):
+    """A dialect that a source registers, without its code."""
+
+    source: int
+    name: str
+    fields: dict[str, str | list[str]]
+
+
+class Setup(msgspec.Struct, frozen=True):
+    sources: list[Source]
+    timeout: float
+    labels: list[str]
+    memory_bytes: float
+    log_format: str
+    log_level: str
+    strips_content: bool
+    chosen: Sequence[int] = ()  # the sources that this worker loads
+    slow: bool = False
+    # What the first worker, which loads every source, has found
+    scorers: Sequence[ScorerInfo] = ()
+    environment: dict[str, str] = {}
 
 
 class Loaded(msgspec.Struct):
-    scorers: list[ScorerInfo]
+    scorers: list[ScorerInfo]  # those with a rate
     errors: list[tuple[Source, str]]
+    dialects: list[DialectKeys]
+    environment: dict[str, str]  # what the sources have set, such as a key that another source needs
 
 
 class Job(msgspec.Struct, array_like=True, gc=False):
@@ -75,9 +111,17 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     results: Sequence[Result] = ()
     facts: Facts | None = None  # ends a fast job: a scorer with no result, and not handed back, did not apply
     handed_back: Sequence[str] = ()
-    waited: bool = False  # the call was slow, so its result is worth storing
+    habit: Habit = Habit.QUICK  # in the fast lane, any other means that the result is worth storing
     demote: bool = False  # the scorer belongs in a slow lane
     spent: bool = False  # this worker starts nothing more
+    returned: Returned | None = None
+    seconds: float = 0.0
+    held: float = 0.0  # for how long it kept other calls from the interpreter
+
+
+class Report(msgspec.Struct, array_like=True, gc=False):
+    replies: list[Reply]
+    loads: dict[str, tuple[int, int]] = {}  # by scorer: the calls that the worker has, and those of them that queue
 
 
 def frame(message: Any, expected_bytes: int = 0) -> bytearray:

@@ -2,26 +2,58 @@
 
 import asyncio
 import contextlib
-import time
+import math
+from collections import defaultdict
+from contextvars import copy_context
+from dataclasses import dataclass, field
+from time import monotonic, process_time
 
+from tracegrade.judges.failures import NoRoom
+from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
+from tracegrade.scoring.progress import Progress, progress
+from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.threads import in_thread
 from tracegrade_collector.workers.bench import Bench
-from tracegrade_collector.workers.protocol import TICKS, Batch, Job, Reply
+from tracegrade_collector.workers.protocol import HEAVY_CALL, TICKS, Batch, Habit, Job, Reply, Report, Returned
+from tracegrade_collector.workers.timed_loop import Cost, TimedLoop, current_cost
 
-_QUICK_CALL = 0.005
-_ALWAYS_ADMITTED = 8
+_BEAT, _IDLE_BEAT = 0.05, 0.2
+_QUICK_CALL, _LIGHT_CALL, _BLOCKING_CALL = 0.005, 0.01, 0.1
+_GLANCE = 0.002
+_LATE = 0.004  # a thread that computes gives the interpreter up after 5 ms
+_QUEUED_SECONDS = 5
 
 
 def serve(bench: Bench) -> None:
     # Not `asyncio.run`, whose clean-up would wait for a scorer that ignores its cancellation.
-    asyncio.new_event_loop().run_until_complete(SlowWorker(bench).serve())
+    TimedLoop(bench.board).run_until_complete(SlowWorker(bench).serve())
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    cost: Cost
+    progress: Progress
+    started: float = 0.0  # 0 while it waits for the CPU
+    had_company: bool = False
+    scoring: asyncio.Task[Outcome] | None = None
+    withdrawn: bool = False
+
+
+@dataclass(slots=True)
+class _Scorer:
+    is_light: bool  # its last call left the interpreter to others
+    calls: dict[asyncio.Task[None], _Call] = field(default_factory=dict)
+    running: int = 0
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class SlowWorker:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
-        self._calls: set[asyncio.Task[None]] = set()
+        self._scorers: defaultdict[str, _Scorer] = defaultdict(lambda: _Scorer(is_light=False))
+        self._running = self._starts = 0
+        self._crowded_seconds = 0.0  # in all, for which the interpreter had no time to spare
         self._spent = False
         self._share = 1.0
 
@@ -36,16 +68,40 @@ class SlowWorker:
             loop.call_soon_threadsafe(batches.put_nowait, None)
 
         in_thread(read)
-        self._beat()
+        self._beat(monotonic(), process_time(), 0)
         while batch := await batches.get():
             self._take_share(batch.share)
             for job in batch.jobs:
-                await self._admit(job)
+                self._accept(job)
 
-    def _beat(self) -> None:
-        """The collector kills a worker whose loop has stopped turning."""
+    def _accept(self, job: Job) -> None:
+        [name] = job.rates
+        calls, call = self._scorers[name].calls, _Call(Cost(job.id), Progress(math.inf))
+        task = asyncio.create_task(self._run(job, call))
+        calls[task] = call
+        task.add_done_callback(calls.pop)
+
+    def _beat(self, last: float, last_cpu: float, interval: float) -> None:
+        """The collector sends only what can be served, and kills a worker whose loop has stopped turning."""
+        now, cpu = monotonic(), process_time()
+        elapsed = now - last
+        self._crowded_seconds += elapsed if cpu - last_cpu > 0.8 * elapsed else max(elapsed - interval - _LATE, 0)
         self._bench.board[TICKS] += 1
-        asyncio.get_running_loop().call_later(0.2, self._beat)
+        loads = {name: self._load_of(name, now) for name, scorer in self._scorers.items() if scorer.calls}
+        interval = _BEAT if loads else _IDLE_BEAT
+        asyncio.get_running_loop().call_later(interval, self._beat, now, cpu, interval)
+        if loads:
+            self._bench.send(Report([], loads))
+
+    def _load_of(self, name: str, now: float) -> tuple[int, int]:
+        calls = self._scorers[name].calls.values()
+        queued = [call for call in calls if call.progress.queued or not call.started]
+        if self._bench.infos[name].ours:
+            # The collector's line is the place for a long wait. Two stay, to find out when the model has room.
+            for call in queued[2:]:
+                if call.scoring and not call.progress.accepted and now - call.started > _QUEUED_SECONDS:
+                    call.withdrawn = call.scoring.cancel()
+        return len(calls), len(queued)
 
     def _take_share(self, share: float) -> None:
         if share != self._share:
@@ -54,41 +110,84 @@ class SlowWorker:
             self._share = share
             set_rate_share(share)
 
-    async def _admit(self, job: Job) -> None:
-        runner = self._bench.runners.get(next(iter(job.rates)))
-        # More threads help a scorer that waits. One that computes would only share the CPU, and time out.
-        while runner and not runner.is_async and len(self._calls) >= _ALWAYS_ADMITTED and not self._spent:
-            wall, cpu = time.perf_counter(), time.process_time()
-            await asyncio.sleep(0.002)
-            if time.process_time() - cpu < 0.4 * (time.perf_counter() - wall):
-                break
+    async def _run(self, job: Job, call: _Call) -> None:
+        [name] = job.rates
+        scorer = self._scorers[name]
+        if not (scorer.is_light or self._bench.infos[name].ours):
+            await self._spare_cpu(scorer)
         if self._spent:
-            self._bench.send([Reply(job.id, handed_back=list(job.rates), spent=True)])
+            reply = Reply(job.id, returned=Returned.UNSTARTED)
         else:
-            call = asyncio.create_task(self._call(job))
-            self._calls.add(call)
-            call.add_done_callback(self._calls.discard)
-            await asyncio.sleep(0)  # so that replies go out between calls that block the loop
+            scorer.running += 1
+            reply = await self._reply_to(job, call)
+            scorer.running -= 1
+            scorer.is_light = reply.held < _LIGHT_CALL
+        reply.spent = self._spent
+        self._bench.send(Report([reply]))
 
-    async def _call(self, job: Job) -> None:
+    async def _spare_cpu(self, scorer: _Scorer) -> None:
+        """More calls at once help a scorer that waits. One that computes would only share the CPU, and time out."""
+        async with scorer.turn:
+            while scorer.running and not (scorer.is_light or self._spent):
+                wall, cpu = monotonic(), process_time()
+                await asyncio.sleep(_GLANCE)
+                elapsed = monotonic() - wall
+                if elapsed < _GLANCE + _LATE and process_time() - cpu < 0.4 * elapsed:
+                    return
+
+    async def _reply_to(self, job: Job, call: _Call) -> Reply:
         bench = self._bench
         [(name, rate)] = job.rates.items()
         case, trace = bench.case_of(job)
         if (runner := bench.runners.get(name)) is None:
-            bench.send([Reply(job.id, [bench.not_loaded(name, trace)])])
-            return
-        start = time.perf_counter()
-        call = asyncio.ensure_future(runner.ascore(case))
-        # The runner cancels a call at its time limit, but a scorer can ignore that.
-        await asyncio.wait([call], timeout=runner.timeout and runner.timeout + 1)
-        if not call.done():
-            outcome = Outcome.timed_out(name, runner.timeout or 0)
-        elif call.cancelled() or call.exception():
-            outcome = Outcome.failed(name, "it cancelled its own task, or raised KeyboardInterrupt")
-        else:
-            outcome = call.result()
-        overran = runner.timeout is not None and time.perf_counter() - start >= runner.timeout
+            return Reply(job.id, [bench.not_loaded(name, trace)], habit=Habit.WAITS)
+        crowded_before = self._crowded_seconds
+        outcome, has_ended = await self._outcome(runner, case, call)
+        seconds, cost = monotonic() - call.started, call.cost
+        if call.withdrawn or (isinstance(outcome.skip, NoRoom) and not call.progress.accepted):
+            return Reply(job.id, returned=Returned.NO_ROOM)
+
+        is_ours = bench.infos[name].ours
+        overran = runner.timeout is not None and seconds >= runner.timeout
         # Only the end of the process stops such a call, or a thread.
-        self._spent |= not call.done() or (overran and not runner.is_async) or bench.leaking
-        waited = runner.is_async or overran or runner.seconds > _QUICK_CALL
-        bench.send([Reply(job.id, [bench.result(name, outcome, trace, rate)], waited=waited, spent=self._spent)])
+        is_stuck = not has_ended or (overran and not runner.is_async)
+        self._spent |= is_stuck or bench.leaking
+        reply = Reply(job.id, seconds=seconds, held=0 if is_ours else max(cost.cpu, cost.on_loop))
+        crowded = self._crowded_seconds - crowded_before - cost.on_loop
+        if overran and outcome.error and call.had_company and not is_ours and crowded > runner.timeout / 3:  # type: ignore[operator]
+            reply.returned = Returned.CROWDED_OUT
+        else:
+            reply.results = [bench.result(name, outcome, trace, rate)]
+            reply.habit = Habit.BLOCKS if is_stuck else _habit(cost, seconds, calls_model=bool(outcome.calls))
+        return reply
+
+    async def _outcome(self, runner: Runner, case: Case, call: _Call) -> tuple[Outcome, bool]:
+        """And whether the call has really ended."""
+        call.started = monotonic()
+        call.progress.deadline = call.started + (runner.timeout or math.inf)
+        context = copy_context()
+        context.run(current_cost.set, call.cost)
+        context.run(progress.set, call.progress)
+        scoring = call.scoring = asyncio.create_task(runner.ascore(case), context=context)
+        self._running += 1
+        starts = self._starts = self._starts + 1
+        call.had_company = self._running > 1
+        # The runner cancels a call at its time limit, but a scorer can ignore that.
+        await asyncio.wait([scoring], timeout=runner.timeout and runner.timeout + 1)
+        self._running -= 1
+        call.had_company |= self._starts > starts
+        if not scoring.done():
+            await asyncio.wait([scoring], timeout=_BEAT)  # after a blocked loop, both time limits fall due together
+        if not scoring.done():
+            return Outcome.timed_out(runner.name, runner.timeout or 0), False
+        if scoring.cancelled() or scoring.exception():
+            return Outcome.failed(runner.name, "it cancelled its own task, or raised KeyboardInterrupt"), True
+        return scoring.result(), True
+
+
+def _habit(cost: Cost, seconds: float, *, calls_model: bool) -> Habit:
+    if cost.cpu > max(HEAVY_CALL, seconds / 4):
+        return Habit.COMPUTES
+    if cost.on_loop > _BLOCKING_CALL:
+        return Habit.BLOCKS
+    return Habit.WAITS if calls_model or seconds - cost.cpu > _QUICK_CALL else Habit.QUICK

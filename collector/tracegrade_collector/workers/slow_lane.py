@@ -1,72 +1,162 @@
-"""A lane for one scorer that waits, or for the judges of one provider."""
+"""A lane for scorers that are not quick. Each has a line of its own, and they share the lane's workers."""
 
 import itertools
+import math
+import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
-
-import msgspec
 
 from tracegrade.scoring.outcome import timeout_message
 from tracegrade_collector.workers.lane import Lane, Task
+from tracegrade_collector.workers.line import Call, Line
 from tracegrade_collector.workers.process import Worker
-from tracegrade_collector.workers.protocol import Batch, Job, Reply
+from tracegrade_collector.workers.protocol import JOB, Batch, Habit, Job, Reply, Report, Returned
 
 if TYPE_CHECKING:
     from tracegrade_collector.workers.pool import Pool
 
-Call = tuple[Task, str]
-_FEW = 8
 _GRACE_SECONDS = 0.5
+_BLOCKED_SECONDS = 2
+_LEAST_PATIENCE = 20
 _job_ids = itertools.count(1)
 
 
-class SlowLane(Lane[Call]):
-    def __init__(self, pool: "Pool", width: int) -> None:
-        super().__init__(msgspec.structs.replace(pool.setup, slow=True), pool.settings.data_dir, pool.metrics)
-        self._pool, self._listener, self._width = pool, pool.listener, width
+class SlowLane(Lane):
+    """`width` is the most calls that a worker runs at once. A lane that `protects` its scorers from each other does
+    not wait for one that blocks its worker.
+    """
+
+    is_slow = True
+
+    def __init__(self, pool: "Pool", width: float = math.inf, *, elastic: bool = False, protects: bool = False) -> None:
+        super().__init__(pool, elastic=elastic)
+        self.width, self._protects = width, protects
+        self.lines: dict[str, Line[Task]] = {}
+
+    def line_of(self, scorer: str) -> Line[Task]:
+        if scorer not in self.lines:
+            info, settings = self._pool.scorers[scorer], self._pool.settings
+            ceiling = settings.judge_concurrency if info.ours else settings.scorer_concurrency
+            self.lines[scorer] = Line(ceiling, info.timeout, max(settings.hold_seconds, _LEAST_PATIENCE))
+        return self.lines[scorer]
+
+    def thin(self, now: float) -> None:
+        """Give up the calls that would not start in time."""
+        for name, line in list(self.lines.items()):
+            is_served = any(worker.available and self._pool.can_run(worker, name) for worker in self.workers)
+            self._pool.give_up(line.overflow(now, excused=name in self._pool.patient or not is_served))
+
+    @property
+    def _has_queue(self) -> bool:
+        return any(line.calls for line in self.lines.values())
+
+    def _scorers(self) -> Iterable[str]:
+        busy = {name for name, line in self.lines.items() if line.calls or line.in_flight}
+        return busy | set(self._pool.placed_in(self))
 
     def _feed(self, worker: Worker) -> None:
-        jobs = []
-        while self.queue and len(worker.jobs) < self._width:
-            task, name = call = self.queue.popleft()
-            if name in task.rates:  # unless it was shed, or its partition has gone
-                jobs.append(Job(next(_job_ids), task.traces, {name: task.rates[name]}, task.session))
+        jobs, now = [], time.monotonic()
+        queued = [(name, line) for name, line in self.lines.items() if line.calls and self._pool.can_run(worker, name)]
+        for name, line in sorted(queued, key=lambda pair: pair[1].used):
+            while len(worker.jobs) < self.width and line.is_ready(now):
+                if line.in_flight and self._listener.is_crowding(name):
+                    break
+                call = line.take()
+                if (rate := call.task.rates.get(name)) is None:  # its partition has gone
+                    line.in_flight -= 1
+                    continue
+                if call.share < 1:
+                    rate = float(f"{rate * call.share:.6g}")
+                jobs.append(Job(next(_job_ids), call.task.traces, {name: rate}, call.task.session))
                 worker.jobs[jobs[-1].id] = call
         if jobs:
             worker.send(Batch(jobs, share=self._pool.share))
 
-    def on_replies(self, worker: Worker, replies: list[Reply]) -> None:
-        for reply in replies:
-            task, name = call = worker.jobs.pop(reply.job)
+    def on_report(self, worker: Worker, report: Report) -> None:
+        for reply in report.replies:
             if reply.spent and not worker.retired:
                 worker.retired = True
                 self._metrics.worker_restarts["spent",] += 1
-            if reply.handed_back:
-                self.queue.append(call)
-            for result in reply.results:
-                self._pool.note_speed(name, quick=not reply.waited and not result.calls)
-                self._listener.on_result(task, result, True)
-                self._listener.on_progress(task)
+            if call := worker.jobs.pop(reply.job, None):
+                self._hear(call, reply)
+        if not worker.retired:
+            for name, (running, queued) in report.loads.items():
+                self.lines[name].adjust(running, queued)
         self.dispatch()
 
+    def _hear(self, call: Call[Task], reply: Reply) -> None:
+        line = self.lines[call.scorer]
+        if reply.returned is Returned.NO_ROOM:
+            line.had_no_room(call, time.monotonic())
+        elif reply.returned is Returned.UNSTARTED:
+            self._run_again([call])
+        elif reply.returned is Returned.CROWDED_OUT:
+            line.finished(reply.seconds, reply.held)
+            self._pool.retry([call], self.width)
+        else:
+            line.finished(reply.seconds, reply.held)
+            if reply.spent and reply.habit is Habit.BLOCKS and self._protects:
+                self._pool.move(call.scorer, Habit.BLOCKS)
+            else:
+                self._pool.observe(call.scorer, reply.habit)
+            self._listener.on_result(call.task, reply.results[0], True)
+            self._listener.on_progress(call.task)
+
     def _watch(self, worker: Worker, still: float) -> None:
-        if still > _GRACE_SECONDS:
-            limits = [self._pool.scorers[name].timeout or float("inf") for _, name in worker.jobs.values()]
-            if still > max(limits) + _GRACE_SECONDS:
-                worker.kill(timeout_message(max(limits)))
+        if still < _GRACE_SECONDS:
+            return
+        scorers, culprit = self._pool.scorers, worker.jobs.get(worker.board[JOB])
+        threaded = {call.scorer for call in worker.jobs.values() if not scorers[call.scorer].is_async}
+        suspects = {culprit.scorer} if culprit else threaded or {call.scorer for call in worker.jobs.values()}
+        limit = max(scorers[name].timeout or math.inf for name in suspects)
+        if still > limit + _GRACE_SECONDS:
+            worker.hung = True
+            worker.kill(timeout_message(limit))
+        elif self._protects and still > _BLOCKED_SECONDS and not worker.retired and self._scorers() != suspects:
+            # The suspects' calls may be paid for, so they run on. Everything else moves to another worker.
+            worker.retired = True
+            self._metrics.worker_restarts["spent",] += 1
+            if len(suspects) == 1:
+                self._pool.move(min(suspects), Habit.BLOCKS)
+            others = [job for job, call in worker.jobs.items() if call.scorer not in suspects]
+            self._run_again([worker.jobs.pop(job) for job in others])
 
     def _recover(self, worker: Worker) -> None:
         """Only a call that was alone is known to be at fault. The others run again, in less company."""
-        hung = worker.cause.startswith("timed out")
-        self._metrics.worker_restarts["timeout" if hung else "crash",] += 1
-        calls = list(worker.jobs.values())
-        if self._width == 1 or (hung and len(calls) == 1):
-            self._give_up(calls[0], worker.cause if hung else f"its worker process {worker.cause}")
+        self._metrics.worker_restarts["timeout" if worker.hung else "crash",] += 1
+        calls: list[Call[Task]] = list(worker.jobs.values())
+        culprit = worker.jobs.get(worker.board[JOB])
+        if worker.hung and culprit and all(self._pool.scorers[call.scorer].is_async for call in calls):
+            self._run_again([call for call in calls if call is not culprit])  # no thread can have held it up
+            calls = [culprit]
+        for call in calls:
+            self.lines[call.scorer].in_flight -= 1
+        if self.width == 1 or (worker.hung and len(calls) == 1):
+            [call] = calls
+            if self._elastic:
+                self._pool.observe(call.scorer, Habit.BLOCKS)
+            else:
+                self._pool.move(call.scorer, Habit.BLOCKS)
+            self._fail(call, worker.cause if worker.hung else f"its worker process {worker.cause}")
         else:
-            for task, name in calls:
-                self._pool.lane_of(name, 1 if len(calls) <= _FEW else _FEW).queue.append((task, name))
+            self._pool.retry(calls, len(calls))
 
-    def _give_up(self, work: Call, cause: str) -> None:
-        task, name = work
-        self._pool.note_speed(name, quick=False)
-        self._listener.on_failure(task, name, cause)
-        self._listener.on_progress(task)
+    def _dismiss(self, worker: Worker) -> None:
+        self._run_again(list(worker.jobs.values()))
+        worker.jobs.clear()
+        worker.kill()
+
+    def _run_again(self, calls: list[Call[Task]]) -> None:
+        for call in reversed(calls):
+            self.lines[call.scorer].in_flight -= 1
+            self._pool.lane_of(call.scorer).line_of(call.scorer).calls.appendleft(call)
+        self._pool.dispatch_soon()
+
+    def _give_up_queue(self, cause: str) -> None:
+        for line in list(self.lines.values()):
+            while line.calls:
+                self._fail(line.calls.popleft(), cause)
+
+    def _fail(self, call: Call[Task], cause: str) -> None:
+        self._listener.on_failure(call.task, call.scorer, cause)
+        self._listener.on_progress(call.task)

@@ -2,8 +2,9 @@
 
 from tracegrade import keys
 from tracegrade.judges import is_judge_call
-from tracegrade.registry.sources import LiveScorer, applies
+from tracegrade.registry.sources import applies
 from tracegrade.traces import Trace
+from tracegrade_collector.workers.filter_limit import has_pattern
 from tracegrade_collector.workers.protocol import ScorerInfo
 
 _RUN_ID = keys.RUN_ID.encode()
@@ -17,5 +18,11 @@ def is_our_own(trace: Trace) -> bool:
     return keys.RUN_ID in root.resource or keys.RUN_ID in root.attributes or is_judge_call(trace)
 
 
-def is_due(name: str, scorer: LiveScorer | ScorerInfo, trace: Trace) -> bool:
+def is_due(name: str, scorer: ScorerInfo, trace: Trace) -> bool:
     return applies(scorer.filter_string, scorer.service, trace) and name not in trace.scored_by
+
+
+def looks_due(scorer: ScorerInfo, trace: Trace) -> bool:
+    """For the collector's own process. A user's pattern can take any time, so here it is taken to match."""
+    filter_string = None if has_pattern(scorer.filter_string) else scorer.filter_string
+    return applies(filter_string, scorer.service, trace) and scorer.name not in trace.scored_by

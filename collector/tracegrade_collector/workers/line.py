@@ -1,0 +1,136 @@
+"""One scorer's queued calls: how many may run at once, and which are given up when it cannot keep up. No I/O, no clock.
+
+What is left must be a random sample, with a known rate. So each call has a random `draw` from 0 to 1, and a line that
+is too long loses its highest draws, not its newest calls. A call that stays would have stayed with any draw below the
+lowest that was lost beside it. That bound is exactly its chance of being scored: its `share`.
+"""
+
+import heapq
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+SHORTEST = 4  # a line keeps this many, since a draw means nothing without others to compare it with
+_FIRST_WINDOW = 8
+_GRACE_SECONDS = 2  # before a line's pace means anything
+_LASTING_SECONDS = 5  # of giving up calls, after which it is no burst
+_LASTING_WAIT = 8  # a longer line would then give later verdicts, and no more of them
+_MOST_HELD_SECONDS = 5
+_MEMORY_SECONDS = 60
+
+
+@dataclass(slots=True, eq=False)
+class Call(Generic[T]):
+    """One scorer on one task."""
+
+    task: T
+    scorer: str
+    draw: float
+    since: float
+    share: float = 1.0
+
+
+class Line(Generic[T]):
+    def __init__(self, ceiling: int, timeout: float | None, patience: float) -> None:
+        """`patience` is the longest that a call should wait here."""
+        self._ceiling, self._timeout, self._patience = ceiling, timeout or math.inf, patience
+        self.calls: deque[Call[T]] = deque()
+        self.in_flight = 0
+        self.share = 1.0  # of recent calls
+        self.used = 0.0  # recent seconds of a worker
+        self._window = min(_FIRST_WINDOW, ceiling)
+        self._held = 0.0  # for how long a call keeps others from the interpreter
+        self._rest_until = 0.0
+        self._looked_at = self._excused_until = -math.inf
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        # Only while calls are queued does the pace of results show the capacity, and not just the traffic.
+        self._busy_seconds = self._finished = 0.0
+        self._first_loss = math.inf
+        self._is_lasting = False
+
+    def is_ready(self, now: float) -> bool:
+        fair = min(self._timeout / 4, _MOST_HELD_SECONDS) / self._held if self._held else math.inf
+        return bool(self.calls) and now >= self._rest_until and self.in_flight + 1 <= max(min(self._window, fair), 1)
+
+    def take(self) -> Call[T]:
+        call = self.calls.popleft()
+        self.in_flight += 1
+        self.share += (call.share - self.share) * 0.1
+        if not self.calls:
+            self._start_afresh()
+        return call
+
+    def finished(self, seconds: float, held: float) -> None:
+        self.in_flight -= 1
+        self._finished += bool(self.calls)
+        self.used += seconds
+        self._held += (held - self._held) * (0.5 if held > self._held else 0.2)
+
+    def had_no_room(self, call: Call[T], now: float) -> None:
+        """The call's model could not take it, and nothing was paid."""
+        self.in_flight -= 1
+        self.calls.appendleft(call)
+        self._window = min(self.in_flight + 2, self._ceiling)
+        self._rest_until = now + 0.25
+
+    def adjust(self, running: int, queued: int) -> None:
+        """Of the `running` calls that a worker has, `queued` only wait for their model or the CPU."""
+        if queued:
+            served = running - queued
+            self._window = min(served + max(2, served // 4), self._ceiling)
+        elif self.calls and running >= self._window:
+            self._window = min(2 * self._window, self._ceiling)
+
+    def overflow(self, now: float, *, excused: bool) -> list[Call[T]]:
+        """Take out the calls that would not start in time. Waiting does not count while the line is `excused`."""
+        elapsed, self._looked_at = min(now - self._looked_at, 1), now
+        fading = math.exp(-elapsed / _MEMORY_SECONDS)
+        self.used *= fading
+        if excused or not self.calls:
+            self._excused_until = now
+            self._start_afresh()
+            return []
+        self._busy_seconds = self._busy_seconds * fading + elapsed
+        self._finished *= fading
+        if self._busy_seconds < _GRACE_SECONDS:
+            return []
+        # As if those in flight ended now: a call that is given up for nothing cannot be had back.
+        pace = (self._finished + self.in_flight) / self._busy_seconds
+        wait = _LASTING_WAIT if self._is_lasting else self._patience / 2
+        left = [self._patience - (now - max(call.since, self._excused_until)) for call in self.calls]
+        lost = self._keep_lowest([pace * min(wait, seconds) for seconds in left])
+        if lost:
+            self._first_loss = min(self._first_loss, now)
+            self._is_lasting = now - self._first_loss > _LASTING_SECONDS
+        return lost
+
+    def shorten(self) -> list[Call[T]]:
+        """Take out a tenth of the calls, for want of memory."""
+        return self._keep_lowest([0.9 * len(self.calls)] * len(self.calls))
+
+    def _keep_lowest(self, rooms: list[float]) -> list[Call[T]]:
+        """`rooms` says, for each call, how many may stay of it and those before it."""
+        kept: list[float] = []  # a heap of negated draws
+        bounds = []  # for each call, the lowest draw that was lost on coming to it
+        for call, room in zip(self.calls, rooms, strict=True):
+            heapq.heappush(kept, -call.draw)
+            bounds.append(math.inf)
+            while len(kept) > max(room, SHORTEST):
+                bounds[-1] = -heapq.heappop(kept)
+        if len(kept) == len(bounds):
+            return []
+        calls, self.calls = self.calls, deque()
+        lost, bound = [], math.inf
+        for call, own in zip(reversed(calls), reversed(bounds), strict=True):
+            bound = min(bound, own)
+            if call.draw < bound:
+                call.share = min(call.share, bound)
+                self.calls.appendleft(call)
+            else:
+                lost.append(call)
+        return lost

@@ -1,0 +1,72 @@
+"""Loads a worker's sources, and finds out what the collector must know of them without running their code."""
+
+import os
+
+from tracegrade.registry.sources import LiveScorer, Source, load
+from tracegrade.scoring.runner import Runner
+from tracegrade.traces.dialects import Dialect, registered
+from tracegrade_collector.workers.protocol import LOADING, TICKS, DialectKeys, Loaded, ScorerInfo, Setup
+
+
+def load_sources(setup: Setup, board: "memoryview[int]") -> tuple[dict[str, LiveScorer], Loaded]:
+    os.environ.update(setup.environment)
+    inherited = dict(os.environ)
+    positions = {setup.sources[index]: index for index in setup.chosen}
+    scorers: dict[str, LiveScorer] = {}
+    loaded = Loaded([], [], [], {})
+    known = set(registered())
+
+    def on_start(source: Source | None) -> None:
+        # Whatever is new was registered by the source that has just been loaded.
+        for dialect in set(registered()) - known:
+            known.add(dialect)
+            _note_dialect(dialect, board[LOADING] - 1, setup, loaded)
+        board[LOADING] = 0 if source is None else positions[source] + 1
+        board[TICKS] += 1
+
+    chosen = [setup.sources[index] for index in setup.chosen]
+    found = load(chosen, lambda source, error: loaded.errors.append((source, str(error))), on_start=on_start)
+    on_start(None)
+    for live in found:
+        scorers[live.scorer.name] = live
+        if live.rate:
+            loaded.scorers.append(_describe(live, positions[live.source], setup))
+    loaded.environment = {
+        name: value for name, value in os.environ.items() if inherited.get(name) != value and value.isprintable()
+    }
+    return scorers, loaded
+
+
+def _describe(live: LiveScorer, source: int, setup: Setup) -> ScorerInfo:
+    scorer, runner = live.scorer, Runner(live.scorer, setup.timeout)
+    return ScorerInfo(
+        name=scorer.name,
+        version=live.version,
+        rate=live.rate,
+        filter_string=live.filter_string,
+        service=live.service,
+        session=scorer.is_session_level_scorer,
+        timeout=runner.timeout,
+        is_async=runner.is_async,
+        calls_model=scorer.calls_model,
+        model=min(scorer.declared_models(), default=None),
+        models=sorted(scorer.declared_models()),
+        ours=scorer.calls_model and not scorer.runs_user_code(),
+        source=source,
+    )
+
+
+def _note_dialect(dialect: Dialect, source: int, setup: Setup, loaded: Loaded) -> None:
+    values = {name: getattr(dialect, name) for name in Dialect.__annotations__.keys() | {"type_key"}}
+    fields: dict[str, str | list[str]] = {
+        name: value if isinstance(value, str) else list(value)
+        for name, value in values.items()
+        if isinstance(value, str | tuple | list)
+    }
+    loaded.dialects.append(DialectKeys(source, dialect.name, fields))
+    if setup.strips_content and not (dialect.markers or dialect.scopes):
+        cause = (
+            f"TRACEGRADE_STRIP_CONTENT cannot strip the dialect {dialect.name} of {setup.sources[source]}, because "
+            "only its `matches` method knows its spans. Give it `markers`, or install it as an entry point."
+        )
+        loaded.errors.append((setup.sources[source], cause))

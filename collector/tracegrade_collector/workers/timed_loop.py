@@ -1,0 +1,46 @@
+"""An event loop that knows whose code it is running, so that a scorer that holds it up has a name."""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context, ContextVar
+from dataclasses import dataclass
+from time import perf_counter, thread_time
+from typing import Any
+
+from tracegrade_collector.workers.protocol import JOB, TICKS
+
+
+@dataclass(slots=True)
+class Cost:
+    """What one call has used so far, in seconds."""
+
+    job: int
+    cpu: float = 0.0
+    on_loop: float = 0.0
+
+
+# Set for a call's task, and so for each task and thread that it starts.
+current_cost: ContextVar[Cost | None] = ContextVar("tracegrade_cost", default=None)
+
+
+class TimedLoop(asyncio.SelectorEventLoop):
+    def __init__(self, board: "memoryview[int]") -> None:
+        super().__init__()
+        self._board = board
+
+    def call_soon(self, callback: Callable[..., object], *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override,unused-ignore]
+        """Each step of a task comes through here, with the task's context."""
+        if context is None or (cost := context.get(current_cost)) is None:
+            return super().call_soon(callback, *args, context=context)
+        return super().call_soon(self._step, cost, callback, args, context=context)
+
+    def _step(self, cost: Cost, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self._board[JOB] = cost.job
+        self._board[TICKS] += 1
+        wall, cpu = perf_counter(), thread_time()
+        try:
+            callback(*args)
+        finally:
+            self._board[JOB] = 0
+            cost.on_loop += perf_counter() - wall
+            cost.cpu += thread_time() - cpu
