@@ -14,7 +14,7 @@ import msgspec
 
 from tracegrade.errors import ConfigError
 from tracegrade.scoring.usage import ModelCall
-from tracegrade_collector.budget_terms import Limit, Price, parse_budget, parse_prices
+from tracegrade_collector.budget_terms import Limit, Price, is_paid, parse_budget, parse_prices
 
 __all__ = ["Budget", "Limit", "Price", "parse_budget", "parse_prices"]
 
@@ -53,7 +53,7 @@ class Budget:
         self.share = 1.0  # this replica's fraction of the budget
         self._prices = prices
         # A model that turns up inside a code scorer has no price, and must not be free.
-        self._dearest = Price(*map(max, zip(Price(0, 0, 0), *prices.values(), strict=True))) if prices else None
+        self._dearest = Price(*map(max, zip(Price(0, 0, 0, 0), *prices.values(), strict=True))) if prices else None
         self._state = state = msgspec.msgpack.decode(saved, type=_State) if saved else _State()
         if state.unit != limit.unit:
             state.unit, state.typical, state.demand = limit.unit, {}, {}
@@ -70,7 +70,8 @@ class Budget:
         return dict(self._state.spent.get(self.limit.unit, {}))
 
     def check_priced(self, models: Iterable[str]) -> None:
-        if self.limit.unit == "money" and ((missing := sorted(set(models) - self._prices.keys())) or not self._prices):
+        missing = sorted(set(filter(is_paid, models)) - self._prices.keys())
+        if self.limit.unit == "money" and (missing or not self._prices):
             model = missing[0] if missing else "openai:/gpt-4.1-mini"
             raise ConfigError(
                 f"TRACEGRADE_BUDGET is in money, but {', '.join(missing) or 'every model'} has no price. Add "
@@ -78,7 +79,7 @@ class Budget:
             )
 
     def spends(self, scorer: str) -> bool:
-        """Whether the scorer has been seen to call a model."""
+        """Whether the scorer has been seen to call a paid model."""
         return scorer in self._state.typical
 
     def factor(self, now: float) -> float:
@@ -104,7 +105,7 @@ class Budget:
         self.factor(now)
         reservation = pending.popleft() if (pending := self._pending.get(scorer)) else _Reservation(0.0, 1.0, now)
         self._reserved = max(self._reserved - reservation.cost, 0.0)
-        if not calls:
+        if not (calls := [call for call in calls if is_paid(call.model)]):
             return
         state, costs = self._state, self._costs(calls)
         _add(state.spent, scorer, costs)

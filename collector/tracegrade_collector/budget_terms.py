@@ -18,7 +18,8 @@ _BUDGET = re.compile(
 )
 _SCALES = {None: 1, "k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "billion": 1e9}
 _AMOUNT = r"\s*[$€£¥]?(\d+\.?\d*|\.\d+)\s*"
-_PRICE = re.compile(rf"([\w-]+):/(\S+?)\s*={_AMOUNT}/{_AMOUNT}(?:/{_AMOUNT})?")
+_PRICE = re.compile(rf"([\w-]+):/(\S+?)\s*={_AMOUNT}/{_AMOUNT}(?:/{_AMOUNT})?(?:/{_AMOUNT})?")
+_CACHE_WRITE_SURCHARGE = 1.25  # what Anthropic and OpenAI ask, over the price of input
 
 
 class Limit(NamedTuple):
@@ -45,12 +46,19 @@ class Price(NamedTuple):
     input: float
     output: float
     cached: float
+    cache_write: float
 
     def of(self, call: ModelCall) -> float:
         cached = min(call.cached_tokens, call.input_tokens)
-        return (
-            (call.input_tokens - cached) * self.input + cached * self.cached + call.output_tokens * self.output
-        ) / 1e6
+        written = min(call.cache_write_tokens, call.input_tokens - cached)
+        fresh = call.input_tokens - cached - written
+        sent = fresh * self.input + cached * self.cached + written * self.cache_write
+        return (sent + call.output_tokens * self.output) / 1e6
+
+
+def is_paid(model: str) -> bool:
+    """A `local:` model runs on this machine, and costs nothing."""
+    return not model.startswith("local:")
 
 
 def parse_budget(text: str) -> Limit:
@@ -73,8 +81,9 @@ def parse_prices(text: str) -> dict[str, Price]:
         if parts is None:
             raise ConfigError(
                 f"TRACEGRADE_PRICES has the entry {entry!r}. Give each model's price per million input and output "
-                "tokens, and cached ones if they cost less, as in openai:/gpt-4.1-mini=0.40/1.60/0.10."
+                "tokens, then optionally of cache reads and writes, as in openai:/gpt-4.1-mini=0.40/1.60/0.10."
             )
-        provider, model, fresh, output, cached = parts.groups()
-        prices[f"{provider.lower()}:/{model}"] = Price(float(fresh), float(output), float(cached or fresh))
+        provider, model, fresh, output, cached, written = parts.groups()
+        cache_write = float(written) if written else float(fresh) * _CACHE_WRITE_SURCHARGE
+        prices[f"{provider.lower()}:/{model}"] = Price(float(fresh), float(output), float(cached or fresh), cache_write)
     return prices

@@ -126,6 +126,20 @@ def test_money_is_counted_at_the_users_prices():
     Budget(parse_budget("1M tokens/day"), {}).check_priced([MODEL])
 
 
+@pytest.mark.parametrize(("price", "cost"), [("4/20", 5), ("4/20/0.4", 5), ("4/20/0.4/8", 8), ("4/20/0.4/0", 0)])
+def test_a_cache_write_costs_a_quarter_more_than_input_unless_it_has_a_price(price, cost):
+    budget = Budget(parse_budget("$50/month"), parse_prices(f"{MODEL}={price}"))
+    budget.settle("judge", [ModelCall(MODEL, 2_000_000, cache_write_tokens=1_000_000)], MIDNIGHT)
+    assert budget.spent_by_scorer == pytest.approx({"judge": 4 + cost})
+
+
+def test_a_local_model_needs_no_price_and_spends_nothing():
+    budget = Budget(parse_budget("$50/month"), parse_prices(f"{MODEL}=1/2"))
+    budget.check_priced(["local:/encoder"])
+    budget.settle("relevance", [ModelCall("local:/encoder")], MIDNIGHT)
+    assert not budget.spends("relevance")
+
+
 @pytest.mark.parametrize(
     ("limit", "spellings"),
     [

@@ -1,6 +1,8 @@
 """The budget in a real collector, with a scripted model."""
 
 import itertools
+import sqlite3
+from contextlib import closing
 
 from tests.support import spans as build
 from tests.support.provider import MODEL, Reply
@@ -40,6 +42,34 @@ def test_a_provider_that_reports_no_tokens_spends_the_budget_too(serve, backend,
     [root] = roots_after(collector, backend, 1)
     assert build.attributes(root)["tracegrade.skipped.safety"].startswith("over budget")
     assert len(provider.calls) == 1
+
+
+def test_an_ensemble_of_paid_judges_is_held_to_the_budget_although_the_default_model_is_local(serve, backend, provider):
+    code = f"""
+        members = [Safety(model="{MODEL}"), Fluency(model="{MODEL}")]
+        panel = make_scorer_ensemble(name="panel", scorers=members, ensemble_fn="agg_all")
+        exact = ToolCallCorrectness(model="{MODEL}", should_exact_match=True)
+    """
+    environment = provider.env("local:/Xenova/all-MiniLM-L6-v2")
+    collector = serve(
+        backend,
+        environment=environment,
+        code=code,
+        scorers="checks.py:panel,checks.py:exact",
+        budget="100 tokens/month",
+    )
+    roots = roots_after(collector, backend, 10)
+    assert sum("panel" in build.assessments(root) for root in roots) == 1
+    assert len(provider.calls) == 2
+    assert all("expectations" in build.attributes(root)["tracegrade.skipped.tool_call_correctness"] for root in roots)
+
+
+def test_a_damaged_record_of_spending_does_not_stop_start_up(serve, backend, tmp_path):
+    collector = serve(backend, budget="100 tokens/month")
+    assert collector.stop() == 0
+    with closing(sqlite3.connect(tmp_path / "data" / "journal.db")) as db, db:
+        db.execute("REPLACE INTO state VALUES ('budget', x'c1c1')")
+    assert collector.start().metric("damaged_total") == 1
 
 
 def test_heavy_traffic_lowers_the_rate_and_assessments_record_it(serve, backend, provider):

@@ -3,9 +3,13 @@
 import time
 from collections.abc import Sequence
 
+import msgspec
+
 from tracegrade.scoring.usage import ModelCall
 from tracegrade_collector.budget import Budget, parse_budget, parse_prices
+from tracegrade_collector.budget_terms import is_paid
 from tracegrade_collector.journal.database import Database
+from tracegrade_collector.logs import log
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.workers.protocol import ScorerInfo
@@ -15,7 +19,14 @@ class Spending:
     def __init__(self, limit: str, settings: Settings, database: Database, metrics: Metrics) -> None:
         self._db = database
         saved = database.connection.execute("SELECT value FROM state WHERE key = 'budget'").fetchone()
-        self.budget = budget = Budget(parse_budget(limit), parse_prices(settings.prices), saved and saved[0])
+        terms = parse_budget(limit), parse_prices(settings.prices)
+        try:
+            budget = Budget(*terms, saved and saved[0])
+        except (msgspec.DecodeError, TypeError):
+            metrics.damaged["journal",] += 1
+            log.warning("The record of what the budget has spent in this period is damaged, so it starts from nothing.")
+            budget = Budget(*terms)
+        self.budget = budget
         self._unsaved = False
         metrics.gauge(
             "budget_spent", "Spent in this period, in the budget's unit.", lambda: budget.spent_by_scorer, "scorer"
@@ -25,10 +36,13 @@ class Spending:
         )
 
     def check(self, scorers: list[ScorerInfo]) -> None:
-        self.budget.check_priced([info.model for info in scorers if info.model and not _is_free(info)])
+        self.budget.check_priced(model for info in scorers for model in info.models)
 
     def covers(self, info: ScorerInfo) -> bool:
-        return not _is_free(info) and (info.calls_model or self.budget.spends(info.name))
+        """Whether the scorer's calls may cost. Users' code may call more models than it declares."""
+        if any(map(is_paid, info.models)):
+            return True
+        return not info.ours and (self.budget.spends(info.name) or (info.calls_model and not info.models))
 
     def rate_of(self, info: ScorerInfo) -> float:
         """The rate in force. Once nothing is left it is the scorer's own, and its traces get a skip that says so."""
@@ -51,7 +65,3 @@ class Spending:
         if self._unsaved:
             self._unsaved, row = False, [self.budget.dump()]
             self._db.later(lambda db: db.execute("REPLACE INTO state VALUES ('budget', ?)", row))
-
-
-def _is_free(info: ScorerInfo) -> bool:
-    return (info.model or "").startswith("local:")

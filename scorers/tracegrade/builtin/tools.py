@@ -37,6 +37,9 @@ class ToolCallCorrectness(YesNoJudge):
         if not self.should_exact_match:
             super().check_ready()
 
+    def declared_models(self) -> set[str]:
+        return set() if self.should_exact_match else super().declared_models()
+
     def plan(self, case: Case) -> Plan:
         if not self.should_exact_match:
             return super().plan(case)

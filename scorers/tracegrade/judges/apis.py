@@ -22,6 +22,7 @@ from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.prompt import SYSTEM, Prompt
 from tracegrade.judges.providers import OPENAI_URL, Endpoint
 from tracegrade.judges.results import ResultType
+from tracegrade.scoring.usage import ModelCall
 
 CACHEABLE_CHARS = 4096  # about 1,024 tokens, below which providers cache nothing
 CONNECT_SECONDS = 10
@@ -40,6 +41,11 @@ class Completion(NamedTuple):
     output_tokens: int
     cached_tokens: int
     estimated: bool = False
+    cache_write_tokens: int = 0
+
+    def usage(self, model: str) -> ModelCall:
+        tokens = self.input_tokens, self.output_tokens, self.cached_tokens
+        return ModelCall(model, *tokens, cache_write_tokens=self.cache_write_tokens)
 
 
 class Rejected(JudgeError):
@@ -98,12 +104,19 @@ class ChatApi:
         choice, usage = reply["choices"][0], reply.get("usage") or {}
         message, finish = choice["message"], choice.get("finish_reason")
         stop = finish if finish in ("length", "model_length", "content_filter", "error") else None
+        sent, details = _count(usage, "prompt_tokens"), usage.get("prompt_tokens_details")
+        read = _count(details, "cached_tokens")
+        # Gateways in front of Claude pass on Anthropic's name for it.
+        written = _count(details, "cache_write_tokens") or _count(usage, "cache_creation_input_tokens")
+        if read + written > sent:  # then the prompt was counted without them
+            sent += read + written
         return Completion(
             _text(message.get("content") or message.get("refusal") or ""),
             "refusal" if message.get("refusal") else stop,
-            int(usage.get("prompt_tokens") or 0),
-            int(usage.get("completion_tokens") or 0),
-            int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
+            sent,
+            _output_tokens(usage, sent),
+            read,
+            cache_write_tokens=written,
         )
 
     async def send(self, uri: str, body: dict[str, Any], headers: Mapping[str, str], seconds: float) -> Completion:
@@ -171,13 +184,14 @@ class MessagesApi(ChatApi):
 
     def _completion(self, reply: dict[str, Any]) -> Completion:
         usage, stop = reply.get("usage") or {}, reply.get("stop_reason")
-        read, written = (int(usage.get(f"cache_{kind}_input_tokens") or 0) for kind in ("read", "creation"))
+        read, written = (_count(usage, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
         return Completion(
             _text(reply["content"]),
             None if stop in ("end_turn", "stop_sequence") else stop,
-            int(usage.get("input_tokens") or 0) + read + written,
-            int(usage.get("output_tokens") or 0),
+            _count(usage, "input_tokens") + read + written,
+            _count(usage, "output_tokens"),
             read,
+            cache_write_tokens=written,
         )
 
 
@@ -192,6 +206,17 @@ def cacheable_ends(prompt: Prompt) -> list[int]:
         if (size := size + len(block)) >= CACHEABLE_CHARS:
             ends.append(index)
     return ends
+
+
+def _count(usage: Mapping[str, Any] | None, name: str) -> int:
+    return max(int((usage or {}).get(name) or 0), 0)
+
+
+def _output_tokens(usage: Mapping[str, Any], sent: int) -> int:
+    """OpenAI's completion tokens include thinking. Gemini and xAI bill it on top, and show it in the total."""
+    answered = _count(usage, "completion_tokens")
+    thought = _count(usage.get("completion_tokens_details"), "reasoning_tokens")
+    return max(answered + thought if thought > answered else answered, _count(usage, "total_tokens") - sent)
 
 
 def _is_not_ours(record: logging.LogRecord) -> bool:

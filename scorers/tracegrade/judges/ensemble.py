@@ -21,7 +21,6 @@ from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import SCORER_ERROR, Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.threads import in_thread
-from tracegrade.scoring.usage import record_call
 
 SUB_FEEDBACKS = "mlflow.ensemble.sub_feedbacks"
 
@@ -154,10 +153,7 @@ def make_scorer_ensemble(
 
 async def member_outcome(member: Scorer, case: Case) -> Outcome:
     """Run a scorer inside another, whose model calls these are too."""
-    outcome = await Runner(member).ascore(case)
-    for call in outcome.calls:
-        record_call(call)
-    return outcome
+    return await Runner(member).ascore(case)
 
 
 def raising(feedback: Feedback) -> Feedback:

@@ -15,6 +15,7 @@ class Verdict(msgspec.Struct):
     output_tokens: int = 0
     cached_tokens: int = 0
     estimated: bool = False  # the provider reported no tokens
+    cache_write_tokens: int = 0
     reused: bool = False
 
     def stored(self) -> bytes:
@@ -36,6 +37,8 @@ def metadata(model: str, verdicts: Sequence[Verdict]) -> dict[str, Any]:
     }
     if cached := sum(verdict.cached_tokens for verdict in verdicts):
         described["cached_tokens"] = str(cached)
+    if written := sum(verdict.cache_write_tokens for verdict in verdicts):
+        described["cache_write_tokens"] = str(written)
     if any(verdict.estimated for verdict in verdicts):
         described["estimated_tokens"] = "true"
     if verdicts and all(verdict.reused for verdict in verdicts):

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 import os
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from tracegrade.scoring.outcome import Outcome, timeout_message
 from tracegrade.scoring.returns import as_feedbacks
 from tracegrade.scoring.signature import bind
 from tracegrade.scoring.threads import in_thread
-from tracegrade.scoring.usage import ModelCall, meter
+from tracegrade.scoring.usage import Meter, ModelCall
 
 if TYPE_CHECKING:
     from tracegrade.scoring.base import Scorer
@@ -34,24 +35,28 @@ class Runner:
         limit = scorer.timeout if scorer.timeout is not None else default_timeout
         self.timeout = (_timeout_from_environment() if limit is None else limit) or None
         self._invoke, self.is_async = _entry_point(scorer)
+        self._late_calls: deque[ModelCall] = deque()
 
     def score(self, case: Case) -> Outcome:
         """Score on this thread. The caller enforces `timeout`, since a thread cannot stop itself."""
-        calls: list[ModelCall] = []
-        token = meter.set(calls)
-        try:
-            return self._scored(self._finish(self._start(case)), case, calls)
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
-        except BaseException as error:  # also sys.exit(), and a panic in a Rust extension
-            return self._unscored(error, case, calls)
-        finally:
-            meter.reset(token)
+        with Meter(self._late_calls) as meter:
+            try:
+                outcome = self._scored(self._finish(self._start(case)), case)
+            except (KeyboardInterrupt, GeneratorExit):
+                raise
+            except BaseException as error:  # also sys.exit(), and a panic in a Rust extension
+                outcome = self._unscored(error, case)
+        outcome.calls = meter.read()
+        return outcome
 
     async def ascore(self, case: Case) -> Outcome:
         """Score within `timeout`, without blocking the event loop: a sync scorer gets a thread."""
-        calls: list[ModelCall] = []
-        token = meter.set(calls)
+        with Meter(self._late_calls) as meter:
+            outcome = await self._ascore(case)
+        outcome.calls = meter.read()
+        return outcome
+
+    async def _ascore(self, case: Case) -> Outcome:
         limit = asyncio.timeout(self.timeout)
         try:
             async with limit:
@@ -59,18 +64,16 @@ class Runner:
                     return await asyncio.wrap_future(in_thread(lambda: self.score(case)))
                 returned = await self._start(case)
                 if self.scorer.pass_if is None:
-                    return self._scored(returned, case, calls)
+                    return self._scored(returned, case)
                 # `pass_if` may block, and other scorers share this loop.
-                return await asyncio.wrap_future(in_thread(lambda: self._scored(returned, case, calls)))
+                return await asyncio.wrap_future(in_thread(lambda: self._scored(returned, case)))
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:  # also sys.exit(), and a panic in a Rust extension
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
-            return self._unscored(timeout_message(self.timeout or 0) if limit.expired() else error, case, calls)
-        finally:
-            meter.reset(token)
+            return self._unscored(timeout_message(self.timeout or 0) if limit.expired() else error, case)
 
     def call(self, case: Case) -> Any:
         """`Scorer.run`: the scorer's own return value, checked and named. Exceptions get through."""
@@ -96,16 +99,14 @@ class Runner:
         # A sync wrapper around an async function hides that it is one.
         return asyncio.run(_awaited(returned)) if hasattr(returned, "__await__") else returned
 
-    def _scored(self, returned: Any, case: Case, calls: list[ModelCall]) -> Outcome:
+    def _scored(self, returned: Any, case: Case) -> Outcome:
         feedbacks = as_feedbacks(returned, self.name)
-        return _placed(Outcome(self.name, feedbacks, self.scorer.passes_overall(feedbacks), None, calls), case)
+        return _placed(Outcome(self.name, feedbacks, self.scorer.passes_overall(feedbacks)), case)
 
-    def _unscored(self, cause: BaseException | str, case: Case, calls: list[ModelCall]) -> Outcome:
+    def _unscored(self, cause: BaseException | str, case: Case) -> Outcome:
         if isinstance(cause, Skip):
-            return Outcome(self.name, skip=cause.with_traceback(None), calls=calls)
-        outcome = Outcome.failed(self.name, cause, getattr(self.scorer, "assessment_source", None))
-        outcome.calls = calls
-        return _placed(outcome, case)
+            return Outcome(self.name, skip=cause.with_traceback(None))
+        return _placed(Outcome.failed(self.name, cause, getattr(self.scorer, "assessment_source", None)), case)
 
 
 def _placed(outcome: Outcome, case: Case) -> Outcome:
