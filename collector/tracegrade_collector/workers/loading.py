@@ -57,7 +57,7 @@ def _describe(live: LiveScorer, source: int, setup: Setup) -> ScorerInfo:
 
 
 def _note_dialect(dialect: Dialect, source: int, setup: Setup, loaded: Loaded) -> None:
-    values = {name: getattr(dialect, name) for name in Dialect.__annotations__.keys() | {"type_key"}}
+    values = {name: getattr(dialect, name) for name in vars(Dialect) if not name.startswith("_")}
     fields: dict[str, str | list[str]] = {
         name: value if isinstance(value, str) else list(value)
         for name, value in values.items()
