@@ -1,10 +1,7 @@
 """What every worker has: the loaded scorers, and the line to the collector."""
 
-import resource
 import socket
-import sys
 from functools import cache
-from pathlib import Path
 from time import perf_counter, thread_time
 from typing import Any, TypeVar
 
@@ -17,7 +14,7 @@ from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.traces import Trace
 from tracegrade_collector.workers.filter_limit import SlowFilter, has_pattern, limited
-from tracegrade_collector.workers.loading import load_sources
+from tracegrade_collector.workers.loading import load_sources, memory_in_use
 from tracegrade_collector.workers.protocol import HEADER, Facts, Job, Loaded, ScorerInfo, Setup, frame
 from tracegrade_collector.workers.timed_loop import current_cost
 from tracegrade_collector.workers.triage import is_due, is_our_own
@@ -74,12 +71,12 @@ class Bench:
         self.infos = {info.name: info for info in setup.scorers or loaded.scorers}
         self._patterned = {name for name, info in self.infos.items() if has_pattern(info.filter_string)}
         self._labels = setup.labels
-        self._memory_limit = _memory() + setup.memory_bytes
+        self._memory_limit = memory_in_use() + setup.memory_bytes
         return loaded
 
     @property
     def leaking(self) -> bool:
-        return _memory() > self._memory_limit
+        return memory_in_use() > self._memory_limit
 
     def case_of(self, job: Job) -> tuple[Case, Trace]:
         """The case, and the trace that its results go on."""
@@ -143,9 +140,3 @@ def _label(trace: Trace, label: str) -> str:
 
 def _clean(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
-
-
-def _memory() -> int:
-    if sys.platform == "linux":  # where `getrusage` starts from the collector's own peak
-        return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

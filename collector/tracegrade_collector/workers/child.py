@@ -1,26 +1,19 @@
 """A worker process. Its arguments are the descriptors of its socket and its board."""
 
 import contextlib
-import ctypes
 import gc
 import os
-import signal
 import socket
 import sys
 
 from tracegrade_collector import logs
-from tracegrade_collector.tuning import tune_allocator
+from tracegrade_collector.tuning import follow_collector, tune_allocator
 from tracegrade_collector.workers.bench import Bench
 from tracegrade_collector.workers.protocol import Setup, open_board
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main() -> None:
-    # A service manager signals every process of the unit, and the collector needs its workers while it drains.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung worker would outlive a killed collector
+    follow_collector()
     tune_allocator()
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)

@@ -135,7 +135,7 @@ class FastLane(Lane):
         behind = asked[asked.index(scorer) :] if self._has_been_stuck else [scorer]
         self._has_been_stuck = True
         for name in filter(self._pool.is_quick, behind):
-            if name == scorer or self._pool.has_user_code([self._pool.scorers[name].source]):
+            if name == scorer or self._pool.setup.sources[self._pool.scorers[name].source].kind != "builtin":
                 self._pool.move(name, Habit.WAITS)
 
     def _dismiss(self, worker: Worker) -> None:

@@ -116,7 +116,7 @@ class Lane:
         stale = lacking or [
             worker
             for worker in working
-            if self._pool.has_user_code(worker.sources - wanted)
+            if self._pool.are_heavy(worker.sources - wanted)
             and (not worker.jobs or now - worker.started_at > _SURPLUS_SECONDS)
         ]
         if len(stale) < len(working) or (self.is_slow and not scorers):

@@ -1,6 +1,9 @@
 """Loads a worker's sources, and finds out what the collector must know of them without running their code."""
 
 import os
+import resource
+import sys
+from pathlib import Path
 
 from tracegrade.registry.sources import LiveScorer, Source, load
 from tracegrade.scoring.runner import Runner
@@ -13,11 +16,14 @@ def load_sources(setup: Setup, board: "memoryview[int]") -> tuple[dict[str, Live
     inherited = dict(os.environ)
     positions = {setup.sources[index]: index for index in setup.chosen}
     scorers: dict[str, LiveScorer] = {}
-    loaded = Loaded([], [], [], {})
-    known = set(registered())
+    loaded = Loaded([], [], [], {}, {})
+    known, memory = set(registered()), memory_in_use()
 
     def on_start(source: Source | None) -> None:
-        # Whatever is new was registered by the source that has just been loaded.
+        # Whatever is new comes from the source that has just been loaded.
+        nonlocal memory
+        before, memory = memory, memory_in_use()
+        loaded.sizes[board[LOADING] - 1] = memory - before
         for dialect in set(registered()) - known:
             known.add(dialect)
             _note_dialect(dialect, board[LOADING] - 1, setup, loaded)
@@ -70,3 +76,9 @@ def _note_dialect(dialect: Dialect, source: int, setup: Setup, loaded: Loaded) -
             "only its `matches` method knows its spans. Give it `markers`, or install it as an entry point."
         )
         loaded.errors.append((setup.sources[source], cause))
+
+
+def memory_in_use() -> int:
+    if sys.platform == "linux":  # where `getrusage` starts from the collector's own peak
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -25,6 +25,7 @@ from tracegrade_collector.workers.slow_lane import SlowLane
 LOAD_SECONDS = 300
 _MOST_WORKERS = 8
 _FEW = 8
+_HEAVY_SOURCES = 24 * MIB
 _THIN_SECONDS = 0.25
 
 
@@ -44,6 +45,7 @@ class Pool:
         self._cores = _cores()
         self.is_loaded = False
         self.scorers: dict[str, ScorerInfo] = {}
+        self._sizes: dict[int, int] = {}
         self._dialect_sources: set[int] = set()
         self.wants_sessions = False
         self.share = 1.0
@@ -88,6 +90,7 @@ class Pool:
         self.is_loaded, self._registered_seconds = True, LOAD_SECONDS
         self.scorers = {info.name: info for info in loaded.scorers}
         self._placements = {name: Placement(info) for name, info in self.scorers.items()}
+        self._sizes = loaded.sizes
         self._dialect_sources = {dialect.source for dialect in loaded.dialects}
         self.listener.on_dialects(loaded.dialects)
         self.wants_sessions = any(info.session for info in self.scorers.values())
@@ -109,8 +112,9 @@ class Pool:
     def setup_for(self, sources: Iterable[int], *, slow: bool) -> Setup:
         return msgspec.structs.replace(self.setup, chosen=sorted(sources), slow=slow)
 
-    def has_user_code(self, sources: Iterable[int]) -> bool:
-        return any(self.setup.sources[index].kind != "builtin" for index in sources)
+    def are_heavy(self, sources: Iterable[int]) -> bool:
+        """Whether a worker that holds these, and does not need them, is worth replacing."""
+        return sum(self._sizes.get(index, 0) for index in sources) > _HEAVY_SOURCES
 
     def can_run(self, worker: Worker, scorer: str) -> bool:
         return self.scorers[scorer].source in worker.sources

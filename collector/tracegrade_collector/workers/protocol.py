@@ -83,6 +83,7 @@ class Loaded(msgspec.Struct):
     errors: list[tuple[Source, str]]
     dialects: list[DialectKeys]
     environment: dict[str, str]  # what the sources have set, such as a key that another source needs
+    sizes: dict[int, int]  # the bytes that loading each source took
 
 
 class Job(msgspec.Struct, array_like=True, gc=False):

@@ -100,7 +100,7 @@ class SlowWorker:
             # The collector's line is the place for a long wait. Two stay, to find out when the model has room.
             for call in queued[2:]:
                 if call.scoring and not call.progress.accepted and now - call.started > _QUEUED_SECONDS:
-                    call.withdrawn = call.scoring.cancel()
+                    call.withdrawn |= call.scoring.cancel()
         return len(calls), len(queued)
 
     def _take_share(self, share: float) -> None:

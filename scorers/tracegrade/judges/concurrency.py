@@ -78,7 +78,7 @@ class Concurrency:
         """Seconds until the next request is due. A provider that counts by the second refuses a burst."""
         if not (self._refused_at and self._limit < self._ceiling.size):
             return 0.0
-        now, gap = time.monotonic(), 0.9 * self.latency / self._limit
+        now, gap = time.monotonic(), 0.97 * self.latency / self._limit
         if (early := self._next_start - now) <= 0:
             self._next_start = max(self._next_start, now - gap * self._limit / 8) + gap
         return early
