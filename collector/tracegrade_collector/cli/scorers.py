@@ -10,6 +10,7 @@ from tracegrade.paths import data_dir
 from tracegrade.registry import lifecycle
 from tracegrade.registry.sources import load, read_sources
 from tracegrade.registry.spec import parse_rate
+from tracegrade.registry.standing import Standing, standing_of
 from tracegrade.registry.store import Entry, Store
 
 
@@ -24,21 +25,26 @@ def command() -> None:
 @command.command(name="list")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with each scorer's definition.")
 def list_(as_json: bool) -> None:
-    """Show the registered scorers. None of their code runs."""
-    entries = Store(data_dir()).latest()
+    """Show the registered scorers, and why the collector does not run a started one. None of their code runs."""
+    scorers = [(entry, standing_of(entry, data_dir())) for entry in Store(data_dir()).latest()]
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(list(map(_described, entries)))))
+        click.echo(msgspec.json.format(msgspec.json.encode([_described(*each) for each in scorers])))
         return
-    if not entries:
+    if not scorers:
         _say(f"No scorer is registered in {data_dir()}. Try: tracegrade scorers start pii_detection")
         return
     rows = [("NAME", "VERSION", "STATUS", "RATE", "SERVICE", "FILTER")]
     rows += [
-        (e.name, str(e.version), _status(e), f"{e.rate:g}", e.service or "all", e.filter_string or "") for e in entries
+        (e.name, str(e.version), standing.status, f"{e.rate:g}", e.service or "all", e.filter_string or "")
+        for e, standing in scorers
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         _say("  ".join(map(str.ljust, row, widths)).rstrip())
+    for entry, standing in scorers:
+        if standing.problem:
+            click.echo()
+            _say(f"{entry.name}: {standing.problem}")
 
 
 @command.command()
@@ -67,8 +73,8 @@ def start(scorer: str, rate: str | None, filter_string: str | None, service: str
         limits = f" of the service {entry.service}" if entry.service else ""
         limits += f" where {entry.filter_string}" if entry.filter_string else ""
         unit = "sessions" if started.is_session_level_scorer else "traces"
-        _say(f"Started {name} (version {entry.version}) on {entry.rate * 100:g}% of {unit}{limits}.")
-        lifecycle.give_notices(started)
+        if lifecycle.give_notices(started):
+            _say(f"Started {name} (version {entry.version}) on {entry.rate * 100:g}% of {unit}{limits}.")
 
 
 @command.command()
@@ -110,15 +116,12 @@ def _register(spec: str, store: Store) -> list[str]:
     return [live.scorer.name for live in found]
 
 
-def _status(entry: Entry) -> str:
-    return "STARTED" if entry.rate else "STOPPED"
-
-
-def _described(entry: Entry) -> dict[str, object]:
+def _described(entry: Entry, standing: Standing) -> dict[str, object]:
     return {
         "name": entry.name,
         "version": entry.version,
-        "status": _status(entry),
+        "status": standing.status,
+        "problem": standing.problem,
         "sample_rate": entry.rate,
         "filter_string": entry.filter_string,
         "service": entry.service,

@@ -1,18 +1,31 @@
-"""The scorers in force, and how they follow their files and the registry."""
+"""The scorers in force, and how they follow their files and the registry.
+
+A source that cannot run costs only itself: its last good version stays, or it is left out. The one exception is a
+mistake in `TRACEGRADE_SCORERS` at start-up, which stops the collector.
+"""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 
 from tracegrade.errors import ConfigError
-from tracegrade.registry.sources import Source, read_sources
-from tracegrade_collector.logs import log
+from tracegrade.registry import standing
+from tracegrade.registry.spec import Source
+from tracegrade.registry.standing import Standing
+from tracegrade_collector.grading.wanted import WantedSources
+from tracegrade_collector.logs import log, warn_rarely
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.workers.lane import Listener
-from tracegrade_collector.workers.pool import Pool
+from tracegrade_collector.workers.pool import LOAD_SECONDS, Pool
 from tracegrade_collector.workers.protocol import ScorerInfo
 
 _POLL_SECONDS = 0.25
+# For how long one registered scorer may keep the others waiting, and all of them the collector's start.
+# What needs longer is loaded in the background.
+_FIRST_TRY_SECONDS = 15
+_START_SECONDS = 40
+_KEEPS_RUNNING = "The last good version keeps running."
 
 
 class Plan:
@@ -21,88 +34,146 @@ class Plan:
     ) -> None:
         """`check` raises ConfigError for scorers that must not run."""
         self._settings, self._metrics, self._listener, self._check = settings, metrics, listener, check
-        self._read: list[Source] | str = read_sources(settings.scorers, settings.data_dir)
+        check([])
+        self._wanted = WantedSources(settings, self._report)
+        self._problems: dict[Source, str] = {}  # why each of these does not run
+        self._tried: set[Source] = set()
+        self._is_starting = True
+        self._is_slow = False  # a source may have failed only for want of time
+        self._published: dict[Source, Standing] | None = None
         self.pools: list[Pool] = []  # the last is in force; the others finish what they have
-        self._adopt(self._pool_of(self._read))
+        self._adopt(self._pool_of([]))
+        self._first = self._pool_of(self._wanted.sources)  # it loads while the collector does
 
     def _pool_of(self, sources: list[Source]) -> Pool:
         return Pool(sources, self._settings, self._metrics, self._listener)
 
-    def _adopt(self, pool: Pool) -> None:
+    def _adopt(self, pool: Pool, broken: Collection[Source] = ()) -> None:
         self.pool = pool
-        self.pools = [*(other for other in self.pools if other is not pool), pool]
+        self.pools.append(pool)
+        self._in_force = [source for source in pool.setup.sources if source not in broken]
         self.trace_scorers = [info for info in pool.scorers.values() if not info.session]
         self.session_scorers = [info for info in pool.scorers.values() if info.session]
         self.trace_rate = max((info.rate for info in self.trace_scorers), default=0.0)
         self.session_rate = max((info.rate for info in self.session_scorers), default=0.0)
 
     async def load(self) -> None:
-        """At start-up, a mistake in `TRACEGRADE_SCORERS` stops the collector. One in the registry does not."""
+        sources = self._wanted.sources
+        named = [source for source in sources if source.kind != "registered"]
         try:
-            errors = await self.pool.load()
-        except ConfigError as error:
-            named = [source for source in self.pool.setup.sources if source.kind != "registered"]
-            if named == self.pool.setup.sources:
-                raise
-            self.pool.close()
-            self._adopt(self._pool_of(named))
-            errors = await self.pool.load()
-            self._report(
-                str(error), "No registered scorer runs until that one is stopped: see `tracegrade scorers list`."
-            )
-        for source, cause in errors:
-            if source.kind != "registered":
-                raise ConfigError(cause)
-            self._report(cause, "It does not run.")
-        self._check(list(self.pool.scorers.values()))
-        self._adopt(self.pool)
+            async with asyncio.timeout(None if named == sources else _START_SECONDS):
+                await self._switch(self._first, _FIRST_TRY_SECONDS)
+        except TimeoutError:
+            log.warning("The scorers are slow to load, so the registered ones will join once they have.")
+            await self._switch(self._pool_of(named), _FIRST_TRY_SECONDS)
+            self._is_slow = True
+        self._is_starting = False
 
     async def follow(self) -> None:
-        previous = self._read
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            found: list[Source] | str
-            try:
-                found = await asyncio.to_thread(read_sources, self._settings.scorers, self._settings.data_dir)
-            except ConfigError as error:
-                found = str(error)
-            # Only what has held for two polls, since an editor may be half way through saving.
-            if found == previous and found != self._read:
-                self._read = found
-                try:
-                    if isinstance(found, str):
-                        raise ConfigError(found)
-                    await self._switch(found)
-                except ConfigError as error:
-                    self._report(str(error), "The last good version keeps running.")
-            previous = found
+        async with asyncio.TaskGroup() as tasks:
+            reload = tasks.create_task(self._reload()) if self._is_slow else None
+            while True:
+                await self._publish()
+                await asyncio.sleep(_POLL_SECONDS)
+                if await self._wanted.poll():
+                    if reload:
+                        reload.cancel()  # it may hang on the very file that has been corrected
+                    reload = tasks.create_task(self._reload())
 
-    async def _switch(self, sources: list[Source]) -> None:
-        pool = self._pool_of(sources)
+    async def _reload(self) -> None:
+        """In order of promise, so that no source waits behind one that may hang again."""
+        wanted = self._wanted.sources
+        self._problems = {source: cause for source, cause in self._problems.items() if source in wanted}
+        failed = set(self._problems)
+        interrupted = self._tried.difference(self._in_force)
+        self._tried, self._is_slow = set(wanted), False
+        await self._change_to(self._without(wanted, failed | interrupted), _FIRST_TRY_SECONDS)
+        await self._change_to(self._without(wanted, self._problems), _FIRST_TRY_SECONDS)
+        if failed or self._is_slow:
+            await self._change_to(wanted, LOAD_SECONDS)
+
+    async def _change_to(self, sources: list[Source], registered_seconds: float) -> None:
+        if sources != self._in_force:
+            try:
+                await self._switch(self._pool_of(sources), registered_seconds)
+            except ConfigError as error:  # no worker can start
+                if self._is_starting:
+                    raise
+                self._report(f"{_KEEPS_RUNNING} {error}")
+
+    async def _switch(self, pool: Pool, registered_seconds: float) -> None:
+        """Put the pool in force, or else as many of its sources as can run."""
+        sources = pool.setup.sources
         try:
-            broken = dict(await pool.load())
-            good = {(source.kind, source.path, source.name): source for source in self.pool.setup.sources}
-            patched = [
-                good.get((each.kind, each.path, each.name), each) if each in broken else each for each in sources
-            ]
-            for source, cause in broken.items():
-                self._report(cause, "It does not run." if source in patched else "The last good version keeps running.")
-            if patched == self.pool.setup.sources:
+            broken = await self._problems_of(pool, registered_seconds)
+            self._note(sources, broken)
+            usable = self._without(sources, broken)
+            if usable == self._in_force:
                 return
-            if patched != sources:
-                pool.close()
-                pool = self._pool_of(patched)
-                await pool.load()
-            self._check(list(pool.scorers.values()))
-            self._adopt(pool)
-            log.info("Scorers changed: %s", self.summary())
+            if _running(pool) <= set(usable) <= set(sources):
+                self._adopt(pool, broken)
+                if not self._is_starting:
+                    log.info("Scorers changed: %s", self.summary())
+                return
         finally:
             if pool is not self.pool:
                 pool.close()
+        await self._change_to(usable, registered_seconds)
 
-    def _report(self, cause: str, consequence: str) -> None:
+    async def _problems_of(self, pool: Pool, registered_seconds: float) -> dict[Source, str]:
+        sources, started = pool.setup.sources, time.monotonic()
+        broken = dict(await pool.load(registered_seconds))
+        self._is_slow |= bool(broken) and time.monotonic() - started >= registered_seconds
+        for info in pool.scorers.values():
+            try:
+                self._check([info])
+            except ConfigError as error:
+                broken[sources[info.source]] = f"The scorer {info.name!r} cannot run: {error}"
+        return broken
+
+    def _note(self, sources: list[Source], broken: dict[Source, str]) -> None:
+        for source, cause in broken.items():
+            if self._is_starting and source.kind != "registered":
+                raise ConfigError(cause)
+        self._tried.update(sources)
+        known = self._problems
+        self._problems = {source: cause for source, cause in known.items() if source not in sources}
+        for source, cause in broken.items():
+            consequence = _KEEPS_RUNNING if self._last_good(source, broken) else "It does not run."
+            self._problems[source] = f"{consequence} {cause}"
+            if self._problems[source] != known.get(source):
+                self._report(self._problems[source])
+
+    def _without(self, sources: list[Source], unfit: Collection[Source]) -> list[Source]:
+        """Each unfit source gives way to its last good version, if it has one."""
+        chosen = (self._last_good(source, unfit) if source in unfit else source for source in sources)
+        return [source for source in chosen if source]
+
+    def _last_good(self, source: Source, unfit: Collection[Source]) -> Source | None:
+        for other in self._in_force:
+            if (other.kind, other.path, other.name) == (source.kind, source.path, source.name) and other not in unfit:
+                return other
+        return None
+
+    def _report(self, problem: str) -> None:
         self._metrics.reload_failures[()] += 1
-        log.error("Cannot load a scorer. %s %s", consequence, cause)
+        log.error("Cannot load a scorer. %s", problem)
+
+    async def _publish(self) -> None:
+        running = _running(self.pool)
+        standings = {source: standing.STARTED if source in running else standing.SHADOWED for source in self._in_force}
+        standings |= {source: Standing("FAILED", problem) for source, problem in self._problems.items()}
+        standings = {source: each for source, each in standings.items() if source.kind == "registered"}
+        if standings != self._published:
+            try:
+                await asyncio.to_thread(standing.publish, self._settings.data_dir, standings)
+            except OSError as error:
+                warn_rarely("standing", "Cannot tell `tracegrade scorers list` which scorers run: %s.", error)
+                return
+            for source in standings.keys() - (self._published or {}).keys():
+                if standings[source] == standing.SHADOWED:
+                    log.warning("%s does not run. %s", source, standing.SHADOWED.problem)
+            self._published = standings
 
     def summary(self) -> str:
         return ", ".join(f"{info.name} ({info.rate * 100:g}%)" for info in self.pool.scorers.values()) or "none"
@@ -116,5 +187,9 @@ class Plan:
                 self.pools.remove(pool)
 
     def close(self) -> None:
-        for pool in self.pools:
+        for pool in {self._first, *self.pools}:
             pool.close()
+
+
+def _running(pool: Pool) -> set[Source]:
+    return {pool.setup.sources[info.source] for info in pool.scorers.values()}

@@ -55,7 +55,6 @@ def _describe(live: LiveScorer, source: int, setup: Setup) -> ScorerInfo:
         timeout=runner.timeout,
         is_async=runner.is_async,
         calls_model=scorer.calls_model,
-        model=min(scorer.declared_models(), default=None),
         models=sorted(scorer.declared_models()),
         ours=scorer.calls_model and not scorer.runs_user_code(),
         source=source,

@@ -49,7 +49,6 @@ class ScorerInfo(msgspec.Struct, frozen=True):
     timeout: float | None
     is_async: bool
     calls_model: bool
-    model: str | None
     models: list[str]  # those that it declares
     ours: bool  # a judge with none of the user's code in it
     source: int  # its position in `Setup.sources`

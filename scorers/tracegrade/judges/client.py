@@ -244,7 +244,7 @@ class _Call:
         try:
             seconds = target.limit or LONGEST_REQUEST
             completion = self._counted(await api_for(target.endpoint).send(self.uri, body, target.headers, seconds))
-            usage = ModelCall(self.uri, completion.input_tokens, completion.output_tokens, completion.cached_tokens)
+            usage = completion.usage(self.uri)
             return completion
         finally:
             self.slots.in_flight -= 1

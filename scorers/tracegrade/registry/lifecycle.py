@@ -4,13 +4,13 @@ import logging
 import math
 from difflib import get_close_matches
 from numbers import Real
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from tracegrade.errors import ConfigError
 from tracegrade.paths import data_dir
 from tracegrade.registry.filters import compile_filter
 from tracegrade.registry.spec import Source
+from tracegrade.registry.standing import collector_uses, standing_of
 from tracegrade.registry.store import Entry, Store
 from tracegrade.registry.user_code import recording
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from tracegrade.scoring import Scorer, ScorerSamplingConfig
 
 log = logging.getLogger("tracegrade")
+
+_LOAD_PATIENCE = 20  # seconds for which `start` waits to hear whether a running collector could load the scorer
 
 
 def register(scorer: "Scorer", name: str | None = None, experiment_id: str | None = None) -> "Scorer":
@@ -34,12 +36,15 @@ def register(scorer: "Scorer", name: str | None = None, experiment_id: str | Non
         recorded.scorers[name] = _with(copy, 1, 0.0, None, service)
         return recorded.scorers[name]
     store = Store(data_dir())
-    if service and (earlier := store.get(name)) and earlier.service not in (None, service):
+    earlier = store.get(name)
+    if service and earlier and earlier.service not in (None, service):
         raise ConfigError(
             f"{name!r} is already registered for the service {earlier.service!r}. Register this scorer under another "
             f"name, or register one scorer for all services and start it with a filter such as "
             f'"service IN ({earlier.service!r}, {service!r})".'
         )
+    if earlier and earlier.damage:
+        raise ConfigError(f"Cannot register {name!r}. {earlier.damage}")
     entry = store.add(name, pack(copy), definition(copy), service)
     return _with(copy, entry.version, entry.rate, entry.filter_string, entry.service)
 
@@ -144,9 +149,13 @@ def checked_filter(text: str | None) -> str | None:
     return text.strip()
 
 
-def give_notices(scorer: "Scorer") -> None:
-    """Say why a scorer that was just started may produce nothing."""
-    if not _collector_uses(folder := data_dir()):
+def give_notices(scorer: "Scorer") -> bool:
+    """Say why a scorer that was just started may produce nothing. Gives False if it is known not to run."""
+    folder = data_dir()
+    standing = standing_of(find(scorer.name), folder, _LOAD_PATIENCE)
+    if standing.problem:
+        log.warning("%r is %s. %s", scorer.name, standing.status, standing.problem)
+    elif not collector_uses(folder):
         log.warning(
             "%r is started, but no collector is using %s. It will score once `tracegrade serve` runs with that "
             "TRACEGRADE_DATA_DIR.",
@@ -158,16 +167,7 @@ def give_notices(scorer: "Scorer") -> None:
             "%r compares with ground truth, so it will skip live traces on which the app recorded no expectations.",
             scorer.name,
         )
-
-
-def _collector_uses(folder: Path) -> bool:
-    import filelock
-
-    try:
-        with filelock.FileLock(folder / "collector.lock", blocking=False):
-            return False
-    except (filelock.Timeout, PermissionError):
-        return True
+    return standing.status not in ("FAILED", "SHADOWED")
 
 
 def _needs_expectations(scorer: "Scorer") -> bool:

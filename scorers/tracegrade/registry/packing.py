@@ -26,6 +26,7 @@ from tracegrade.registry.spec import Source
 from tracegrade.registry.user_code import explained, is_installed, loading
 from tracegrade.scoring import Scorer
 from tracegrade.scoring.decorator import FunctionScorer
+from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.sampling import Registration
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -62,7 +63,12 @@ def pack(scorer: Scorer) -> bytes:
 
 
 def unpack(source: Source) -> Scorer:
-    package = msgspec.msgpack.decode(source.payload, type=_Package)
+    if source.damage:
+        raise ConfigError(f"Cannot load {source}: {source.damage}")
+    try:
+        package = msgspec.msgpack.decode(source.payload, type=_Package)
+    except ValueError:
+        raise ConfigError(f"Cannot load {source}: its copy in the registry is damaged. Register it again.") from None
     if package.python not in (None, _PYTHON):
         raise ConfigError(
             f"Cannot load {source}: it was stored by Python {package.python}, and this is {_PYTHON}. Register it "
@@ -71,6 +77,10 @@ def unpack(source: Source) -> Scorer:
     try:
         with loading(package.folders):
             scorer: Scorer = pickle.loads(package.pickled)
+        if not isinstance(scorer, Scorer):
+            raise ConfigError("it is no longer a scorer. Register it again.")
+        # A module may have changed since, and the collector must not find that out while it loads other scorers.
+        Runner(scorer, 0)
     except (Exception, SystemExit) as error:
         advice = ". Install what it imports, or register it again." if isinstance(error, ImportError) else ""
         raise ConfigError(f"{explained(error, str(source))}{advice}") from None

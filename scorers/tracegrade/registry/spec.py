@@ -29,11 +29,14 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str = ""
     payload: bytes = b""
     version: int = 0
+    damage: str | None = None  # why a registered one cannot be loaded
 
     @classmethod
     def registered(cls, entry: Entry) -> "Source":
         settings = entry.rate, entry.filter_string, entry.service
-        return cls("registered", entry.name, *settings, payload=entry.payload, version=entry.version)
+        return cls(
+            "registered", entry.name, *settings, payload=entry.payload, version=entry.version, damage=entry.damage
+        )
 
     def __str__(self) -> str:
         if self.kind == "file":
@@ -43,13 +46,26 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def read_sources(spec: str, data_dir: Path | None) -> list[Source]:
     """The entries of `spec`, then the started scorers of the registry in `data_dir`, if it has one."""
-    entries = re.split(r",\s*|\n\s*", spec.strip()) if spec.strip() else []
-    if not all(entry.strip() for entry in entries):
-        raise ConfigError(f"The list of scorers {spec!r} has an empty entry. Remove the extra comma.")
-    sources = [_parse(entry.strip()) for entry in entries]
+    sources = list(map(_parse, entries_of(spec)))
     if data_dir is not None:
         sources += map(Source.registered, Store(data_dir).latest(only_started=True))
     return sources
+
+
+def entries_of(spec: str) -> list[str]:
+    entries = [entry.strip() for entry in re.split(r",\s*|\n\s*", spec.strip())] if spec.strip() else []
+    if not all(entries):
+        raise ConfigError(f"The list of scorers {spec!r} has an empty entry. Remove the extra comma.")
+    return entries
+
+
+def shadows(spec: str, name: str) -> bool:
+    """Whether `spec` names this scorer outright. What a whole file defines is known only once it has run."""
+    try:
+        sources = read_sources(spec, None)
+    except ConfigError:
+        return False
+    return any(source.name == name for source in sources)
 
 
 def _parse(entry: str) -> Source:

@@ -4,11 +4,15 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from tracegrade.errors import ConfigError
 from tracegrade.paths import make_private
+from tracegrade.registry.filters import compile_filter
 from tracegrade.sqlite import open_store
 
 FORMAT_VERSION = 1
@@ -33,6 +37,7 @@ _SELECT = """
 SELECT name, version, rate, filter_string, service, registered_at, definition, payload
 FROM scorers JOIN versions USING (name)
 WHERE version = coalesce(?, (SELECT max(version) FROM versions AS other WHERE other.name = scorers.name))
+AND name = ?
 """
 
 
@@ -47,6 +52,7 @@ class Entry(NamedTuple):
     registered_at: float
     definition: str
     payload: bytes
+    damage: str | None = None  # if set, only the name can be relied on
 
 
 class Store:
@@ -56,10 +62,10 @@ class Store:
         self.path = data_dir / "registry.db"
 
     def latest(self, *, only_started: bool = False) -> list[Entry]:
-        return self._select(f"{'AND rate > 0' if only_started else ''} ORDER BY name", None)
+        return self._select(None, "rate > 0" if only_started else "true")
 
     def get(self, name: str, version: int | None = None) -> Entry | None:
-        return next(iter(self._select("AND name = ?", version, name)), None)
+        return next(iter(self._select(version, "name = ?", name)), None)
 
     def add(self, name: str, payload: bytes, definition: str, service: str | None) -> Entry:
         make_private(self.path.parent)
@@ -73,7 +79,7 @@ class Store:
                 "INSERT INTO versions SELECT name, last_version, ?, ?, ? FROM scorers WHERE name = ?",
                 (time.time(), definition, payload, name),
             )
-            return Entry(*db.execute(f"{_SELECT} AND name = ?", (None, name)).fetchone())
+            return Entry(*db.execute(_SELECT, (None, name)).fetchone())
 
     def configure(self, name: str, rate: float | None, filter_string: str | None, service: str | None) -> None:
         """Change the settings that are not None. An empty filter or service removes it."""
@@ -90,11 +96,14 @@ class Store:
             db.execute("DELETE FROM versions WHERE name = ? AND version = coalesce(?, version)", (name, version))
             db.execute("DELETE FROM scorers WHERE name NOT IN (SELECT name FROM versions)")
 
-    def _select(self, condition: str, *values: object) -> list[Entry]:
+    def _select(self, version: int | None, condition: str, *values: object) -> list[Entry]:
+        """Each name is read apart, so that a damaged row or page costs only its scorer."""
         if not self.path.exists():
             return []
         with self._transaction("DEFERRED") as db:
-            return [Entry(*row) for row in db.execute(f"{_SELECT} {condition}", values)]
+            db.text_factory = partial(str, encoding="utf-8", errors="replace")
+            names = db.execute(f"SELECT name FROM scorers WHERE {condition} ORDER BY name", values).fetchall()
+            return [entry for (name,) in names if (entry := _entry(db, name, version))]
 
     @contextmanager
     def _transaction(self, mode: str) -> Iterator[sqlite3.Connection]:
@@ -106,3 +115,20 @@ class Store:
             raise ConfigError(
                 f"Cannot use the scorer registry {self.path}: {error}. Check its permissions and the free disk space."
             ) from error
+
+
+def _entry(db: sqlite3.Connection, name: str, version: int | None) -> Entry | None:
+    try:
+        if (row := db.execute(_SELECT, (version, name)).fetchone()) is None:
+            return None
+        entry = msgspec.convert(row, Entry, builtin_types=[bytes])
+        if not 0 <= entry.rate <= 1:
+            raise ValueError(f"its sample rate is {entry.rate}")
+        if entry.filter_string:
+            compile_filter(entry.filter_string)
+        return entry
+    except sqlite3.OperationalError:  # the file is at fault, not this row
+        raise
+    except (sqlite3.DatabaseError, ValueError) as error:
+        damage = f"Its entry in the registry is damaged ({error}). Delete the scorer, and register it again."
+        return Entry(str(name), 0, 0.0, None, None, 0.0, "", b"", damage)
