@@ -11,6 +11,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -24,6 +25,8 @@ Transform = Callable[[Signal, bytes], bytes]
 _LOOP_BYTES, _VERY_LARGE_BYTES = 128 * 2**10, 8 * 2**20
 # CPU seconds: for any payload, and for each of its bytes.
 _ON_LOOP, _IN_HELPER = (0.005, 100e-9), (0.05, 500e-9)
+# After an overrun, only tiny payloads are tried on the loop, for so many times as long as the overrun took.
+_WARY_BYTES, _WARY_TIMES = 2**10, 20
 _IDLE_SECONDS = 60
 _RETRY_SECONDS = 1
 
@@ -37,15 +40,17 @@ class Offloaded:
     def __init__(self, transform: Transform, rationed: Transform | None = None) -> None:
         self._transform, self._last_resort = transform, rationed or transform
         self._loop_bytes = INTERRUPTIBLE_LENGTH if rationed else _LOOP_BYTES
+        self._wary_until = 0.0
         self._ordinary, self._slow, self._large = _Helper(), _Helper(), _Helper()
 
     async def __call__(self, signal: Signal, payload: bytes) -> bytes:
         size = len(payload)
-        try:
-            if size <= self._loop_bytes:
+        started = time.monotonic()
+        if size <= (self._loop_bytes if started > self._wary_until else _WARY_BYTES):
+            try:
                 return within(_seconds(_ON_LOOP, size), partial(self._transform, signal, payload))
-        except Overrun:
-            pass
+            except Overrun:
+                self._wary_until = started + _WARY_TIMES * (time.monotonic() - started)
         if size <= _VERY_LARGE_BYTES:
             with contextlib.suppress(Overrun, OSError):
                 return await self._ordinary.run(Job(self._transform, signal, _seconds(_IN_HELPER, size)), payload)

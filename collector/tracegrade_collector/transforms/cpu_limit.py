@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 # The longest text in which any pattern still notices a signal promptly.
-INTERRUPTIBLE_LENGTH = 16 * 2**10
+INTERRUPTIBLE_LENGTH = 8 * 2**10
 
 _Result = TypeVar("_Result")
 _LOOK_SECONDS = 0.0005

@@ -10,16 +10,18 @@ import pickle
 import re
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 
 import tracegrade.pii as pii
 from tracegrade.errors import ConfigError
 from tracegrade_collector.transforms.cpu_limit import INTERRUPTIBLE_LENGTH, Overrun, die_after, within
 
-# CPU seconds. The first two are for each pattern.
-_FOR_A_VALUE, _FOR_A_CHARACTER = 100e-6, 1e-6
+# CPU seconds. A character is also allowed some multiple of what the patterns take on ordinary text.
+_FOR_A_VALUE, _FOR_A_CHARACTER, _TIMES_ORDINARY = 300e-6, 0.3e-6, 5
+_ORDINARY_TEXT = "Order 48213 left on 2 May, said Ms Lee (see https://example.com/a_b?id=7).\nIt weighs 1.5 kg! " * 4
 _SPARE = 0.5
-_WASTED_AT_MOST = 2  # on values that were not finished. After that, the rest of a request is masked untried.
+# As unfinished values waste a request's time, first its long values and then all the rest are masked untried.
+_WASTE_OF_ONE, _WASTE_FOR_LONG, _WASTE_FOR_ALL = 0.25, 1, 2
 
 
 class OwnPatterns:
@@ -44,16 +46,18 @@ class RationedPatterns(OwnPatterns):
         super().__init__(patterns)
         self.unfinished: set[str] = set()
         self._spare, self._wasted = _SPARE, 0.0
+        self._for_a_character = _FOR_A_CHARACTER + _TIMES_ORDINARY * sum(map(_ordinary_cost, self._patterns))
 
     def find(self, text: str) -> list[pii.Found]:
-        if text and (self._wasted > _WASTED_AT_MOST or text in self.unfinished):
+        is_long = len(text) > INTERRUPTIBLE_LENGTH
+        if text and (self._wasted > (_WASTE_FOR_LONG if is_long else _WASTE_FOR_ALL) or text in self.unfinished):
             return self._whole(text)
-        allowance = len(self._patterns) * (_FOR_A_VALUE + _FOR_A_CHARACTER * len(text))
-        attempt = self._here if len(text) <= INTERRUPTIBLE_LENGTH else self._in_a_fork
+        allowance = _FOR_A_VALUE + self._for_a_character * len(text)
+        attempt = self._in_a_fork if is_long else self._here
         found, seconds = attempt(text, allowance + self._spare / 2)
         self._spare = max(self._spare - max(seconds - allowance, 0), 0)
         if found is None:
-            self._wasted += seconds
+            self._wasted += min(seconds, _WASTE_OF_ONE)
             return self._whole(text)
         return found
 
@@ -87,6 +91,17 @@ class RationedPatterns(OwnPatterns):
             answer = pipe.read()
         _, status, usage = os.wait4(child, 0)
         return None if status else pickle.loads(answer), usage.ru_utime + usage.ru_stime
+
+
+@cache
+def _ordinary_cost(pattern: re.Pattern[str]) -> float:
+    """Seconds a character. A list of a thousand names is slow on any text, and that is no reason to mask it."""
+    started = time.thread_time()
+    try:
+        within(0.05, partial(pattern.findall, _ORDINARY_TEXT))
+    except Overrun:
+        return 0
+    return (time.thread_time() - started) / len(_ORDINARY_TEXT)
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
