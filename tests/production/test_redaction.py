@@ -136,7 +136,8 @@ def test_real_exports_read_the_same_after_redaction(case):
 
 PIECES = [*(value for values in PERSONAL.values() for value in values), *HARMLESS, "4155552671", "123456789"]
 PIECES += ["phone ", "ssn: ", "password=", "bearer ", "x://u:p4ss@h", "0.", ".", " ", "\\", "\n", '"', "é", "1", "-"]
-LABELS = st.sampled_from(["text", "phone", "ssn", "api_key", "access_token", "session.id"])
+PIECES += ["password", "x://u:p/@4@h", "<secret>4711</secret>", "['api_key', ", "'Zq8f'"]
+LABELS = st.sampled_from(["text", "name", "value", "phone", "ssn", "api_key", "access_token", "session.id"])
 TEXTS = st.lists(st.sampled_from(PIECES) | st.text("019 .-+()@:/a\u00a0\u2011", max_size=14), max_size=4).map("".join)
 
 

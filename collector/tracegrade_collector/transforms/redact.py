@@ -8,20 +8,22 @@ every string of every signal.
 import re
 import warnings
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import tracegrade.pii as pii
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.wire import field
+from tracegrade.pii import named
 from tracegrade_collector.transforms import TransformWarning
 from tracegrade_collector.transforms.own_patterns import OwnPatterns, RationedPatterns
 from tracegrade_collector.transforms.redact_screen import Screen
-from tracegrade_collector.transforms.redact_text import Masker
+from tracegrade_collector.transforms.redact_text import SECRET_LABEL, Masker
 
 _TEXT, _KEY, _INTEGER = "text", "key", "integer"
 _FIXED_SIZES = {1: 8, 3: 0, 4: 0, 5: 4}  # by wire type
+_NEXT_ITEM_BYTES, _NEARBY_BYTES = 8, 200  # from the end of one value to the start of another
 _UNFINISHED = (
     "Values were masked whole, because TRACEGRADE_REDACT_PATTERNS took too long on them. Look for nested or leading "
     r"repetition, such as (\w+)+ or .*word, and bound it."
@@ -58,7 +60,7 @@ class Redactor:
     def _redact(self, masker: Masker, signal: Signal, payload: bytes) -> bytes:
         marks = self._screen.marks(payload) if self._screen else None
         # Two series of a metric must not become one.
-        walk = _Walk(masker, payload, distinct=signal is Signal.METRICS)
+        walk = _Walk(masker, payload, marks, distinct=signal is Signal.METRICS)
         return walk.message(_request_layout(signal), 0, len(payload), marks, "") or payload
 
 
@@ -69,10 +71,12 @@ def _unpickled(kinds: tuple[str, ...], patterns: tuple[str, ...], key: bytes) ->
 
 
 class _Walk:
-    def __init__(self, masker: Masker, data: bytes, distinct: bool) -> None:
+    def __init__(self, masker: Masker, data: bytes, marks: bytearray | None, distinct: bool) -> None:
         self._masker = masker
         self._data = data
+        self._marks = marks
         self._distinct = distinct
+        self._name: tuple[str, int] | None = None  # the label and the end of a recent value such as "password"
 
     def message(self, layout: _Layout, at: int, end: int, marks: bytearray | None, label: str) -> bytes | None:
         """The message between two offsets, masked, or None if it has nothing to mask."""
@@ -89,7 +93,8 @@ class _Walk:
             at = start + number if tag & 7 else start
             kind = layout.get(tag)
             if kind is _KEY:
-                label = data[start:at].decode(errors="replace")
+                key = data[start:at].decode(errors="replace")
+                label = named.inner_label(label, key) if label and self._masker.masks_secrets else key
                 # A key such as `password` makes its value a secret, with no mark of its own.
                 marks = None if next_mark < at else marks
             if next_mark >= at or kind is None:
@@ -97,7 +102,7 @@ class _Walk:
             if kind is _INTEGER:
                 masked, tag = self._masker.integer(number, label, self._distinct), 1 << 3
             elif kind is _TEXT or kind is _KEY:
-                masked = self._text(data[start:at], marks and marks[start:at], label, kind is _KEY)
+                masked = self._text(start, at, marks, label, kind is _KEY)
             else:
                 masked = self.message(kind, start, at, marks, label)
             if masked is not None:
@@ -106,10 +111,39 @@ class _Walk:
             next_mark = at if marks is None else marks.find(1, at, end)
         return b"".join([*parts, data[copied:end]]) if parts else None
 
-    def _text(self, raw: bytes, marks: bytearray | None, label: str, is_key: bool) -> bytes | None:
+    def _text(self, start: int, end: int, marks: bytearray | None, label: str, is_key: bool) -> bytes | None:
+        raw = self._data[start:end]
+        if is_key:
+            label = ""
+        elif self._masker.masks_secrets:
+            label = self._label_by_neighbour(raw, start, label)
         # Two keys of one list must not become the same.
-        masked = self._masker.value(raw, "" if is_key else label, is_key or self._distinct, marks)
+        masked = self._masker.value(raw, label, is_key or self._distinct, marks and marks[start:end])
         return None if masked == raw else masked
+
+    def _label_by_neighbour(self, raw: bytes, start: int, label: str) -> str:
+        """A secret's name can be a value too: the item before it in an array, or a `name` beside its `value`."""
+        if self._name:
+            name_label, gap = self._name[0], start - self._name[1]
+            is_next_item = label == name_label and gap <= _NEXT_ITEM_BYTES
+            if is_next_item and not named.reads_as_words(raw.decode(errors="replace")):
+                return SECRET_LABEL
+            if gap < _NEARBY_BYTES and named.are_name_and_value(name_label, label):
+                return SECRET_LABEL
+            if gap >= _NEARBY_BYTES or named.holds_a_name(label):
+                self._name = None
+        if len(raw) < 80 and _is_secret_name(raw):
+            end = start + len(raw)
+            self._name = label, end
+            if self._marks:  # so that the walk goes there
+                nearby = min(_NEARBY_BYTES, len(self._marks) - end)
+                self._marks[end : end + nearby] = b"\1" * nearby
+        return label
+
+
+@lru_cache(maxsize=4096)
+def _is_secret_name(raw: bytes) -> bool:
+    return named.is_secret_name(raw.decode(errors="replace"))
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator
 import tracegrade.pii as pii
 
 _EMAIL = (re.compile(rb"@[\w\\\x80-\xff-]++\.[\w\\\x80-\xff]"), re.compile(rb"%40"))
-_URL_PASSWORD = re.compile(rb"/(?<=:/)/[^/@\s]*+@")
 # Escapes that can stand for part of a match. The others, such as \n, only ever end one.
 _ESCAPE = re.compile(rb"\\(?:/|u(?:00[2-7]|00[aA]0|20(?:09|1[0-3]|2[fF])))")
 _LONG_INTEGER = re.compile(rb"\x18[\x80-\xff]{3}")
@@ -31,7 +30,7 @@ class Screen:
         self._hints += _EMAIL if "email" in kinds else ()
         self._hints += pii.IP_HINTS if "ip" in kinds else ()
         self._hints += [_LONG_INTEGER] if self._numbers else ()
-        self._hints += [_URL_PASSWORD] if self._secrets else ()
+        self._hints += [pii.URL_PASSWORD_HINT] if self._secrets else ()
 
     def marks(self, payload: bytes) -> bytearray:
         """One byte for each of the payload's: 1 where a closer look is needed."""

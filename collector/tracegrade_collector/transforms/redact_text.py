@@ -9,8 +9,11 @@ from functools import lru_cache
 import msgspec
 
 import tracegrade.pii as pii
+from tracegrade.pii import named
 from tracegrade.traces.dialects import declared, label_keys, registered
 from tracegrade_collector.transforms.own_patterns import OwnPatterns
+
+SECRET_LABEL = "secret"  # a label that makes any value a secret
 
 _STARTS_AS_JSON = re.compile(rb'\s*+["{\[]')
 _TOKEN = re.compile(rb'("(?:[^"\\]++|\\.)*+")(\s*+:)?|(-?\d[\d.eE+-]*+)|\}', re.DOTALL)
@@ -32,6 +35,7 @@ _COMMON_NAMESPACES = ("input", "output", "session", "user", "service", "exceptio
 class Masker:
     def __init__(self, kinds: Collection[str], patterns: OwnPatterns | None, key: bytes) -> None:
         self._kinds = kinds
+        self.masks_secrets = "secret" in kinds
         self._patterns = patterns
         self._key = hashlib.sha256(key).digest()
         self._session_keys = frozenset(label_keys("session"))
@@ -55,24 +59,36 @@ class Masker:
     def _json(self, raw: bytes, outer_label: str, distinct: bool, marks: bytearray | None, depth: int) -> bytes:
         parts: list[bytes] = []
         copied, label, key_marked = 0, outer_label, False
+        secrets = self._named_secrets(raw)
+        is_secret = self.masks_secrets and named.is_secret_label(outer_label)
         for token in _TOKEN.finditer(raw):
             start, end = token.span()
             marked = marks is None or marks.find(1, start, end) >= 0
             string, is_key, number = token.groups()
             if is_key:
                 label, key_marked, end = _unquoted(string).decode(), marked, token.end(1)
+                label = named.inner_label(outer_label, label) if is_secret else label
             elif not string and not number:
                 label, key_marked = outer_label, False
                 continue
-            if not marked and not key_marked:
+            is_named = secrets and ((start, end) if number else (start + 1, end - 1)) in secrets
+            if not (marked or key_marked or is_named):
                 continue
             plain = number or _unquoted(string)
             # Two keys of one object must not become the same.
-            masked = self.value(plain, "" if is_key else label, distinct or bool(is_key), None, depth + 1)
+            own_label = "" if is_key else SECRET_LABEL if is_named else label
+            masked = self.value(plain, own_label, distinct or bool(is_key), None, depth + 1)
             if masked != plain:
                 parts += raw[copied:start], msgspec.json.encode(masked.decode(errors="replace"))
                 copied = end
         return b"".join([*parts, raw[copied:]])
+
+    def _named_secrets(self, raw: bytes) -> set[named.Place]:
+        """The strings of some JSON that are secret because of a name elsewhere in it."""
+        if self.masks_secrets and any(pii.secret_word_hints(raw)):
+            # With no escaped quote to take for an end, and with one character for each byte.
+            return set(named.named_secrets(raw.replace(b"\\\\", b"__").replace(b'\\"', b"__").decode("latin-1")))
+        return set()
 
     def _plain(self, raw: bytes, label: str, distinct: bool, own_patterns: bool = True) -> bytes:
         text = raw.decode(errors="surrogateescape")

@@ -12,6 +12,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from tracegrade.pii.named import is_secret_label, named_secrets
+
 KINDS = ("email", "phone", "card", "ssn", "ip", "secret")
 ALIASES = {"credit_card": "card", "ip_address": "ip"}  # as `PIIDetection` spells them
 
@@ -247,22 +249,19 @@ _WORDS = re.compile(r"[a-z]{1,14}(?:[_-][a-z]{1,14}|[_-]v?\d{1,4})++")  # hf_hub
 
 _SECRET_WORDS = (b"passw", b"secret", b"bearer", b"authorization")
 _KEY_OR_TOKEN = re.compile(rb"k(?:ey(?<=(?:api|ess|ate)key)|ey(?<=(?:api|ess|ate).key)|en(?<=token)(?!s))", re.DOTALL)
-_SECRET_NAME = (
-    r"(?:passw(?:or)?d|secret(?:[_-]?key)?|(?:api|access|private)[ _-]?key|authorization"
-    r"|(?:access|refresh|auth|api|session|bot|id)[ _-]?token)"
+_PRIVATE_KEY = re.compile(
+    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----(?:\s*+(?:Proc-Type|DEK-Info|Version|Comment): .{0,100}+){0,4}"
+    r"[\w\s+/=]*+(?:-----END [A-Z ]+-----)?"
 )
-_SECRET_LABEL = re.compile(rf"{_SECRET_NAME}\Z", re.I | re.ASCII)
-_NAMED_SECRETS = tuple(
-    re.compile(pattern, re.I | re.ASCII)
-    for pattern in (
-        rf"""{_SECRET_NAME}["']? {{0,3}}[:=] {{0,3}}(?P<quote>["'])(?P<secret>[^"'\n]{{4,4096}}+)(?P=quote)""",
-        rf"""(?:{_SECRET_NAME}(?: {{0,3}}[:=] {{0,3}}(?:(?:bearer|basic|token) )?| is:? ["']?)|[?&]token=|bearer )"""
-        r"""(?P<unquoted>(?P<secret>[^\s"'&,;()<>\[\]{}\\]{6,}+))""",
-    )
+# People put any character into a URL's password, unescaped. It ends at the first @ that a host clearly follows, or
+# else at the last. Digits and then a path are a port.
+URL_PASSWORD_HINT = re.compile(rb"/(?<=:/)/[^\s:/]*+:(?!\d{1,5}[/?#])")
+_IN_PASSWORD = r"""(?:(?!://|',)[^\s"])"""
+_CLEAR_HOST = r"[\w-]++(?:(?:\.[\w-]++)++(?::\d++)?|:\d++)(?:[/?]|(?![^\s@]{0,64}+@))|[\w-]++/[\w-]*+\?"
+_URL_PASSWORD = re.compile(
+    r"""://(?:[^\s:/@"'\[,]{0,128}+|[^\s:/"'\[,]{1,128}+(?=:[^\s/@]{1,256}+@)):(?!\d{1,5}[/?#,)'])"""
+    rf"(?P<password>{_IN_PASSWORD}{{1,256}}?(?=@(?:{_CLEAR_HOST}))|{_IN_PASSWORD}{{1,256}}(?=@))"
 )
-_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----[\w\s+/=]*+(?:-----END [A-Z ]+-----)?")
-_URL_PASSWORD = re.compile(r"://[^\s:/@\"]{0,128}+:([^\s/@\"]{1,256}+)@")
-_PLAIN_WORDS = re.compile(r"(?:[A-Z]?[a-z]++|[A-Z]++)(?:[._-](?:[A-Z]?[a-z]++|[A-Z]++))*+[.!?:]*+|\$\w+|\*+")
 
 
 def token_hints(raw: bytes) -> Iterator[tuple[int, int]]:
@@ -286,7 +285,7 @@ def secret_word_hints(raw: bytes) -> Iterator[tuple[int, int]]:
 
 
 def _secrets(text: str, narrow: bytes, label: str) -> Iterator[Found]:
-    if label and _SECRET_LABEL.search(label[-20:]) and len(text) >= 4 and not MARKER.fullmatch(text):
+    if label and is_secret_label(label) and len(text) >= 4 and not MARKER.fullmatch(text):
         yield Found(0, len(text), "secret")
         return
     if any(token_hints(narrow)):
@@ -295,13 +294,10 @@ def _secrets(text: str, narrow: bytes, label: str) -> Iterator[Found]:
                 yield Found(*match.span(), "secret")
     if any(secret_word_hints(narrow)):
         yield from (Found(*match.span(), "secret") for match in _PRIVATE_KEY.finditer(text))
-        for pattern in _NAMED_SECRETS:
-            for match in pattern.finditer(text):
-                # In prose, "password: Click the link" names no password.
-                harmless = _PLAIN_WORDS if match.lastgroup == "unquoted" else MARKER
-                if not harmless.fullmatch(match["secret"]):
-                    yield Found(*match.span("secret"), "secret")
+        yield from _unless_masked(text, named_secrets(text))
     if "@" in text:
-        for match in _URL_PASSWORD.finditer(text):
-            if not MARKER.fullmatch(match[1]):
-                yield Found(*match.span(1), "secret")
+        yield from _unless_masked(text, (match.span("password") for match in _URL_PASSWORD.finditer(text)))
+
+
+def _unless_masked(text: str, places: Iterable[tuple[int, int]]) -> Iterator[Found]:
+    return (Found(start, end, "secret") for start, end in places if not MARKER.fullmatch(text, start, end))
