@@ -319,7 +319,7 @@ def test_plain_values_follow_the_text_rules():
 def test_a_row_reads_the_same_before_and_after_it_is_stored():
     row = Trace.from_values({"question": Q}, {"reply": A, "note": "ü"}, service="shop", session_id="7", tags={"a": "b"})
     for trace in (row, Trace.from_groups(row.groups()), Trace.from_json(row.to_json())):
-        assert (trace.question, trace.answer) == (Q, f'{{"reply": "{A}", "note": "ü"}}')
+        assert (trace.question, trace.answer) == (Q, A)
         assert (trace.trace_id, trace.session_id, trace.info.state) == (row.trace_id, "7", "OK")
         assert trace.info.tags == {"mlflow.traceName": "root_span", "service.name": "shop", "a": "b"}
         assert [(span.name, span.span_type) for span in trace.data.spans] == [("root_span", "CHAIN")]

@@ -86,7 +86,9 @@ def _preview(console: Console, scorer: "Scorer", trace: Trace, everything: list[
         if scorer.is_session_level_scorer:
             if trace.session_id is None:
                 raise Skip("the trace has no session id")
-            turns = [other for other in everything if other.session_id == trace.session_id]
+            turns = [
+                other for other in everything if (other.service, other.session_id) == (trace.service, trace.session_id)
+            ]
             if trace is not turns[-1]:
                 return say(f"{scorer.name} scores the session on its last turn, {turns[-1].trace_id}", "dim")
         prompts = preview(scorer, turns if scorer.is_session_level_scorer else trace)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tracegrade.judges.results import ResultType
+from tracegrade.traces.binary import without_binary
 
 # `is_judge_call` looks for this in recorded spans, so it has no character that JSON would escape.
 SIGNATURE = "You are the tracegrade judge, and you grade recorded work of an AI application."
@@ -67,8 +68,8 @@ def bullets(items: str | Iterable[Any]) -> str:
 
 
 def render(question: Question, max_chars: int) -> Prompt:
-    blocks, cut = question.blocks, 0
-    if content_size(question) > max_chars:
+    blocks, cut = _readable(question), 0
+    if _size(blocks) > max_chars:
         blocks, cut = _fit(blocks, max_chars, keep_all=question.result.per_block)
     fenced = [
         f'<trace_data name="{label}">\n{_FENCE.sub("&lt;", _encodable(text))}\n</trace_data>\n\n'
@@ -79,7 +80,16 @@ def render(question: Question, max_chars: int) -> Prompt:
 
 
 def content_size(question: Question) -> int:
-    return sum(len(block.text) + _FENCE_CHARS for block in question.blocks)
+    return _size(_readable(question))
+
+
+def _size(blocks: Sequence[Block]) -> int:
+    return sum(len(block.text) + _FENCE_CHARS for block in blocks)
+
+
+def _readable(question: Question) -> list[Block]:
+    """Every block passes through here, so no judge is sent the bytes of an image or a file."""
+    return [Block(label, without_binary(text)) for label, text in question.blocks]
 
 
 def _fit(blocks: Sequence[Block], max_chars: int, *, keep_all: bool) -> tuple[list[Block], int]:

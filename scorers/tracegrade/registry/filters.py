@@ -77,6 +77,7 @@ _TRACE_KEYS = {
     "service": _SERVICE,
     "service.name": _SERVICE,
     "session_id": _Key(lambda trace, _: [trace.session_id]),
+    "user_id": _Key(lambda trace, _: [trace.user_id]),
     "request_id": _TRACE_ID,
     "trace_id": _TRACE_ID,
     "client_request_id": _Key(lambda trace, _: [trace.info.client_request_id]),

@@ -1,17 +1,23 @@
 """Finds the final text.
 
 The app's own outputs win where their shape or names say which part it is. Otherwise the last model call decides:
-the answer is its text if the outputs hold that or hold nothing readable, or else the whole value as JSON.
+the answer is its text if the outputs hold that or hold nothing readable, or else the whole value as JSON. A repr, a
+stream's events and a framework's state are not readable.
 """
 
+import re
 from typing import Any
 
 from tracegrade.traces.messages import Message, final_text, parse_messages
+from tracegrade.traces.repr_signs import Repr, repr_degree
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.text import has_data, is_conversation, is_prose, named_answer, texts_in
+from tracegrade.traces.state import is_state
+from tracegrade.traces.streams import stream_events, streamed_text
+from tracegrade.traces.text import has_data, is_conversation, is_prose, is_words, named_answer, texts_in
 from tracegrade.traces.turn import Turn
-from tracegrade.traces.values import Cut, as_dict, as_list, as_text, is_repr, maybe_json
+from tracegrade.traces.values import Cut, as_dict, as_list, as_text, is_placeholder, maybe_structure, to_plain
 
+_STRUCTURE = re.compile(r"\{|\[[\[{\"']")
 _STATUS_KEYS = ("ok", "status", "success", "statusCode", "id", "output_type")
 _RESPONSE_KEYS = ("role", "model", "usage", "choices", "content", "generations", "object")
 _NEVER_ANSWER = (SpanType.RETRIEVER, SpanType.RERANKER, SpanType.EMBEDDING)
@@ -26,45 +32,91 @@ def find_answer(turn: Turn) -> str | None:
     if span.span_type in _NEVER_ANSWER:
         return None
     answer = span.dialect.answer(span)
-    if answer is not None and not answer.startswith("{"):
+    if answer is not None and _is_plain(answer):
         return answer
-    said = turn.last_call.text if turn.last_call and not span.failed else None
+    call = None if span.failed else turn.last_call
+    said = call.text if call else None
     if answer is not None:
-        # Either the answer is JSON, or the library wrote a response or the app's state as text.
-        inner = maybe_json(answer)
-        if said is not None and isinstance(inner, dict) and _holds(inner, said.strip(), None):
-            return said
-        return final_text(parse_messages(inner, "assistant")) or answer
+        return _from_text(answer, said)
     if isinstance(value, Cut):
         return said if value.is_structure and not value.also_cut(said) else None
+    if turn.last_call and isinstance(value, dict) and _is_receipt(value) and not span.output_messages:
+        return said
+    is_response = span.is_model_call and not (isinstance(value, dict) and value.keys().isdisjoint(_RESPONSE_KEYS))
+    return _from_value(value, span.output_messages, said, is_apps=span.dialect.has_app_values and not is_response)
+
+
+def row_answer(outputs: Any) -> str | None:
+    """The answer in outputs that were given and not traced, by the rules for a trace that has no model call."""
+    value = outputs if isinstance(outputs, str) else to_plain(outputs)
+    if (answer := named_answer(value)) is None:
+        return _from_value(value, [], None, is_apps=True)
+    return answer if _is_plain(answer) else _from_text(answer, None)
+
+
+def _is_plain(text: str) -> bool:
+    return not _STRUCTURE.match(text) and is_words(text, Repr.POSSIBLE)
+
+
+def _from_text(text: str, said: str | None) -> str | None:
+    """Either the answer looks like code or JSON, or a library wrote an object, a stream or the app's state as text."""
+    if said is not None and text.strip() in said:
+        return text
+    if (events := stream_events(text)) is not None:
+        return _from_stream(events, said)
+    if degree := repr_degree(text):
+        return text if said is None and degree is Repr.POSSIBLE else said
+    inner = maybe_structure(text)
+    if not isinstance(inner, dict | list):
+        return text
+    if said is not None and _holds(inner, said.strip(), None):
+        return said
+    if is_state(inner) or parse_messages(inner) or not text.startswith(('{"', '[{"', "{\n", "[\n")):
+        # The app's own JSON is its answer as a whole. In anything else, the answer is a part.
+        if (named := named_answer(inner)) is not None:
+            return named
+        return _from_value(inner, [], said, is_apps=False) if is_state(inner) else text
+    return text
+
+
+def _from_value(value: Any, messages: list[Message], said: str | None, *, is_apps: bool) -> str | None:
+    """The answer in a value in which no name or shape points to it."""
     if isinstance(value, str):
-        return said if is_repr(value) else None
-    if messages := span.output_messages or parse_messages(value, "assistant"):
+        return None if is_words(value) or is_placeholder(value) else _from_text(value, said)
+    structured = None if said is None else maybe_structure(said.strip())
+    if value == structured and not messages:
+        return said
+    inner = value["output"] if as_dict(value).keys() == {"output"} else value  # some libraries wrap all but a dict
+    if (events := stream_events(inner)) is not None:
+        return _from_stream(events, said)
+    if messages := messages or parse_messages(value, "assistant"):
         return final_text(messages) or _without_final_text(value, messages, said)
-    if said is not None:
-        structured = maybe_json(said.strip())
-        if _holds(value, said.strip(), structured if isinstance(structured, dict | list) else None):
-            return said
-    if turn.last_call and isinstance(value, dict) and _is_receipt(value):
+    if said is not None and _holds(value, said.strip(), structured if isinstance(structured, dict | list) else None):
         return said
-    if not (span.dialect.has_app_values and has_data(value)) or is_conversation(value):
+    if not (is_apps and has_data(value)) or is_conversation(value):
         return said
-    if span.is_model_call and not (isinstance(value, dict) and value.keys().isdisjoint(_RESPONSE_KEYS)):
+    if is_state(value, Repr.LIKELY if said is None else Repr.POSSIBLE):
         return said
-    if _is_stream(chunks := as_dict(value).get("output", value)):
-        return "".join(chunks)
-    # LangSmith wraps whatever is not a dict, and a model's structured output too.
-    return as_text(value["output"] if as_dict(value).keys() == {"output"} else value)
+    return "".join(inner) if _is_pieces(inner) else as_text(inner)
+
+
+def _from_stream(events: list[Any], said: str | None) -> str | None:
+    """What the app sent wins, but a stream also carries the text of earlier model calls, or only a part."""
+    sent = streamed_text(events)
+    if sent is None or (said is not None and (sent.strip().endswith(said.strip()) or sent.strip() in said)):
+        return said
+    return sent
 
 
 def _without_final_text(value: Any, messages: list[Message], said: str | None) -> str | None:
     """The answer of an agent whose messages end in a tool's result, or in something unreadable."""
     if (structured := as_dict(value).get("structured_response")) is not None:
         return named_answer(structured) or as_text(structured)
-    return said if messages[-1].role == "unknown" else None
+    last = messages[-1]
+    return said if last.role == "unknown" or repr_degree(last.content or "") is Repr.CERTAIN else None
 
 
-def _is_stream(value: Any) -> bool:
+def _is_pieces(value: Any) -> bool:
     """Whether a value is the pieces of one text, which break at spaces as the items of a list never do."""
     is_texts = isinstance(value, list) and all(isinstance(item, str) for item in value)
     return is_texts and any(item != item.strip(" ") for item in value)
@@ -85,12 +137,10 @@ def _holds(value: Any, text: str, structured: Any, depth: int = 0) -> bool:
     items = list(value.values()) if isinstance(value, dict) else as_list(value)
     if depth > 8:
         return False
-    if isinstance(value, list) and len(items) > 1 and "".join(map(_chunk_text, items)).strip() == text:
+    if isinstance(value, list) and len(items) > 1 and _joined(items).strip() == text:
         return True
     return any(_holds(item, text, structured, depth + 1) for item in items)
 
 
-def _chunk_text(chunk: Any) -> str:
-    choice = as_dict(next(iter(as_list(as_dict(chunk).get("choices"))), None))
-    text = as_dict(choice.get("delta")).get("content") or as_dict(chunk).get("delta") or named_answer(chunk)
-    return text if isinstance(text, str) else ""
+def _joined(chunks: list[Any]) -> str:
+    return "".join(chunks) if all(isinstance(chunk, str) for chunk in chunks) else streamed_text(chunks) or ""

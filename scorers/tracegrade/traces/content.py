@@ -90,8 +90,10 @@ def strip_log(record: bytes) -> bytes:
     named = [decode(pair.value) for pair in view.attributes if pair.key == b"event.name"]
     names = [view.event_name.decode(errors="replace"), *map(str, named)]
     strict = any(name.startswith("gen_ai.") for name in names) or _has_genai_key(view.attributes)
-    _filter(view.attributes, strict)
-    if strict:
+    # Where a record's body is its name, that is no content.
+    is_named = any(name in declared("log_names") for name in (*names, decode(view.body)))
+    _filter(view.attributes, strict or is_named)
+    if (strict or is_named) and decode(view.body) not in declared("log_names"):
         view.ClearField("body")
     return view.SerializeToString()
 

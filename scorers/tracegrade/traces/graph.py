@@ -1,5 +1,6 @@
 """The spans of one trace as a tree, whatever order they came in and whatever is wrong with their parents."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 
 from google.protobuf.message import DecodeError
@@ -26,10 +27,11 @@ class SpanGraph:
     def __init__(self, groups: Iterable[Group], logs: list[Group]) -> None:
         self.by_id: dict[bytes, Span] = {}
         self.evaluations: dict[bytes, Span] = {}
+        reference = weakref.ref(self)
         for origin, items in groups:
             for raw in items:
                 try:
-                    span = Span(raw, origin)
+                    span = Span(raw, origin, reference)
                 except DecodeError:
                     continue
                 view = span.view

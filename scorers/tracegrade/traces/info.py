@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from tracegrade import keys
 from tracegrade.assessments import Assessment
 from tracegrade.traces.calls import total
-from tracegrade.traces.dialects.mlflow import METADATA_PREFIX
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.span import Span
 from tracegrade.traces.values import as_text, to_json
@@ -57,7 +56,7 @@ class TraceInfo:
     def trace_metadata(self) -> dict[str, str]:
         trace = self._trace
         known = {keys.SESSION: trace.session_id, USER: trace.user_id}
-        return trace._labels(METADATA_PREFIX) | {key: value for key, value in known.items() if value}
+        return trace._metadata() | {key: value for key, value in known.items() if value}
 
     @lazy
     def assessments(self) -> list[Assessment]:

@@ -1,12 +1,15 @@
 """GenAI log records, which carry the messages of a span that has none of its own."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from tracegrade import keys
 from tracegrade.otlp.groups import Group
+from tracegrade.traces.dialects import declared
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.values import decode, decode_pairs
 from tracegrade.traces.views_pb2 import LogView
@@ -40,15 +43,23 @@ def is_genai_log(record: bytes) -> bool:
 
 
 def _genai_record(raw: bytes) -> LogRecord | None:
-    if b"gen_ai." not in raw:
+    names = declared("log_names")
+    if b"gen_ai." not in raw and not _mentions(names)(raw):
         return None
     try:
         log = LogRecord(raw)
     except DecodeError:
         return None
+    if names and (log.name in names or log.body in names):
+        return log
     if log.name.startswith("gen_ai."):
         return None if log.name == keys.EVENT else log
     return log if "gen_ai.input.messages" in log.attributes or "gen_ai.output.messages" in log.attributes else None
+
+
+@cache
+def _mentions(names: tuple[str, ...]) -> Callable[[bytes], object]:
+    return re.compile(b"|".join(re.escape(name.encode()) for name in names) or b"(?!)").search
 
 
 def read_logs(groups: Iterable[Group]) -> list[LogRecord]:

@@ -6,9 +6,11 @@ message with the role `tool` whichever role it came under. What cannot be read k
 a message without content, so that an earlier turn is never taken for it.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.traces.repr_signs import Repr, repr_degree
 from tracegrade.traces.values import (
     as_dict,
     as_list,
@@ -50,6 +52,8 @@ class Message:
     content: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
+    # Of a tool's result, the tool's name, where the library gives it.
+    name: str | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The message in the shape of OpenAI's chat API."""
@@ -89,6 +93,7 @@ _PARTS = _table(
 _CONTENT_KEYS = frozenset(("parts", "blocks", "tool_calls", "text"))
 _MEDIA_KEYS = ("modality", "mime_type", "mimeType", "media_type", "mediaType")
 _SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt")
+_REASONING = re.compile(r"\s*<(think|thinking)>")
 _MAX_DEPTH = 6
 
 
@@ -141,8 +146,9 @@ def parse_reply(value: Any) -> list[Message]:
         # A message without a role, or Gemini's wrapper around one.
         content = value.get("content")
         found = parse_messages(content, "assistant") or _with_role("assistant", value)
-    elif isinstance(value, list):
-        found = from_parts("assistant", value) if all(isinstance(part, dict) for part in value) else []
+    elif isinstance(value, list) and all(isinstance(part, dict) for part in value):
+        # A provider's response in a list of its own, or the parts of one message.
+        found = (parse_messages(value[0], "assistant") if len(value) == 1 else []) or from_parts("assistant", value)
     return [message for message in found if message.content or message.tool_calls]
 
 
@@ -193,7 +199,9 @@ def _from_message(item: dict[str, Any]) -> list[Message] | None:
             return None
         return _with_role(_ROLES.get(name) or _ROLES.get(name.lower().removeprefix("messagerole."), "unknown"), item)
     if not isinstance(kind, str):
-        return None
+        # Some exporters keep only the fields of LangChain's serialised form.
+        fields = as_dict(item.get("kwargs"))
+        return _from_message(fields) if "content" in fields and "kwargs" not in fields else None
     if kind == "constructor":  # LangChain's serialised form names the class
         path = as_list(item.get("id"))
         role = _ROLES.get(str(path[-1]).lower()) if path else None
@@ -215,11 +223,15 @@ def _with_role(role: str, item: dict[str, Any]) -> list[Message]:
         content = first_of(item, "parts", "blocks", "refusal", "text") or content
         if content is None and isinstance(item.get("audio"), dict):
             content = item["audio"].get("transcript") or "[audio]"
-    if role == "tool":
-        messages = from_parts(role, content) if isinstance(content, list) else []
-        if any(message.tool_call_id or message.tool_calls for message in messages):
-            return messages
-        return [Message(role, _result_text(content), [], as_str(first_of(item, "tool_call_id", "id")))]
+    # Anthropic sends results in a user's message, and some libraries keep that role when they flatten it.
+    if role == "tool" or (role == "user" and item.get("tool_call_id")):
+        call_id = as_str(first_of(item, "tool_call_id", "id"))
+        messages = from_parts("tool", content) if isinstance(content, list) else []
+        if not any(_classify(part)[0] in ("result", "call") for part in as_list(content)):
+            messages = [Message("tool", _result_text(content), name=as_str(first_of(item, "name", "tool_name")))]
+        if len(messages) == 1:
+            messages[0].tool_call_id = messages[0].tool_call_id or call_id
+        return messages
     messages = from_parts(role, content)
     if role == "assistant":
         calls = item.get("tool_calls") or item.get("function_call")
@@ -260,8 +272,8 @@ def from_parts(role: str, content: Any) -> list[Message]:
         elif kind == "result":
             if texts or calls:
                 close()
-            result = _result_text(first_of(body, "response", "result", "output", "content"))
-            messages.append(Message("tool", result, [], _call_id(body)))
+            result = _result_text(first_of(body, "response", "result", "output", "content", "tool_result"))
+            messages.append(Message("tool", result, [], _call_id(body), as_str(first_of(body, "name", "toolName"))))
         elif kind == "hosted":  # the provider ran a tool itself, so the text so far only announced it
             texts.clear()
         elif kind:
@@ -294,7 +306,7 @@ def parse_tool_calls(value: Any) -> list[ToolCall]:
     """The calls that a model asked for."""
     calls = []
     for item in value if isinstance(value, list) else [value]:
-        item = as_dict(item)
+        item = as_dict(as_dict(item).get("tool_call")) or as_dict(item)
         function = as_dict(item.get("function")) or as_dict(item.get("custom")) or item
         name = first_of(function, "name", "toolName", "tool_name")
         if name and isinstance(name, str):
@@ -345,20 +357,26 @@ def last_user_index(messages: list[Message]) -> int | None:
 
 def user_text(messages: list[Message]) -> str | None:
     index = last_user_index(messages)
-    return None if index is None else messages[index].content
+    return None if index is None else _spoken(messages[index].content)
 
 
 def final_text(messages: list[Message]) -> str | None:
     """The text that ends these messages, unless they end in a tool call or in somebody else's turn."""
     last = messages[-1] if messages else None
-    if last is None or last.role != "assistant" or last.tool_calls or last.content is None:
+    if last is None or last.role != "assistant" or last.tool_calls or (text := _spoken(last.content)) is None:
         return None
-    return without_reasoning(last.content)
+    return without_reasoning(text)
+
+
+def _spoken(content: str | None) -> str | None:
+    """A library may put an object's repr where a message's text belongs."""
+    return None if content is None or repr_degree(content) is Repr.CERTAIN else content
 
 
 def without_reasoning(text: str) -> str | None:
     """Open models put their reasoning in tags before the answer."""
-    if text.lstrip().startswith(("<think>", "<thinking>")):
-        closing = "</think>" if text.lstrip().startswith("<think>") else "</thinking>"
-        return text.partition(closing)[2].lstrip() or None
+    while opening := _REASONING.match(text):
+        text = text[opening.end() :].partition(f"</{opening[1]}>")[2].lstrip()
+        if not text:
+            return None
     return text

@@ -1,12 +1,36 @@
 """Why a trace lacks what a scorer needs, in words that say what to change."""
 
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
 from tracegrade.errors import ConfigError, Skip
+from tracegrade.traces.dialects import declared
+from tracegrade.traces.messages import parse_messages
+from tracegrade.traces.repr_signs import repr_degree
 from tracegrade.traces.span import Span
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.span_types import SIDE_STEPS, SpanType
+from tracegrade.traces.state import is_state
+from tracegrade.traces.streams import stream_events
+from tracegrade.traces.text import is_prose
 from tracegrade.traces.turn import Turn
-from tracegrade.traces.values import Cut
+from tracegrade.traces.values import Cut, as_list, is_placeholder, maybe_structure
 
 NOT_CAPTURED = "content_not_captured"
+UNREADABLE = "content_unreadable"
+
+_CONTENT_WORDS = {
+    "input": re.compile("input|prompt|question|query|user.?(message|text|transcript)|request.(body|messages|data)"),
+    "output": re.compile("output|completion|answer|reply|response|result|choice|assistant"),
+    "documents": re.compile("document|output|result|chunk|passage|context"),
+}
+_ABOUT_CONTENT = re.compile(
+    r"^(http|url|eval|tracegrade|exception|gen_ai\.evaluation)\.|system|tool|schema|template|header|format|expected"
+    r"|description|parameters|reason|usage|(model|name|type|id|time|role)s?$"
+)
+_MAX_SPANS = 64
+_MAX_DEPTH = 8
 
 
 def why_missing(turn: Turn, what: str) -> Skip:
@@ -22,7 +46,9 @@ def why_missing(turn: Turn, what: str) -> Skip:
 def _inputs(turn: Turn) -> Skip:
     span = turn.input_span
     if span is not None and span.inputs is not None:
-        return _limits(span, span.recorded_inputs, "input") or Skip(f"the input of {_named(span)} has no user message")
+        unreadable = _unreadable(span.inputs, f"the input of {_named(span)}", "question")
+        skip = _limits(span, span.recorded_inputs, "input") or unreadable
+        return skip or Skip(f"the input of {_named(span)} has no user message")
     span = span or (turn.first_call.spans[0] if turn.first_call else None)
     return _not_recorded(turn, span, span and span.recorded_inputs, "input")
 
@@ -37,9 +63,33 @@ def _outputs(turn: Turn) -> Skip:
     if span is not None and span.outputs is not None:
         if any(message.tool_calls for message in span.output_messages[-1:]):
             return Skip("the trace ends with a tool call, not with an answer", "no_answer")
-        return _limits(span, None, "output") or Skip(f"the output of {_named(span)} has no answer text", "no_answer")
+        return _limits(span, None, "output") or without_answer(span.outputs, _named(span))
     span = span or (turn.last_call.spans[0] if turn.last_call else None)
     return _not_recorded(turn, span, span and span.recorded_outputs, "output")
+
+
+def without_answer(outputs: Any, whose: str) -> Skip:
+    """Why outputs that were recorded give no answer."""
+    messages = parse_messages(outputs, "assistant")
+    if messages and messages[-1].tool_calls:
+        return Skip(f"the output of {whose} ends with a tool call, not with an answer", "no_answer")
+    unreadable = _unreadable(outputs, f"the output of {whose}", "answer")
+    return unreadable or Skip(f"the output of {whose} has no answer text", "no_answer")
+
+
+def _unreadable(value: Any, subject: str, wanted: str) -> Skip | None:
+    if messages := parse_messages(value):
+        value = messages[-1].content if stream_events(value) is None else value
+    if stream_events(value) is not None:
+        form = "a stream's events"
+    elif isinstance(value, str) and repr_degree(value):
+        form = "an object's repr"
+    elif not messages and is_state(maybe_structure(value)):
+        form = "a framework's state or objects"
+    else:
+        return None
+    fix = f"Record the {wanted} as text, or trace the model call with its content"
+    return Skip(f"{subject} is {form}, in which the {wanted} cannot be told. {fix}", UNREADABLE)
 
 
 def _documents(turn: Turn) -> Skip:
@@ -52,7 +102,13 @@ def _documents(turn: Turn) -> Skip:
         return Skip(f"the retriever {_named(span)} ended with an error", "retriever_failed")
     if skip := _limits(span, span.recorded_outputs, "documents"):
         return skip
-    if span.recorded_outputs is None and not span.under("retrieval.documents."):
+    if _has_prose(span.recorded_outputs):
+        return Skip(
+            f"the retriever {_named(span)} recorded its documents in a form that is not understood. "
+            "Record each one's text under page_content, content or text",
+            UNREADABLE,
+        )
+    if span.recorded_outputs is None and not any(".documents." in key for key in span.view.attributes):
         return _not_recorded(turn, span, None, "documents")
     return Skip(
         f"the retriever {_named(span)} recorded its documents without their text (ids only). "
@@ -62,15 +118,65 @@ def _documents(turn: Turn) -> Skip:
 
 
 def _not_recorded(turn: Turn, span: Span | None, value: object, what: str) -> Skip:
-    span = span or next((span for span in turn.graph.spans if span.dialect.is_genai), None)
-    if span is None:
+    known = [span for span in turn.graph.spans if span.dialect.is_genai]
+    if not known:
         return Skip("the trace has no GenAI span", "not_genai")
-    if span.get("gen_ai.operation.name") == "create_agent" or span.span_type == SpanType.EMBEDDING:
-        return Skip(f"the trace answers no request: it has only {_named(span)}", "no_answer")
-    return _limits(span, value, what) or Skip(
-        f"content was not captured: {_named(span)} has no {what}. To record it, {span.dialect.switch(span)}",
-        NOT_CAPTURED,
-    )
+    span = span or next((span for span in known if not turn.is_side_step(span)), known[0])
+    is_helper = what != "documents" and (span.span_type in SIDE_STEPS or turn.is_side_step(span))
+    if is_helper or span.get("gen_ai.operation.name") == "create_agent" or span.span_type == SpanType.EMBEDDING:
+        others = ", and no model call outside tools, retrievers and guardrails" if len(known) > 1 else ""
+        return Skip(
+            f"the trace answers no request: it has {'' if others else 'only '}{_named(span)}{others}", "no_answer"
+        )
+    if skip := _limits(span, value, what) or _unread(turn, span, what):
+        return skip
+    switch = span.dialect.switch(span)
+    if what == "output" and span.recorded_inputs is not None:
+        return Skip(
+            f"{_named(span)} recorded its input but no output. Libraries miss that of a stream or a cancelled call, so "
+            f"record the answer on a span around it. If outputs are hidden, {switch}",
+            NOT_CAPTURED,
+        )
+    return Skip(f"content was not captured: {_named(span)} has no {what}. To record it, {switch}", NOT_CAPTURED)
+
+
+def _unread(turn: Turn, lacking: Span, what: str) -> Skip | None:
+    """The content may be there all the same: in a shape, under a key or on a span from which it is not read."""
+    around = [] if what == "documents" else turn.graph.path_to(lacking)[-_MAX_SPANS:-1]
+    below = [span for span in turn.graph.children.get(lacking, ())[:_MAX_SPANS] if not turn.is_side_step(span)]
+    for span in (lacking, *around, *below):
+        if key := next(_content_keys(span, what), None):
+            return Skip(
+                f"{_named(span)} has text under {key[:80]!r}, which is not understood as the {what}. "
+                "A dialect can say how to read it: see docs/libraries.md",
+                UNREADABLE,
+            )
+    return None
+
+
+def _content_keys(span: Span, what: str) -> Iterator[str]:
+    for key in span.view.attributes:
+        if _may_hold(key, what) and not key.startswith(declared("metadata_prefixes")) and _has_prose(span.get(key)):
+            yield key
+    for event in span.events:
+        for key, value in event.attributes.items():
+            if _may_hold(f"{event.name}.{key}", what) and _has_prose(value):
+                yield f"{event.name}: {key}"
+
+
+@lru_cache(maxsize=4096)
+def _may_hold(key: str, what: str) -> bool:
+    key = key.lower()
+    return bool(_CONTENT_WORDS[what].search(key)) and not _ABOUT_CONTENT.search(key)
+
+
+def _has_prose(value: Any, depth: int = 0) -> bool:
+    value = maybe_structure(value)
+    if isinstance(value, str):
+        return is_prose(value) and not is_placeholder(value)
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("title", "metadata", "name", "source", "tools")]
+    return depth < _MAX_DEPTH and any(_has_prose(item, depth + 1) for item in as_list(value))
 
 
 def _limits(span: Span, value: object, what: str) -> Skip | None:

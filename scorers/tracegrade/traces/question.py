@@ -4,18 +4,23 @@ The app's own inputs win where their shape or names say which part it is. Otherw
 question is the input that the prompt was made from, or else the prompt's last user message.
 """
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall
+from tracegrade.traces.dialects import declared
 from tracegrade.traces.messages import Message, last_user_index, parse_messages, user_text
+from tracegrade.traces.repr_signs import Repr, repr_degree
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType
+from tracegrade.traces.state import is_state
 from tracegrade.traces.text import has_data, is_conversation, is_prose, named_question, texts_in
 from tracegrade.traces.turn import Turn
-from tracegrade.traces.values import Cut, as_text, maybe_json
+from tracegrade.traces.values import Cut, as_text, maybe_structure
 
+_STRUCTURES = ("{", '[{"', "[{'")
 _MAX_CANDIDATES = 256
 
 
@@ -24,19 +29,23 @@ def find_question(turn: Turn) -> str | None:
     if span is None or (span.is_model_call and user_text(span.input_messages)):
         return _asked_of_model(turn, span)
     question = span.dialect.question(span)
-    if question is not None and not question.startswith("{"):
+    if question is not None and not question.startswith(_STRUCTURES) and not repr_degree(question):
         return question
     prompted = _asked_of_model(turn, None)
     value = span.recorded_inputs
     if question is None:
         arguments = span.dialect.arguments(span)
     else:
-        # Either the user sent JSON, or the library wrote the app's arguments as if they were a message.
-        value = arguments = maybe_json(question)
-        if isinstance(value, str) or (question in prompted if prompted else span.is_model_call):
+        # Either the user sent code or JSON, or the library wrote the app's arguments as if they were a message.
+        if question in prompted if prompted else span.is_model_call:
             return question
-        if (question := named_question(value)) is not None:
+        if degree := repr_degree(question):
+            return question if prompted is None and degree is Repr.POSSIBLE else prompted
+        value = arguments = maybe_structure(question)
+        if isinstance(value, str):
             return question
+        if (named := named_question(value)) is not None:
+            return named
     if isinstance(value, Cut):
         # Without the app's record, nothing shows that a prompt built after a search is the bare question.
         is_bare = not turn.retrievals or prompted in _queries(turn)
@@ -48,20 +57,44 @@ def find_question(turn: Turn) -> str | None:
     if prompted is not None:
         if prompted in texts:
             return prompted
-        used = [text for text in prose if text in prompted] or (prose if len(prose) == 1 else [])
-        asking = [text for text in used if text.rstrip().endswith(("?", "？"))]
+        used = [text for text in prose if text in prompted] or _reworded(turn, prose)
+        asking = [text for text in used if _is_asking(text)]
         return (asking or used)[-1] if len(used) == 1 or asking else prompted
     if parse_messages(value) or is_conversation(value) or (span.is_model_call and isinstance(value, list)):
         return None
     if turn.first_call is not None and not prose:  # the question was in the prompt, which is lost
         return None
+    if searched := next((query for query in _queries(turn) if query in texts), None):
+        return prose[0] if len(prose) == 1 else searched
+    if is_state(value):
+        return prose[0] if len(prose) == 1 and _is_asking(prose[0]) else None
     if len(prose or texts) == 1:
         return (prose or texts)[0]
-    searched = next((query for query in _queries(turn) if query in texts), None)
-    return searched or (as_text(value) if has_data(value) else None)
+    return (question or as_text(value)) if has_data(value) else None
+
+
+def _reworded(turn: Turn, prose: list[str]) -> list[str]:
+    """The app's one text, which the prompt has in other words. A name is none, and nor is the agent's persona."""
+    if len(prose) != 1 or _is_asking(text := prose[0]) or text in _queries(turn):
+        return prose if len(prose) == 1 else []
+    prompt = turn.first_call.prompt if turn.first_call else []
+    is_persona = any(message.role == "system" and text in (message.content or "") for message in prompt)
+    return [] if is_persona or (text.istitle() and text.count(" ") < 3) else prose
+
+
+def _is_asking(text: str) -> bool:
+    return text.rstrip().endswith(("?", "？"))
 
 
 def _asked_of_model(turn: Turn, span: Span | None) -> str | None:
+    text = _in_prompt(turn, span)
+    if text is None or "\n" not in text:
+        return text
+    framed = (re.match(frame, text, re.DOTALL) for frame in declared("prompt_frames"))
+    return next((found[1] for found in framed if found), text)
+
+
+def _in_prompt(turn: Turn, span: Span | None) -> str | None:
     """The user message of the first call, or the bare question inside it."""
     if span is not None and len(turn.graph.by_id) == 1:
         text = user_text(span.input_messages)

@@ -1,6 +1,6 @@
 """One span, read from its encoded bytes only as far as it is asked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from functools import lru_cache
@@ -11,13 +11,15 @@ from google.protobuf.message import DecodeError
 from tracegrade.otlp.groups import Origin
 from tracegrade.traces import dialects
 from tracegrade.traces.lazy import lazy
+from tracegrade.traces.messages import Message
 from tracegrade.traces.span_types import MODEL_CALLS, SpanType
+from tracegrade.traces.streams import stream_events, streamed_text
 from tracegrade.traces.values import decode, decode_pairs, is_placeholder, whole
 from tracegrade.traces.views_pb2 import EventView, LinkView, ResourceView, ScopeView, SpanPairs, SpanView
 
 if TYPE_CHECKING:
+    from tracegrade.traces.graph import SpanGraph
     from tracegrade.traces.logs import LogRecord
-    from tracegrade.traces.messages import Message
 
 _parse = SpanView.FromString
 
@@ -53,10 +55,12 @@ class Span:
     # The GenAI log records that were emitted in this span, oldest first.
     logs: "Sequence[LogRecord]" = ()
 
-    def __init__(self, raw: bytes, origin: Origin) -> None:
+    def __init__(self, raw: bytes, origin: Origin, graph: "Callable[[], SpanGraph | None] | None" = None) -> None:
         self.raw = raw
         self.origin = origin
         self.view = _parse(raw)
+        # A weak reference, so that a trace is freed as soon as it is dropped, with no cycle to be found first.
+        self._graph = graph
 
     @property
     def name(self) -> str:
@@ -74,6 +78,18 @@ class Span:
     def parent_id(self) -> str | None:
         parent = self.view.parent_span_id
         return parent.hex() if any(parent) else None
+
+    @property
+    def parent(self) -> "Span | None":
+        """For dialects, like `children`: both are known only while the span's trace is alive."""
+        graph = self._graph and self._graph()
+        return graph.parents.get(self) if graph else None
+
+    @property
+    def children(self) -> "list[Span]":
+        """In start order."""
+        graph = self._graph and self._graph()
+        return graph.children.get(self, []) if graph else []
 
     @property
     def start_time_ns(self) -> int:
@@ -138,12 +154,18 @@ class Span:
         return whole(self.recorded_outputs)
 
     @lazy
-    def input_messages(self) -> "list[Message]":
+    def input_messages(self) -> list[Message]:
         return self.dialect.input_messages(self)
 
     @lazy
-    def output_messages(self) -> "list[Message]":
-        return self.dialect.output_messages(self)
+    def output_messages(self) -> list[Message]:
+        messages = self.dialect.output_messages(self)
+        value = self.recorded_outputs
+        is_read = len(messages) == 1 and messages[0].content != value
+        if is_read or (events := stream_events(value)) is None:
+            return messages
+        text = streamed_text(events)
+        return [message for message in messages if message.tool_calls] if text is None else [Message("assistant", text)]
 
     @property
     def model_name(self) -> str | None:

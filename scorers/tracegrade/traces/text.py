@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracegrade.traces.messages import final_text, from_parts, parse_messages, user_text, without_reasoning
-from tracegrade.traces.values import as_dict, as_list, as_text, is_placeholder, is_repr, maybe_json, to_plain
+from tracegrade.traces.repr_signs import Repr, repr_degree
+from tracegrade.traces.streams import stream_events
+from tracegrade.traces.values import as_dict, as_list, as_text, is_placeholder, maybe_json, to_plain
 
 # Names that say what a field is, the clearest first.
 QUESTION_KEYS = (
@@ -20,6 +22,7 @@ _VAGUE_ANSWER_KEYS = ("output", "outputs", "output_text", "result", "text", "con
 # What HTTP handlers put around their payload, as an object or as JSON text.
 _ENVELOPE_KEYS = ("body", "data")
 _BACKGROUND = ("context", "doc", "system", "history", "notes", "template", "config", "self", "model")
+_MACHINERY = frozenset(("agent", "agents", "tools", "llm", "memory", "settings", "deps", "callbacks", "headers"))
 _MAX_DEPTH = 4
 
 
@@ -35,10 +38,12 @@ def request_text(value: Any) -> str:
 
 
 def row_question(inputs: Any) -> str:
-    """The question in inputs that were given and not traced: their lone text field, or else `request_text`."""
-    if isinstance(inputs, dict) and len(inputs) == 1 and isinstance(lone := next(iter(inputs.values())), str):
+    """The question in inputs that were given and not traced: their lone field, or else `request_text`."""
+    lone = next(iter(inputs.values())) if isinstance(inputs, dict) and len(inputs) == 1 else inputs
+    if isinstance(lone, str):
         return lone
-    return request_text(inputs)
+    is_list = isinstance(lone, list) and "messages" not in as_dict(inputs)
+    return (is_list and user_text(parse_messages(to_plain(lone)))) or request_text(inputs)
 
 
 def response_text(value: Any) -> str:
@@ -55,6 +60,11 @@ def response_text(value: Any) -> str:
     return as_text(value)
 
 
+def is_words(text: str, reprs: Repr = Repr.LIKELY) -> bool:
+    """Whether a text is none of what libraries write in place of words: a placeholder, a repr or a stream's frames."""
+    return not is_placeholder(text) and repr_degree(text) < reprs and stream_events(text) is None
+
+
 def is_prose(text: str) -> bool:
     """Whether this could be something a person said, as opposed to an id, a code or a setting."""
     return " " in text or not text.isascii()
@@ -63,7 +73,7 @@ def is_prose(text: str) -> bool:
 def named_question(value: Any, depth: int = 0) -> str | None:
     """The question in an app's input, where its shape or its name leaves no doubt."""
     if isinstance(value, str):
-        return value if not is_placeholder(value) and not is_repr(value) else None
+        return value if is_words(value) else None
     if depth > _MAX_DEPTH:
         return None
     if not isinstance(value, dict):
@@ -91,12 +101,14 @@ def named_question(value: Any, depth: int = 0) -> str | None:
 def named_answer(value: Any, depth: int = 0) -> str | None:
     """The answer in an app's output, where its shape or its name leaves no doubt."""
     if isinstance(value, str):
-        return without_reasoning(value) if not is_placeholder(value) and not is_repr(value) else None
-    if depth > _MAX_DEPTH:
+        return without_reasoning(value) if is_words(value) else None
+    if depth > _MAX_DEPTH or stream_events(value) is not None:
         return None
     if isinstance(value, dict):
         for key in _ANSWER_KEYS:
-            if key in value and (found := named_answer(value[key], depth + 1)) is not None:
+            # In a graph's state, an empty field is one that no step has filled.
+            found = named_answer(value[key], depth + 1) if key in value else None
+            if found or (found is not None and "messages" not in value):
                 return found
     if messages := parse_messages(value, "assistant"):
         return final_text(messages)
@@ -115,7 +127,7 @@ def named_answer(value: Any, depth: int = 0) -> str | None:
 def texts_in(value: Any, depth: int = 0) -> Iterator[str]:
     """The strings in a value that could be a question or an answer. Of a conversation, only the user's last."""
     if isinstance(value, str):
-        if value and not is_placeholder(value) and not is_repr(value):
+        if value and is_words(value, Repr.POSSIBLE):
             yield value
     elif depth > _MAX_DEPTH:
         return
@@ -147,4 +159,4 @@ def has_data(value: Any, depth: int = 0) -> bool:
 
 
 def _is_background(key: Any) -> bool:
-    return isinstance(key, str) and any(word in key for word in _BACKGROUND)
+    return isinstance(key, str) and (key in _MACHINERY or any(word in key for word in _BACKGROUND))

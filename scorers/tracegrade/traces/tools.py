@@ -13,12 +13,17 @@ from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.messages import ToolCall
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr, maybe_json, to_json, whole
+from tracegrade.traces.tool_results import Results
+from tracegrade.traces.turn import Turn
+from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr, to_json
+
+_LEVELS = 4  # of `_keys`
 
 
-def tool_calls(graph: SpanGraph, calls: list[ModelCall]) -> list[ToolCall]:
+def tool_calls(turn: Turn) -> list[ToolCall]:
     """Each call once, in the order in which the model asked for them."""
-    executed = _executed(graph)
+    calls = [call for call in turn.calls if call.spans[0] not in turn.outside]
+    executed = [call for call in _executed(turn.graph) if call.span not in turn.outside]
     spanned = {call.name for call in executed}
     waiting: dict[tuple[str, ...], deque[ToolCall]] = {}
     for call in executed:
@@ -30,26 +35,29 @@ def tool_calls(graph: SpanGraph, calls: list[ModelCall]) -> list[ToolCall]:
         for position, request in enumerate(_requested(model_call))
     ]
     places: dict[int, tuple[int, int]] = {}
-    # By id first, then by arguments, then by name alone, so that a loose match never takes a better one's span.
-    for level in range(3):
+    results = Results(calls, [request for _, _, request in requests])
+    # The closest matches first, so that a loose one never takes a better one's span.
+    keyed = [(entry, _keys(entry[2])) for entry in requests] if executed else []
+    for level in range(_LEVELS):
         unmatched = []
-        for entry in requests:
-            place, _, request = entry
-            queue = waiting.get(_keys(request)[level]) if level or request.id else None
+        for entry, keys in keyed:
+            place, number, request = entry
+            queue = waiting.get(keys[level]) if level > 1 or request.id else None
             while queue and (id(queue[0]) in places or _start(queue[0]) < place[0] - 1_000_000):
                 queue.popleft()
-            if queue:
-                call = queue.popleft()
-                places[id(call)] = place
-                call.id = call.id or request.id
-                if not isinstance(call.arguments, dict) and request.arguments is not None:
-                    call.arguments = request.arguments
-            else:
-                unmatched.append(entry)
-        requests = unmatched
+            if not queue:
+                unmatched.append((entry, keys))
+                continue
+            call = queue.popleft()
+            places[id(call)] = place
+            call.id = call.id or request.id
+            if not isinstance(call.arguments, dict) and request.arguments is not None:
+                call.arguments = request.arguments
+            if call.result is None and call.exception is None:
+                call.result = results.of(request, number)
+        keyed = unmatched
     placed = [(places.get(id(call), (_start(call), 0)), call) for call in executed]
-    results = _Results(calls)
-    for place, number, request in requests:
+    for place, number, request in (entry for entry, _ in keyed) if executed else requests:
         result = results.of(request, number)
         # Beside tool spans, a request without one counts only if its tool is not traced and it got a result.
         if not executed or (result is not None and request.name not in spanned):
@@ -67,32 +75,15 @@ def _keys(call: ToolCall) -> tuple[tuple[str, ...], ...]:
     text = to_json(
         sorted(arguments.items(), key=lambda item: str(item[0])) if isinstance(arguments, dict) else arguments
     )
-    return ("id", call.name, call.id or ""), ("arguments", call.name, text), ("name", call.name)
+    name, call_id = call.name, call.id or ""
+    # Some servers give every call the same id, so the id alone comes second.
+    return ("both", name, call_id, text), ("id", name, call_id), ("arguments", name, text), ("name", name)
 
 
 def _requested(call: ModelCall) -> list[ToolCall]:
     span = call.replier
     asked = (request for message in call.reply for request in message.tool_calls)
     return [request for request in asked if not span.dialect.is_output_tool(span, request.name)]
-
-
-class _Results:
-    """Finds what a tool returned in the prompts that followed the request for it."""
-
-    def __init__(self, calls: list[ModelCall]) -> None:
-        self.calls = calls
-        self.by_call: dict[int, dict[str | None, str | None]] = {}
-
-    def of(self, request: ToolCall, number: int) -> Any:
-        for later in range(number + 1, min(number + 1 + TWIN_WINDOW, len(self.calls))) if request.id else ():
-            if later not in self.by_call:
-                prompt = self.calls[later].prompt
-                self.by_call[later] = {item.tool_call_id: item.content for item in prompt if item.role == "tool"}
-            if request.id in self.by_call[later]:
-                text = self.by_call[later][request.id]
-                parsed = whole(maybe_json(text))
-                return text if parsed is None else parsed
-        return None
 
 
 def _executed(graph: SpanGraph) -> list[ToolCall]:

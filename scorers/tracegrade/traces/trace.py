@@ -14,7 +14,7 @@ from tracegrade.errors import ConfigError, Skip
 from tracegrade.otlp.groups import Group, Origin
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
 from tracegrade.traces import missing, recorded, stored, tools
-from tracegrade.traces.answer import find_answer
+from tracegrade.traces.answer import find_answer, row_answer
 from tracegrade.traces.dialects import label_keys, mlflow
 from tracegrade.traces.documents import Document
 from tracegrade.traces.encoding import encode_origin, encode_span
@@ -22,10 +22,11 @@ from tracegrade.traces.graph import SpanGraph
 from tracegrade.traces.info import TRACE_NAME, TraceData, TraceInfo
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message, ToolCall
+from tracegrade.traces.metadata import app_metadata
 from tracegrade.traces.question import find_history, find_question
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span, resource_attributes
-from tracegrade.traces.text import response_text, row_question
+from tracegrade.traces.text import row_question
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import as_str, as_text, from_json, is_placeholder, to_json
 
@@ -135,7 +136,7 @@ class Trace:
         """The final text."""
         if not self._is_row:
             return find_answer(self._turn)
-        return None if self.outputs is None else response_text(self.outputs)
+        return None if self.outputs is None else row_answer(self.outputs)
 
     @lazy
     def history(self) -> list[Message]:
@@ -154,7 +155,7 @@ class Trace:
     @lazy
     def tool_calls(self) -> list[ToolCall]:
         """The calls of this turn, each once, in the order in which the model asked for them."""
-        return tools.tool_calls(self._graph, self._turn.calls)
+        return tools.tool_calls(self._turn)
 
     @lazy
     def available_tools(self) -> list[dict[str, Any]]:
@@ -169,7 +170,8 @@ class Trace:
 
     @lazy
     def user_id(self) -> str | None:
-        return self._identifier("user")
+        named = self._identifier("user")
+        return self._metadata().get("user_id") if named is None and self._mentions(b"user_id") else named
 
     @lazy
     def service(self) -> str | None:
@@ -188,6 +190,8 @@ class Trace:
     def why_missing(self, what: str) -> Skip:
         """The skip to raise when the trace has no "inputs", "outputs" or "documents"."""
         if self._is_row and what != "documents":
+            if what in ("outputs", "answer") and self.outputs is not None:
+                return missing.without_answer(self.outputs, "the row")
             return Skip(f"the row has no {what}")
         return missing.why_missing(self._turn, what)
 
@@ -256,13 +260,17 @@ class Trace:
                     # MLflow puts its attributes in JSON quotes, also on the spans of other libraries.
                     if isinstance(value, str) and (value.startswith('"') or value == "null"):
                         value = from_json(value)
-                    if isinstance(value, str | int) and value != "" and not is_placeholder(value):
+                    is_id = isinstance(value, str | int) and value != "" and not is_placeholder(value)
+                    if is_id and span.dialect.is_label(key, str(value)):
                         return str(value)
         return None
 
     def _labels(self, prefix: str) -> dict[str, str]:
         spans = reversed(self._graph.spans)  # so that the root's win
         return {key: as_text(value) for span in spans for key, value in span.under(prefix).items()}
+
+    def _metadata(self) -> dict[str, str]:
+        return app_metadata(self._graph.spans) | self._labels(mlflow.METADATA_PREFIX)
 
     def _tags(self) -> dict[str, str]:
         known = {TRACE_NAME: self.root and self.root.name, "service.name": self.service}
@@ -324,7 +332,7 @@ class _RowTrace(Trace):
         )
         return [(encode_origin({"service.name": self.service} if self.service else {}, "tracegrade"), [span])]
 
-    def _labels(self, prefix: str) -> dict[str, str]:
+    def _metadata(self) -> dict[str, str]:
         return {}
 
     def _tags(self) -> dict[str, str]:

@@ -1,12 +1,13 @@
 """Which spans speak for the whole trace, written once for every dialect.
 
 The outermost span with content above the first model call holds the inputs, and the one above the last holds the
-outputs. Tools, retrievers, guardrails and all below them are side steps, which never answer. Where a span failed
-or lost its content, nothing earlier takes its place.
+outputs. Tools, retrievers, guardrails and all below them are side steps, which never answer. Nor does work
+that follows the reply. Where a span failed or lost its content, nothing earlier takes its place.
 """
 
 import re
 
+from tracegrade.traces.afterwards import gives_title, late_work, may_have_late_work
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall, model_calls
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.lazy import lazy
@@ -33,10 +34,28 @@ class Turn:
 
     @lazy
     def retrievals(self) -> list[Retrieval]:
-        return retrievals(self.graph)
+        found = retrievals(self.graph)
+        return [one for one in found if one.span not in self.outside] if found and self.outside else found
+
+    @lazy
+    def outside(self) -> set[Span]:
+        """The spans that are no part of this turn: earlier turns, and work that followed the reply."""
+        earlier = _earlier_turns(self.graph)
+        if not may_have_late_work(self.graph):
+            return earlier
+        aside = self._helpers | earlier
+        return earlier | late_work(self.graph, [call for call in self.calls if aside.isdisjoint(call.spans)])
 
     @lazy
     def _side_steps(self) -> set[Span]:
+        return self._helpers | self.outside if self.outside else self._helpers
+
+    def is_side_step(self, span: Span) -> bool:
+        return span in self._side_steps
+
+    @lazy
+    def _helpers(self) -> set[Span]:
+        """Tools, retrievers and guardrails, and all below them."""
         graph = self.graph
         steps = [span for span in graph.spans if span is not graph.root and _is_side_step(span)]
         aside = set(steps)
@@ -59,13 +78,15 @@ class Turn:
 
     @lazy
     def last_call(self) -> ModelCall | None:
-        """The call that gave the answer: the last, unless that only judges another."""
+        """The call that gave the answer: the last, unless that only judges another or names the chat."""
         calls = self._main_calls
         if len(calls) < 2:
             return self.first_call
         calls = sorted(calls, key=lambda call: call.end)[-TWIN_WINDOW:]
         # The span of a call that asked for tools may stay open while they and the next call run.
         while len(calls) > 1 and calls[-1].start < calls[-2].start and _asks_for_tools(calls[-1]):
+            calls.pop()
+        if len(calls) > 1 and gives_title(calls[-1], calls[-2]):
             calls.pop()
         while len(calls) > 1 and _is_verdict(calls[-1].text):
             # What came before a search was a query, and no answer.
@@ -124,6 +145,17 @@ class Turn:
         if root.failed or not root.dialect.hides_errors(root):
             return root.failed
         return self.output_span is not None and self.output_span.failed
+
+
+def _earlier_turns(graph: SpanGraph) -> set[Span]:
+    """Of a trace that holds a whole conversation, the spans before its last turn."""
+    turns = [span for span in graph.spans if span.dialect.opens_turn(span)]
+    if len(turns) < 2:
+        return set()
+    last = max(turns, key=start_order)
+    own = {*graph.path_to(last), *graph.walk([last])}
+    earlier = {span for span in graph.spans if span.view.start < last.view.start}
+    return earlier.union(graph.walk(span for span in turns if span not in own)) - own
 
 
 def _is_side_step(span: Span) -> bool:

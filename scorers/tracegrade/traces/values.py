@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 from google.protobuf.message import DecodeError
 
+from tracegrade.traces.repr_signs import Repr, repr_degree
 from tracegrade.traces.views_pb2 import Pair, Value
 
 _decode = msgspec.json.Decoder().decode
@@ -24,14 +25,6 @@ _JSON_START = re.compile(r'\{\s*("|$)|\[\s*([{\["]|$)')
 _PLACEHOLDER = re.compile(
     r"<elided>|__REDACTED__|\[REDACTED\]|<redacted>|redacted-by-litellm|\[Scrubbed due to [^\]]*\]"
     r"|<not (specified|serializable)>"
-)
-_REPR = re.compile(
-    r"<[\w.<> ]+ (object|at 0x)"  # <generator object ...>
-    r"|<[A-Z]\w+(\(| \[|>$)"  # <NodeWithScore(...)>, <Response [200]>
-    r"|[A-Z]\w+\((\w+=|\)$)"  # ChatMessage(role=...)
-    r"|content=['\"\[].* additional_kwargs="  # a LangChain message
-    r"|RunResult(Streaming)?:\n",
-    re.DOTALL,
 )
 
 
@@ -152,7 +145,7 @@ def is_placeholder(value: Any) -> bool:
 
 def is_repr(text: str) -> bool:
     """Whether a library wrote this text for an object that it could not serialise."""
-    return _REPR.match(text) is not None
+    return repr_degree(text) >= Repr.LIKELY
 
 
 def whole(value: Any) -> Any:

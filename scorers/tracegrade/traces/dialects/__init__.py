@@ -5,7 +5,7 @@ Every public `Dialect` subclass in this folder is a built-in dialect. They are i
 
 import logging
 import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, TypeVar
@@ -47,12 +47,15 @@ def _dialects() -> list[Dialect]:
     return [kind() for kind in classes]
 
 
-def _built_in() -> Iterator[type[Dialect]]:
+@cache
+def _built_in() -> list[type[Dialect]]:
+    classes = []
     for found in pkgutil.iter_modules(__path__, f"{__name__}."):
         for name, value in vars(import_module(found.name)).items():
             is_own = isinstance(value, type) and value.__module__ == found.name and not name.startswith("_")
             if is_own and issubclass(value, Dialect) and value is not Dialect:
-                yield value
+                classes.append(value)
+    return classes
 
 
 def register_dialect(dialect: D) -> D:
@@ -132,7 +135,8 @@ def _conventions() -> Dialect:
 @cache
 def declared(field: str) -> tuple[str, ...]:
     """All that the dialects list under one of their class attributes, such as "namespaces"."""
-    return tuple(dict.fromkeys(key for dialect in registered() for key in getattr(dialect, field)))
+    # A built-in dialect that a user has replaced still knows where its library puts content.
+    return tuple(dict.fromkeys(key for dialect in (*registered(), *_built_in()) for key in getattr(dialect, field)))
 
 
 @cache

@@ -8,13 +8,14 @@ from tracegrade.traces.documents import Document, parse_documents
 from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_prompt, parse_reply, tool_result
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import QUESTION_KEYS, is_prose, named_answer, named_question, texts_in
+from tracegrade.traces.tokens import costs, token_usage
 from tracegrade.traces.values import as_dict, as_str, first_of, from_json, from_json_or_repr, maybe_json, whole
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
-_INPUT_TOKENS = ("input_tokens", "prompt_tokens", "input", "prompt", "inputTokens", "promptTokens")
-_OUTPUT_TOKENS = ("output_tokens", "completion_tokens", "output", "completion", "outputTokens", "completionTokens")
+__all__ = ["Dialect", "costs", "nested", "template_question", "token_usage", "unflatten"]
+
 _QUESTION_ATTRIBUTES = ("question", "user_message", "user_input", "user.message", "user.question", "app.question")
 
 
@@ -47,12 +48,21 @@ class Dialect:
     user_keys: tuple[str, ...] = ()
     # Those of them that the library fills in itself when the app gives none. Any other key wins over these.
     made_up_keys: tuple[str, ...] = ()
+    # Where the app's own metadata is: attributes that hold a JSON object of it, and prefixes of one for each key.
+    metadata_keys: tuple[str, ...] = ()
+    metadata_prefixes: tuple[str, ...] = ()
+    # How the keys begin that the library itself adds to the metadata.
+    internal_metadata: tuple[str, ...] = ()
     # When content is stripped, a span with a key that starts with one of `namespaces` keeps only numbers and the text
     # that is known to be harmless. `content_keys` go from every span, as the input and output keys do. In both lists
     # of keys, `*` stands for any text.
     namespaces: tuple[str, ...] = ()
     content_keys: tuple[str, ...] = ()
     harmless_keys: tuple[str, ...] = ()
+    # The log records that carry content, other than the conventions' own: their event name, or else their body.
+    log_names: tuple[str, ...] = ()
+    # Patterns for the words that a framework puts around the user's text in a prompt. Group 1 is that text.
+    prompt_frames: tuple[str, ...] = ()
     # Completes the sentence "To record it, ...".
     capture_switch = "turn on content capture in the instrumentation library"
     is_genai = True
@@ -145,6 +155,14 @@ class Dialect:
         """Whether this root is marked as successful whatever happens below it."""
         return False
 
+    def opens_turn(self, span: "Span") -> bool:
+        """Whether this span is one turn of a trace that holds a conversation. Only the last turn is read."""
+        return False
+
+    def is_label(self, key: str, value: str) -> bool:
+        """Whether what this library wrote under a session or user key really names one."""
+        return True
+
     def is_sequel(self, span: "Span") -> bool:
         """Whether this model span only adds the output to an earlier span of the same call."""
         return False
@@ -164,32 +182,6 @@ class Dialect:
 
     def _text(self, span: "Span", keys: Iterable[str]) -> str | None:
         return next((value for key in keys if (value := as_str(span.get_attribute(key)))), None)
-
-
-def token_usage(counts: Any) -> dict[str, int] | None:
-    """Token counts under any library's names for them."""
-    counts = as_dict(counts)
-    names = _INPUT_TOKENS, _OUTPUT_TOKENS, ("total_tokens", "total", "totalTokens")
-    read, written, both = (_number(first_of(counts, *keys)) for keys in names)
-    if read is None and written is None and both is None:
-        return None
-    read, written = int(read or 0), int(written or 0)
-    return {"input_tokens": read, "output_tokens": written, "total_tokens": int(both or read + written)}
-
-
-def costs(amounts: Any) -> dict[str, float] | None:
-    names = {
-        "input_cost": ("input_cost", "input", "prompt"),
-        "output_cost": ("output_cost", "output", "completion"),
-        "total_cost": ("total_cost", "total"),
-    }
-    found = {name: cost for name, keys in names.items() if (cost := _number(first_of(as_dict(amounts), *keys)))}
-    return {"total_cost": sum(found.values())} | found if found else None
-
-
-def _number(value: Any) -> float | None:
-    value = from_json(value)
-    return value if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e18 else None
 
 
 def template_question(variables: Any) -> str | None:

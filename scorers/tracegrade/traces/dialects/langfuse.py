@@ -32,6 +32,8 @@ class Langfuse(Dialect):
     model_keys = ("langfuse.observation.model.name",)
     session_keys = ("langfuse.session.id",)
     user_keys = ("langfuse.user.id",)
+    metadata_keys = ("langfuse.trace.metadata", "langfuse.observation.metadata")
+    metadata_prefixes = ("langfuse.trace.metadata.", "langfuse.observation.metadata.")
     namespaces = ("langfuse.",)
     harmless_keys = (
         *("langfuse.environment", "langfuse.release", "langfuse.observation.level"),
@@ -57,7 +59,13 @@ class Langfuse(Dialect):
         return [content for content in contents if "function" in as_dict(content)] or super().tools(span)
 
     def usage(self, span: "Span") -> dict[str, int] | None:
-        return token_usage(from_json(span.get("langfuse.observation.usage_details")))
+        counts = as_dict(from_json(span.get("langfuse.observation.usage_details")))
+        # Langfuse counts each token under one name only: "input" is what "input_cache_read" and the like leave over.
+        figures = {key: count for key, count in counts.items() if type(count) is int and not key.startswith("total")}
+        sums = {side: sum(count for key, count in figures.items() if side in key) for side in ("input", "output")}
+        if "input" in figures and "input_tokens" not in figures and counts.get("total") in (None, sum(sums.values())):
+            return token_usage(sums)
+        return token_usage(counts, cache_apart="cache_read_input_tokens" in counts)
 
     def cost(self, span: "Span") -> dict[str, float] | None:
         return costs(from_json(span.get("langfuse.observation.cost_details")))

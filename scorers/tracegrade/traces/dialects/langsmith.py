@@ -27,6 +27,9 @@ class LangSmith(Dialect):
     }
     session_keys = tuple(f"langsmith.metadata.{name}" for name in ("session_id", "thread_id", "conversation_id"))
     user_keys = ("langsmith.metadata.user_id",)
+    metadata_prefixes = ("langsmith.metadata.",)
+    # LangChain and LangGraph add these, whichever library records them.
+    internal_metadata = ("ls_", "lc_", "langgraph_", "checkpoint_", "LANGSMITH_", "LANGCHAIN_")
     namespaces = ("langsmith.",)
     harmless_keys = ("langsmith.trace.name", "langsmith.trace.session_name")
     capture_switch = "unset LANGSMITH_HIDE_INPUTS and LANGSMITH_HIDE_OUTPUTS"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tracegrade.traces.dialects.base import Dialect, token_usage, unflatten
 from tracegrade.traces.dialects.genai import CAPTURE, GenAi
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import from_repr, whole
+from tracegrade.traces.values import as_dict, from_repr, whole
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
@@ -55,7 +55,8 @@ class LiteLLMRaw(Dialect):
         return str(_fields(span).get("model", "")) or None
 
     def usage(self, span: "Span") -> dict[str, int] | None:
-        return token_usage(from_repr(_fields(span).get("usage")))
+        counts = as_dict(from_repr(_fields(span).get("usage")))
+        return token_usage(counts, cache_apart="cache_read_input_tokens" in counts)
 
 
 def _fields(span: "Span") -> dict[str, Any]:

@@ -28,6 +28,7 @@ class MLflow(Dialect):
     model_keys = ("mlflow.llm.model", "model", *Dialect.model_keys)
     session_keys = ("mlflow.trace.session", TAG_PREFIX + "mlflow.trace.session")
     user_keys = ("mlflow.trace.user", TAG_PREFIX + "mlflow.trace.user")
+    metadata_keys = ("metadata",)
     namespaces = ("mlflow.chat", "mlflow.chunk", INPUTS, OUTPUTS)
     content_keys = (INPUTS, OUTPUTS, EXPECTATION_PREFIX + "*")
     harmless_keys = (

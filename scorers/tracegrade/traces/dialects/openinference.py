@@ -18,6 +18,7 @@ _PROMPT, _REPLY = "llm.input_messages.", "llm.output_messages."
 class OpenInference(Dialect):
     name = "OpenInference"
     precedence = 90
+    metadata_keys: tuple[str, ...] = ("metadata",)
     namespaces: tuple[str, ...] = ("openinference.", "llm.", "embedding.", "retrieval.", "reranker.", "tool.")
     content_keys: tuple[str, ...] = ("input.value", "output.value")
     harmless_keys: tuple[str, ...] = ("tool.name", "agent.name", "llm.system", "llm.token_count.*", "llm.cost.*")

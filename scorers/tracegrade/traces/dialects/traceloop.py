@@ -38,6 +38,7 @@ class Traceloop(Dialect):
     tool_name_keys = ("gen_ai.tool.name", "traceloop.entity.name")
     session_keys = tuple(_PROPERTIES + name for name in ("session_id", "thread_id", "conversation_id", "chat_id"))
     user_keys = (_PROPERTIES + "user_id",)
+    metadata_prefixes: tuple[str, ...] = (_PROPERTIES,)
     capture_switch = TRACELOOP_SWITCH
 
     def matches(self, span: "Span") -> bool:

@@ -18,6 +18,7 @@ _LABELS = ("ai.telemetry.metadata.", "ai.settings.context.")
 class Vercel(Dialect):
     name = "Vercel AI SDK"
     precedence = 60
+    metadata_prefixes = _LABELS
     namespaces = ("ai.",)
     harmless_keys = ("ai.operationId", "ai.*.functionId", "ai.toolCall.name", "ai.usage.*", "operation.name")
     markers = ("ai.operationId",)

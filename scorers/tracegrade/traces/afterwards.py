@@ -1,0 +1,101 @@
+"""Work that a trace does after its reply was sent, such as giving the chat a title or updating a memory.
+
+Time alone does not show it: a handler may return a stream, or only accept a job, and the answer then comes later. So
+late work is set aside only where something before it reads as the reply.
+"""
+
+import re
+
+from tracegrade.traces.calls import ModelCall
+from tracegrade.traces.graph import SpanGraph
+from tracegrade.traces.span import Span
+from tracegrade.traces.span_types import SIDE_STEPS
+from tracegrade.traces.values import is_repr
+
+_SERVER, _CLIENT = 2, 3
+_SEND = b" http send"  # ASGI's span for each part of a response
+_ACCEPTED = (202, "202")
+_SENTENCE = re.compile(r"[.!。！][\W\d]{0,8}\Z")
+_CHAT = re.compile(r"\b(chat|conversation|thread|session|dialog(ue)?|exchange)\b", re.IGNORECASE)
+_TITLE = re.compile(r"\b(title|name (this|the))\b", re.IGNORECASE)
+_CHORE = re.compile(r"\b(title|summar|memor|remember|follow-up|extract|classif|sentiment|evaluat|grade)", re.IGNORECASE)
+_INSTRUCTION_LENGTH = 240
+_TITLE_LENGTH = 100
+
+
+def may_have_late_work(graph: SpanGraph) -> bool:
+    """A quick look that clears the usual trace."""
+    root = graph.root
+    if root is None:
+        return False
+    end = root.view.end
+    for span in graph.by_id.values():
+        if span.view.end > end:
+            return True
+    # Older ASGI instrumentation keeps the request's span open until its background tasks are done.
+    return root.view.kind == _SERVER and not graph.spans[-1].view.name.endswith(_SEND) and bool(_sends(graph, root))
+
+
+def late_work(graph: SpanGraph, calls: list[ModelCall]) -> set[Span]:
+    """The spans that ran after the reply. `calls` are those that could have answered."""
+    path = graph.path_to(calls[0].spans[0] if calls else graph.spans[0])
+    request = next((span for span in path if span.view.kind == _SERVER), path[0])
+    if request.is_model_call or request.get("http.response.status_code", "http.status_code") in _ACCEPTED:
+        return set()
+    if isinstance(request.outputs, str) and is_repr(request.outputs):  # it returned a stream
+        return set()
+    sent = max((span.view.end for span in _sends(graph, request)), default=request.view.end)
+    # Below a client span that ended in time, a late time is only another machine's clock.
+    inside = graph.walk([request], lambda span: span.view.kind != _CLIENT or span.view.end > sent)
+    late = set(graph.walk(span for span in inside if _is_late(span, sent) and _is_top(graph, span, sent)))
+    late_calls = [call for call in calls if call.spans[0] in late]
+    reply = _reply_before(graph, calls, late) if late else None
+    if reply is None:
+        return set()
+    is_reply = _SENTENCE.search(reply) or (request.view.kind == _SERVER and " " in reply and not reply.endswith("?"))
+    is_chore = all(_CHORE.search(text) for call in late_calls for text in _instructions(call, calls[0])[:1] or [""])
+    return late if is_reply or is_chore else set()
+
+
+def _sends(graph: SpanGraph, request: Span) -> list[Span]:
+    parent = request.view.span_id
+    return [s for s in graph.by_id.values() if s.view.name.endswith(_SEND) and s.view.parent_span_id == parent]
+
+
+def _is_late(span: Span, sent: int) -> bool:
+    """A task may be started just before the handler returns, so nine tenths of its time are enough."""
+    view = span.view
+    return view.end > sent and 10 * (sent - view.start) <= view.end - view.start
+
+
+def _is_top(graph: SpanGraph, span: Span, sent: int) -> bool:
+    """Whether late work begins here, and is not the rest of a step that was under way when the client left."""
+    parent = graph.parents[span]
+    if parent is None:
+        return False
+    return not _is_late(parent, sent) and (parent.view.end <= max(sent, span.view.start) or parent.view.kind == _SERVER)
+
+
+def _reply_before(graph: SpanGraph, calls: list[ModelCall], late: set[Span]) -> str | None:
+    if earlier := [call for call in calls if call.spans[0] not in late]:
+        text = max(earlier, key=lambda call: call.end).text
+    else:  # a cached or a canned reply
+        steps = (span for span in graph.spans if span not in late and span.span_type not in SIDE_STEPS)
+        text = next(filter(None, (span.dialect.answer(span) for span in steps)), None)
+        text = text if text and _SENTENCE.search(text.strip()) else None
+    return text and text.strip()
+
+
+def gives_title(call: ModelCall, other: ModelCall) -> bool:
+    """Whether a call names the chat in which another call answers, whenever it ran."""
+    text = call.text
+    if text is None or len(text) > _TITLE_LENGTH or not other.text:
+        return False
+    return any(_TITLE.search(asked) and _CHAT.search(asked) for asked in _instructions(call, other)[:1])
+
+
+def _instructions(call: ModelCall, other: ModelCall) -> list[str]:
+    """How a call's messages begin, but for those that another call got too: the user's words and the app's persona."""
+    shared = "\n".join(message.content or "" for message in other.prompt)
+    texts = (message.content for message in call.prompt if message.content and message.role in ("system", "user"))
+    return [text[:_INSTRUCTION_LENGTH] for text in texts if text not in shared]
