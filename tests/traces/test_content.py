@@ -13,7 +13,7 @@ from tracegrade.traces.content import strip_log, strip_span
 
 def stripped(trace):
     return Trace.from_groups(
-        [(origin, list(map(strip_span, spans))) for origin, spans in trace.groups()],
+        [(origin, [strip_span(span, origin) for span in spans]) for origin, spans in trace.groups()],
         [(origin, list(map(strip_log, records))) for origin, records in trace.log_groups()],
     )
 
@@ -24,7 +24,8 @@ def everything(trace):
 
 def outline(trace):
     spans = [(s.span_id, s.parent_id, s.start_time_ns, s.end_time_ns, s.span_type, s.failed) for s in trace.data.spans]
-    return spans, trace.session_id, trace.is_genai, trace.info.state, [s.model_name for s in trace.data.spans]
+    models = [s.model_name for s in trace.data.spans if s.get(*s.dialect.model_keys)]
+    return spans, trace.session_id, trace.is_genai, trace.info.state, models
 
 
 @pytest.mark.parametrize("case", cases(), ids=str)

@@ -5,6 +5,7 @@ import urllib.request
 
 import pytest
 from click.testing import CliRunner
+from google.protobuf.json_format import MessageToDict
 
 from tests.support.corpus import case, observed
 from tests.support.servers import get, wait_until
@@ -14,12 +15,16 @@ from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import join
 from tracegrade.otlp.signals import Signal
 from tracegrade.traces import parse_traces, read_traces
+from tracegrade.traces.encoding import encode_origin, encode_span
 from tracegrade_collector.cli import main
 
 CASE = case("otel-logs-agent")
 BODIES = [request.body for request in CASE.requests]
 DOCUMENTS = [json_codec.to_document(Signal(r.signal).request.FromString(r.body)) for r in CASE.requests]
 LINES = "".join(json.dumps(document) + "\n" for document in DOCUMENTS).encode()
+STOCK = [MessageToDict(Signal(r.signal).request.FromString(r.body)) for r in CASE.requests]
+NO_IDS = {"trace_id": b"", "span_id": b"1", "name": "chat", "start": 1, "end": 2, "attributes": {}}
+TEMPO = LINES.replace(b"resourceSpans", b"batches").replace(b"scopeSpans", b"instrumentationLibrarySpans")
 
 
 @pytest.mark.parametrize(
@@ -33,8 +38,14 @@ LINES = "".join(json.dumps(document) + "\n" for document in DOCUMENTS).encode()
         b"".join(len(body).to_bytes(4) + body for body in BODIES),
         b"".join(BODIES),
         read_traces(CASE.folder)[0].to_json().encode(),
+        TEMPO.replace(b'"scope"', b'"instrumentationLibrary"'),
+        json.dumps([{"trace": document} for document in STOCK]).encode(),
+        json.dumps({key: value for document in STOCK for key, value in document.items()}).encode(),
     ],
-    ids=["lines", "windows", "powershell", "gzip", "list", "framed protobuf", "joined protobuf", "to_json"],
+    ids=[
+        *("lines", "windows", "powershell", "gzip", "list", "framed protobuf", "joined protobuf", "to_json"),
+        *("tempo", "base64 ids", "both signals in one"),
+    ],
 )
 def test_the_content_decides_the_format(tmp_path, content):
     (tmp_path / "export").write_bytes(content)
@@ -50,8 +61,12 @@ def test_the_content_decides_the_format(tmp_path, content):
         ("a.json", b'{"data": [{"traceID": "1", "spans": [{}]}]}', "is missing"),
         ("a.pb", BODIES[0][:-20], "cut short"),
         ("a.json", LINES.decode().encode("utf-16")[:-1], "damaged UTF-16"),
+        ("a.json", LINES.replace(b"scopeSpans", b"librarySpans"), "'librarySpans' stands where 'scopeSpans' belongs"),
+        ("a.json", LINES.replace(b'"spans"', b'"items"'), "'items' stands where 'spans' belongs"),
+        ("a.json", LINES.replace(b'"spanId"', b'"id"'), "has no spanId"),
+        ("a.pb", join([(encode_origin({}, ""), [encode_span(**NO_IDS)])]), "ids are missing"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_a_broken_file_is_named_with_its_fault_even_in_a_folder(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

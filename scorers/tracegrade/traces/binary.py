@@ -25,8 +25,8 @@ _RUN = rf"(?:[A-Za-z0-9+/_-]{{{_LINE},}}+{_BREAK}?|[A-Za-z0-9+/_-]*+\\++/)++[A-Z
 _DATA_URL = re.compile(r"data:(\w++)\\*+/[\w.+-]++(?:;[\w=.-]++)*?;base64,(?:" + _RUN + r"|[A-Za-z0-9+/]++=*+)")
 _BASE64 = re.compile(r"(?<![A-Za-z0-9+/_\\-])" + _RUN + r"|(?<=\\n)" + _RUN)
 _BYTES_REPR = re.compile(
-    r"\bb'(?=[^\\]{0,64}+(?:\\[^\\x][^\\]{0,64}+){0,8}\\x)(?:[^'\\]++|\\.)*+'?"
-    r"|\bb'(?=.{0,64}?\\\\x)(?:[^'\\]++|\\\\(?:\\.|.)|\\.)*+'?"  # the same within JSON
+    r"b'(?=[^\\]{0,64}+(?:\\[^\\x][^\\]{0,64}+){0,8}\\x)(?:[^'\\]++|\\.)*+'?"
+    r"|b'(?=.{0,64}?\\\\x)(?:[^'\\]++|\\\\(?:\\.|.)|\\.)*+'?"  # the same within JSON
 )
 _BYTE_ARRAY = re.compile(r"\[(?:\d{1,3}, ?){1024,}+\d{1,3}\]")
 # Bytes that were decoded as if they were text.
@@ -56,13 +56,19 @@ def _for_base64(found: re.Match[str]) -> str:
     head = base64.urlsafe_b64decode(digits[: len(digits) // 4 * 4])
     if medium := _medium(head):
         return f"[{medium}]"
-    alphabet = set(digits)
-    # One case alone is a sequence, a number or a rule of dashes. Zero bytes are all "A".
-    is_encoded = alphabet == {"A"} or (len(alphabet) > 2 and not digits.islower() and digits != digits.upper())
+    # One case alone is a number or a rule of dashes, a few letters are a gene or a filler, and zero bytes are all "A".
+    is_varied = len(set(digits)) > 15
+    is_encoded = set(digits) == {"A"} or (is_varied and digits.lower() != digits != digits.upper())
     if len(run) > _LONGEST_TEXT:
-        return "[file]" if is_encoded or len(alphabet - set("ACGTUN-")) > 2 else run
+        return "[file]" if is_encoded or is_varied or run.endswith("=") or _repeats(digits) else run
     is_text = head.decode(errors="replace").count("\ufffd") < 2 and b"\0" not in head
     return "[file]" if is_encoded and len(run) >= _SHORTEST_UNKNOWN and not is_text else run
+
+
+def _repeats(digits: str) -> bool:
+    """Whether this is the base64 of one byte or one pixel over and over."""
+    unit = digits[:4]
+    return len(set(unit)) > 2 and not set(unit) <= set("ACGTU") and digits.startswith(unit * 64)
 
 
 def _for_numbers(found: re.Match[str]) -> str:

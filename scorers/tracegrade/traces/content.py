@@ -66,9 +66,12 @@ def strip_span(span: bytes, origin: Origin = _NO_ORIGIN) -> bytes:
     """An encoded span without prompts, answers, documents, tool arguments and results, rationales and error texts."""
     try:
         view = SpanContent.FromString(span)
-        strict = _has_genai_key(view.attributes) or Span(span, origin).dialect.is_genai
+        read = Span(span, origin)
     except DecodeError:
         return _only_head(SpanHead, span)
+    strict = read.dialect.is_genai or _has_genai_key(view.attributes)
+    if name := read.dialect.harmless_name(read):
+        view.name = name.encode()
     _filter(view.attributes, strict)
     for event in view.events:
         _filter(event.attributes, strict or event.name.startswith(b"gen_ai.") or _has_genai_key(event.attributes))

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftracegrade/traces/content.proto\x12\x19tracegrade.traces.content\"\'\n\tAttribute\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"\xae\x03\n\x0bSpanContent\x12\x38\n\nattributes\x18\t \x03(\x0b\x32$.tracegrade.traces.content.Attribute\x12<\n\x06\x65vents\x18\x0b \x03(\x0b\x32,.tracegrade.traces.content.SpanContent.Event\x12:\n\x05links\x18\r \x03(\x0b\x32+.tracegrade.traces.content.SpanContent.Link\x12=\n\x06status\x18\x0f \x01(\x0b\x32-.tracegrade.traces.content.SpanContent.Status\x1aO\n\x05\x45vent\x12\x0c\n\x04name\x18\x02 \x01(\x0c\x12\x38\n\nattributes\x18\x03 \x03(\x0b\x32$.tracegrade.traces.content.Attribute\x1a@\n\x04Link\x12\x38\n\nattributes\x18\x04 \x03(\x0b\x32$.tracegrade.traces.content.Attribute\x1a\x19\n\x06Status\x12\x0f\n\x07message\x18\x02 \x01(\x0c\"h\n\nLogContent\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x38\n\nattributes\x18\x06 \x03(\x0b\x32$.tracegrade.traces.content.Attribute\x12\x12\n\nevent_name\x18\x0c \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftracegrade/traces/content.proto\x12\x19tracegrade.traces.content\"\'\n\tAttribute\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"\xbc\x03\n\x0bSpanContent\x12\x0c\n\x04name\x18\x05 \x01(\x0c\x12\x38\n\nattributes\x18\t \x03(\x0b\x32$.tracegrade.traces.content.Attribute\x12<\n\x06\x65vents\x18\x0b \x03(\x0b\x32,.tracegrade.traces.content.SpanContent.Event\x12:\n\x05links\x18\r \x03(\x0b\x32+.tracegrade.traces.content.SpanContent.Link\x12=\n\x06status\x18\x0f \x01(\x0b\x32-.tracegrade.traces.content.SpanContent.Status\x1aO\n\x05\x45vent\x12\x0c\n\x04name\x18\x02 \x01(\x0c\x12\x38\n\nattributes\x18\x03 \x03(\x0b\x32$.tracegrade.traces.content.Attribute\x1a@\n\x04Link\x12\x38\n\nattributes\x18\x04 \x03(\x0b\x32$.tracegrade.traces.content.Attribute\x1a\x19\n\x06Status\x12\x0f\n\x07message\x18\x02 \x01(\x0c\"h\n\nLogContent\x12\x0c\n\x04\x62ody\x18\x05 \x01(\x0c\x12\x38\n\nattributes\x18\x06 \x03(\x0b\x32$.tracegrade.traces.content.Attribute\x12\x12\n\nevent_name\x18\x0c \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +34,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ATTRIBUTE']._serialized_start=62
   _globals['_ATTRIBUTE']._serialized_end=101
   _globals['_SPANCONTENT']._serialized_start=104
-  _globals['_SPANCONTENT']._serialized_end=534
-  _globals['_SPANCONTENT_EVENT']._serialized_start=362
-  _globals['_SPANCONTENT_EVENT']._serialized_end=441
-  _globals['_SPANCONTENT_LINK']._serialized_start=443
-  _globals['_SPANCONTENT_LINK']._serialized_end=507
-  _globals['_SPANCONTENT_STATUS']._serialized_start=509
-  _globals['_SPANCONTENT_STATUS']._serialized_end=534
-  _globals['_LOGCONTENT']._serialized_start=536
-  _globals['_LOGCONTENT']._serialized_end=640
+  _globals['_SPANCONTENT']._serialized_end=548
+  _globals['_SPANCONTENT_EVENT']._serialized_start=376
+  _globals['_SPANCONTENT_EVENT']._serialized_end=455
+  _globals['_SPANCONTENT_LINK']._serialized_start=457
+  _globals['_SPANCONTENT_LINK']._serialized_end=521
+  _globals['_SPANCONTENT_STATUS']._serialized_start=523
+  _globals['_SPANCONTENT_STATUS']._serialized_end=548
+  _globals['_LOGCONTENT']._serialized_start=550
+  _globals['_LOGCONTENT']._serialized_end=654
 # @@protoc_insertion_point(module_scope)

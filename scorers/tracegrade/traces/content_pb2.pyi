@@ -14,7 +14,7 @@ class Attribute(_message.Message):
     def __init__(self, key: _Optional[bytes] = ..., value: _Optional[bytes] = ...) -> None: ...
 
 class SpanContent(_message.Message):
-    __slots__ = ("attributes", "events", "links", "status")
+    __slots__ = ("name", "attributes", "events", "links", "status")
     class Event(_message.Message):
         __slots__ = ("name", "attributes")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -32,15 +32,17 @@ class SpanContent(_message.Message):
         MESSAGE_FIELD_NUMBER: _ClassVar[int]
         message: bytes
         def __init__(self, message: _Optional[bytes] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    name: bytes
     attributes: _containers.RepeatedCompositeFieldContainer[Attribute]
     events: _containers.RepeatedCompositeFieldContainer[SpanContent.Event]
     links: _containers.RepeatedCompositeFieldContainer[SpanContent.Link]
     status: SpanContent.Status
-    def __init__(self, attributes: _Optional[_Iterable[_Union[Attribute, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[SpanContent.Event, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[SpanContent.Link, _Mapping]]] = ..., status: _Optional[_Union[SpanContent.Status, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[bytes] = ..., attributes: _Optional[_Iterable[_Union[Attribute, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[SpanContent.Event, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[SpanContent.Link, _Mapping]]] = ..., status: _Optional[_Union[SpanContent.Status, _Mapping]] = ...) -> None: ...
 
 class LogContent(_message.Message):
     __slots__ = ("body", "attributes", "event_name")

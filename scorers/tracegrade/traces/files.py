@@ -1,4 +1,4 @@
-"""Reads traces from files: OTLP as protobuf, JSON or JSON Lines, Jaeger's downloads, and `Trace.to_json()`.
+"""Reads traces from files: OTLP as protobuf, JSON or JSON Lines, Jaeger's and Tempo's exports, and `Trace.to_json()`.
 
 The content decides the format, not the name. Spans and log records are pooled over all files, so a trace may
 be spread across them.
@@ -19,11 +19,12 @@ from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import Group, split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
+from tracegrade.traces.exports import LOGS, SPANS, standard
 from tracegrade.traces.jaeger import jaeger_groups
 from tracegrade.traces.stored import MALFORMED
 from tracegrade.traces.trace import Trace, traces_from_groups
 
-_FORMATS = "OTLP protobuf, OTLP JSON, JSON Lines of those, or the JSON that Jaeger's UI downloads"
+_FORMATS = "OTLP protobuf, OTLP JSON, JSON Lines of those, or the JSON that Jaeger or Tempo exports"
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _PROTOBUF_SUFFIXES = {".pb", ".binpb", ".protobuf", ".otlp"}
 
@@ -83,7 +84,7 @@ class _Pool:
         content = content.removeprefix(b"\xef\xbb\xbf")
         suffixes = {suffix.lower() for suffix in path.suffixes}
         # A protobuf request starts with a line feed, and its length can look like a brace, so it is tried first.
-        if content[:1] in b"\n\0" and self._add_protobuf(content):
+        if content[:1] in b"\n\0" and self._add_protobuf(content, path):
             return
         if suffixes & _JSON_SUFFIXES or content.lstrip()[:1] in b"{[":
             self._add_json(content, path, ConfigError if suffixes & _JSON_SUFFIXES else _OtherContent)
@@ -94,7 +95,7 @@ class _Pool:
         else:
             raise _OtherContent(f"{path} does not hold traces. Traces are read from {_FORMATS}.")
 
-    def _add_protobuf(self, content: bytes) -> bool:
+    def _add_protobuf(self, content: bytes, path: Path) -> bool:
         try:
             requests = [split(request) for request in (_frames(content) if content[:1] == b"\0" else [content])]
         except DecodeError:
@@ -104,6 +105,8 @@ class _Pool:
                 self.spans.append(group)
             elif any(_has_ids(LogHead, item) for item in group[1]):
                 self.logs.append(group)
+            elif any(map(_is_span, group[1])):
+                raise ConfigError(f"{path} has spans whose ids are missing, or are not 16 and 8 bytes long.")
         return any(requests) or not content
 
     def _add_json(self, content: bytes, path: Path, failure: type[ConfigError]) -> None:
@@ -133,14 +136,13 @@ class _Pool:
             raise ConfigError(f"{where} has a malformed trace: {cause}.") from None
 
     def _add_object(self, document: dict[str, Any]) -> bool:
-        if isinstance(document.get("result"), dict):  # Jaeger's v3 API
-            document = document["result"]
-        if "batches" in document:  # Tempo
-            document = {"resourceSpans": document["batches"]}
-        if "resourceSpans" in document or "resource_spans" in document:
-            self.spans += split(json_codec.to_protobuf(document, Signal.TRACES.request))
-        elif "resourceLogs" in document or "resource_logs" in document:
-            self.logs += split(json_codec.to_protobuf(document, Signal.LOGS.request))
+        for wrapper in ("result", "trace"):  # the replies of Jaeger's v3 API and of Tempo's v2
+            if isinstance(document.get(wrapper), dict):
+                document = document[wrapper]
+        has_spans, has_logs = (any(name in document for name in levels[0]) for levels in (SPANS, LOGS))
+        if has_spans or has_logs:
+            self.spans += split(json_codec.to_protobuf(standard(document, SPANS), Signal.TRACES.request))
+            self.logs += split(json_codec.to_protobuf(standard(document, LOGS), Signal.LOGS.request))
         elif "info" in document and "data" in document:
             self.whole.append(Trace.from_dict(document))
         elif "traceID" in document and "spans" in document:
@@ -148,7 +150,7 @@ class _Pool:
         elif isinstance(data := document.get("data"), list):
             return all(isinstance(trace, dict) and "spans" in trace and self._add_object(trace) for trace in data)
         else:
-            return not document or "resourceMetrics" in document
+            return not document or "resourceMetrics" in document or "resource_metrics" in document
         return True
 
 
@@ -161,6 +163,13 @@ def _frames(content: bytes) -> Iterator[bytes]:
             raise DecodeError
         yield content[position + 4 : end]
         position = end
+
+
+def _is_span(item: bytes) -> bool:
+    try:
+        return SpanHead.FromString(item).start_time_unix_nano > 0
+    except DecodeError:
+        return False
 
 
 def _has_ids(head: type[SpanHead | LogHead], item: bytes) -> bool:

@@ -180,6 +180,8 @@ def _has_prose(value: Any, depth: int = 0) -> bool:
 
 
 def _limits(span: Span, value: object, what: str) -> Skip | None:
+    if isinstance(value, Cut) and value.remedy:
+        return Skip(f"{_named(span)} has its {what} cut short. {value.remedy}", "content_truncated")
     if isinstance(value, Cut):
         return Skip(
             f"{_named(span)} has its {what} cut short by the SDK's attribute length limit. "

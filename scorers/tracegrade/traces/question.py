@@ -4,12 +4,11 @@ The app's own inputs win where their shape or names say which part it is. Otherw
 question is the input that the prompt was made from, or else the prompt's last user message.
 """
 
-import re
 from collections.abc import Iterator
 from itertools import islice
 
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall
-from tracegrade.traces.dialects import declared
+from tracegrade.traces.frames import unframed
 from tracegrade.traces.messages import Message, last_user_index, parse_messages, user_text
 from tracegrade.traces.repr_signs import Repr, repr_degree
 from tracegrade.traces.retrievals import Retrieval
@@ -88,10 +87,7 @@ def _is_asking(text: str) -> bool:
 
 def _asked_of_model(turn: Turn, span: Span | None) -> str | None:
     text = _in_prompt(turn, span)
-    if text is None or "\n" not in text:
-        return text
-    framed = (re.match(frame, text, re.DOTALL) for frame in declared("prompt_frames"))
-    return next((found[1] for found in framed if found), text)
+    return text and unframed(text)
 
 
 def _in_prompt(turn: Turn, span: Span | None) -> str | None:

@@ -12,6 +12,7 @@ from tracegrade.otlp.groups import Origin
 from tracegrade.traces import dialects
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message
+from tracegrade.traces.react import read_react
 from tracegrade.traces.span_types import MODEL_CALLS, SpanType
 from tracegrade.traces.streams import stream_events, streamed_text
 from tracegrade.traces.values import decode, decode_pairs, is_placeholder, whole
@@ -162,10 +163,10 @@ class Span:
         messages = self.dialect.output_messages(self)
         value = self.recorded_outputs
         is_read = len(messages) == 1 and messages[0].content != value
-        if is_read or (events := stream_events(value)) is None:
-            return messages
-        text = streamed_text(events)
-        return [message for message in messages if message.tool_calls] if text is None else [Message("assistant", text)]
+        if not is_read and (events := stream_events(value)) is not None:
+            text = streamed_text(events)
+            messages = [one for one in messages if one.tool_calls] if text is None else [Message("assistant", text)]
+        return [read_react(messages[0])] if len(messages) == 1 and self.is_model_call else messages
 
     @property
     def model_name(self) -> str | None:

@@ -15,7 +15,7 @@ from tracegrade.otlp.groups import Group, Origin
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
 from tracegrade.traces import missing, recorded, stored, tools
 from tracegrade.traces.answer import find_answer, row_answer
-from tracegrade.traces.dialects import label_keys, mlflow
+from tracegrade.traces.dialects import declared, label_keys, mlflow
 from tracegrade.traces.documents import Document
 from tracegrade.traces.encoding import encode_origin, encode_span
 from tracegrade.traces.graph import SpanGraph
@@ -255,7 +255,7 @@ class Trace:
         holders = [(span, span.view.attributes) for span in self._graph.spans]
         for key in label_keys(label):
             for span, attributes in holders:
-                if key in attributes:
+                if key in attributes and (key not in declared("own_keys") or key in span.dialect.own_keys):
                     value = span.get(key)
                     # MLflow puts its attributes in JSON quotes, also on the spans of other libraries.
                     if isinstance(value, str) and (value.startswith('"') or value == "null"):

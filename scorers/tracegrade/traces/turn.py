@@ -159,7 +159,7 @@ def _earlier_turns(graph: SpanGraph) -> set[Span]:
 
 
 def _is_side_step(span: Span) -> bool:
-    if span.span_type in SIDE_STEPS:
+    if span.span_type in SIDE_STEPS or span.dialect.is_aside(span):
         return True
     # Few libraries have a type for these. A name such as answer_with_guardrails is the app itself.
     name = span.view.name.lower()

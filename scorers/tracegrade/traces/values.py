@@ -30,9 +30,10 @@ _PLACEHOLDER = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Cut:
-    """JSON text that ends too soon."""
+    """JSON text that ends too soon. `remedy` is for a limit of the library's own, as opposed to the SDK's."""
 
     text: str
+    remedy: str = ""
 
     @property
     def is_structure(self) -> bool:

@@ -48,6 +48,8 @@ class Dialect:
     user_keys: tuple[str, ...] = ()
     # Those of them that the library fills in itself when the app gives none. Any other key wins over these.
     made_up_keys: tuple[str, ...] = ()
+    # Those of them that are such common words that they count only on this library's spans.
+    own_keys: tuple[str, ...] = ()
     # Where the app's own metadata is: attributes that hold a JSON object of it, and prefixes of one for each key.
     metadata_keys: tuple[str, ...] = ()
     metadata_prefixes: tuple[str, ...] = ()
@@ -154,6 +156,14 @@ class Dialect:
     def hides_errors(self, span: "Span") -> bool:
         """Whether this root is marked as successful whatever happens below it."""
         return False
+
+    def is_aside(self, span: "Span") -> bool:
+        """Whether this span, with all below it, is a chore of the framework's that answers nobody."""
+        return False
+
+    def harmless_name(self, span: "Span") -> str | None:
+        """What to call this span when content is stripped, if its own name quotes that content."""
+        return None
 
     def opens_turn(self, span: "Span") -> bool:
         """Whether this span is one turn of a trace that holds a conversation. Only the last turn is read."""
