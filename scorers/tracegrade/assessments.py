@@ -21,6 +21,9 @@ __all__ = [
 
 DEFAULT_NAME = "feedback"
 MAX_STACK_TRACE = 10_000
+MAX_CATEGORY = 80  # characters
+OTHER = "other"  # the category of free text, and of whatever is over a limit on categories
+_VERDICTS = {"yes": 1.0, "pass": 1.0, "no": 0.0, "fail": 0.0}
 
 
 class CategoricalRating(StrEnum):
@@ -260,10 +263,18 @@ class Expectation(Assessment):
 
 
 def as_number(value: Any) -> float | None:
-    """The number that a value counts as in a mean: yes and true are 1, no and false 0, other text nothing."""
+    """The number that a value counts as in a mean: yes, pass and true are 1; no, fail and false are 0."""
     if isinstance(value, str):
-        return {"yes": 1.0, "no": 0.0}.get(value.lower())
+        return _VERDICTS.get(value.lower())
     return float(value) if isinstance(value, int | float) else None
+
+
+def as_category(value: Any) -> str | None:
+    """The category that a value is counted under. Only text that is no verdict has one."""
+    if not isinstance(value, str) or value.lower() in _VERDICTS:
+        return None
+    text = value.strip()
+    return text if 0 < len(text) <= MAX_CATEGORY and text.isprintable() else OTHER
 
 
 def _as_error(error: AssessmentError | BaseException | str) -> AssessmentError:

@@ -1,3 +1,6 @@
+import math
+import random
+
 import pytest
 from hypothesis import given as for_all
 from hypothesis import settings
@@ -62,15 +65,49 @@ def test_pass_if_tells_which_way_is_worse(rule, good, bad):
 
 
 def test_statistics_agree_with_scipy():
-    """The expected values are SciPy's. Its bootstrap varies by 0.02 with the seed, and this is its limit."""
+    """The expected values are SciPy's."""
     many = [(number * 37 % 23 - 9) / 4 for number in range(80)]
     assert stats.wilcoxon(CHANGES) == ("wilcoxon_exact", pytest.approx(0.01953125))
     assert stats.wilcoxon(many) == ("wilcoxon_asymptotic", pytest.approx(0.026888354))
     assert stats.mcnemar([1] * 22 + [-1] * 9) == ("mcnemar_chi2", pytest.approx(0.031141211))
     assert stats.share_interval(0.9, 20, 0.95) == pytest.approx((0.69896635, 0.97213352))
     assert stats.mean_interval(CHANGES, [1] * 10, 0.95) == pytest.approx((0.12627334, 1.2537267), abs=1e-4)
-    assert stats.bootstrap_interval(CHANGES, 0.95) == pytest.approx((0.31, 1.27), abs=0.03)
-    assert stats.bootstrap_interval([1] * 20 + [-1] * 3 + [0] * 577, 0.95) == pytest.approx((0.015, 0.045), abs=0.002)
+
+
+@pytest.mark.parametrize("rows", [6, 10, 20])
+@pytest.mark.parametrize(("up", "down"), [(0.05, 0.0), (0.1, 0.1), (0.2, 0.05), (0.4, 0.1), (0.3, 0.3), (0.8, 0.0)])
+def test_the_interval_of_a_change_in_passes_has_its_coverage_on_few_rows(rows, up, down):
+    draw = random.Random(rows).choices
+    samples = [draw([1, -1, 0], [up, down, 1 - up - down], k=rows) for _ in range(1000)]
+    assert coverage([stats.share_change_interval(changes, 0.95) for changes in samples], up - down) >= 0.93
+
+
+@pytest.mark.parametrize("rows", [6, 10, 20])
+@pytest.mark.parametrize(
+    ("change", "mean", "scale", "most"),
+    [
+        (lambda draw: draw.gauss(0.1, 1), 0.1, 4, 0.985),
+        (lambda draw: draw.random() - draw.random(), 0, 1, 0.985),
+        (lambda draw: draw.lognormvariate(0, 1) - draw.lognormvariate(0.3, 1), math.exp(0.5) - math.exp(0.8), 9, 0.99),
+        (lambda draw: draw.choices([-1, 0, 1, 2], [5, 70, 20, 5])[0], 0.25, 4, 1),
+        (lambda draw: draw.random() * (draw.random() < 0.15), 0.075, 1, 1),
+    ],
+    ids=["normal", "similarity", "latency", "rating", "mostly unchanged"],
+)
+def test_the_interval_of_a_change_in_numbers_has_its_coverage_on_few_rows(rows, change, mean, scale, most):
+    draw = random.Random(rows)
+    samples = [[change(draw) for _ in range(rows)] for _ in range(1000)]
+    assert 0.93 <= coverage([stats.mean_change_interval(changes, scale, 0.95) for changes in samples], mean) <= most
+
+
+def coverage(intervals, truth):
+    return sum(low <= truth <= high for low, high in intervals) / len(intervals)
+
+
+@pytest.mark.parametrize("values", [[True] * 6, [1, 2, 3, 4, 5, 5]])
+def test_a_few_unchanged_rows_do_not_prove_that_nothing_changed(values):
+    metric = compare_evaluations(run_of(*values), run_of(*values)).scorers["given"]
+    assert metric.ci_low < -0.2 and metric.ci_high > 0.2
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

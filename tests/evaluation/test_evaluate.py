@@ -67,8 +67,8 @@ def test_without_pandas_tables_are_ours_and_are_valid_data():
 
 
 def test_errors_and_skips_are_counted_and_stay_out_of_the_mean():
-    result = run_of(True, "raise", None, "no", float("nan"), "pass")
-    assert result.metrics == {"given/mean": 0.5, "given/error_count": 2, "given/skip_count": 1}
+    result = run_of(True, "raise", None, "no", float("nan"), "fine")
+    assert result.metrics == {"given/mean": 0.5, "given/count/fine": 1, "given/error_count": 2, "given/skip_count": 1}
     assert result.counts == {"given": {"scored": 3, "skipped": 1, "errors": 2}}
     assert result.result_df["given/error_message"][1] == "RuntimeError: scorer broke"
     assert result.result_df["given/skip_reason"][2] == "the row has no outputs"

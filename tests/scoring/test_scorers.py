@@ -132,7 +132,15 @@ def test_a_scorer_that_could_never_run_fails_at_definition(define, cause):
 @pytest.mark.parametrize(
     ("returned", "value", "passed"),
     [
-        *[(True, True, True), (False, False, False), ("YES", "YES", True), ("no", "no", False), ("pass", "pass", None)],
+        *[
+            (True, True, True),
+            (False, False, False),
+            ("YES", "YES", True),
+            ("no", "no", False),
+            ("pass", "pass", True),
+            ("FAIL", "FAIL", False),
+            ("billing", "billing", None),
+        ],
         *[(0, 0, None), (0.5, 0.5, None), ("", "", None)],
         *[(np.True_, True, True), (np.int64(3), 3, None), (np.float32(0.5), 0.5, None), (np.float64(2), 2.0, None)],
         (np.str_("no"), "no", False),

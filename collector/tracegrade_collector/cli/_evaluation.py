@@ -17,7 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 INTERRUPTED = 130
 EXIT_STATUSES = (
     "Exit status: 0 if every gate passed, 1 if one failed, 2 for a mistake in the set-up, 3 if a gate could not be "
-    "decided because its scorer broke too often or scored nothing."
+    "decided because its scorer scored nothing, or broke or lacked data too often."
 )
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -39,7 +39,7 @@ def run_options(command: F) -> F:
             type=click.FloatRange(0, 1),
             default=0.05,
             show_default=True,
-            help="The share of a scorer's rows that may be errors before its gates are undecided.",
+            help="The share of a scorer's rows that may go unseen before its gates are undecided.",
         ),
         click.option("--html", type=FILE, help="Write the report to this file."),
         click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables."),

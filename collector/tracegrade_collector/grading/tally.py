@@ -42,7 +42,11 @@ def tally(metrics: Metrics, result: Result, labels: tuple[str, ...], trace_id: b
         metrics.results.examples[series] = trace_id.hex()
     for name, number in result.values:
         if number is not None:
-            metrics.score.observe((name if name == scorer else metrics.bounded("name", name), *labels), number)
+            metrics.score.observe((_name_label(metrics, scorer, name), *labels), number)
+    for name, category in result.categories:
+        label = _name_label(metrics, scorer, name)
+        # Each name has its own allowance, so that one scorer's free text cannot crowd out another's categories.
+        metrics.categories[label, service, metrics.bounded(f"category of {label}", category), *labels[1:]] += 1
     for call in result.calls:
         model = metrics.bounded("judge", call.model)
         metrics.judge_call_seconds.observe((model, "ok" if call.ok else "error"), call.seconds)
@@ -52,3 +56,7 @@ def tally(metrics: Metrics, result: Result, labels: tuple[str, ...], trace_id: b
             ("cached", call.cached_tokens),
         ):
             metrics.judge_tokens[scorer, model, kind] += tokens
+
+
+def _name_label(metrics: Metrics, scorer: str, name: str) -> str:
+    return name if name == scorer else metrics.bounded(f"name of {scorer}", name)

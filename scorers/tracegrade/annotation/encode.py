@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tracegrade import keys
-from tracegrade.assessments import Feedback, as_number
+from tracegrade.assessments import Feedback, as_category, as_number
 from tracegrade.otlp.wire import attribute, field, fixed64
 from tracegrade.scoring.base import Scorer
 from tracegrade.scoring.outcome import Outcome
@@ -33,6 +33,7 @@ class Result(msgspec.Struct, array_like=True, gc=False):
     skip: tuple[str, str] | None = None  # its code and reason
     values: Sequence[tuple[str, float | None]] = ()  # each Feedback's name, and the number that it counts as
     calls: Sequence[ModelCall] = ()
+    categories: Sequence[tuple[str, str]] = ()  # the name and category of each Feedback that has one
 
 
 def encode(
@@ -54,7 +55,7 @@ def encode(
     spans: dict[str, Any] = {}
     parts: dict[bytes, list[bytes]] = {ROOT: []}
     by_name: dict[tuple[bytes, str], list[Feedback]] = {}
-    values = []
+    values, categories = [], []
     for feedback in outcome.feedbacks:
         target, end = ROOT, root_end
         if feedback.span_id is not None:
@@ -66,6 +67,8 @@ def encode(
         if feedback.value is not None:
             by_name.setdefault((target, feedback.name), []).append(feedback)
         values.append((feedback.name, as_number(feedback.value)))
+        if category := as_category(feedback.value):
+            categories.append((feedback.name, category))
 
     if spans:
         by_name = _with_roll_ups(by_name)
@@ -76,7 +79,8 @@ def encode(
         cause = _capped(str(error.error_message or error.error_code), MAX_CAUSE)
         parts[ROOT].append(attribute(_SPAN, keys.ERROR_PREFIX + name, cause))
     marks = {target: b"".join(encoded) for target, encoded in parts.items()}
-    return Result(name, marks, outcome.passed, str(error.error_code) if error else None, None, values, outcome.calls)
+    error_code = str(error.error_code) if error else None
+    return Result(name, marks, outcome.passed, error_code, None, values, outcome.calls, categories)
 
 
 def _with_roll_ups(

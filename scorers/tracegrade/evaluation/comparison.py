@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation import stats
-from tracegrade.evaluation.gates import Gate, Status, run_gates, too_many
+from tracegrade.evaluation.gates import Gate, Status, run_gates, safety_refusal, too_many
+from tracegrade.evaluation.metrics import Tally
 from tracegrade.evaluation.pairing import Cell, Side, pair
 from tracegrade.evaluation.result import EvaluationResult, RunReference, load_run
 from tracegrade.evaluation.store import write_file
@@ -24,7 +25,7 @@ class RowChange(NamedTuple):
     trace_id: str
     baseline_trace_id: str
     baseline: Any
-    candidate: Any
+    candidate: Any  # None where it has no value, because the application failed
 
 
 @dataclass
@@ -50,8 +51,12 @@ class ScorerComparison:
     better: list[RowChange] = field(default_factory=list, repr=False)
     # Known with any number of pairs, unlike the statistics: both means.
     means: tuple[float, float] | None = field(default=None, repr=False)
-    # Pairs that only the baseline has a value for, or on which either run's scorer broke.
+    # Pairs that only the baseline has a value for, or on which either run's scorer broke or could not see.
     unscored: int = field(default=0, repr=False)
+    # Pairs that either run's scorer skipped because it could not see the row.
+    unseen: int = field(default=0, repr=False)
+    # Pairs on which only the candidate's application raised or gave no answer. They are among `worse`.
+    crashed: int = field(default=0, repr=False)
 
     @property
     def gain(self) -> float:
@@ -62,6 +67,8 @@ class ScorerComparison:
         return after - before if self.greater_is_better else before - after
 
     def verdict(self, alpha: float = 0.05) -> str:
+        if self.crashed:  # the means leave those rows out, so a crash on the hard ones would look like a gain
+            return "worse"
         if self.p_value is None:
             return "too few rows"
         if self.p_value < alpha and self.gain:
@@ -107,6 +114,10 @@ class ComparisonResult:
                 failures.append(f"{name} is not in both runs")
             elif metric.status != "ok":
                 failures.append(f"{name} has the status {metric.status}, with {metric.n_paired} pairs")
+            elif metric.crashed:
+                failures.append(f"{name} did not improve: {_crashes(metric)}")
+            elif metric.unseen:
+                failures.append(f"{name} could not score {metric.unseen} of the paired rows")
             elif metric.verdict(alpha) != "better":
                 failures.append(f"{name} did not improve: it changed by {metric.diff:+.3g} (p = {metric.p_value:.3g})")
         if failures:
@@ -131,8 +142,18 @@ class ComparisonResult:
         elif not names:
             gates.append(Gate("no worse", Status.UNDECIDED, "the baseline has no metric"))
         for name in names:
-            gates.append(Gate(f"{name} no worse", *_no_worse(self.scorers.get(name), tolerance, alpha, max_error_rate)))
+            status, detail = _no_worse(self.scorers.get(name), tolerance, alpha, max_error_rate)
+            if status != Status.FAILED and (refusal := self._safety_refusal(name)):
+                status, detail = Status.UNDECIDED, refusal
+            gates.append(Gate(f"{name} no worse", status, detail))
         return gates
+
+    def _safety_refusal(self, name: str) -> str | None:
+        for side, result in (("candidate", self.candidate), ("baseline", self.baseline)):
+            series = result.tally.series.get(name)
+            if series and (refusal := safety_refusal(series.scorer, result.run, result.tally)):
+                return f"in the {side}, {refusal}"
+        return None
 
     def assert_no_worse(self, scorers: Sequence[str] | None = None, **limits: Any) -> None:
         """Raise `AssertionError` unless every gate of `no_worse` passes."""
@@ -163,6 +184,8 @@ class ComparisonResult:
 def _no_worse(
     metric: ScorerComparison | None, tolerance: float, alpha: float | None, max_error_rate: float
 ) -> tuple[Status, str]:
+    if metric is not None and metric.crashed:
+        return Status.FAILED, _crashes(metric)
     if metric is None or metric.means is None:
         return Status.UNDECIDED, "no row has a value for it in both runs"
     if metric.unscored > max_error_rate * (rows := metric.n_paired + metric.unscored):
@@ -175,6 +198,10 @@ def _no_worse(
     if metric.p_value is None:
         return Status.UNDECIDED, f"{change}, and {metric.n_paired} pairs are too few for a test"
     return Status.FAILED if metric.p_value < alpha else Status.PASSED, f"{change}, p = {metric.p_value:.3g}"
+
+
+def _crashes(metric: ScorerComparison) -> str:
+    return f"only the candidate raised or gave no answer on {metric.crashed} of the paired rows"
 
 
 def compare_evaluations(
@@ -211,45 +238,51 @@ def compare_evaluations(
 
 
 def _metric_owners(run: EvaluationResult, other: EvaluationResult) -> dict[str, str]:
-    """The scorer of each name that can be compared. One that only broke stands for its names in the other run."""
-    owners = {}
+    """The scorer of each name that can be compared. One that saw no row stands for its names in the other run."""
+    owners: dict[str, str] = {}
     for scorer, calls in run.tally.calls.items():
-        tally = run.tally if run.tally.names_of(scorer) or not calls.errors else other.tally
-        names = tally.names_of(scorer)
-        for name in names:
-            if tally.series[name].numbers or set(tally.series[name].verdicts) != {None}:
-                owners[name] = scorer
-        if calls.errors and not names:
-            owners[scorer] = scorer
+        names = _comparable(run.tally, scorer)
+        if not names and (calls.unseen or run.tally.predict_errors or run.tally.no_answers):
+            names = _comparable(other.tally, scorer)
+        if calls.unseen and not (run.tally.names_of(scorer) or other.tally.names_of(scorer)):
+            names = [scorer]
+        owners |= dict.fromkeys(names, scorer)
     return owners
+
+
+def _comparable(tally: Tally, scorer: str) -> list[str]:
+    series = {name: tally.series[name] for name in tally.names_of(scorer)}
+    return [name for name, each in series.items() if each.numbers or set(each.verdicts) != {None}]
 
 
 def _compare(
     name: str, pairs: list[tuple[Side, Side]], old_scorer: str, new_scorer: str, upward: bool | None, level: float
 ) -> ScorerComparison:
     usable = []
-    old_errors = new_errors = unscored = 0
+    old_errors = new_errors = unscored = unseen = 0
     for old, new in pairs:
         old_broke, new_broke = old_scorer in old.errors, new_scorer in new.errors
         old_errors += old_broke
         new_errors += new_broke
+        is_unseen = old_scorer in old.unseen or new_scorer in new.unseen
+        unseen += is_unseen
         before, after = _number(old.cells.get(name)), _number(new.cells.get(name))
-        if old_broke or new_broke or (before is not None and after is None):
+        if old_broke or new_broke or is_unseen or (before is not None and after is None):
             unscored += 1
         elif before is not None and after is not None:
             usable.append((old, new, before, after))
     if upward is None:
         upward = not _passes_when_low([side.cells[name] for old, new, *_ in usable for side in (old, new)])
-    metric = ScorerComparison(name, "ok", len(usable), old_errors, new_errors, upward, unscored=unscored)
+    metric = ScorerComparison(name, "ok", len(usable), old_errors, new_errors, upward, unscored=unscored, unseen=unseen)
     if old_errors or new_errors:
         metric.status = "scorer_errors"
     elif len(usable) < MIN_PAIRS:
         metric.status = "insufficient_pairs"
+    crashes = [_change(name, old, new) for old, new in pairs if _only_candidate_failed(old, new)]
     for old, new, before, after in usable:
-        if before != after:
-            values = old.cells[name].value, new.cells[name].value
-            change = RowChange(new.position + 1, new.trace_id, old.trace_id, *values)
-            (metric.better if (after > before) == upward else metric.worse).append(change)
+        if before != after and not _only_candidate_failed(old, new):
+            (metric.better if (after > before) == upward else metric.worse).append(_change(name, old, new))
+    metric.crashed, metric.worse = len(crashes), sorted(metric.worse + crashes)
     befores, afters = [each[2] for each in usable], [each[3] for each in usable]
     if usable:
         metric.means = fmean(befores), fmean(afters)
@@ -257,10 +290,23 @@ def _compare(
         changes = [after - before for before, after in zip(befores, afters, strict=True)]
         metric.baseline_mean, metric.candidate_mean = metric.means
         metric.diff, metric.ties, metric.effect_size = fmean(changes), changes.count(0), stats.effect_size(changes)
-        metric.ci_low, metric.ci_high = stats.bootstrap_interval(changes, level)
-        test = stats.mcnemar if {*befores, *afters} <= {0.0, 1.0} else stats.wilcoxon
-        metric.method, metric.p_value = test(changes)
+        if {*befores, *afters} <= {0.0, 1.0}:
+            metric.ci_low, metric.ci_high = stats.share_change_interval(changes, level)
+            metric.method, metric.p_value = stats.mcnemar(changes)
+        else:
+            scale = max(*befores, *afters) - min(*befores, *afters)
+            metric.ci_low, metric.ci_high = stats.mean_change_interval(changes, scale, level)
+            metric.method, metric.p_value = stats.wilcoxon(changes)
     return metric
+
+
+def _only_candidate_failed(old: Side, new: Side) -> bool:
+    return new.failure is not None and old.failure is None
+
+
+def _change(name: str, old: Side, new: Side) -> RowChange:
+    before, after = (side.cells[name].value if name in side.cells else None for side in (old, new))
+    return RowChange(new.position + 1, new.trace_id, old.trace_id, before, after)
 
 
 def _number(cell: Cell | None) -> float | None:

@@ -18,6 +18,7 @@ from tracegrade.evaluation.result import EvaluationResult
 
 _GATE_STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.UNDECIDED: "bold yellow"}
 _WORSE_SHOWN = 10
+_CATEGORIES_SHOWN = 12
 _WIDE = 104  # columns that the whole comparison takes
 
 
@@ -92,10 +93,9 @@ def show_run(result: EvaluationResult, out: Console) -> None:
         for name in tally.names_of(scorer) or [scorer]:
             series = tally.series.get(name) or Series(scorer)
             interval = series.interval()
-            labels = ", ".join(f"{label[:20]} {count}" for label, count in series.labels.most_common(3))
             shown.add_row(
                 plain(name),
-                plain(labels) if labels and not series.numbers else number(series.aggregate("mean")),
+                number(series.aggregate("mean")),
                 " to ".join(map(number, interval)) if interval else "-",
                 f"{series.verdicts.total():,}",
                 _count(series.verdicts[False], "red"),
@@ -103,9 +103,14 @@ def show_run(result: EvaluationResult, out: Console) -> None:
                 _count(calls.errors.total(), "red"),
             )
     out.print(shown)
+    for name, series in tally.series.items():
+        if series.categories:
+            say(out, plain(f"{name}: {_categories(series)}", limit=1200))
     for key, value in result.metrics.items():
-        if not key.endswith(("/mean", "/skip_count", "error_count")):
+        if not key.endswith(("/mean", "/skip_count", "error_count", "no_answer_count")) and "/count/" not in key:
             say(out, plain(f"{key}: {number(value)}"))
+    for cause, count in tally.no_answers.most_common(1):
+        say(out, plain(f"No answer on {counted(tally.no_answers.total(), 'row')}; {count:,} x {cause}", "red"))
     for cause, count in tally.predict_errors.most_common(1):
         say(
             out,
@@ -118,6 +123,13 @@ def show_run(result: EvaluationResult, out: Console) -> None:
     if tally.model_calls:
         tokens = f"{tally.input_tokens:,} tokens in, {tally.output_tokens:,} out"
         say(out, plain(f"Judges made {counted(tally.model_calls, 'model call')}: {tokens}", "dim"))
+
+
+def _categories(series: Series) -> str:
+    counts = series.category_counts()
+    shown = ", ".join(f"{category} {count:,}" for category, count in counts[:_CATEGORIES_SHOWN])
+    more = len(counts) - _CATEGORIES_SHOWN
+    return f"{shown}, and {more} more" if more > 0 else shown
 
 
 def _count(count: int, style: str) -> Text:
@@ -137,6 +149,7 @@ def pairing_notes(comparison: ComparisonResult) -> list[str]:
         "Metrics only in the baseline": ", ".join(comparison.only_in_baseline),
         "Metrics only in the candidate": ", ".join(comparison.only_in_candidate),
         "Rows on which the candidate's predict_fn raised": comparison.candidate.tally.predict_errors.total(),
+        "Rows on which the candidate gave no answer": comparison.candidate.tally.no_answers.total(),
     }
     for name, metric in comparison.scorers.items():
         left_out[f"Rows left out of {name}, for an error or a missing value"] = metric.unscored
@@ -176,6 +189,6 @@ def show_comparison(comparison: ComparisonResult, out: Console) -> None:
         for row in comparison.candidate.rows():
             if row.position + 1 in listed:
                 what = f"row {row.position + 1}, {plain(text_of(row.inputs), limit=70)}"
-                say(out, Text("  ") + plain(f"{what}: {'; '.join(worse[row.position + 1])}"))
+                say(out, Text("  ") + plain(f"{what}: {row.failure or '; '.join(worse[row.position + 1])}"))
         if len(worse) > len(listed):
             say(out, Text(f"  and {len(worse) - len(listed):,} more, which --html shows"))

@@ -2,10 +2,12 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
+from tracegrade.assessments import as_category
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.metrics import AGGREGATE, Tally
 from tracegrade.evaluation.records import Run
@@ -47,6 +49,7 @@ class Criterion(NamedTuple):
     aggregation: str
     at_least: bool
     threshold: float
+    category: str | None = None  # what the aggregation "count" counts
 
     def feedback_name(self, tally: Tally) -> str:
         """`checks/tone` names the Feedback `tone` of the scorer `checks`."""
@@ -54,37 +57,67 @@ class Criterion(NamedTuple):
         return own if self.name not in tally.series and own in tally.names_of(self.scorer) else self.name
 
     def check(self, run: Run, tally: Tally, max_error_rate: float) -> Gate:
-        calls = tally.calls[self.scorer]
-        errors, skips = calls.errors.total(), calls.skips.total()
-        value: float | None
         if run.status != "finished":
             return Gate(self.text, Status.UNDECIDED, f"the run stopped after {tally.rows} of {run.size} rows")
-        if self.aggregation in _COUNTS:
-            value = errors if self.aggregation == "error_count" else skips
-        else:
-            if errors > max_error_rate * (errors + calls.scored):
-                return Gate(self.text, Status.UNDECIDED, too_many(errors, errors + calls.scored, max_error_rate))
-            series = tally.series.get(self.feedback_name(tally))
-            if (value := series.aggregate(self.aggregation) if series else None) is None:
-                return Gate(self.text, Status.UNDECIDED, self._why_no_value(tally))
+        calls, refusal = tally.calls[self.scorer], safety_refusal(self.scorer, run, tally)
+        if self.aggregation not in _COUNTS:
+            unseen = calls.unseen.total()
+            if refusal:
+                return Gate(self.text, Status.UNDECIDED, refusal)
+            if unseen > max_error_rate * (rows := unseen + calls.scored):
+                detail = f"{too_many(unseen, rows, max_error_rate)} ({_commonest(calls.unseen)})"
+                return Gate(self.text, Status.UNDECIDED, detail)
+        if (value := self._value(tally)) is None:
+            return Gate(self.text, Status.UNDECIDED, self._why_no_value(tally))
         close = math.isclose(value, self.threshold, rel_tol=1e-12)  # a mean of 0.7s may come out as 0.69999…
         holds = close or (value > self.threshold) == self.at_least
-        if holds and self.aggregation in _COUNTS and not calls.scored:  # a low count is then no good news
-            return Gate(self.text, Status.UNDECIDED, f"{self.scorer} scored nothing")
+        if holds and (doubt := refusal or self._doubt(tally, max_error_rate)):
+            return Gate(self.text, Status.UNDECIDED, doubt)
         shown = f"{value:.4g}" if close or float(f"{value:.4g}") != self.threshold else repr(value)
         return Gate(self.text, Status.PASSED if holds else Status.FAILED, f"the {self.aggregation} is {shown}")
+
+    def _value(self, tally: Tally) -> float | None:
+        if self.aggregation in _COUNTS:
+            calls = tally.calls[self.scorer]
+            return (calls.errors if self.aggregation == "error_count" else calls.skips).total()
+        if (series := tally.series.get(self.feedback_name(tally))) is None:
+            return None
+        if self.category is None:
+            return series.aggregate(self.aggregation)
+        return series.categories[self.category] if series.categories else None
+
+    def _doubt(self, tally: Tally, max_error_rate: float) -> str | None:
+        """Why it is no good news that the condition holds."""
+        if not tally.calls[self.scorer].scored:
+            return f"{self.scorer} scored nothing"
+        if tally.no_answers.total() > max_error_rate * tally.rows:  # an empty answer passes most checks
+            return f"{tally.no_answers.total()} of {tally.rows} rows have no answer"
+        return None
 
     def _why_no_value(self, tally: Tally) -> str:
         names, skips = tally.names_of(self.scorer), tally.calls[self.scorer].skips
         if self.feedback_name(tally) in names:
-            return "its values are not numbers, booleans or yes/no"
+            if self.category is not None:
+                return "its values are not categories"
+            return f"its values are not numbers, booleans or yes/no. Count a category as `{self.name}/count/<value>`"
         if names:
             return f"{self.scorer} gave only {', '.join(names)}. Name one as `{self.scorer}/{names[0]}`"
-        return f"{self.scorer} scored nothing" + (f" ({skips.most_common(1)[0][0]})" if skips else "")
+        return f"{self.scorer} scored nothing" + (f" ({_commonest(skips)})" if skips else "")
 
 
 def too_many(unscored: int, rows: int, max_error_rate: float) -> str:
     return f"{unscored} of {rows} rows could not be scored, which is over the limit of {max_error_rate * 100:g}%"
+
+
+def safety_refusal(scorer: str, run: Run, tally: Tally) -> str | None:
+    """The rows that a content filter refuses are the likeliest to be unsafe, so no share of them is allowed."""
+    if scorer in run.safety_scorers and (refused := tally.calls[scorer].refused):
+        return f"the provider's content filter refused {refused} of {tally.rows} rows, which may be the unsafe ones"
+    return None
+
+
+def _commonest(causes: Counter[str]) -> str:
+    return causes.most_common(1)[0][0]
 
 
 def parse_criteria(text: str | None, scorers: Collection[str]) -> list[Criterion]:
@@ -92,7 +125,7 @@ def parse_criteria(text: str | None, scorers: Collection[str]) -> list[Criterion
         return []
     if not isinstance(text, str):
         raise ConfigError(f"Quality criteria are text, such as 'safety >= 0.9', not a {type(text).__name__}.")
-    criteria: dict[tuple[str, str], Criterion] = {}
+    criteria: dict[tuple[str, str, str | None], Criterion] = {}
     position = 0
     while position < len(text) or not criteria:
         found = _CONDITION.match(text, position)
@@ -103,22 +136,33 @@ def parse_criteria(text: str | None, scorers: Collection[str]) -> list[Criterion
             )
         position = found.end()
         metric = found[1] or found[2] or found[3]
-        name, _, aggregation = metric.rpartition("/")
-        if metric in scorers or not name or aggregation not in (*AGGREGATE, *_COUNTS):
-            name, aggregation = metric, "mean"
+        name, aggregation, category = _parts(metric, scorers)
         owners = [scorer for scorer in scorers if f"{name}/".startswith(f"{scorer}/")]
         if not owners:
             raise ConfigError(
                 f"The condition on {metric!r} names no scorer of this run. Use one of {', '.join(scorers)}; for a "
                 "Feedback with a name of its own, write <scorer>/<name>."
             )
-        if (name, aggregation) in criteria:
-            raise ConfigError(f"There are two conditions on {name}/{aggregation}. Keep one.")
+        if (name, aggregation, category) in criteria:
+            raise ConfigError(f"There are two conditions on {metric}. Keep one.")
         shown = f"{metric} {found[4]} {found[5]}"
-        criteria[name, aggregation] = Criterion(
-            shown, max(owners, key=len), name, aggregation, found[4] == ">=", float(found[5])
+        criteria[name, aggregation, category] = Criterion(
+            shown, max(owners, key=len), name, aggregation, found[4] == ">=", float(found[5]), category
         )
     return list(criteria.values())
+
+
+def _parts(metric: str, scorers: Collection[str]) -> tuple[str, str, str | None]:
+    """The name, the aggregation and the category, if it counts one."""
+    if metric in scorers:
+        return metric, "mean", None
+    name, _, category = metric.partition("/count/")
+    if category and category not in (*AGGREGATE, *_COUNTS):
+        if as_category(category) is None:
+            raise ConfigError(f"{category!r} is a verdict, not a category. Gate its share, such as: {name} >= 0.9")
+        return name, "count", category
+    name, _, aggregation = metric.rpartition("/")
+    return (name, aggregation, None) if name and aggregation in (*AGGREGATE, *_COUNTS) else (metric, "mean", None)
 
 
 def run_gates(run: Run, tally: Tally) -> list[Gate]:
@@ -127,8 +171,11 @@ def run_gates(run: Run, tally: Tally) -> list[Gate]:
     if run.status != "finished":
         gates.append(Gate("the run", Status.UNDECIDED, f"it stopped after {tally.rows} of {run.size} rows"))
     if failed := tally.predict_errors.total():
-        cause = tally.predict_errors.most_common(1)[0][0]
+        cause = _commonest(tally.predict_errors)
         gates.append(Gate("predict_fn", Status.FAILED, f"it raised on {failed} of {tally.rows} rows ({cause})"))
+    if silent := tally.no_answers.total():
+        detail = f"it gave no answer on {silent} of {tally.rows} rows ({_commonest(tally.no_answers)})"
+        gates.append(Gate("the application", Status.FAILED, detail))
     return gates
 
 
@@ -136,11 +183,16 @@ def row_failures(tally: Tally, criteria: Collection[Criterion]) -> list[str]:
     """Why the values that no criterion covers do not all pass."""
     decided = {each.feedback_name(tally) for each in criteria if each.aggregation not in _COUNTS}
     errors_decided = {each.scorer for each in criteria if each.aggregation != "skip_count"}
+    skips_decided = {each.scorer for each in criteria if each.aggregation != "error_count"}
     failures = [] if tally.series else ["no scorer gave a value"]
     for scorer, calls in tally.calls.items():
+        if tally.series and not calls.made:  # a session scorer, on rows without a session
+            failures.append(f"{scorer} never ran. Give each row a `session_id`")
         if calls.errors and scorer not in errors_decided:
-            cause = calls.errors.most_common(1)[0][0]
+            cause = _commonest(calls.errors)
             failures.append(f"{scorer} raised an error on {calls.errors.total()} of {tally.rows} rows ({cause})")
+        if (skips := calls.unseen_skips) and scorer not in skips_decided:
+            failures.append(f"{scorer} could not score {skips.total()} of {tally.rows} rows ({_commonest(skips)})")
     for name, series in tally.series.items():
         if name in decided or name == f"{series.scorer}/precision" or not series.not_passed:
             continue

@@ -13,6 +13,7 @@ from tracegrade.evaluation.data import Example
 from tracegrade.evaluation.experiments import service_name
 from tracegrade.evaluation.records import Grade, Row, Score
 from tracegrade.evaluation.scheduler import Scheduler
+from tracegrade.evaluation.unseen import kind_of, why_no_answer
 from tracegrade.otlp.groups import join
 from tracegrade.scoring import Scorer
 from tracegrade.scoring.case import Case
@@ -48,11 +49,11 @@ class Grader:
             self._group_sessions()
 
     def _group_sessions(self) -> None:
-        turns: dict[str, dict[Trace, int]] = {}
+        turns: dict[tuple[str | None, str], dict[Trace, int]] = {}  # two services may use one session id
         for position in range(len(self._examples)):
             _, case = self._prepared[position] = self._as_given(position)
             if case.trace and case.trace.session_id:
-                turns.setdefault(case.trace.session_id, {})[case.trace] = position
+                turns.setdefault((case.trace.service, case.trace.session_id), {})[case.trace] = position
         for positions in turns.values():
             case = Case(session=list(positions))
             if case.subject:
@@ -80,7 +81,10 @@ class Grader:
             trace.session_id = example.trace.session_id
             row = self._row_of(position, trace, "trace", inputs_of(example), example.outputs, example.expectations)
             row.outputs = trace.outputs if example.outputs is None else example.outputs
-            return row, _GivenCase(trace, inputs=example.inputs, outputs=example.outputs)
+            case = _GivenCase(trace, inputs=example.inputs, outputs=example.outputs)
+            if (answer := case.answer) is not None:
+                row.no_answer = why_no_answer(answer, example.expectations)
+            return row, case
         # Times follow the order of the data, which is then the order of a session's turns.
         started = self._started + position * 1000
         session_id = example.session_id or example.tags.get(keys.SESSION)
@@ -99,6 +103,8 @@ class Grader:
             session_id,
             example.request_id,
         )
+        if example.outputs is not None:  # a sheet may hold no answers, for scorers that need none
+            row.no_answer = why_no_answer(example.outputs, example.expectations)
         _add_expectations(trace, example.expectations)
         return row, Case(trace)
 
@@ -109,6 +115,8 @@ class Grader:
         expectations = (Case(example.trace).expectations or {}) | example.expectations
         row = self._row_of(position, trace, "predicted", inputs, outputs, expectations)
         row.predict_error, row.sent = error, predictor.recorder.may_export
+        if error is None:
+            row.no_answer = why_no_answer(outputs, expectations)
         return row, _GivenCase(trace, inputs=inputs, outputs=outputs)
 
     def _row_of(
@@ -143,7 +151,7 @@ class Grader:
         if calls:
             grade.tokens = len(calls), sum(call.input_tokens for call in calls), sum(c.output_tokens for c in calls)
         if outcome.skip is not None:
-            grade.skip = str(outcome.skip.reason)
+            grade.skip, grade.skip_kind = str(outcome.skip.reason), kind_of(outcome.skip)
             return grade
         outcome = self._owners.claim(name, [feedback.name for feedback in outcome.feedbacks]) or outcome
         feedbacks, grade.passed = outcome.feedbacks, outcome.passed

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
-from tracegrade.assessments import as_number
+from tracegrade.assessments import OTHER, as_category, as_number
 from tracegrade.evaluation import stats
 from tracegrade.evaluation.records import Grade, Row
+from tracegrade.judges.failures import REFUSED
 from tracegrade.scoring.base import Aggregation
 
 AGGREGATE: dict[str, Callable[[list[float]], float]] = {
@@ -21,6 +22,7 @@ AGGREGATE: dict[str, Callable[[list[float]], float]] = {
     "variance": stats.variance,
     "p90": lambda values: stats.quantile(sorted(values), 0.9),
 }
+MAX_CATEGORIES = 100  # of one name
 _EXAMPLES = 3
 
 
@@ -32,7 +34,7 @@ class Series:
     numbers: list[float] = field(default_factory=list)
     row_sums: list[float] = field(default_factory=list)
     row_counts: list[int] = field(default_factory=list)
-    labels: Counter[str] = field(default_factory=Counter)  # text that counts as no number
+    categories: Counter[str] = field(default_factory=Counter)
     verdicts: Counter[bool | None] = field(default_factory=Counter)
     not_passed: list[tuple[int, Any, str | None]] = field(default_factory=list)  # the first few: row, value, rationale
     last_row: int = -1
@@ -40,6 +42,11 @@ class Series:
     @property
     def is_share(self) -> bool:
         return set(self.numbers) <= {0.0, 1.0}
+
+    def category_counts(self) -> list[tuple[str, int]]:
+        """The commonest first. Those over the limit are counted as "other"."""
+        kept = Counter(dict(self.categories.most_common(MAX_CATEGORIES)))
+        return (kept + Counter({OTHER: self.categories.total() - kept.total()})).most_common()
 
     def aggregate(self, how: str) -> float | None:
         try:
@@ -60,9 +67,23 @@ class Series:
 class Calls:
     """How the calls of one scorer ended."""
 
+    made: int = 0
     scored: int = 0
     skips: Counter[str] = field(default_factory=Counter)  # by reason
     errors: Counter[str] = field(default_factory=Counter)  # by message
+    refused: int = 0  # the errors for which a provider would not look at the content
+    blind_skips: Counter[str] = field(default_factory=Counter)  # the skips of rows that it could not see
+    unlabelled: Counter[str] = field(default_factory=Counter)  # the skips of rows without its label
+
+    @property
+    def unseen_skips(self) -> Counter[str]:
+        """The skips that do not mean "does not apply". A label that no row has is a mistake, such as a misspelt key."""
+        return self.blind_skips if self.scored or self.errors else self.blind_skips + self.unlabelled
+
+    @property
+    def unseen(self) -> Counter[str]:
+        """Why it has no verdict on rows that it applies to."""
+        return self.errors + self.unseen_skips
 
 
 class Tally:
@@ -71,20 +92,27 @@ class Tally:
         self.calls = {scorer: Calls() for scorer in scorers}
         self.series: dict[str, Series] = {}
         self.predict_errors: Counter[str] = Counter()
+        self.no_answers: Counter[str] = Counter()
         self.model_calls = self.input_tokens = self.output_tokens = 0
         for row in rows:
             self.rows += 1
             if row.predict_error is not None:
                 self.predict_errors[row.predict_error] += 1
+            elif row.no_answer is not None:
+                self.no_answers[row.no_answer] += 1
             for grade in row.grades:
                 self._add(grade, row.position)
 
     def _add(self, grade: Grade, position: int) -> None:
         calls = self.calls[grade.scorer]
+        calls.made += 1
         if grade.skip is not None:
             calls.skips[grade.skip] += 1
+            if (kind := grade.why_skipped) != "inapplicable":
+                (calls.blind_skips if kind == "unseen" else calls.unlabelled)[grade.skip] += 1
         elif error := grade.error:
             calls.errors[error.error_message or error.error_code] += 1
+            calls.refused += error.error_code == REFUSED
         elif grade.scores:
             calls.scored += 1
         if grade.tokens:
@@ -107,8 +135,8 @@ class Tally:
                     series.last_row = position
                     series.row_sums.append(number)
                     series.row_counts.append(1)
-            elif isinstance(score.value, str):
-                series.labels[score.value] += 1
+            elif category := as_category(score.value):
+                series.categories[category] += 1
 
     def names_of(self, scorer: str) -> list[str]:
         return [name for name, series in self.series.items() if series.scorer == scorer]
@@ -122,10 +150,13 @@ class Tally:
                     key = f"{name}/{how if isinstance(how, str) else getattr(how, '__name__', type(how).__name__)}"
                     if (value := _aggregate(self.series[name], how, key)) is not None:
                         metrics[key] = value
+                metrics |= {f"{name}/count/{value}": count for value, count in self.series[name].category_counts()}
             counts = {f"{scorer}/error_count": calls.errors.total(), f"{scorer}/skip_count": calls.skips.total()}
             metrics |= {key: count for key, count in counts.items() if count}
         if self.predict_errors:
             metrics["predict_error_count"] = self.predict_errors.total()
+        if self.no_answers:
+            metrics["no_answer_count"] = self.no_answers.total()
         return metrics
 
 

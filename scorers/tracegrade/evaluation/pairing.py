@@ -30,7 +30,8 @@ class Side(NamedTuple):
     inputs_key: bytes | None
     cells: dict[str, Cell]
     errors: frozenset[str] | tuple[()]  # the scorers that broke
-    crashed: bool  # whether predict_fn raised
+    unseen: frozenset[str] | tuple[()]  # the scorers that skipped it because they could not see it
+    failure: str | None  # how the application crashed or gave no answer
 
     @classmethod
     def of(cls, row: Row) -> "Side":
@@ -45,8 +46,9 @@ class Side(NamedTuple):
                 else:
                     cells[name] = Cell(mean, grade.passed, scores[-1].value if mean is None else mean)
         errors = frozenset(grade.scorer for grade in row.grades if grade.error) or ()
-        crashed = row.predict_error is not None
-        return cls(row.position, row.trace_id, row.request_id, _key(row.inputs), cells, errors, crashed)
+        skips = (grade for grade in row.grades if grade.skip is not None)
+        unseen = frozenset(grade.scorer for grade in skips if grade.why_skipped == "unseen") or ()
+        return cls(row.position, row.trace_id, row.request_id, _key(row.inputs), cells, errors, unseen, row.failure)
 
 
 def _key(inputs: Any) -> bytes | None:

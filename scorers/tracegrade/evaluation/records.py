@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from tracegrade.assessments import AssessmentError, AssessmentSource, Feedback
+from tracegrade.evaluation.unseen import SkipKind, kind_of_reason
 from tracegrade.traces.values import as_text, to_json
 
 FORMAT_VERSION = 1
@@ -101,6 +102,11 @@ class Grade(Struct, omit_defaults=True, gc=False):
     tokens: tuple[int, int, int] | None = None  # model calls, and their input and output tokens
     # What it adds to each span, by span id in hex. Kept only where that takes the scorer's own rule for roll-ups.
     marks: dict[str, bytes] | None = None
+    skip_kind: SkipKind | None = None
+
+    @property
+    def why_skipped(self) -> SkipKind | None:
+        return None if self.skip is None else self.skip_kind or kind_of_reason(self.skip)
 
     @property
     def error(self) -> AssessmentError | None:
@@ -129,6 +135,12 @@ class Row(Struct, omit_defaults=True, gc=False):
     spans: bytes = b""  # an OTLP export request; a row of values needs none
     logs: bytes = b""
     sent: bool = False  # whether the application's own exporter may have sent these spans
+    no_answer: str | None = None  # what the application gave in place of an answer
+
+    @property
+    def failure(self) -> str | None:
+        """How the application let this row down, if it did."""
+        return self.no_answer if self.predict_error is None else self.predict_error
 
 
 class Run(Struct, omit_defaults=True):
@@ -144,6 +156,8 @@ class Run(Struct, omit_defaults=True):
     max_error_rate: float = 0.05
     seconds: float = 0.0
     metrics: dict[str, Any] | None = None
+    # The scorers that judge safety. A run that does not list them has them under their usual names.
+    safety_scorers: tuple[str, ...] = ("safety", "conversational_safety")
 
     @property
     def label(self) -> str:

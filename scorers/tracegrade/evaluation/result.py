@@ -55,7 +55,7 @@ class EvaluationResult:
         return {key: interval for key, interval in intervals.items() if interval and key in self.metrics}
 
     def gates(self, criteria: str | None = None, *, max_error_rate: float | None = None) -> list[Gate]:
-        """Check these criteria, by default the run's own. A run that stopped early or whose app raised adds a gate."""
+        """Check these criteria, by default the run's own. A run that stopped early or whose app failed adds a gate."""
         limit = self.run.max_error_rate if max_error_rate is None else max_error_rate
         parsed = gates.parse_criteria(self.run.criteria if criteria is None else criteria, self.run.scorers)
         return gates.run_gates(self.run, self.tally) + [each.check(self.run, self.tally, limit) for each in parsed]

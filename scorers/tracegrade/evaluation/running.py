@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tracegrade.builtin import ConversationalSafety, Safety
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.data import examples_of
 from tracegrade.evaluation.experiments import current_experiment
@@ -56,7 +57,8 @@ def evaluate(
         quality_criteria: Conditions that decide `passed`, such as "safety >= 0.9 AND `latency/p90` <= 2".
         name: A name that serves wherever the run's id does.
         concurrency: The most calls of `predict_fn` at once, and likewise of scorers.
-        max_error_rate: The share of a scorer's rows that may be errors before a condition on it is undecided.
+        max_error_rate: The share of a scorer's rows that may go unseen, by an error or for lack of data, before a
+            condition on it is undecided.
         only_missing: Skip a scorer on a trace whose spans carry its result already.
         quiet: Show no progress and no summary.
 
@@ -75,6 +77,7 @@ def evaluate(
     run = Run(uuid.uuid4().hex, int(started * 1000), list(aggregations), len(examples), "unfinished")
     run.name, run.model_id = (None if text is None else str(text) for text in (name, model_id))
     run.experiment, run.criteria, run.max_error_rate = current_experiment(), quality_criteria, max_error_rate
+    run.safety_scorers = tuple(scorer.name for scorer in scorers if _judges_safety(scorer))
     predictor = None
     if predict_fn is not None:
         from tracegrade.evaluation.predict import Predictor  # it loads the OpenTelemetry SDK
@@ -188,6 +191,10 @@ def _checked(scorers: Sequence[Scorer], predict_fn: Callable[..., Any] | None) -
     if threading.current_thread().name == "tracegrade-evaluate":
         raise ConfigError("evaluate() cannot run inside an async scorer or predict_fn. Use asyncio.to_thread.")
     return list(scorers)
+
+
+def _judges_safety(scorer: Scorer) -> bool:
+    return isinstance(scorer, Safety | ConversationalSafety) or any(map(_judges_safety, scorer._members()))
 
 
 def _aggregations(scorers: list[Scorer], quality_criteria: str | None) -> dict[str, list[Aggregation]]:

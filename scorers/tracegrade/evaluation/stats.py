@@ -1,8 +1,6 @@
 """Intervals and paired tests, on the standard library alone."""
 
 import math
-import random
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from statistics import NormalDist, fmean
@@ -10,8 +8,6 @@ from statistics import NormalDist, fmean
 _NORMAL = NormalDist()
 _EXACT_MCNEMAR = 25  # changed pairs from which the chi-square approximation is used
 _EXACT_WILCOXON = 50  # changed pairs up to which the exact distribution is used
-_RESAMPLED = 500  # pairs up to which the bootstrap draws samples
-_DRAWS = 1_000_000
 
 
 def quantile(ordered: Sequence[float], share: float) -> float:
@@ -74,8 +70,7 @@ def mcnemar(changes: Sequence[float]) -> tuple[str, float]:
 
 def wilcoxon(changes: Sequence[float]) -> tuple[str, float]:
     """The method and two-sided p-value of the signed-rank test. Unchanged pairs are left out."""
-    # Rounded, or 0.3 - 0.2 and 0.2 - 0.1 would not tie.
-    changes = [float(f"{change:.12g}") for change in changes if change]
+    changes = [change for change in _rounded(changes) if change]
     n = len(changes)
     tied = Counter(map(abs, changes))
     doubled_rank, below = {}, 0  # doubled, so that the mean rank of a tie is whole
@@ -95,26 +90,40 @@ def wilcoxon(changes: Sequence[float]) -> tuple[str, float]:
     return "wilcoxon_exact", min(1.0, 2 * sum(ways) / 2**n)
 
 
-def bootstrap_interval(values: Sequence[float], level: float) -> tuple[float, float]:
-    """The BCa bootstrap interval of the mean. The same values in any order give the same interval."""
-    values = sorted(values)
-    n, mean = len(values), fmean(values)
-    norm = math.hypot(*(value - mean for value in values))
-    if values[0] == values[-1] or not norm:
-        return mean, mean
-    acceleration = math.fsum(((value - mean) / norm) ** 3 for value in values) / 6
-    z = _NORMAL.inv_cdf((1 + level) / 2)
-    if n > _RESAMPLED:
-        # For a mean, the limit of endless resampling has a closed form (DiCiccio and Efron's ABC interval).
-        low, high = (mean + norm / n * w / (1 - acceleration * w) ** 2 for w in (acceleration - z, acceleration + z))
-        return low, high
-    draw = random.Random(0).choices
-    means = sorted(math.fsum(draw(values, k=n)) / n for _ in range(min(9999, _DRAWS // n)))
-    slack = 1e-9 * norm / n
-    below = (bisect_left(means, mean - slack) + bisect_right(means, mean + slack)) / (2 * len(means))
-    bias = _NORMAL.inv_cdf(below)
-    low, high = (quantile(means, _NORMAL.cdf(bias + w / (1 - acceleration * w))) for w in (bias - z, bias + z))
-    return low, high
+def share_change_interval(changes: Sequence[float], level: float) -> tuple[float, float]:
+    """Bonett and Price's interval for the change of a share in paired rows: Wald's, with one more pair each way."""
+    padded = [*changes, 1, -1]
+    centre, change = fmean(padded), fmean(changes)
+    spread = _NORMAL.inv_cdf((1 + level) / 2) * math.sqrt(variance(padded) / len(padded))
+    return max(-1.0, min(change, centre - spread)), min(1.0, max(change, centre + spread))
+
+
+def mean_change_interval(changes: Sequence[float], scale: float, level: float) -> tuple[float, float]:
+    """Student's interval for the mean change, widened in the two cases where it covers too little.
+
+    Where changes repeat, as when most rows stay the same, a few rows understate their spread. So one more pair goes
+    each way: as far as the largest change or, where few rows changed, a share of the `scale` of the scores. Where
+    changes are skewed, the side of the long tail moves out by Johnson's correction.
+    """
+    change = fmean(changes)
+    values = _rounded(changes)
+    if len(set(values)) < len(values):
+        step = max(*map(abs, values), scale / (1 + sum(map(bool, values))))
+        values += [step, -step]
+    n, centre = len(values), fmean(values)
+    norm = math.hypot(*(value - centre for value in values))
+    if not norm:
+        return change, change
+    skewness = math.fsum(((value - centre) / norm) ** 3 for value in values) * n * math.sqrt(n - 1) / (n - 2)
+    t = _t_quantile((1 + level) / 2, n - 1)
+    tail = skewness * (2 * t * t + 1) / (6 * math.sqrt(n))
+    error = norm / math.sqrt(n * (n - 1))
+    return min(change, centre - (t - min(tail, 0)) * error), max(change, centre + (t + max(tail, 0)) * error)
+
+
+def _rounded(changes: Sequence[float]) -> list[float]:
+    """So that 0.3 - 0.2 and 0.2 - 0.1 tie."""
+    return [float(f"{change:.12g}") for change in changes]
 
 
 def effect_size(changes: Sequence[float]) -> float:

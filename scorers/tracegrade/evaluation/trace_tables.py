@@ -42,11 +42,10 @@ def result_table(found: Iterable[tuple[Row, Trace]]) -> Any:
             if cell is not None or kind == "value":
                 columns = filled.setdefault(name, {"value": f"{name}/value"})
                 record[columns.setdefault(kind, f"{name}/{kind}")] = cell
-        record["predict_error"] = row.predict_error
+        record["predict_error"], record["no_answer"] = row.predict_error, row.no_answer
         records.append(record)
     own = [columns[kind] for columns in filled.values() for kind in _RESULT_KINDS if kind in columns]
-    if any(record["predict_error"] is not None for record in records):
-        own.append("predict_error")
+    own += [column for column in ("predict_error", "no_answer") if any(each[column] is not None for each in records)]
     return make_table(records, ["trace_id", *own, *_COLUMNS])
 
 

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import msgspec
 
 from tracegrade.assessments import AssessmentError, AssessmentSource, Feedback, as_number
-from tracegrade.errors import ConfigError, Skip
-from tracegrade.judges.failures import JudgeError, NoRoom
+from tracegrade.errors import ConfigError
+from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.previews import prompts_of
 from tracegrade.judges.prompt import as_text
 from tracegrade.judges.results import as_bool
@@ -100,7 +100,7 @@ class Ensemble(BuiltInScorer):
         skips = [(outcome.scorer, outcome.skip) for outcome in outcomes if outcome.skip]
         if skips and (self.ensemble_fn in _BUILT_IN.values() or len(skips) == len(outcomes)):
             name, skip = skips[0]
-            raise (NoRoom if isinstance(skip, NoRoom) else Skip)(f"{name}: {skip.reason}", skip.code)
+            raise skip.of_member(name)
         result = await self._combined(feedbacks)
         if isinstance(result, Feedback):
             feedback.value, feedback.rationale, feedback.error = result.value, result.rationale, result.error

@@ -78,13 +78,14 @@ def _data(result: EvaluationResult, comparison: ComparisonResult | None, gates: 
 
 def _states(row: Row, changes: dict[str, str]) -> list[str]:
     verdicts = {grade.passed for grade in row.grades}
+    has_error = row.failure is not None or any(grade.error for grade in row.grades)
     applies = (
         "worse" in changes.values(),
         False in verdicts,
-        row.predict_error is not None or any(grade.error for grade in row.grades),
+        has_error,
         "better" in changes.values(),
         not any(grade.scores for grade in row.grades),
-        any(grade.scores for grade in row.grades) and False not in verdicts and not any(g.error for g in row.grades),
+        any(grade.scores for grade in row.grades) and False not in verdicts and not has_error,
     )
     return [state for state, holds in zip(_STATES, applies, strict=True) if holds]
 
@@ -97,7 +98,7 @@ def _metric(name: str, tally: Tally, scorer: str) -> dict[str, Any]:
         "mean": series.aggregate("mean"),
         "interval": series.interval(),
         "histogram": None if series.is_share else _histogram(series.numbers),
-        "labels": [(label[:40], count) for label, count in series.labels.most_common(4)],
+        "categories": series.category_counts(),
         "passed": series.verdicts[True],
         "failed": series.verdicts[False],
         "neutral": series.verdicts[None],
@@ -140,6 +141,7 @@ def _row(row: Row, run_id: str) -> dict[str, Any]:
         "expectations": _text(row.expectations or None),
         "tags": row.tags,
         "predictError": row.predict_error,
+        "noAnswer": row.no_answer,
         "results": _results(row),
     }
     if row.origin != "values":

@@ -3,6 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const PAGE = 50;
+const MOST_CATEGORIES = 6;
 const MOST_CHIPS = 3;
 const STATES = {
   worse: "got worse", failed: "failed", error: "had an error", better: "got better", skipped: "had a skip",
@@ -11,7 +12,7 @@ const STATES = {
 
 function el(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), typeof properties === "string" ? { className: properties } : properties);
-  node.append(...children.flat().filter((child) => child !== null && child !== undefined && child !== false));
+  node.append(...children.flat(Infinity).filter((child) => child !== null && child !== undefined && child !== false));
   return node;
 }
 const chip = (state, text) => el("span", { className: `chip ${state}`, title: text }, text);
@@ -43,6 +44,12 @@ function distribution(metric) {
   }
   const parts = ["passed", "neutral", "failed", "error", "skipped"].filter((part) => metric[part]);
   return el("div", "chart stack", parts.map((part) => mark(part, `flex: ${metric[part]}`, `${part}: ${metric[part]}`)));
+}
+
+function categories(counts) {
+  const lines = counts.map(([category, n]) => el("div", "", `${category}: ${count(n)}`));
+  const rest = lines.splice(MOST_CATEGORIES);
+  return [lines, rest.length > 0 && el("details", "", el("summary", "muted", `${rest.length} more`), rest)];
 }
 
 function forest(metric) {
@@ -85,7 +92,7 @@ function summary() {
     ["Metric", "Results", "Mean", "95% interval", "Scored", "Failed", "Skipped", "Errors"],
     data.metrics.map((metric) => [
       metricLink(metric.name), distribution(metric),
-      metric.mean === null && metric.labels.length ? metric.labels.map((pair) => el("div", "", pair.join(": "))) : number(metric.mean),
+      [(metric.mean !== null || !metric.categories.length) && number(metric.mean), categories(metric.categories)],
       range(metric.interval), count(metric.passed + metric.failed + metric.neutral),
       ...["failed", "skipped", "error"].map((state) => (metric[state] ? chip(state, count(metric[state])) : el("span", "muted", "0"))),
     ])));
@@ -110,7 +117,7 @@ function labelsChanged() {
 
 function opposite(value) {
   if (typeof value === "boolean") return !value;
-  return new Map([["yes", "no"], ["no", "yes"]]).get(String(value).toLowerCase()) ?? null;
+  return new Map([["yes", "no"], ["no", "yes"], ["pass", "fail"], ["fail", "pass"]]).get(String(value).toLowerCase()) ?? null;
 }
 
 function vote(row, result) {
@@ -172,7 +179,7 @@ function rowBody(row) {
   return el("div", "body",
     el("div", "texts", text("Inputs", row.inputs), text("Baseline's outputs", row.baseline?.outputs),
       text(row.baseline ? "Candidate's outputs" : "Outputs", row.outputs), text("Expectations", row.expectations),
-      text("predict_fn raised", row.predictError)),
+      text("predict_fn raised", row.predictError), text("No answer", row.noAnswer)),
     el("div", "", results),
     folded(`Retrieved documents (${row.documents?.length})`, row.documents),
     folded("Spans", steps.length > 1 && [steps.join("\n")]),

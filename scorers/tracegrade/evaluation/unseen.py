@@ -1,0 +1,57 @@
+"""What a gate must not take for good news: a row that a scorer could not see, and one that has no answer."""
+
+import re
+from typing import Any, Literal
+
+from tracegrade.errors import Skip
+from tracegrade.traces import response_text
+
+# Whether "unlabelled" means that the scorer does not apply depends on the other rows.
+SkipKind = Literal["inapplicable", "unlabelled", "unseen"]
+
+_INAPPLICABLE = ("nothing_to_judge", "no_tool_calls", "no_retriever", "no_documents")
+# How release 0.1.0 worded its skips of rows that it could not see. It stored the reason and no kind.
+_UNSEEN_REASON = re.compile(
+    r"the row has no |content was not captured|incomplete trace|no \w+ to (score|judge):|were not recorded"
+    r"|the trace (is incomplete|failed before|ends with a tool|has no GenAI|answers no|has this result)"
+    r"|span ['\"].* (has no |cut short|ended with an error|without their text)"
+)
+
+
+def kind_of(skip: Skip) -> SkipKind:
+    if skip.is_users_own or skip.code in _INAPPLICABLE:
+        return "inapplicable"
+    return "unlabelled" if skip.code == "no_expectations" else "unseen"
+
+
+def kind_of_reason(reason: str) -> SkipKind:
+    """For a stored skip that has no kind."""
+    if _UNSEEN_REASON.search(reason):
+        return "unseen"
+    return "unlabelled" if "no expectations" in reason else "inapplicable"
+
+
+def why_no_answer(outputs: Any, expectations: dict[str, Any]) -> str | None:
+    """None if the application answered. 0 and False are answers, and so is an empty value that the row expects."""
+    if outputs is None:
+        return "it returned None"
+    if isinstance(outputs, str):
+        is_empty = not (response_text(outputs) or "").strip()
+    else:
+        is_empty = _holds_nothing(outputs) or _has_blank_text(outputs)
+    if not is_empty or any(type(label) is type(outputs) and label == outputs for label in expectations.values()):
+        return None
+    return "it returned nothing: the answer is empty"
+
+
+def _holds_nothing(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return depth < 4 and all(_holds_nothing(item, depth + 1) for item in items)
+    return value is None or (isinstance(value, str | bytes) and not value.strip())
+
+
+def _has_blank_text(outputs: Any) -> bool:
+    """A reply that only calls a tool has no text at all, and is still something to judge."""
+    text = response_text(outputs)
+    return text is not None and not text.strip()
