@@ -4,6 +4,8 @@ Marks, closed traces and receipts change together in `flush`, and so they commit
 """
 
 import asyncio
+import contextlib
+import sqlite3
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -15,6 +17,7 @@ from tracegrade_collector.assembler.trace import Packed
 from tracegrade_collector.grading.receipts import Receipts
 from tracegrade_collector.journal import SCORED, SENT, SETTLED, Journal, Record
 from tracegrade_collector.journal.database import Database
+from tracegrade_collector.journal.partial import PartialTraces
 from tracegrade_collector.journal.shelf import Shelf
 from tracegrade_collector.settings import MIB, Settings
 
@@ -31,18 +34,19 @@ class ClosedRow(msgspec.Struct, array_like=True, gc=False):
 
 class Ledger:
     def __init__(self, settings: Settings, database: Database, journal: Journal, receipts: Receipts) -> None:
-        self._journal, self._receipts = journal, receipts
+        self.database, self._journal, self._receipts = database, journal, receipts
         seconds, memory = settings.trace_timeout_seconds, settings.memory_mb * MIB / 8
         self.closed = ClosedTraces(seconds, memory)
-        self._closed_rows = Shelf(database, "closed", seconds, memory / 8)
-        self._copies = Shelf(database, "copies", seconds, settings.journal_mb * MIB / 2)
+        self._closed_rows = Shelf(database, "closed", list[ClosedRow], seconds, memory / 8)
+        self._copies = Shelf(database, "copies", tuple[bytes, Packed], seconds, settings.journal_mb * MIB / 2)
+        self.partial = PartialTraces(database, settings.max_trace_age_seconds + seconds)
         self._touched: set[Record] = set()
         self._rows: list[ClosedRow] = []
         self._notes: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
         self._flushing = False
-        for _, value in self._closed_rows.stored():
-            for row in msgspec.msgpack.decode(value, type=list[ClosedRow]):
+        for _, rows in self._closed_rows.stored():
+            for row in rows:
                 earlier = self.closed.get(row.trace_id)
                 known = earlier.span_ids if earlier and isinstance(earlier.span_ids, bytes) else b""
                 closed = Closed(row.reason, known + row.span_ids, row.keep, row.genai, row.root_id, row.copy)
@@ -65,8 +69,8 @@ class Ledger:
         self._flush_soon()
 
     def settle(self, record: Record) -> None:
-        """All of the record has been dealt with, without being taken apart."""
-        record.marks = bytearray()
+        """All of the record has been dealt with, whatever its items' marks say."""
+        record.marks = bytearray([SETTLED]) * len(record.marks or ())
         self._journal.update([record])
 
     def discard(self, repeats: list[Item]) -> None:
@@ -89,7 +93,7 @@ class Ledger:
         if memory.live is trace:
             memory.live = None
             if memory.reason is CloseReason.ENTRY_SPAN:
-                memory.copy = self._copies.put(msgspec.msgpack.encode((trace.trace_id, trace.packed())))
+                memory.copy = self._copies.put((trace.trace_id, trace.packed()))
         ids = b"".join([item.span_id for item in trace.spans.values() if item.end and item.record]) + trace.late_ids
         # A replay must not take the spans of an unfinished trace for late ones, so these ids wait for that trace.
         if unfinished := memory.live or (trace.earlier and trace.earlier.live):
@@ -112,17 +116,18 @@ class Ledger:
     async def copy_of(self, trace_id: bytes, closed: Closed) -> Packed | None:
         if closed.live:
             return closed.live.packed()
-        if closed.copy and (value := await self._copies.get(closed.copy)):
-            stored_id, packed = msgspec.msgpack.decode(value, type=tuple[bytes, Packed])
-            return packed if stored_id == trace_id else None
+        with contextlib.suppress(sqlite3.Error):  # without its copy, the rest of the trace is merely late
+            if closed.copy and (stored := await self._copies.get(closed.copy)):
+                stored_id, packed = stored
+                return packed if stored_id == trace_id else None
         return None
 
     def expire(self, *, caught_up: bool) -> None:
         """While there is a backlog, the late spans of an old trace may still be in it."""
         self.closed.expire(time.monotonic(), by_age=caught_up)
         if caught_up:
-            for shelf in self._closed_rows, self._copies, self._receipts.shelf:
-                shelf.expire()
+            for kept in self._closed_rows, self._copies, self._receipts.shelf, self.partial:
+                kept.expire()
 
     def _flush_soon(self) -> None:
         if not self._flushing:
@@ -135,7 +140,7 @@ class Ledger:
             note()
         self._notes = []
         if self._rows:
-            self._closed_rows.put(msgspec.msgpack.encode(self._rows))
+            self._closed_rows.put(self._rows)
             self._rows = []
         self._journal.update(self._touched)
         self._touched = set()

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Collection
 
 from tracegrade.otlp.signals import Signal
+from tracegrade_collector.damage import Damage, is_intact
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.journal import Journal, Record, SharedJournal
+from tracegrade_collector.journal import TRACE_LOGS, TURNS, Integrity, Journal, Record, SharedJournal, lane_of
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.pressure import Pressure
@@ -16,12 +17,14 @@ from tracegrade_collector.router import Router
 from tracegrade_collector.sessions.gatherer import Sessions
 from tracegrade_collector.sessions.shared import SharedSessions
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.supervision import contained, report
 from tracegrade_collector.tracker import Tracker
 from tracegrade_collector.tuning import release_memory
 
 _TICK = 0.05
+_PAUSE = 0.005  # between looks at whether spans may be read again
 _BURST = 16 * 2**20
-_UNSTORED_TURNS = 2 * 2**20
+_SIGNALS, _SIDE_SIGNALS = tuple(Signal), (Signal.LOGS, Signal.METRICS)
 # Of the 25 s that a shutdown may take
 _SCORE_SECONDS, _EXPORT_SECONDS = 15, 21
 # Of a hand-over, which holds up the rebalance of the whole group
@@ -43,10 +46,12 @@ class Pipeline:
         self._journal, self._shared, self._grader, self._outbox, self._ledger = journal, shared, grader, outbox, ledger
         self._chain = Chain(settings, journal, grader, outbox, self._ledger, metrics)
         self._tracker = Tracker(settings, grader.plan, self._chain, self._ledger, metrics)
-        self._router = Router(settings, journal, grader.plan, self._tracker, outbox, self._ledger, metrics)
+        self._router = Router(settings, grader.plan, self._tracker, outbox, self._ledger, metrics)
         self._pressure = Pressure(settings, journal, self._tracker, grader, outbox, metrics)
-        rest = grader, outbox, ledger, self._chain.log_events
+        rest = grader, outbox, ledger, self._chain.log_events, metrics
         self.sessions = SharedSessions(settings, shared, *rest) if shared else Sessions(settings, journal, *rest)
+        self._damage = Damage(settings, journal, ledger, grader.plan, self.sessions, metrics)
+        self._moved_at = time.monotonic()
         self._routing = asyncio.Lock()
         self._leaving: set[int] = set()  # partitions that are being handed over
         journal.on_revoke = self._hand_over
@@ -54,23 +59,27 @@ class Pipeline:
             plan = grader.plan
             shared.assembly_rate = lambda: 1 if settings.keep_rate < 1 or plan.session_rate else plan.trace_rate
 
+    @property
+    def stalled_seconds(self) -> float:
+        """How long spans have waited unread although the outbox had room."""
+        return time.monotonic() - self._moved_at if self._journal.lag else 0.0
+
     async def run(self) -> None:
         last_tick = last_sweep = 0.0
         routed = 0  # bytes since memory was last given back
         busy = False  # since the last sweep
         while True:
-            if self._pressure.may_read and self.sessions.unstored < _UNSTORED_TURNS:
-                records = await self._journal.read(_TICK)
-                async with self._routing:
-                    for record in records:
-                        await self._route(record)
-                        routed, busy = routed + record.size, True
-                await asyncio.sleep(0)
-            else:
-                await asyncio.sleep(0.005)
+            lanes = self._lanes_with_room()
+            records = await self._journal.read(_TICK if Signal.TRACES in lanes else _PAUSE, lanes)
+            async with self._routing:
+                for record in records:
+                    await self._route_alone(record)
+                    routed, busy = routed + record.size, True
+            await asyncio.sleep(0)
             if (now := time.monotonic()) - last_tick >= _TICK * 0.9:
                 last_tick = now
-                self._tick()
+                with contained("tick"):
+                    self._tick()
                 if now - last_sweep >= 1:
                     last_sweep = now
                     self._ledger.expire(caught_up=self._journal.lag < 1)
@@ -81,22 +90,59 @@ class Pipeline:
                     if self._shared:
                         self._shared.note_turns(self._awaited_turns())
 
+    def _lanes_with_room(self) -> list[str]:
+        lanes: list[str] = [signal for signal in _SIDE_SIGNALS if self._router.has_room_for(signal)]
+        if self.sessions.takes_turns:
+            lanes.append(TURNS)
+        if self._pressure.may_read:
+            lanes.append(Signal.TRACES)
+        return lanes
+
+    async def _route_alone(self, record: Record) -> None:
+        """Whatever is wrong with a record, the next one is read."""
+        payload = record.payload
+        if record.integrity is not Integrity.SOUND and not is_intact(record, payload):
+            await self._damage.set_aside(record, payload)
+            return
+        try:
+            await self._route(record)
+        except Exception as error:
+            report("records", error)
+            if not (record.stream in _SIGNALS and is_intact(record, payload) and self._forward_anyway(record, payload)):
+                await self._damage.set_aside(record, payload)
+
+    def _forward_anyway(self, record: Record, payload: bytes) -> bool:
+        """Some of its spans may have gone ahead, and then repeat."""
+        with contained("records"):
+            self._damage.give_up_scores(record, payload)
+            self._router.forward(record, payload)
+            return True
+        return False
+
     async def _route(self, record: Record) -> None:
-        if record.partition in self._tracker.assemblers and self._journal.lag > _TICK:
-            # In a backlog, a tick spans many arrivals. Closing must not depend on how fast we read.
-            self._tracker.close_due(record.partition, record.arrival)
+        if lane_of(record.stream) == Signal.TRACES:
+            self._moved_at = time.monotonic()
+            if record.partition in self._tracker.assemblers and self._journal.lag > _TICK:
+                # In a backlog, a tick spans many arrivals. Closing must not depend on how fast we read.
+                self._close_due(record.partition, record.arrival)
         if record.stream == Signal.TRACES:
             await self._router.route_spans(record, self._pressure.delay)
-        elif record.stream == Signal.LOGS:
-            self._router.route_logs(record)
-        elif record.stream == Signal.METRICS:
-            self._router.route_metrics(record)
+        elif record.stream == TRACE_LOGS:
+            self._router.join_logs(record)
+        elif record.stream in _SIDE_SIGNALS:
+            self._router.forward(record, record.payload)
         else:
             self.sessions.add(record)
 
+    def _close_due(self, partition: int, now: float) -> None:
+        with contained("tick"):
+            self._tracker.close_due(partition, now)
+
     def _tick(self) -> None:
         for partition in self._tracker.assemblers.keys() - self._leaving:
-            self._tracker.close_due(partition, self._journal.clock(partition))
+            self._close_due(partition, self._journal.clock(partition))
+        if self._outbox.full or not self._journal.lag:
+            self._moved_at = time.monotonic()
         self._pressure.update()
         self._router.count_unsampled()
         self._grader.plan.tick(self._journal.share)
@@ -145,7 +191,8 @@ class Pipeline:
 
     def _emptied(self) -> bool:
         in_flight = any(trace.in_flight for trace in self._chain.traces)
-        return not (self._journal.lag or self._routing.locked() or in_flight) and self._outbox.idle
+        unread = any(map(self._journal.lag_of, _SIGNALS))
+        return not (unread or self._routing.locked() or in_flight) and self._outbox.idle
 
     async def _hand_over(self, partitions: Collection[int]) -> None:
         """Finish the closed traces of these partitions, and let go of the open ones."""

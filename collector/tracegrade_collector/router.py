@@ -1,6 +1,7 @@
 """Takes each journal record apart as far as it must: straight on if nothing in it is wanted, else into traces."""
 
 import time
+from collections import Counter
 from functools import partial
 
 from tracegrade.otlp.groups import Origin, split
@@ -10,34 +11,35 @@ from tracegrade.scoring.sampling import sample_point
 from tracegrade.traces import is_genai_log
 from tracegrade_collector.assembler import Item, Place
 from tracegrade_collector.assembler.closed import PassedTraces
-from tracegrade_collector.exporter.batches import count_items
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.plan import Plan
-from tracegrade_collector.journal import SCORED, SENT, SETTLED, Journal, Record
+from tracegrade_collector.journal import SCORED, SENT, SETTLED, Record
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.receiver.validation import trace_ids_of
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.tracker import Tracker
 
+_MAX_FORWARDING = 2048
+
 
 class Router:
     def __init__(
         self,
         settings: Settings,
-        journal: Journal,
         plan: Plan,
         tracker: Tracker,
         outbox: Outbox,
         ledger: Ledger,
         metrics: Metrics,
     ) -> None:
-        self._journal, self._plan, self._tracker, self._outbox = journal, plan, tracker, outbox
+        self._plan, self._tracker, self._outbox = plan, tracker, outbox
         self._ledger, self._metrics = ledger, metrics
         self._forwards = settings.forward == "all"
         self._thinning = settings.keep_rate < 1
         self._passed = PassedTraces(int(settings.memory_mb * MIB / 16_000))
         self._unsampled = 0
+        self._forwarding: Counter[str] = Counter()  # whole requests in the outbox, by signal
 
     async def route_spans(self, record: Record, delay: float) -> None:
         """`delay` is how much of their hold time the spans have already spent in the journal."""
@@ -45,8 +47,8 @@ class Router:
         trace_ids, record.trace_ids = record.trace_ids or trace_ids_of(payload), None
         wanted = self._wanted(set(trace_ids), record.partition, spans=True)
         if not wanted and record.marks is None:
-            return self._pass_whole(record, payload, len(trace_ids))
-        marks = record.marks = record.marks or bytearray(len(trace_ids))
+            return self.forward(record, payload, len(trace_ids))
+        marks = record.marks = _marks_of(record, len(trace_ids))
         if not self._forwards:
             marks[:] = bytes(mark | SENT for mark in marks)
 
@@ -66,7 +68,8 @@ class Router:
                     onward_at.append(index)
                 index += 1
         if onward:
-            self._outbox.add_spans(onward, partial(self._ledger.mark_indexes, record, onward_at, SETTLED))
+            done = partial(self._ledger.mark_indexes, record, onward_at, SETTLED)
+            self._outbox.add_spans(onward, done, partial(self._sent_part, record, onward_at))
         elif record.settled:
             self._ledger.settle(record)
         for trace_id, items in by_trace.items():
@@ -77,40 +80,50 @@ class Router:
                     self._tracker.add_spans(trace_id, wanted[trace_id], items, record)
         return None
 
-    def route_logs(self, record: Record) -> None:
-        """Log records go on as they came. A copy of each GenAI one joins its trace."""
+    def _sent_part(self, record: Record, indexes: list[int], part: range) -> None:
+        self._ledger.mark_indexes(record, indexes[part.start : part.stop], SETTLED)
+
+    def join_logs(self, record: Record) -> None:
+        """Each GenAI log record joins its trace. These are copies: the logs themselves are forwarded in their lane."""
         payload, record.payload = record.payload, b""
+        logs = [(origin, raw) for origin, group in split(payload) for raw in group] if self._plan.pool.scorers else []
+        known = _marks_of(record, len(logs))
         by_trace: dict[bytes, list[Item]] = {}
-        if self._plan.pool.scorers:
-            records = [(origin, raw) for origin, group in split(payload) for raw in group]
-            for index, (origin, raw) in enumerate(records):
-                if is_genai_log(raw) and not (record.marks and record.marks[index] & SCORED):
-                    trace_id = LogHead.FromString(raw).trace_id
-                    if len(trace_id) == 16 and any(trace_id) and trace_id not in self._ledger.closed:
-                        by_trace.setdefault(trace_id, []).append(Item(raw, origin, record, index))
-        wanted = self._wanted(set(by_trace), record.partition, spans=False)
-        count, sent = count_items(payload), not self._forwards or bool(record.marks and record.marks[0] & SENT)
-        marks = record.marks = bytearray([SETTLED if sent else SCORED]) * count
-        for trace_id, point in wanted.items():
+        for index, (origin, raw) in enumerate(logs):
+            if is_genai_log(raw) and not known[index] & SCORED:
+                trace_id = LogHead.FromString(raw).trace_id
+                if len(trace_id) == 16 and any(trace_id) and trace_id not in self._ledger.closed:
+                    by_trace.setdefault(trace_id, []).append(Item(raw, origin, record, index))
+        marks = record.marks = bytearray([SETTLED]) * len(logs)
+        for trace_id, point in self._wanted(set(by_trace), record.partition, spans=False).items():
             for item in by_trace[trace_id]:
-                marks[item.index] &= ~SCORED
+                marks[item.index] = SENT
             self._tracker.add_logs(trace_id, point, by_trace[trace_id], record)
-        done = partial(self._ledger.mark_indexes, record, range(count), SENT)
-        if sent:
-            done()
-        else:
-            self._outbox.add_request(Signal.LOGS, payload, count, done, partial(self._journal.reload, record))
+        self._ledger.mark_indexes(record, (), SENT)
 
-    def route_metrics(self, record: Record) -> None:
-        payload, record.payload = record.payload, b""
-        self._pass_whole(record, payload, None)
+    def has_room_for(self, signal: Signal) -> bool:
+        """For logs or metrics. A small request takes much more memory than its size, so their number is bounded too."""
+        return self._forwarding[signal] < _MAX_FORWARDING and self._outbox.has_room_for(signal)
 
-    def _pass_whole(self, record: Record, payload: bytes, count: int | None) -> None:
+    def forward(self, record: Record, payload: bytes, count: int | None = None) -> None:
+        """Send the request on as it came."""
+        record.payload = b""
         if self._forwards:
-            done, reload = partial(self._ledger.settle, record), partial(self._journal.reload, record)
-            self._outbox.add_request(Signal(record.stream), payload, count, done, reload)
+            self._forwarding[record.stream] += 1
+            done = partial(self._forwarded, record)
+            progress = partial(self._forwarded_part, record, count) if count else None
+            self._outbox.add_request(Signal(record.stream), payload, count, done, progress=progress)
         else:
             self._ledger.settle(record)
+
+    def _forwarded_part(self, record: Record, count: int, positions: range) -> None:
+        """So that a restart repeats little of a large request that leaves in pieces."""
+        record.marks = record.marks or bytearray(count)
+        self._ledger.mark_indexes(record, positions, SETTLED)
+
+    def _forwarded(self, record: Record) -> None:
+        self._forwarding[record.stream] -= 1
+        self._ledger.settle(record)
 
     def _wanted(self, trace_ids: set[bytes], partition: int, *, spans: bool) -> dict[bytes, float]:
         """The traces to assemble, each with its sample point. A trace is wanted whole or not at all."""
@@ -131,3 +144,8 @@ class Router:
                 for stage in "seen", "sampled_out":
                     self._metrics.scorer_traces[info.name, stage] += self._unsampled
             self._unsampled = 0
+
+
+def _marks_of(record: Record, count: int) -> bytearray:
+    """Those of an earlier run, unless they are not one for each item, as after damage."""
+    return record.marks if record.marks and len(record.marks) == count else bytearray(count)

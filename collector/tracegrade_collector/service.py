@@ -1,6 +1,7 @@
 """Puts the stages together, runs them, and shuts them down in order."""
 
 import asyncio
+import contextlib
 import gc
 import os
 from collections.abc import Awaitable, Callable, Coroutine
@@ -16,8 +17,10 @@ from tracegrade_collector.exporter.parking import Parking, ParkingLot
 from tracegrade_collector.exporter.setup import build_outbox, checked_destinations
 from tracegrade_collector.exporter.transport import Transport
 from tracegrade_collector.grading.grader import Grader
+from tracegrade_collector.health import Health
 from tracegrade_collector.journal import Journal
 from tracegrade_collector.journal.lock import exclusive
+from tracegrade_collector.journal.quarantine import Quarantine
 from tracegrade_collector.journal.schema import open_journal_database, stored_salt
 from tracegrade_collector.journal.sqlite import SqliteJournal
 from tracegrade_collector.ledger import Ledger
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from tracegrade_collector.kafka.replica import Replica
 
 Wrap = Callable[[Transport], Transport]
+_PRUNE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class _Collector:
         self._destinations = checked_destinations(settings) if scores else {}
         self._metrics = Metrics(settings.metric_labels)
         self.supervisor = Supervisor(self._metrics)
-        self._database = open_journal_database(settings.data_dir)
+        self._database = open_journal_database(settings.data_dir, self._metrics)
         stack.push_async_callback(self._database.close)
         self._redact = self._redactor()
         self._grader = Grader(settings, self._database, self._metrics) if scores else None
@@ -97,7 +101,8 @@ class _Collector:
         self._pipeline: Pipeline | None = None
         self._stopping = False
         self.loops: list[Callable[[], Coroutine[Any, Any, None]]] = [
-            partial(keep_running, "parking", self._watch_parking)
+            partial(keep_running, "parking", self._watch_parking),
+            partial(keep_running, "damaged", self._prune_damaged),
         ]
 
     async def start(self, wrap: Wrap | None) -> None:
@@ -108,10 +113,12 @@ class _Collector:
         settings = self._settings
         journal, self._parking = self._open_journal()
         intake = Intake(settings, journal, self._metrics, self._redact, self._blocker)
-        http = HttpReceiver(settings, intake, self._metrics)
+        health = Health(lambda: intake.why_not_ready() or journal.trouble, settings.stuck_seconds, self._metrics)
+        self.loops.append(partial(keep_running, "health", health.run))
+        http = HttpReceiver(settings, intake, self._metrics, health.readiness)
         self._grpc = GrpcReceiver(settings, intake) if settings.role != "score" else None
         if self._grader:
-            self._pipeline = self._build_pipeline(journal, self._grader, wrap)
+            self._pipeline = self._build_pipeline(journal, self._grader, health, wrap)
             await self._grader.plan.load()
         self._stack.push_async_callback(journal.close)
         if self._grpc:
@@ -141,9 +148,10 @@ class _Collector:
         settings = self._settings
         if self._cluster is None:
             size, for_backend = settings.journal_mb * MIB, Signal.TRACES in self._destinations
-            return SqliteJournal(self._database, size, self._metrics, for_backend=for_backend), Parking(
-                settings.data_dir
-            )
+            journal = SqliteJournal(self._database, size, self._metrics, for_backend=for_backend)
+            parking = Parking(settings.data_dir, self._metrics)
+            self._stack.push_async_callback(parking.close)
+            return journal, parking
         from tracegrade_collector.kafka.replica import Replica
 
         replica = self._replica = Replica(self._cluster, settings, self._database, self._metrics, self._redact)
@@ -151,7 +159,7 @@ class _Collector:
         self.loops.append(replica.journal.run)
         return replica.journal, replica.parking
 
-    def _build_pipeline(self, journal: Journal, grader: Grader, wrap: Wrap | None) -> Pipeline:
+    def _build_pipeline(self, journal: Journal, grader: Grader, health: Health, wrap: Wrap | None) -> Pipeline:
         settings, metrics, replica = self._settings, self._metrics, self._replica
         outbox = build_outbox(self._destinations, self._parking, metrics, _stripper(settings), wrap)
         for queue in outbox.queues.values():
@@ -163,6 +171,7 @@ class _Collector:
         self.loops.append(pipeline.run)
         self.loops.append(partial(keep_running, "sessions", pipeline.sessions.run))
         self.loops.append(partial(keep_running, "reload", grader.plan.follow))
+        health.watch(outbox, pipeline)
         return pipeline
 
     def _redactor(self) -> Offloaded | None:
@@ -183,10 +192,16 @@ class _Collector:
             return "the backend has refused TRACEGRADE_PARKED_MB of spans: fix that, and run `tracegrade resend`"
         return self._replica.journal.trouble if self._replica else None
 
+    async def _prune_damaged(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):  # someone else is tidying it
+                await asyncio.to_thread(Quarantine(self._settings.data_dir).prune)
+            await asyncio.sleep(_PRUNE_SECONDS)
+
     async def _watch_parking(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self._parking.measure()
+            await self._parking.measure()
 
 
 def _stripper(settings: Settings) -> Transform | None:

@@ -4,13 +4,14 @@
 |---|---|---|
 | a task that spans depend on | `spawn` | the collector exits: the journal has everything, and a restart is safe |
 | a loop that spans can do without | `keep_running` | it is reported, and starts again |
-| the handling of one record, trace or session | `report`, in an `except` | it is reported |
+| the handling of one record, trace or session | `contained`, or `report` in an `except` | it is reported |
 | a callback of the event loop | | it is reported |
 """
 
 import asyncio
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tracegrade_collector.logs import warn_rarely
@@ -53,6 +54,15 @@ def report(part: str, error: Exception) -> None:
     asyncio.get_running_loop().call_exception_handler({"message": f"Error in {part}", "exception": error, "part": part})
 
 
+@contextmanager
+def contained(part: str) -> Iterator[None]:
+    """Report what the block raises, and go on after it."""
+    try:
+        yield
+    except Exception as error:
+        report(part, error)
+
+
 class Supervisor:
     """Hears of every failure on the running event loop."""
 
@@ -85,7 +95,7 @@ class Supervisor:
             part = context.get("part", "callback")
             self._metrics.internal_errors[part,] += 1
             message = "Internal error in %s: %s. The collector goes on. Please report this."
-            warn_rarely(("internal", part, type(error)), message, part, _without_content(error))
+            warn_rarely(("internal", part, type(error).__name__), message, part, _without_content(error))
 
 
 def _without_content(error: BaseException) -> str:

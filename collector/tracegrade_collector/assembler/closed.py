@@ -21,6 +21,7 @@ class Closed(msgspec.Struct, gc=False, eq=False):
     followers: list[LiveTrace] | None = None  # late spans that wait for `keep`
     weight: int = 0
     renewed: bool = False  # more has come since it was queued to expire
+    session_id: str | None = None  # of a trace given up on: its parts leave one by one, and only one may name it
 
     def sift(self, items: Iterable[Item]) -> tuple[list[Item], list[Item]]:
         """The new spans, and the repeats."""

@@ -9,7 +9,7 @@ from tracegrade.errors import TracegradeError
 from tracegrade.paths import data_dir
 from tracegrade_collector import kafka
 from tracegrade_collector.exporter.once import one_off
-from tracegrade_collector.exporter.parking import Parked, Parking
+from tracegrade_collector.exporter.parking import Parked, ParkedOnDisk
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import load_settings
 
@@ -22,7 +22,7 @@ def command(discard: bool) -> None:
     It goes to the backend of the OTEL_EXPORTER_OTLP_* variables. The collector can keep running.
     """
     settings = load_settings()
-    stores: list[Parked] = [Parking(data_dir())] if (data_dir() / "parked.db").exists() else []
+    stores: list[Parked] = [ParkedOnDisk(data_dir())] if (data_dir() / "parked.db").exists() else []
     if settings.kafka_brokers:
         cluster = kafka.connect(settings)
         from tracegrade_collector.kafka.parking import ParkedInKafka

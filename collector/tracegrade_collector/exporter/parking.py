@@ -1,20 +1,29 @@
 """What the backend refused for good. It has a file of its own, so that `resend` works beside a running collector."""
 
 import asyncio
+import contextlib
 import sqlite3
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
+from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
-from tracegrade.sqlite import open_store
+from tracegrade_collector.journal.database import Database
+from tracegrade_collector.journal.file import Damaged, Layout, StoreFile, checksum
+from tracegrade_collector.journal.lock import exclusive
+from tracegrade_collector.journal.quarantine import Quarantine
+from tracegrade_collector.logs import log
+from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.receiver.validation import check
 
-FORMAT = 1
+FORMAT = 2
 _SCHEMA = """CREATE TABLE IF NOT EXISTS parked (
     id INTEGER PRIMARY KEY AUTOINCREMENT, signal TEXT NOT NULL, at REAL NOT NULL, cause TEXT NOT NULL,
-    payload BLOB NOT NULL
+    payload BLOB NOT NULL, checksum INTEGER
 )"""
+_LAYOUT = Layout("parked", FORMAT, _SCHEMA, "parked", upgrades={1: "ALTER TABLE parked ADD checksum INTEGER"})
 
 
 class ParkingLot(Protocol):
@@ -22,7 +31,7 @@ class ParkingLot(Protocol):
 
     size: int
 
-    def measure(self) -> None: ...
+    async def measure(self) -> None: ...
     async def park(self, signal: Signal, payload: bytes, cause: str) -> None: ...
 
 
@@ -34,38 +43,78 @@ class Parked(Protocol):
 
 
 class Parking:
-    def __init__(self, data_dir: Path) -> None:
-        self._db = open_store(data_dir / "parked.db", _SCHEMA, FORMAT)
-        self._db.execute("PRAGMA synchronous = FULL")
-        self._turn = asyncio.Lock()
-        self._version = None
-        self.size = 0
-        self.measure()
+    """The collector's side of `parked.db`."""
 
-    def measure(self) -> None:
+    def __init__(self, data_dir: Path, metrics: Metrics) -> None:
+        self._db = Database(StoreFile(data_dir / "parked.db", _LAYOUT, metrics))
+        self._db.open_now()
+        self._version: object = None
+        self.size = 0
+        self._measure(self._db.connection)
+
+    async def measure(self) -> None:
         """Notice what `resend` has removed."""
-        if not self._turn.locked() and (version := self._db.execute("PRAGMA data_version").fetchone()) != self._version:
+        with contextlib.suppress(sqlite3.Error):  # which the database has logged
+            await self._db.read(self._measure)
+
+    def _measure(self, db: sqlite3.Connection) -> None:
+        if (version := (db, db.execute("PRAGMA data_version").fetchone())) != self._version:
+            [(self.size,)] = db.execute("SELECT ifnull(sum(length(payload)), 0) FROM parked")
             self._version = version
-            [(self.size,)] = self._db.execute("SELECT ifnull(sum(length(payload)), 0) FROM parked")
 
     async def park(self, signal: Signal, payload: bytes, cause: str) -> None:
         """Return once it is on disk. Until then the journal keeps it, so a full disk only means waiting."""
-        row = str(signal), time.time(), cause, payload
-        async with self._turn:
-            while True:
+        row = str(signal), time.time(), cause.encode(errors="replace").decode(), payload, checksum(payload)
+        while True:
+            with contextlib.suppress(sqlite3.Error):
+                await self._db.write(lambda db: db.execute("INSERT INTO parked VALUES (NULL, ?, ?, ?, ?, ?)", row))
+                self.size += len(payload)
+                return
+            await asyncio.sleep(1)
+
+    async def close(self) -> None:
+        await self._db.close()
+
+
+class ParkedOnDisk:
+    """`resend`'s side of it. What is damaged is set aside, and the rest can be sent."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self._quarantine = Quarantine(data_dir)
+        file = StoreFile(data_dir / "parked.db", _LAYOUT, Metrics())
+        try:
+            self._db = file.open_unless_damaged()
+        except Damaged as damage:
+            with contextlib.ExitStack() as locked:
                 try:
-                    await asyncio.to_thread(self._db.execute, "INSERT INTO parked VALUES (NULL, ?, ?, ?, ?)", row)
-                    break
-                except sqlite3.Error:
-                    await asyncio.sleep(1)
-            self.size += len(payload)
+                    locked.enter_context(exclusive(data_dir))
+                except ConfigError:
+                    message = f"{file.path} is damaged ({damage}). Restart the collector, which repairs it."
+                    raise ConfigError(message) from None
+                self._db = file.rebuild(str(damage))
+        self._db.execute("PRAGMA synchronous = FULL")
 
     def entries(self) -> Iterator[tuple[int, Signal, bytes, str]]:
+        query = "SELECT signal, CAST(payload AS BLOB), cause, checksum FROM parked WHERE id = ?"
         for (number,) in self._db.execute("SELECT id FROM parked ORDER BY id").fetchall():
-            for signal, payload, cause in self._db.execute(
-                "SELECT signal, payload, cause FROM parked WHERE id = ?", [number]
-            ).fetchall():
-                yield number, Signal(signal), payload, cause
+            for signal, payload, cause, stored_checksum in self._db.execute(query, [number]).fetchall():
+                if _is_intact(signal, payload, stored_checksum):
+                    yield number, Signal(signal), payload, cause
+                else:
+                    place = self._quarantine.keep(f"parked-{number}", payload)
+                    log.warning("A parked item is damaged. It is set aside as %s.", place)
+                    self.remove(number)
 
     def remove(self, number: int) -> None:
         self._db.execute("DELETE FROM parked WHERE id = ?", [number])
+
+
+def _is_intact(signal: str, payload: bytes, stored_checksum: int | None) -> bool:
+    if signal not in tuple(Signal):
+        return False
+    if stored_checksum is not None:
+        return stored_checksum == checksum(payload)
+    try:  # version 1 had no checksums
+        return not check(Signal(signal), payload).rejected
+    except ValueError:
+        return False

@@ -26,11 +26,10 @@ class Receipt:
 
 class Receipts:
     def __init__(self, database: Database) -> None:
-        self.shelf = Shelf(database, "receipts", _SECONDS, _MAX_BYTES)
+        self.shelf = Shelf(database, "receipts", _Row, _SECONDS, _MAX_BYTES)
         self._rows: dict[bytes, list[int]] = {}
         self._earlier: dict[bytes, Receipt] = {}
-        for number, value in self.shelf.stored():
-            row = msgspec.msgpack.decode(value, type=_Row)
+        for number, row in self.shelf.stored():
             self._rows.setdefault(row.key, []).append(number)
             receipt = self._earlier.setdefault(row.key, Receipt())
             receipt.results += [row.result] if row.result else []
@@ -41,7 +40,7 @@ class Receipts:
         return self._earlier.pop(key, None)
 
     def note(self, key: bytes, result: Result | None = None, delivered: Iterable[tuple[str, bytes]] = ()) -> None:
-        self._rows.setdefault(key, []).append(self.shelf.put(msgspec.msgpack.encode(_Row(key, result, [*delivered]))))
+        self._rows.setdefault(key, []).append(self.shelf.put(_Row(key, result, [*delivered])))
 
     def forget(self, key: bytes) -> None:
         if rows := self._rows.pop(key, None):

@@ -2,11 +2,17 @@
 
 The receiver appends, and the pipeline reads at its own pace, so a backlog costs disk and not memory. The
 pipeline reports progress item by item, and the journal forgets a record once all of it is settled.
+
+Records are read in lanes, each in arrival order and at its own pace, so that one that is stuck holds up no other.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
+
+from tracegrade.otlp.signals import Signal
 
 # The two things that must happen to an item (a span or a log record), in either order.
 SENT = 1  # exported, parked or deliberately discarded
@@ -17,6 +23,19 @@ SETTLED = SENT | SCORED
 TURNS = "turns"
 # Among the turns of a shared journal: which version of a session has been scored.
 SCORED_SESSIONS = "scored"
+# A copy of log records, in the lane of spans so that they join their traces in time. It is never forwarded.
+TRACE_LOGS = "trace_logs"
+LANES = (Signal.LOGS, Signal.METRICS, TURNS, Signal.TRACES)
+_LANE_OF: dict[str, str] = {TRACE_LOGS: Signal.TRACES, SCORED_SESSIONS: TURNS}
+
+
+def lane_of(stream: str) -> str:
+    return _LANE_OF.get(stream, stream)
+
+
+def may_join_traces(logs: bytes) -> bool:
+    """False for a request that has no GenAI log record."""
+    return b"gen_ai." in logs
 
 
 class Unavailable(Exception):
@@ -31,18 +50,30 @@ class TooLarge(Exception):
         self.rejected, self.accepted = rejected, accepted
 
 
+class Integrity(Enum):
+    SOUND = auto()
+    UNCHECKED = auto()  # it was stored without a checksum
+    DAMAGED = auto()
+
+
 @dataclass(slots=True, eq=False)
 class Record:
-    """One valid export request."""
+    """One export request, which was valid when it was journaled, or one turn."""
 
     id: int
-    stream: str  # a `Signal`, or TURNS
+    stream: str  # a `Signal`, or one of the streams above
     partition: int
     arrival: float  # on the journal's clock
     payload: bytes  # emptied once the pipeline has taken it apart
     size: int
     trace_ids: Sequence[bytes] | None = None  # of each span, where the receiver has read them already
     marks: bytearray | None = None  # SENT and SCORED for each item; None until it is taken apart
+    integrity: Integrity = Integrity.SOUND
+    owners: bytes = b""  # the ids of its traces, or the key of its session, if they are stored apart from the payload
+
+    @property
+    def owner_ids(self) -> list[bytes]:
+        return [self.owners[at : at + 16] for at in range(0, len(self.owners), 16)]
 
     @property
     def settled(self) -> bool:
@@ -58,29 +89,37 @@ class Journal(Protocol):
     ) -> None:
         """Return once the payload is durable, or raise `Unavailable`. `key` routes a turn."""
 
-    async def read(self, timeout: float) -> list[Record]:
-        """The next records in arrival order, unsettled ones of an earlier run first. Empty after `timeout`."""
+    async def read(self, timeout: float, lanes: Collection[str]) -> list[Record]:
+        """The next records of these lanes, unsettled ones of an earlier run first. Empty after `timeout`."""
 
     def clock(self, partition: int) -> float:
-        """The arrival time up to which everything has been read. Downtime and lag do not move it."""
+        """The arrival time up to which the lane of spans has been read. Downtime and lag do not move it."""
 
     def update(self, records: Iterable[Record]) -> None:
         """Store these records' marks soon, all or none, and forget those that are settled."""
 
-    async def reload(self, record: Record) -> bytes:
-        """The payload of an unsettled record."""
-
     @property
     def lag(self) -> float:
-        """Seconds that the oldest unread record has waited; 0 when there is none."""
+        """Seconds that the oldest unread record in the lane of spans has waited; 0 when there is none."""
+
+    def lag_of(self, lane: str) -> float:
+        """The same for any lane."""
 
     @property
     def unread_bytes(self) -> int:
-        """The size of what is journaled and waits to be read. A shared journal estimates it."""
+        """The size of what waits to be read in the lane of spans. A shared journal estimates it."""
 
     @property
     def fullness(self) -> float:
         """How near senders are to being refused, from 0 to 1."""
+
+    @property
+    def crowded_by_turns(self) -> bool:
+        """Whether unread turns take room that spans may need."""
+
+    @property
+    def trouble(self) -> str | None:
+        """Why nothing can be written just now."""
 
     @property
     def share(self) -> float:
@@ -121,3 +160,12 @@ class SharedJournal(Journal, Protocol):
 
     def stamp(self, record: Record) -> float:
         """When it arrived, on the wall clock."""
+
+
+async def until_taken(write: Callable[[], Awaitable[object]]) -> None:
+    while True:
+        try:
+            await write()
+            return
+        except Unavailable:  # a full disk or no broker, which is logged already
+            await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""A SQLite file with group commit.
+"""A SQLite file with group commit, which repairs itself.
 
 Statements run on the event loop, where they only touch the page cache. The commit, which waits for the
 disk, runs on a thread, and covers every write that was asked for meanwhile.
@@ -6,13 +6,18 @@ disk, runs on a thread, and covers every write that was asked for meanwhile.
 
 import asyncio
 import contextlib
+import math
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
+from tracegrade.errors import ConfigError
+from tracegrade_collector.journal.file import StoreFile, is_damage
 from tracegrade_collector.logs import warn_rarely
+from tracegrade_collector.supervision import report, spawn
 
 T = TypeVar("T")
 Step = Callable[[sqlite3.Connection], T]
@@ -20,13 +25,22 @@ Step = Callable[[sqlite3.Connection], T]
 # Housekeeping waits this long to share the next insert's transaction. After a crash, it is what may repeat.
 _LINGER = 0.01
 _RETRY = 0.25
+_REOPEN_SECONDS = 2  # between attempts to open or rebuild the file
+_TROUBLE_SECONDS = 2  # after a failure: on a nearly full disk, small writes succeed between those that fail
+_SLOW_SECONDS = 10  # SDKs give up on a request after this long
+_LOCK_WAIT_MS = 20  # for another process, on the event loop
+MAX_UPTIME = 1e10  # a stored reading beyond this is damaged, and would leave a clock too coarse to move
+
+
+class StepFailed(sqlite3.Error):
+    """A step raised for a reason of its own, so trying it again will not help."""
 
 
 class Uptime:
     """A clock that goes on from a stored reading, so that neither downtime nor a step of the wall clock moves it."""
 
-    def __init__(self, start: float | None) -> None:
-        self.set(start or 0.0)
+    def __init__(self, start: object) -> None:
+        self.set(start if isinstance(start, float) and 0 < start < MAX_UPTIME else 0.0)
 
     def set(self, reading: float) -> None:
         self._offset = reading - time.monotonic()
@@ -36,11 +50,15 @@ class Uptime:
 
 
 class Database:
-    def __init__(self, connection: sqlite3.Connection, cache_mb: int = 2) -> None:
-        self.connection = connection  # for start-up only: later, a commit may be using it
-        for pragma in ("synchronous = FULL", "secure_delete = OFF", f"cache_size = {-1024 * cache_mb}"):
-            connection.execute(f"PRAGMA {pragma}")
-        connection.execute(f"PRAGMA journal_size_limit = {128 * 2**20}")
+    """It opens its file at the first use, and again after damage. A step may run more than once."""
+
+    def __init__(self, file: StoreFile, cache_mb: int = 2, on_open: Step[None] | None = None) -> None:
+        self.file, self._cache_mb, self._on_open = file, cache_mb, on_open
+        self._connection: sqlite3.Connection | None = None
+        self._damage: str | None = None  # why the file must be rebuilt before it is used again
+        self._failure, self._failed_at = "", -math.inf
+        self._reopen_at = 0.0
+        self._waiting_since = math.inf  # for the thread
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "commit")
         self._writes: list[tuple[Step[Any], asyncio.Future[Any]]] = []
@@ -49,7 +67,29 @@ class Database:
         self._wake = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._closing = False
-        self._task = asyncio.create_task(self._run())
+        self._task = spawn(self._run())
+
+    def open_now(self) -> None:
+        """At start-up. It blocks, and raises `ConfigError`."""
+        self._adopt(self.file.open())
+
+    @property
+    def is_open(self) -> bool:
+        return self._connection is not None
+
+    @property
+    def connection(self) -> sqlite3.Connection:
+        """For start-up only, after `open_now`: later, a commit may be using it."""
+        assert self._connection is not None
+        return self._connection
+
+    @property
+    def trouble(self) -> str | None:
+        """Why writes fail or hang just now."""
+        now = time.monotonic()
+        if now - self._waiting_since > _SLOW_SECONDS:
+            return f"{self.file.path.name} has waited {now - self._waiting_since:.0f} s for the disk"
+        return self._failure if now - self._failed_at < _TROUBLE_SECONDS else None
 
     def write(self, step: Step[T]) -> asyncio.Future[T]:
         """Resolves once the step is on disk, or fails with `sqlite3.Error`."""
@@ -68,9 +108,10 @@ class Database:
     async def close(self) -> None:
         self._closing = True
         self._wake.set()
-        await self._task
+        await asyncio.wait([self._task])
         self._thread.shutdown()
-        self.connection.close()
+        if self._connection:
+            self._connection.close()
 
     def _ask(self, queue: list[tuple[Step[Any], asyncio.Future[Any]]], step: Step[T]) -> asyncio.Future[T]:
         future: asyncio.Future[T] = self._loop.create_future()
@@ -88,35 +129,119 @@ class Database:
             if self._writes or self._chores:
                 await self._transact()
             for step, future in reads:
-                with contextlib.suppress(asyncio.InvalidStateError):
-                    try:
-                        future.set_result(step(self.connection))
-                    except sqlite3.Error as error:
-                        future.set_exception(error)
+                try:
+                    _resolve(future, await self._repairing(partial(_read, step)))
+                except sqlite3.Error as error:
+                    self._note_failure("read", error)
+                    _resolve(future, error)
 
     async def _transact(self) -> None:
-        db, writes, chores = self.connection, self._writes, self._chores
+        writes, chores = self._writes, self._chores
         self._writes, self._chores = [], []
         if self._timer:
             self._timer.cancel()
             self._timer = None
+        # Chores go first, so that the inserts reuse the pages that they free.
+        steps = [*chores, *(step for step, _ in writes)]
+        try:
+            results = (await self._repairing(partial(self._commit, steps)))[len(chores) :]
+        except sqlite3.Error as error:
+            self._note_failure("write", error)
+            results = [error] * len(writes)
+            # With no chore left, only a write of our own would show that the disk has recovered.
+            self._chores[:0] = chores or [self._touch]
+            self._timer = self._loop.call_later(_RETRY, self._wake.set)
+        for (_, future), result in zip(writes, results, strict=True):
+            _resolve(future, result)
+
+    async def _commit(self, steps: list[Step[Any]], db: sqlite3.Connection) -> list[Any]:
         try:
             db.execute("BEGIN IMMEDIATE")
-            for chore in chores:  # first, so that the inserts reuse the pages that these free
-                chore(db)
-            results = [step(db) for step, _ in writes]
-            await self._loop.run_in_executor(self._thread, db.commit)
+            results = [_outcome(step, db) for step in steps]
+            await self._on_thread(db.commit)
         except sqlite3.Error as error:
             with contextlib.suppress(sqlite3.Error):
                 db.rollback()
-                db.execute("PRAGMA wal_checkpoint(RESTART)")  # lets a full disk's log be reused
-            warn_rarely("disk", "Cannot write to the data directory: %s. Free some disk space.", error)
-            self._chores[:0] = chores
-            self._timer = self._loop.call_later(_RETRY, self._wake.set)
-            for _, future in writes:
-                if not future.done():
-                    future.set_exception(error)
-        else:
-            for (_, future), result in zip(writes, results, strict=True):
-                if not future.done():
-                    future.set_result(result)
+                if not is_damage(error):  # lets a full disk's log be reused
+                    await self._on_thread(lambda: db.execute("PRAGMA wal_checkpoint(RESTART)").close())
+            raise
+        return results
+
+    def _touch(self, db: sqlite3.Connection) -> None:
+        db.execute(f"PRAGMA user_version = {self.file.layout.version}")
+
+    async def _repairing(self, work: Callable[[sqlite3.Connection], Awaitable[T]]) -> T:
+        """Do the work. If it meets damage, rebuild the file and do it again."""
+        db = self._connection or await self._reopen()
+        try:
+            return await work(db)
+        except sqlite3.Error as error:
+            if not is_damage(error):
+                raise
+            self._connection, self._damage = None, str(error)
+        await self._on_thread(db.close)
+        return await work(await self._reopen())
+
+    async def _reopen(self) -> sqlite3.Connection:
+        if time.monotonic() < self._reopen_at or self._closing:
+            raise sqlite3.OperationalError(self._damage or "it could not be opened")
+        try:
+            db = await self._on_thread(partial(self.file.rebuild, self._damage) if self._damage else self.file.open)
+        except ConfigError as error:
+            warn_rarely(("open", self.file.path), "%s Trying again.", error)
+            raise sqlite3.OperationalError(str(error.__cause__ or error)) from None
+        finally:
+            self._reopen_at = time.monotonic() + _REOPEN_SECONDS
+        self._damage = None
+        try:
+            self._adopt(db)
+        except sqlite3.Error as error:
+            self._damage = str(error) if is_damage(error) else None
+            db.close()
+            raise
+        return db
+
+    def _adopt(self, db: sqlite3.Connection) -> None:
+        for pragma in ("synchronous = FULL", "secure_delete = OFF", f"cache_size = {-1024 * self._cache_mb}"):
+            db.execute(f"PRAGMA {pragma}")
+        db.execute(f"PRAGMA journal_size_limit = {128 * 2**20}")
+        db.execute(f"PRAGMA busy_timeout = {_LOCK_WAIT_MS}")
+        if self._on_open:
+            self._on_open(db)
+        self._connection = db
+
+    async def _on_thread(self, work: Callable[[], T]) -> T:
+        self._waiting_since = time.monotonic()
+        try:
+            return await self._loop.run_in_executor(self._thread, work)
+        finally:
+            self._waiting_since = math.inf
+
+    def _note_failure(self, action: str, error: sqlite3.Error) -> None:
+        self._failure, self._failed_at = f"cannot {action} {self.file.path.name}: {error}", time.monotonic()
+        message = "Cannot %s %s: %s. Check the disk and its free space."
+        warn_rarely(("disk", self.file.path), message, action, self.file.path, error)
+
+
+async def _read(step: Step[Any], db: sqlite3.Connection) -> Any:
+    return _outcome(step, db)
+
+
+def _outcome(step: Step[Any], db: sqlite3.Connection) -> Any:
+    """What the step returns, or an error that is its own and must not fail the others. The file's are raised."""
+    try:
+        return step(db)
+    except Exception as error:
+        if type(error) in (sqlite3.DatabaseError, sqlite3.OperationalError):
+            raise
+        report("database", error)
+        return StepFailed(f"an internal error, {type(error).__name__}")
+
+
+def _resolve(future: asyncio.Future[Any], outcome: Any) -> None:
+    if future.done():
+        return
+    if isinstance(outcome, sqlite3.Error):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)

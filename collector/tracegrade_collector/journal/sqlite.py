@@ -3,21 +3,54 @@
 import asyncio
 import contextlib
 import sqlite3
-from collections import Counter, deque
+import struct
+from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.journal import TURNS, Record, Unavailable
-from tracegrade_collector.journal.database import Database, Uptime
+from tracegrade_collector.journal import (
+    LANES,
+    SETTLED,
+    TRACE_LOGS,
+    TURNS,
+    Integrity,
+    Record,
+    Unavailable,
+    lane_of,
+    may_join_traces,
+)
+from tracegrade_collector.journal.database import MAX_UPTIME, Database, Uptime
+from tracegrade_collector.journal.file import checksum
+from tracegrade_collector.journal.lane import READ_BYTES, Lane
 from tracegrade_collector.logs import log
 from tracegrade_collector.metrics import Metrics
 
-_READ_BYTES = 2**20  # at a time, so that the pipeline can stop before it has too much
-_FRESH_BYTES = 8 * 2**20
+_FRESH_BYTES, _SIDE_FRESH_BYTES = 8 * 2**20, 2 * 2**20
 _ROW_BYTES = 100
+_ROWS_AT_ONCE = 1024  # of any lane, since a read runs on the event loop
 # Logs and metrics may go to another backend. If that one is down, they must not crowd out the spans.
 _SIDE_SHARE = 0.25
+# Each of them has this much whatever else has filled the journal, so that it flows while its own backend is up.
+_SIDE_RESERVE = 0.02
+_TURNS_SHARE = 0.1
+# `lane_of`, in SQL. A stream whose name is damaged falls to the spans, so some reader meets every row.
+_LANE = f"CASE WHEN stream IN ('{Signal.LOGS}', '{Signal.METRICS}', '{TURNS}') THEN stream ELSE '{Signal.TRACES}' END"
+_pack_time = struct.Struct("<d").pack
+
+
+class _Row(NamedTuple):
+    """A record as it was read. After damage, a value may be of any type."""
+
+    id: int
+    stream: Any
+    arrival: Any
+    payload: Any
+    checksum: Any
+    owners: Any
+    marks: Any
+    marks_checksum: Any
 
 
 class SqliteJournal:
@@ -26,123 +59,174 @@ class SqliteJournal:
 
     def __init__(self, database: Database, max_bytes: float, metrics: Metrics, *, for_backend: bool) -> None:
         """Without a backend, records that were journaled for one are left alone."""
-        self._db, self._max_bytes, self._for_backend = database, max_bytes, for_backend
-        self._sizes: Counter[str] = Counter()
-        self._fresh: deque[Record] = deque()  # unread records that are still in memory
-        self._fresh_bytes = 0
+        self._db, self._max_bytes, self._metrics, self._for_backend = database, max_bytes, metrics, for_backend
+        self._lanes = {name: Lane(name, _FRESH_BYTES if name == Signal.TRACES else _SIDE_FRESH_BYTES) for name in LANES}
+        self._spans = self._lanes[Signal.TRACES]
         self._arrived = asyncio.Event()
-        self._changed: dict[int, bytes | None] = {}  # marks as they were reported; None for a settled record
-        self._open: dict[int, float] = {}  # the arrival of each record that is read and unsettled, oldest first
-        self._last_read = 0
-        db = database.connection
-        [(last_id, last_arrival)] = db.execute("SELECT max(id), max(arrival) FROM records")
-        self._last_id: int = last_id or 0
-        self._now = Uptime(last_arrival)
+        # Marks as they were reported, with their checksum; None for a settled record.
+        self._changed: dict[int, tuple[bytes, int] | None] = {}
+        self._open: dict[int, float] = {}  # the arrival of each record that is read and unsettled
+        self._writing: deque[list[Record]] = deque()
+        self._last_id = 0
+        self._now = Uptime(self._find_backlog(database.connection))
         self._last_arrival = self._now()
-        # The arrival of the first unread record that is on disk only.
-        self._backlog_from: float | None = None
-        summary = "SELECT stream, for_backend, min(arrival), sum(length(payload) + ?) FROM records GROUP BY 1, 2"
-        for stream, for_a_backend, arrival, size in db.execute(summary, [_ROW_BYTES]).fetchall():
-            if for_a_backend and not for_backend:
-                log.warning(
-                    "%.1f MB of %s wait in the journal until OTEL_EXPORTER_OTLP_ENDPOINT is set.", size / 1e6, stream
-                )
-            else:
-                self._sizes[stream] += size
-                self._backlog_from = min(arrival, self._now() if self._backlog_from is None else self._backlog_from)
-        self.unread_bytes = self._sizes.total()
-        self._writing: deque[Record] = deque()
-        metrics.gauge("journal_bytes", "Size of what is acknowledged and not yet settled.", self._sizes.total)
+        metrics.gauge("journal_bytes", "Size of what is acknowledged and not yet settled.", self._size)
         metrics.gauge("journal_capacity_bytes", "The journal's cap.", lambda: max_bytes)
         metrics.gauge("oldest_span_age_seconds", "How long the oldest unsettled record has been here.", self._age)
+
+    def _find_backlog(self, db: sqlite3.Connection) -> float:
+        """Note what an earlier run left, and give its last arrival."""
+        arrival = f"CASE WHEN arrival BETWEEN 0 AND {MAX_UPTIME} THEN arrival END"
+        summary = f"""SELECT {_LANE}, ? OR for_backend IS 0, min(id), max(id), count(*), sum(length(payload) + ?),
+                      ifnull(min({arrival}), 0), ifnull(max({arrival}), 0) FROM records GROUP BY 1, 2"""
+        last_arrival = 0.0
+        for name, ours, first_id, last_id, count, size, first, last in db.execute(
+            summary, [self._for_backend, _ROW_BYTES]
+        ):
+            self._last_id, last_arrival = max(self._last_id, last_id), max(last_arrival, last)
+            if ours:
+                lane = self._lanes[name]
+                lane.next_id, lane.last_id, lane.backlog_from = first_id, last_id, first
+                lane.backlog_count = count
+                lane.size = lane.backlog_bytes = size
+            else:
+                message = "%.1f MB of %s wait in the journal until OTEL_EXPORTER_OTLP_ENDPOINT is set."
+                log.warning(message, size / 1e6, name)
+        return last_arrival
+
+    # Writing
 
     async def append(
         self, stream: str, payload: bytes, *, trace_ids: Sequence[bytes] | None = None, key: bytes | None = None
     ) -> None:
+        streams = [stream, TRACE_LOGS] if stream == Signal.LOGS and may_join_traces(payload) else [stream]
         size = len(payload) + _ROW_BYTES
-        if stream != TURNS:
-            self._check_room(stream, size)
-        self._last_id += 1
-        self._last_arrival = self._now()
-        record = Record(self._last_id, stream, 0, self._last_arrival, payload, size, trace_ids)
-        row = record.id, str(stream), record.arrival, self._for_backend, payload
-        self._sizes[stream] += size
-        self._writing.append(record)
-        written = self._db.write(lambda db: db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?)", row))
+        for each in streams:
+            self._check_room(self._lanes[lane_of(each)], size)
+        arrival = self._last_arrival = self._now()
+        owners = b"".join(set(trace_ids)) if trace_ids else key or b""
+        records, rows = [], []
+        for each in streams:
+            self._last_id += 1
+            self._lanes[lane_of(each)].size += size
+            records.append(Record(self._last_id, each, 0, arrival, payload, size, trace_ids, owners=owners))
+            digest = _record_checksum(each, arrival, payload)
+            rows.append((self._last_id, str(each), arrival, self._for_backend, payload, digest, owners))
+        self._writing.append(records)
+        written = self._db.write(lambda db: db.executemany("REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", rows))
         written.add_done_callback(self._written)
         try:
             await asyncio.shield(written)  # a sender that hangs up does not undo the write
         except sqlite3.Error as error:
             raise Unavailable(f"the journal cannot be written: {error}") from None
 
-    def _check_room(self, stream: str, size: int) -> None:
-        used = self._sizes.total()
-        side = self._sizes[Signal.LOGS] + self._sizes[Signal.METRICS] if stream != Signal.TRACES else 0
-        if (used and used + size > self._max_bytes) or (side and side + size > self._max_bytes * _SIDE_SHARE):
-            if stream == Signal.TRACES and self._first_unread() is not None:
+    def _check_room(self, lane: Lane, size: int) -> None:
+        used = self._size()
+        full = used and used + size > self._max_bytes
+        if lane is self._spans:
+            if full and lane.first_unread is not None:
                 # The rest of a trace may be what we are refusing, so this time must not count as quiet.
                 self._now.set(self._last_arrival)
+        elif lane.name == TURNS or lane.size < self._max_bytes * _SIDE_RESERVE:
+            return
+        else:
+            side = self._lanes[Signal.LOGS].size + self._lanes[Signal.METRICS].size
+            full = full or side + size > self._max_bytes * _SIDE_SHARE
+        if full:
             raise Unavailable("the journal is full (TRACEGRADE_JOURNAL_MB), because the backend is down or slow")
 
     def _written(self, written: asyncio.Future[sqlite3.Cursor]) -> None:
-        record = self._writing.popleft()
-        if written.exception():
-            self._sizes[record.stream] -= record.size
-        else:
-            self.unread_bytes += record.size
-        if not written.exception() and record.id > self._last_read and self._backlog_from is None:
-            if self._fresh_bytes < _FRESH_BYTES:
-                self._fresh.append(record)
-                self._fresh_bytes += record.size
+        for record in self._writing.popleft():
+            lane = self._lanes[lane_of(record.stream)]
+            if written.exception():
+                lane.size -= record.size
             else:
-                self._backlog_from = record.arrival
+                lane.add(record)
         self._arrived.set()
 
-    async def read(self, timeout: float) -> list[Record]:
-        if self._first_unread() is None:
+    # Reading
+
+    async def read(self, timeout: float, lanes: Collection[str]) -> list[Record]:
+        wanted = [self._lanes[name] for name in lanes]
+        if all(lane.first_unread is None for lane in wanted):
             self._arrived.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     await self._arrived.wait()
         records: list[Record] = []
-        if self._fresh:
-            rest = self._fresh_bytes - _READ_BYTES
-            while self._fresh and self._fresh_bytes > rest:
-                records.append(self._fresh.popleft())
-                self._fresh_bytes -= records[-1].size
-            self._last_read = records[-1].id
-        elif self._backlog_from is not None:
-            records = await self._db.read(self._read_backlog)
+        for lane in wanted:
+            if lane.fresh:
+                records += lane.take_fresh()
+            elif lane.backlog_count:
+                try:
+                    records += await self._read_backlog(lane)
+                except sqlite3.Error:  # which the database has logged
+                    await asyncio.sleep(timeout)
         for record in records:
             self._open[record.id] = record.arrival
-            self.unread_bytes -= record.size
         return records
 
-    def _read_backlog(self, db: sqlite3.Connection) -> list[Record]:
-        query = """SELECT id, stream, arrival, payload, marks FROM records LEFT JOIN marks ON record = id
-                   WHERE id > ? AND for_backend <= ? ORDER BY id"""
-        records, total = [], 0
-        with contextlib.closing(db.execute(query, [self._last_read, self._for_backend])) as rows:
-            for number, stream, arrival, payload, marks in rows:
-                if total >= _READ_BYTES:
-                    self._backlog_from = arrival
-                    break
-                size = len(payload) + _ROW_BYTES
-                records.append(Record(number, stream, 0, arrival, payload, size, None, marks and bytearray(marks)))
-                self._last_read = number
-                total += size
-            else:
-                self._backlog_from = None
+    async def _read_backlog(self, lane: Lane) -> list[Record]:
+        rows, next_id, next_arrival = await self._db.read(partial(self._select, lane))
+        records = [self._record_of(row, lane) for row in rows]
+        lane.backlog_from = self._plausible(next_arrival, lane)
+        if vanished := lane.advance(records, next_id):
+            self._metrics.damaged["journal",] += vanished
+            self._metrics.discarded[lane.name, "damaged_record"] += vanished
+            log.error(
+                "%d requests of %s have vanished from %s: it is damaged.", vanished, lane.name, self._db.file.path
+            )
         return records
 
-    def _first_unread(self) -> float | None:
-        return self._fresh[0].arrival if self._fresh else self._backlog_from
+    def _select(self, lane: Lane, db: sqlite3.Connection) -> tuple[list[_Row], int, object]:
+        """The lane's next rows, then the id and arrival of the row to go on from."""
+        ours = f"{_LANE} = :lane AND (:all OR for_backend IS 0)"
+        scan = f"SELECT id, arrival, {ours}, length(payload) FROM records WHERE id BETWEEN :next AND :last ORDER BY id"
+        fetch = """SELECT id, stream, arrival, payload, records.checksum, owners, marks, marks.checksum
+                   FROM records LEFT JOIN marks ON record = id WHERE id = ?"""
+        bounds = {"lane": str(lane.name), "all": self._for_backend, "next": lane.next_id, "last": lane.last_id}
+        rows: list[_Row] = []
+        total = 0
+        with contextlib.closing(db.execute(scan, bounds)) as found:
+            for scanned, (number, arrival, is_ours, size) in enumerate(found):
+                if (total >= READ_BYTES or scanned >= _ROWS_AT_ONCE) and number > lane.next_id:
+                    return rows, number, arrival
+                if is_ours:
+                    rows += map(_Row._make, db.execute(fetch, [number]).fetchall())
+                    total += size or 0
+        return rows, lane.last_id + 1, None
+
+    def _record_of(self, row: _Row, lane: Lane) -> Record:
+        payload = row.payload if isinstance(row.payload, bytes) else str(row.payload or "").encode()
+        stream = row.stream if row.stream == TRACE_LOGS else lane.name
+        record = Record(row.id, stream, 0, row.arrival, payload, len(payload) + _ROW_BYTES)
+        if row.checksum is None:
+            record.integrity = Integrity.UNCHECKED
+            record.arrival = self._plausible(row.arrival, lane)
+        elif not isinstance(row.arrival, float) or row.checksum != _record_checksum(stream, row.arrival, payload):
+            record.integrity = Integrity.DAMAGED
+            record.arrival = lane.backlog_from
+        if isinstance(row.owners, bytes):
+            record.owners = row.owners
+        if row.marks and record.integrity is not Integrity.DAMAGED:
+            if _marks_are_sound(row, record.arrival):
+                record.marks = bytearray(row.marks)
+            else:  # its spans are sent again, which is better than not at all
+                self._db.file.note_damaged_row("marks")
+        return record
+
+    def _plausible(self, arrival: object, lane: Lane) -> float:
+        """An arrival that no checksum vouches for, unless it is out of order."""
+        if isinstance(arrival, float) and lane.backlog_from <= arrival <= self._now():
+            return arrival
+        return lane.backlog_from
 
     def clock(self, partition: int) -> float:
-        unread = self._first_unread()
-        if unread is not None:
+        if (unread := self._spans.first_unread) is not None:
             return unread
-        return self._writing[0].arrival if self._writing else self._now()
+        return self._writing[0][0].arrival if self._writing else self._now()
+
+    # Progress
 
     def update(self, records: Iterable[Record]) -> None:
         for record in records:
@@ -152,12 +236,13 @@ class SqliteJournal:
                 self._db.later(partial(self._store_marks, {}))
             if record.settled:
                 del self._open[record.id]
-                self._sizes[record.stream] -= record.size
+                self._lanes[lane_of(record.stream)].size -= record.size
                 self._changed[record.id] = None
             else:
-                self._changed[record.id] = bytes(record.marks or b"")
+                marks = bytes(record.marks or b"")
+                self._changed[record.id] = marks, checksum(marks, _pack_time(record.arrival))
 
-    def _store_marks(self, changes: dict[int, bytes | None], db: sqlite3.Connection) -> None:
+    def _store_marks(self, changes: dict[int, tuple[bytes, int] | None], db: sqlite3.Connection) -> None:
         # `changes` belongs to this chore, so that it has them again if the commit fails. Chores that are
         # tried again run in order, so only one that has none yet may take the newest.
         if not changes:
@@ -166,24 +251,52 @@ class SqliteJournal:
         if settled := ",".join([str(number) for number, marks in changes.items() if marks is None]):
             db.execute(f"DELETE FROM records WHERE id IN ({settled})")
             db.execute(f"DELETE FROM marks WHERE record IN ({settled})")
-        db.executemany("REPLACE INTO marks VALUES (?, ?)", [row for row in changes.items() if row[1] is not None])
-
-    async def reload(self, record: Record) -> bytes:
-        query = "SELECT payload FROM records WHERE id = ?"
-        return await self._db.read(lambda db: bytes(db.execute(query, [record.id]).fetchone()[0]))
+        rows = [(number, *marks) for number, marks in changes.items() if marks]
+        db.executemany("REPLACE INTO marks VALUES (?, ?, ?)", rows)
 
     @property
     def lag(self) -> float:
-        unread = self._first_unread()
+        return self.lag_of(Signal.TRACES)
+
+    def lag_of(self, lane: str) -> float:
+        unread = self._lanes[lane].first_unread
         return 0.0 if unread is None else max(self._now() - unread, 1e-6)
 
     @property
+    def unread_bytes(self) -> int:
+        return self._spans.unread_bytes
+
+    @property
     def fullness(self) -> float:
-        return self._sizes.total() / self._max_bytes
+        return self._size() / self._max_bytes
+
+    @property
+    def crowded_by_turns(self) -> bool:
+        return self._lanes[TURNS].unread_bytes > self._max_bytes * _TURNS_SHARE
+
+    @property
+    def trouble(self) -> str | None:
+        return self._db.trouble
+
+    def _size(self) -> int:
+        return sum([lane.size for lane in self._lanes.values()])
 
     def _age(self) -> float:
-        return max(self.lag, self._now() - next(iter(self._open.values()), self._now()))
+        now = self._now()
+        return max(now - min(self._open.values(), default=now), *map(self.lag_of, LANES))
 
     async def close(self) -> None:
-        if left := self._sizes.total():
+        if left := self._size():
             log.warning("%s bytes are unsent or unscored. They stay in the journal for the next start.", f"{left:,}")
+
+
+def _record_checksum(stream: str, arrival: float, payload: bytes) -> int:
+    return checksum(payload, stream.encode() + _pack_time(arrival))
+
+
+def _marks_are_sound(row: _Row, arrival: float) -> bool:
+    if not isinstance(row.marks, bytes):
+        return False
+    if row.marks_checksum is None:
+        return row.checksum is None and max(row.marks) <= SETTLED
+    return bool(row.marks_checksum == checksum(row.marks, _pack_time(arrival)))

@@ -1,6 +1,5 @@
 """Reads what earlier owners left of the partitions that this replica is given. It blocks."""
 
-import contextlib
 from collections.abc import Mapping
 
 import msgspec
@@ -10,7 +9,7 @@ from tracegrade.otlp.signals import Signal
 from tracegrade.scoring.sampling import sample_point
 from tracegrade_collector.assembler import CloseReason
 from tracegrade_collector.kafka.cluster import Cluster, checked, ends
-from tracegrade_collector.kafka.records import Joiner
+from tracegrade_collector.kafka.records import Joiner, trace_id_in
 from tracegrade_collector.kafka.state import FORMAT, Bookmark, Change, Legacy
 from tracegrade_collector.ledger import ClosedRow
 
@@ -39,7 +38,11 @@ def inherit(
     if starts := {number: bookmark.state for number, bookmark in bookmarks.items() if bookmark}:
         for message in cluster.read(state, starts):
             if whole := joiner.add(message.key(), message.value(), message.offset() or 0, 0):
-                legacies[message.partition() or 0].learn(_CHANGE.decode(whole.value), whole.offset)
+                legacy = legacies[message.partition() or 0]
+                try:
+                    legacy.learn(_CHANGE.decode(whole.value), whole.offset)
+                except (ValueError, msgspec.DecodeError):  # a change only saves work, so the rest can do without it
+                    legacy.undecodable += 1
     for number, legacy in legacies.items():
         if legacy.bookmark.rate < rate:
             _find_passed(cluster, number, legacy)
@@ -53,9 +56,7 @@ def _find_passed(cluster: Cluster, number: int, legacy: Legacy) -> None:
     for message in cluster.read(cluster.topics.spans, {number: max(end - _LOOK_BACK_RECORDS, 0)}) if end else ():
         if (message.offset() or 0) >= end:
             break
-        with contextlib.suppress(ValueError):
-            trace_id = bytes.fromhex((message.key() or b"").decode())
-            if len(trace_id) == 16 and sample_point(trace_id) >= legacy.bookmark.rate:
-                passed = ClosedRow(trace_id, b"", CloseReason.LATE, True, False, b"", 0)
-                if legacy.finished.setdefault(trace_id, passed) is passed:
-                    legacy.passed.append(passed)
+        if (trace_id := trace_id_in(message.key())) and sample_point(trace_id) >= legacy.bookmark.rate:
+            passed = ClosedRow(trace_id, b"", CloseReason.LATE, True, False, b"", 0)
+            if legacy.finished.setdefault(trace_id, passed) is passed:
+                legacy.passed.append(passed)

@@ -6,12 +6,13 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 import msgspec
 from confluent_kafka import TopicPartition
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.journal import TURNS, Record, TurnsRead, Unavailable
+from tracegrade_collector.journal import LANES, TURNS, Record, TurnsRead, Unavailable, until_taken
 from tracegrade_collector.kafka.cluster import Cluster
 from tracegrade_collector.kafka.member import Member
 from tracegrade_collector.kafka.partition import Batch, Cursor, Partition
@@ -19,16 +20,17 @@ from tracegrade_collector.kafka.reader import Reader
 from tracegrade_collector.kafka.records import key_of, partition_of, redaction_of
 from tracegrade_collector.kafka.state import Legacy
 from tracegrade_collector.kafka.watch import Watch
-from tracegrade_collector.kafka.writer import Writer, until_taken
+from tracegrade_collector.kafka.writer import Writer
 from tracegrade_collector.logs import log, warn_rarely
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.supervision import spawn
 
 # After a crash, what left in the last checkpoint's time repeats.
 _CHECKPOINT_SECONDS, _COMMIT_SECONDS = 0.2, 0.5
 _BUSY_WATCH, _IDLE_WATCH = 0.1, 0.3
-_SIDE_BYTES = _MOVING_BYTES = 16 * MIB
+_MOVING_BYTES = 16 * MIB
 _LAST_WRITE_SECONDS, _LEAVE_SECONDS = 3, 18
 
 
@@ -36,9 +38,10 @@ class KafkaJournal:
     on_revoke: Callable[[Collection[int]], Awaitable[None]] | None = None
     on_adopt: Callable[[int, Legacy], None] | None = None
     fullness = 0.0  # Kafka has no cap, but a retention
+    crowded_by_turns = False
 
     def __init__(self, cluster: Cluster, settings: Settings, metrics: Metrics, redact: Offloaded | None) -> None:
-        self._cluster, self._settings, topics = cluster, settings, cluster.topics
+        self._cluster, self._settings, self._metrics, topics = cluster, settings, metrics, cluster.topics
         self._topics: dict[str, str] = {
             Signal.TRACES.value: topics.spans,
             Signal.LOGS.value: topics.logs,
@@ -63,6 +66,10 @@ class KafkaJournal:
         metrics.gauge("kafka_retention_seconds", "How long the topic of spans keeps them.", lambda: cluster.retention)
         metrics.gauge("oldest_span_age_seconds", "How long the oldest unsettled record has been here.", self._age)
 
+    def tell_partial_traces(self, note: Callable[[list[bytes]], None]) -> None:
+        """`note` hears of each trace that has lost a part to an undecodable record."""
+        self._reader.on_partial = note
+
     @property
     def trouble(self) -> str | None:
         return self._watch.trouble
@@ -76,25 +83,28 @@ class KafkaJournal:
             topic = self._cluster.topics.turns
             await self.writer.put(topic, partition_of(key_of(key), self._cluster.partitions[topic]), payload, stream)
 
-    async def read(self, timeout: float) -> list[Record]:
+    async def read(self, timeout: float, lanes: Collection[str]) -> list[Record]:
         member = self._member
         if sum(self._moving.values()) > _MOVING_BYTES:
             await asyncio.sleep(timeout)
             return []
-        if not member.inbox:
+        member.blocked = frozenset(self._topics[lane] for lane in LANES if lane not in lanes and lane != Signal.TRACES)
+        inboxes = [member.inbox[self._topics[lane]] for lane in lanes]
+        if not any(inboxes):
             self._arrived.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     await self._arrived.wait()
-        if not member.inbox:
+        if not (inboxes := [inbox for inbox in inboxes if inbox]):
             return []
         # They stay in the inbox meanwhile, where a rebalance can still take them away.
-        redacted = await self._reader.redact(member.inbox[0], self._topics)
-        ready, misplaced = self._reader.take(member.inbox.popleft(), self._cursors, redacted)
+        redacted = await self._reader.redact(chain.from_iterable(inbox[0] for inbox in inboxes), self._topics)
+        messages = chain.from_iterable(inbox.popleft() for inbox in inboxes)
+        ready, misplaced = self._reader.take(messages, self._cursors, redacted)
         self._measure()
         member.room.set()
         if misplaced:
-            task = asyncio.create_task(self._move(misplaced))
+            task = spawn(self._move(misplaced))
             self._moving[task] = sum(batch.size for batch in misplaced)
             task.add_done_callback(self._moving.pop)
         return [*ready]
@@ -115,13 +125,14 @@ class KafkaJournal:
             assert isinstance(record, Batch)
             record.cursor.update(record)
 
-    async def reload(self, record: Record) -> bytes:
-        assert isinstance(record, Batch)
-        return record.copy
-
     @property
     def lag(self) -> float:
         return self._lag
+
+    def lag_of(self, lane: str) -> float:
+        if lane == Signal.TRACES:
+            return self._lag
+        return max((cursor.lag(time.time()) for cursor in self._reading(lane) if cursor.behind), default=0.0)
 
     @property
     def unread_bytes(self) -> int:
@@ -181,6 +192,10 @@ class KafkaJournal:
             streams = [stream for stream, topic in self._topics.items() if number < self._cluster.partitions[topic]]
             partition = self.owned[number] = Partition(number, streams, legacy, self._settings, time.time())
             self._cursors |= {(self._topics[stream], number): each for stream, each in partition.cursors.items()}
+            if legacy.undecodable:
+                self._metrics.damaged["kafka",] += legacy.undecodable
+                text = "Skipped %d undecodable records of %s, partition %d. Spans that they speak of may repeat."
+                log.warning(text, legacy.undecodable, self._cluster.topics.state, number)
             if self.on_adopt:
                 self.on_adopt(number, legacy)
         self._member.commits.append(self._offsets(self.owned.values()))
@@ -190,7 +205,7 @@ class KafkaJournal:
         if not (partitions := [self.owned[number] for number in numbers if number in self.owned]):
             return []
         self._cursors = {place: cursor for place, cursor in self._cursors.items() if place[1] not in numbers}
-        for messages in self._member.inbox:
+        for messages in [messages for inbox in self._member.inbox.values() for messages in list(inbox)]:
             messages[:] = [message for message in messages if message.partition() not in numbers]
         self.lost = lost
         if self.on_revoke:
@@ -272,12 +287,6 @@ class KafkaJournal:
         now, unsure = time.time(), self.trouble is not None
         lags = [each.lag(now) for each in self._reading(Signal.TRACES) if each.behind or each.end is None or unsure]
         self._lag = max(*lags, 1e-6) if lags else 0.0
-        # Logs and metrics may go to another backend. If that one is down, they wait in Kafka, and spans go on.
-        self._member.blocked = frozenset(
-            self._topics[signal]
-            for signal in (Signal.LOGS, Signal.METRICS)
-            if sum(cursor.open_bytes for cursor in self._reading(signal)) > _SIDE_BYTES
-        )
 
     def _unread(self) -> int:
         return sum(cursor.behind for cursor in self._reading(Signal.TRACES))

@@ -53,6 +53,7 @@ class SharedLedger(Ledger):
         super().__init__(settings, database, journal, receipts)
         self._owned, self._inherited = journal.owned, receipts.inherited
         journal.on_adopt = self._adopt
+        journal.tell_partial_traces(self.partial.add)
 
     def _store_closed(self, trace: LiveTrace, row: ClosedRow) -> None:
         if partition := self._owned.get(trace.partition):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, Protocol, TypeVar
 
@@ -44,9 +44,9 @@ class Member:
         """`topics` are by stream."""
         self._cluster, self._topics, self._owner, self._arrived = cluster, topics, owner, arrived
         self._loop = asyncio.get_running_loop()
-        self.inbox: deque[list[Message]] = deque()
+        self.inbox: dict[str, deque[list[Message]]] = {topic: deque() for topic in topics.values()}
         self.room = threading.Event()  # set when something is taken out of the inbox
-        self.blocked: frozenset[str] = frozenset()  # topics to read no more of for now
+        self.blocked: frozenset[str] = frozenset()  # topics that the others must not wait for
         self.commits: deque[list[TopicPartition]] = deque(maxlen=1)
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self._leaving = threading.Event()
@@ -76,15 +76,23 @@ class Member:
 
     def _poll(self, consumer: Consumer) -> None:
         self.room.clear()
-        full = len(self.inbox) > 1
-        if full and self._paused != self._assigned and self.room.wait(_UNPOLLED_SECONDS):
+        full = {place for place in self._assigned if len(self.inbox[place[0]]) > 1}
+        worth_a_wait = any(topic not in self.blocked for topic, _ in full - self._paused)
+        if worth_a_wait and self.room.wait(_UNPOLLED_SECONDS):
             return
-        self._pause(consumer, {place for place in self._assigned if full or place[0] in self.blocked})
+        self._pause(consumer, full)
         if self.commits:
             self._commit(consumer, self.commits.pop())
         if messages := consumer.consume(_AT_ONCE, _POLL_SECONDS):
-            self.inbox.append(messages)
-            self._loop.call_soon_threadsafe(self._arrived)
+            self._deliver(messages)
+
+    def _deliver(self, messages: list[Message]) -> None:
+        by_topic: defaultdict[str | None, list[Message]] = defaultdict(list)
+        for message in messages:
+            by_topic[message.topic()].append(message)
+        for topic, group in by_topic.items():  # an error may be of no topic
+            self.inbox.get(topic or "", self.inbox[self._cluster.topics.spans]).append(group)
+        self._loop.call_soon_threadsafe(self._arrived)
 
     def _commit(self, consumer: Consumer, offsets: list[TopicPartition]) -> None:
         """Only those that have moved. If it fails, the next one has them all."""

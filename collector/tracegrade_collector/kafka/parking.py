@@ -8,10 +8,11 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 
 from tracegrade.errors import TracegradeError
 from tracegrade.otlp.signals import Signal
+from tracegrade_collector.journal import until_taken
 from tracegrade_collector.kafka.cluster import Cluster, cause_of
 from tracegrade_collector.kafka.records import Joiner
 from tracegrade_collector.kafka.state import FORMAT
-from tracegrade_collector.kafka.writer import Writer, producer_for, until_taken
+from tracegrade_collector.kafka.writer import Writer, producer_for
 
 
 class _Parked(msgspec.Struct):
@@ -32,7 +33,7 @@ class KafkaParking:
         self._consumer: Consumer = cluster.consumer()
         self._consumer.assign([TopicPartition(self._topic, 0, OFFSET_BEGINNING)])
 
-    def measure(self) -> None:
+    async def measure(self) -> None:
         while messages := self._consumer.consume(1000, 0):
             for message in messages:
                 if message.error() is None:

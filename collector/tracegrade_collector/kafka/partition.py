@@ -20,7 +20,6 @@ class Batch(Record):
     stamp: float
     offsets: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)  # of the items in each
-    copy: bytes = b""  # of logs and metrics, for `reload`
 
 
 class Cursor:
@@ -35,7 +34,6 @@ class Cursor:
         self.clock = Clock(legacy.clock, longest_step)
         self.since = now
         self.open: dict[int, Batch] = {}  # read and unsettled, oldest first
-        self.open_bytes = 0
         self.joiner = Joiner()
         self.horizon = 0.0  # every turn of every trace up to this wall time is read and settled
         self._awaited: tuple[int, float, float] | None = None
@@ -58,14 +56,12 @@ class Cursor:
 
     def add(self, batch: Batch) -> None:
         self.open[batch.id] = batch
-        self.open_bytes += batch.size
 
     def update(self, batch: Batch) -> None:
         if self.open.get(batch.id) is not batch:
             return
         if batch.settled:
             del self.open[batch.id]
-            self.open_bytes -= batch.size
             self._marked.discard(batch)
             if batch.offsets:
                 self._settled.append((batch.id, batch.offsets[-1]))

@@ -1,24 +1,26 @@
 """Turns Kafka records into the journal's. Those that others wrote are checked here, as a receiver would."""
 
-import contextlib
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import or_
 from typing import Any
 
 from confluent_kafka import KafkaError
+from google.protobuf.message import DecodeError
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.journal import SCORED, SCORED_SESSIONS, SENT, TURNS
+from tracegrade_collector.exporter.batches import count_items
+from tracegrade_collector.journal import SCORED, SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity, may_join_traces
 from tracegrade_collector.kafka.cluster import Cluster
 from tracegrade_collector.kafka.partition import Batch, Cursor
-from tracegrade_collector.kafka.records import HEADER, Label, key_of, label_of, partition_of
+from tracegrade_collector.kafka.records import HEADER, Label, key_of, label_of, partition_of, trace_id_in
 from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.offload import Offloaded
-from tracegrade_collector.receiver.validation import BadRequest, Checked, TooDense, check
+from tracegrade_collector.receiver.validation import BadRequest, Checked, TooDense, check, trace_ids_of
+from tracegrade_collector.supervision import report
 
 # Records that are this close count as one arrival. It spreads the pipeline's cost for a record over many traces.
 _BATCH_SECONDS, _BATCH_BYTES = 0.05, 2**20
@@ -33,6 +35,7 @@ Redacted = dict[tuple[str, int, int], Checked]  # by topic, partition and offset
 @dataclass(slots=True)
 class _Growing:
     batch: Batch
+    messages: list[Any] = field(default_factory=list)
     values: list[bytes] = field(default_factory=list)
     marks: list[bytes] = field(default_factory=list)
 
@@ -41,6 +44,9 @@ class Reader:
     def __init__(self, cluster: Cluster, metrics: Metrics, redact: Offloaded | None, redaction: str) -> None:
         self._cluster, self._metrics, self._redact, self._redaction = cluster, metrics, redact, redaction
         self.mean_record_bytes = 0.0  # of recent records on the topic of spans
+        self.on_partial: Callable[[list[bytes]], None] | None = None
+        topics = cluster.topics
+        self._signal_of = {topics.spans: Signal.TRACES, topics.logs: Signal.LOGS, topics.metrics: Signal.METRICS}
 
     async def redact(self, messages: Iterable[Any], topics: Mapping[str, str]) -> Redacted:
         """For `take`: the records that have not been through our redaction. Those that are invalid are left out."""
@@ -55,10 +61,16 @@ class Reader:
                 if label.redaction == self._redaction:
                     continue
                 signal = _SIGNALS[label.stream]
-            with contextlib.suppress(BadRequest, TooDense):
+            try:
                 checked = _validated(signal, message.value() or b"")
                 checked.payload = await self._redact(signal, checked.payload)
-                redacted[_place(message)] = checked
+            except (BadRequest, TooDense):
+                continue
+            except Exception as error:
+                report("records", error)
+                self._skip(message, "redacting it failed")
+                checked = Checked()
+            redacted[_place(message)] = checked
         return redacted
 
     def take(
@@ -72,8 +84,8 @@ class Reader:
         now = time.time()
         for message in messages:
             cursor, offset = cursors.get((message.topic(), message.partition())), message.offset()
-            if (error := message.error()) is not None:
-                self._fault(error, cursor, offset)
+            if (fault := message.error()) is not None:
+                self._fault(fault, cursor, offset)
                 continue
             if cursor is None:
                 continue
@@ -86,35 +98,41 @@ class Reader:
             cursor.position = offset + 1
             label, value = _label(message), message.value() or b""
             if cursor.stream == TURNS:
-                whole = cursor.joiner.add(message.key(), value, offset, stamp)
-                if whole and label and label.stream in (TURNS, SCORED_SESSIONS):
-                    ready.append(_batch(cursor, label.stream, whole.offset, stamp, whole.value))
+                if not (label and label.stream in (TURNS, SCORED_SESSIONS)):
+                    self._skip(message, "it is not a turn")
+                elif whole := cursor.joiner.add(message.key(), value, offset, stamp):
+                    ready.append(batch := _batch(cursor, label.stream, whole.offset, stamp, whole.value))
+                    batch.integrity = Integrity.UNCHECKED
                 continue
             known = cursor.known.take(offset) if offset < cursor.known.end else b""
             if known is None:
                 cursor.clock.through = max(cursor.clock.through, stamp)
                 continue
 
-            if label and (signal := _SIGNALS.get(label.stream)):
-                count, preset = label.items, 0
-                if self._redact and label.redaction != self._redaction:
-                    if not (checked := self._check(signal, value, message, redacted)):
-                        continue
+            try:
+                if label and (signal := _SIGNALS.get(label.stream)) and 0 < label.items <= len(value):
+                    count, preset = label.items, 0
+                    if self._redact and label.redaction != self._redaction:
+                        if not (checked := self._check(signal, value, message, redacted)):
+                            continue
+                        value, count = checked.payload, checked.count
+                elif checked := self._check(signal := _SIGNALS[cursor.stream], value, message, redacted):
                     value, count = checked.payload, checked.count
-            elif checked := self._check(signal := _SIGNALS[cursor.stream], value, message, redacted):
-                value, count = checked.payload, checked.count
-                self._metrics.accepted[signal,] += count
-                if (route := self._route(signal, checked, message)) is None:
-                    misplaced.append(batch := _batch(cursor, signal, offset, stamp, value))
-                    batch.offsets.append(offset)
-                    last.pop(cursor, None)
+                    self._metrics.accepted[signal,] += count
+                    if (route := self._route(signal, checked, message)) is None:
+                        misplaced.append(batch := _batch(cursor, signal, offset, stamp, value))
+                        batch.offsets.append(offset)
+                        last.pop(cursor, None)
+                        continue
+                    preset = route
+                else:
                     continue
-                preset = route
-            else:
+            except Exception as error:
+                report("records", error)
+                self._skip(message, "reading it failed")
                 continue
-            if signal is Signal.LOGS:
-                # A log record is forwarded from its own topic. The copy beside its trace is only for scorers.
-                preset = SCORED if cursor.stream == Signal.LOGS else SENT
+            # A log record is forwarded from its own topic. The copy beside its trace is only for scorers.
+            stream = TRACE_LOGS if signal is Signal.LOGS and cursor.stream == Signal.TRACES else signal
             marks = bytes([preset]) * count if preset else b""
             if len(known) == count:
                 marks = bytes(map(or_, known, marks)) if marks else known
@@ -122,22 +140,53 @@ class Reader:
             group = last.get(cursor)
             if (
                 group is None
-                or (batch := group.batch).stream is not signal
+                or (batch := group.batch).stream != stream
                 or stamp - batch.stamp > _BATCH_SECONDS
                 or batch.size > _BATCH_BYTES
             ):
-                group = last[cursor] = _Growing(batch := _batch(cursor, signal, offset, stamp, b""))
+                group = last[cursor] = _Growing(batch := _batch(cursor, stream, offset, stamp, b""))
                 growing.append(group)
                 ready.append(batch)
+            group.messages.append(message)
             group.values.append(value)
             group.marks.append(marks)
             batch.offsets.append(offset)
             batch.counts.append(count)
             batch.size += len(value)
         for group in growing:
-            _seal(group)
+            if not self._seal(group):
+                ready.remove(group.batch)
         self._note_sizes([batch for batch in ready if batch.cursor.stream == Signal.TRACES])
         return ready, misplaced
+
+    def _seal(self, group: _Growing) -> bool:
+        """Join the records into one request, without those that do not hold what their label says. False if none do."""
+        batch = group.batch
+        if not _fill(batch, b"".join(group.values), sum(batch.counts)):
+            for position, value in enumerate(group.values):
+                if not _fill(batch, value, batch.counts[position]):
+                    self._skip(group.messages[position], "it does not hold what its header says")
+                    group.values[position] = group.marks[position] = b""
+                    batch.counts[position] = 0
+            _fill(batch, b"".join(group.values), sum(batch.counts))
+        if any(group.marks) or not batch.payload:
+            parts = [marks or bytes(count) for marks, count in zip(group.marks, batch.counts, strict=True)]
+            batch.marks = bytearray().join(parts)
+        if not batch.payload:
+            batch.cursor.update(batch)
+        return bool(batch.payload)
+
+    def _skip(self, message: Any, cause: object) -> None:
+        """The record stays in its topic, where the log says that it is."""
+        self._metrics.damaged["kafka",] += 1
+        if signal := self._signal_of.get(message.topic()):
+            self._metrics.discarded[signal, "undecodable_record"] += 1
+        text = "Skipped offset %d of %s, partition %d: %s."
+        warn_rarely(
+            ("undecodable", message.topic()), text, message.offset(), message.topic(), message.partition(), cause
+        )
+        if signal is Signal.TRACES and self.on_partial and (trace_id := trace_id_in(message.key())):
+            self.on_partial([trace_id])
 
     def _note_sizes(self, batches: list[Batch]) -> None:
         if count := sum(len(batch.offsets) for batch in batches):
@@ -156,9 +205,7 @@ class Reader:
         try:
             checked = redacted.get(_place(message)) or _validated(signal, value)
         except (BadRequest, TooDense) as error:
-            self._metrics.discarded[signal, "undecodable_record"] += 1
-            text = "Skipped offset %d of %s, partition %d: %s. Write it with the encoding otlp_proto."
-            warn_rarely("undecodable", text, message.offset(), message.topic(), message.partition(), error)
+            self._skip(message, f"{error}. Write it with the encoding otlp_proto")
             return None
         if checked.rejected:
             self._metrics.rejected[signal,] += checked.rejected
@@ -171,7 +218,7 @@ class Reader:
         cluster = self._cluster
         movable = len(checked.payload) <= cluster.max_value
         if signal is not Signal.TRACES:
-            return None if signal is Signal.LOGS and movable and b"gen_ai." in checked.payload else 0
+            return None if signal is Signal.LOGS and movable and may_join_traces(checked.payload) else 0
         trace_id, *others = set(checked.trace_ids or ())
         key, given = key_of(trace_id), message.key() or b""
         if others or not (given.lower() == key or given == trace_id):
@@ -208,19 +255,18 @@ def _validated(signal: Signal, value: bytes) -> Checked:
 
 def _batch(cursor: Cursor, stream: str, offset: int, stamp: float, payload: bytes) -> Batch:
     arrival, size = cursor.clock.record(stamp), len(payload) + _RECORD_BYTES
-    if cursor.stream != Signal.TRACES:
-        arrival = 0  # an arrival closes traces, and this topic's clock runs on while the spans lag
     batch = Batch(offset, stream, cursor.number, arrival, payload, size, cursor=cursor, stamp=stamp)
     cursor.add(batch)
     return batch
 
 
-def _seal(group: _Growing) -> None:
-    batch = group.batch
-    batch.payload = b"".join(group.values)
-    batch.cursor.open_bytes += len(batch.payload)
-    if any(group.marks):
-        parts = [marks or bytes(count) for marks, count in zip(group.marks, batch.counts, strict=True)]
-        batch.marks = bytearray().join(parts)
-    if batch.cursor.stream != Signal.TRACES:
-        batch.copy = batch.payload
+def _fill(batch: Batch, payload: bytes, count: int) -> bool:
+    """Give the batch this payload, and say whether it has that many items. The router needs the trace ids anyway."""
+    batch.payload = payload
+    try:
+        if batch.stream != Signal.TRACES:
+            return count_items(payload) == count
+        batch.trace_ids = trace_ids_of(payload)
+    except DecodeError:
+        return False
+    return len(batch.trace_ids) == count

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tracegrade.otlp.groups import Origin, join, regroup, split
 from tracegrade.otlp.views_pb2 import LogHead
 from tracegrade.traces import is_genai_log
+from tracegrade_collector.journal import may_join_traces
 from tracegrade_collector.settings import Settings
 
 HEADER = "tracegrade"
@@ -51,6 +52,15 @@ def key_of(trace_id: bytes) -> bytes:
     return trace_id.hex().encode()
 
 
+def trace_id_in(key: bytes | None) -> bytes | None:
+    """Undoes `key_of`. None for any other key."""
+    try:
+        trace_id = bytes.fromhex((key or b"").decode())
+    except ValueError:
+        return None
+    return trace_id if len(trace_id) == 16 else None
+
+
 def partition_of(key: bytes, count: int) -> int:
     """The Collector's default partitioner, and librdkafka's `fnv1a`: FNV-1a as a signed number, without the sign."""
     digest = 0x811C9DC5
@@ -78,7 +88,7 @@ def spans_by_trace(payload: bytes, trace_ids: Sequence[bytes]) -> Iterator[tuple
 def genai_logs_by_trace(payload: bytes) -> Iterator[tuple[bytes, bytes, int]]:
     """The same for the log records that scorers read."""
     traces: dict[bytes, list[tuple[Origin, bytes]]] = {}
-    for origin, group in split(payload) if b"gen_ai." in payload else ():
+    for origin, group in split(payload) if may_join_traces(payload) else ():
         for raw in filter(is_genai_log, group):
             if len(trace_id := LogHead.FromString(raw).trace_id) == 16 and any(trace_id):
                 traces.setdefault(trace_id, []).append((origin, raw))

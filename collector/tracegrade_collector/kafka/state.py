@@ -120,6 +120,7 @@ class Legacy:
     passed: list[ClosedRow] = field(default_factory=list)  # those of them that are not in the state topic yet
     notes: dict[bytes, list[Note]] = field(default_factory=dict)
     written: deque[Written] = field(default_factory=deque)
+    undecodable: int = 0  # changes that were skipped
 
     def __post_init__(self) -> None:
         if self.bookmark.format != FORMAT:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
@@ -50,15 +50,6 @@ def producer_for(cluster: Cluster) -> Producer:
         "queue.buffering.max.kbytes": 2**21,
     }
     return Producer(cluster.config(config))
-
-
-async def until_taken(write: Callable[[], Awaitable[object]]) -> None:
-    while True:
-        try:
-            await write()
-            return
-        except Unavailable:
-            await asyncio.sleep(1)
 
 
 class Writer:

@@ -1,6 +1,5 @@
 """Runs the processors on a trace, and sends what they chose."""
 
-import asyncio
 from collections.abc import Coroutine
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from tracegrade_collector.processors.log_events import LogEvents
 from tracegrade_collector.processors.score import Score
 from tracegrade_collector.processors.turns import RecordTurn
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.supervision import report, spawn
 
 
 class Chain:
@@ -27,8 +27,7 @@ class Chain:
     ) -> None:
         self._outbox, self._ledger, self._grader = outbox, ledger, grader
         self.traces: set[LiveTrace] = set()  # every one that has not finished
-        self._chores: set[asyncio.Task[None]] = set()
-        score = Score(grader, self.advance)
+        score = Score(grader, self.advance, ledger.partial)
         self.log_events = LogEvents(outbox) if settings.export_log_events else None
         thinning = settings.keep_rate < 1
         processors: list[Processor | None] = [
@@ -38,7 +37,7 @@ class Chain:
             Keep(settings.keep_rate, metrics, self.advance) if thinning else None,
             Annotate(score.will_score),
             self.log_events,
-            RecordTurn(grader.plan, journal, self.before_finish),
+            RecordTurn(grader.plan, journal, ledger.partial, self.before_finish),
         ]
         self._steps = [processor.process for processor in processors if processor]
 
@@ -46,8 +45,12 @@ class Chain:
         if trace.decided:
             return
         self.traces.add(trace)
-        for process in self._steps:
-            process(trace)
+        try:
+            for process in self._steps:
+                process(trace)
+        except Exception as error:
+            report("processors", error)
+            self._forward_as_it_came(trace)
         trace.overdue = False
         trace.decided = trace.reason is not None and not trace.waiting
         leaving, outgoing, carried = trace.leaving, trace.outgoing, trace.carried
@@ -62,16 +65,26 @@ class Chain:
         else:
             self._landed(trace, leaving, carried)
 
+    def _forward_as_it_came(self, trace: LiveTrace) -> None:
+        """A processor's fault costs the trace its results, and not its spans."""
+        if trace.grading:
+            self._grader.cancel(trace.grading)
+        leaving = trace.leaving = list(dict.fromkeys([*trace.leaving, *trace.held]))
+        trace.outgoing, trace.held, trace.carried = [(item.origin, item.raw) for item in leaving], [], []
+        trace.waiting, trace.keep = False, True
+
     def before_finish(self, trace: LiveTrace, chore: Coroutine[Any, Any, None]) -> None:
         """Keep the trace in the journal until `chore` is done."""
 
         async def run() -> None:
-            await chore
+            try:
+                await chore
+            except Exception as error:
+                report("processors", error)
             self._landed(trace, [], [])
 
         trace.in_flight += 1
-        self._chores.add(task := asyncio.create_task(run()))
-        task.add_done_callback(self._chores.discard)
+        spawn(run())
 
     def drop(self, trace: LiveTrace) -> None:
         """Let go of a trace without settling it: its partition is another replica's now."""

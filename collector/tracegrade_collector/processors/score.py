@@ -1,5 +1,6 @@
 """Starts the scorers on a trace that has closed."""
 
+from collections.abc import Container
 from functools import partial
 
 from tracegrade.errors import Skip
@@ -9,18 +10,19 @@ from tracegrade_collector.assembler.assembler import MAX_BYTES, MAX_SPANS
 from tracegrade_collector.grading.grader import OVERLOADED, Grader, Grading
 from tracegrade_collector.processors import Resume
 from tracegrade_collector.workers.protocol import Facts
-from tracegrade_collector.workers.triage import is_due, is_our_own
+from tracegrade_collector.workers.triage import is_our_own, looks_due
 
 GIVEN_UP = {
     CloseReason.OVERLOADED: OVERLOADED,
     CloseReason.TOO_LARGE: Skip(f"too large: over {MAX_SPANS:,} spans or {MAX_BYTES >> 20} MiB", "too_large"),
     CloseReason.TOO_OLD: Skip("too old: still growing after TRACEGRADE_MAX_TRACE_AGE_SECONDS", "too_old"),
 }
+DAMAGED = Skip("damaged: a part of the trace was in a damaged record of the journal", "damaged")
 
 
 class Score:
-    def __init__(self, grader: Grader, resume: Resume) -> None:
-        self._grader, self._resume = grader, resume
+    def __init__(self, grader: Grader, resume: Resume, partial_traces: Container[bytes]) -> None:
+        self._grader, self._resume, self._partial_traces = grader, resume, partial_traces
 
     def process(self, trace: LiveTrace) -> None:
         if trace.wants_scoring and trace.root:
@@ -30,6 +32,8 @@ class Score:
 
     def _begin(self, trace: LiveTrace, root_id: bytes) -> None:
         grader, skip = self._grader, GIVEN_UP.get(trace.reason)  # type: ignore[arg-type]
+        if not skip and trace.trace_id in self._partial_traces:
+            skip = DAMAGED
         rates = grader.choose(trace.point)
         if not rates and (skip or not grader.plan.session_rate):
             return
@@ -52,4 +56,4 @@ class Score:
         if not scorers:
             return False
         view = Trace.from_groups(*trace.packed())
-        return not is_our_own(view) and any(is_due(info.name, info, view) for info in scorers)
+        return not is_our_own(view) and any(looks_due(info, view) for info in scorers)

@@ -1,39 +1,92 @@
-"""Sends a copy of each trace of a sampled session to the journal's stream of turns. The trace does not wait."""
+"""Sends a copy of each trace of a sampled session to the journal's stream of turns. The trace does not wait.
 
-import asyncio
-from collections.abc import Callable, Coroutine
+For a trace that cannot be scored, it sends a stand-in, so that the session is not taken for whole.
+"""
+
+from collections.abc import Callable, Container, Coroutine
 from typing import Any
 
 import msgspec
 
 from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade.scoring.sampling import sample_point
-from tracegrade_collector.assembler import LiveTrace
+from tracegrade.traces import Trace
+from tracegrade_collector.assembler import CloseReason, LiveTrace
 from tracegrade_collector.grading.plan import Plan
-from tracegrade_collector.journal import TURNS, Journal, Unavailable
-from tracegrade_collector.sessions.turn import Turn
+from tracegrade_collector.journal import TURNS, Journal, until_taken
+from tracegrade_collector.sessions.turn import Loss, Turn, bare
+from tracegrade_collector.workers.triage import is_our_own
+
+_LOSSES = {
+    CloseReason.OVERLOADED: Loss.OVERLOADED,
+    CloseReason.TOO_LARGE: Loss.TOO_LARGE,
+    CloseReason.TOO_OLD: Loss.TOO_OLD,
+}
 
 
 class RecordTurn:
     def __init__(
-        self, plan: Plan, journal: Journal, before_finish: Callable[[LiveTrace, Coroutine[Any, Any, None]], None]
+        self,
+        plan: Plan,
+        journal: Journal,
+        partial_traces: Container[bytes],
+        before_finish: Callable[[LiveTrace, Coroutine[Any, Any, None]], None],
     ) -> None:
         self._plan, self._journal, self._before_finish = plan, journal, before_finish
+        self._partial_traces = partial_traces
 
     def process(self, trace: LiveTrace) -> None:
-        if (grading := trace.grading) is None or (facts := grading.facts) is None:
+        if not self._plan.session_rate or trace.reason is None or trace.keep is None or self in trace.seen_by:
             return
-        if not (facts.session_id and trace.root) or trace.keep is None or self in trace.seen_by:
+        grading = trace.grading
+        if loss := _LOSSES.get(trace.reason):
+            turn = _stand_in(trace, loss)
+        elif trace.trace_id in self._partial_traces:
+            turn = _stand_in(trace, Loss.DAMAGED)
+        elif grading is None or (facts := grading.facts) is None:
+            return
+        elif facts.session_id and trace.root:
+            turn = Turn(facts.service, facts.session_id, trace.trace_id, _start(trace), trace.keep, grading.traces[0])
+        elif not facts.root_id:  # the worker found no root, or was lost while it read the trace
+            turn = _stand_in(trace, Loss.UNREADABLE if grading.subject().is_complete else Loss.INCOMPLETE)
+        else:
             return
         trace.seen_by += (self,)
-        if sample_point(facts.session_id.encode()) < self._plan.session_rate:
-            start = SpanHead.FromString(trace.root.raw).start_time_unix_nano
-            turn = Turn(facts.service, facts.session_id, trace.trace_id, start, trace.keep, grading.traces[0])
-            self._before_finish(trace, self._append(turn))
+        if turn and is_sampled(turn, self._plan):
+            self._before_finish(trace, append_turn(self._journal, turn))
 
-    async def _append(self, turn: Turn) -> None:
-        while True:
-            try:
-                return await self._journal.append(TURNS, msgspec.msgpack.encode(turn), key=turn.session_key)
-            except Unavailable:
-                await asyncio.sleep(1)
+
+def is_sampled(turn: Turn, plan: Plan) -> bool:
+    return sample_point(turn.session_id.encode()) < plan.session_rate
+
+
+async def append_turn(journal: Journal, turn: Turn) -> None:
+    await until_taken(lambda: journal.append(TURNS, msgspec.msgpack.encode(turn), key=turn.session_key))
+
+
+def rootless_stand_in(trace_id: bytes, part: Trace, session_id: str, loss: Loss) -> Turn:
+    return Turn(_encodable(part.service or ""), _encodable(session_id), trace_id, 0, False, ([], []), loss)
+
+
+def _stand_in(trace: LiveTrace, loss: Loss) -> Turn | None:
+    """None if the trace is no turn, as far as this part of it and the earlier ones show."""
+    part, memory = Trace.from_groups(*trace.packed()), trace.memory
+    if memory is None or is_our_own(part):
+        return None
+    memory.session_id = part.session_id or memory.session_id
+    if not (memory.session_id and (memory.genai or part.is_genai)):
+        return None
+    turn = rootless_stand_in(trace.trace_id, part, memory.session_id, loss)
+    if trace.root:
+        turn.start, turn.kept = _start(trace), bool(trace.keep)
+        turn.trace = bare(trace.root.origin, trace.root.raw), []
+    return turn
+
+
+def _start(trace: LiveTrace) -> int:
+    return SpanHead.FromString(trace.root.raw).start_time_unix_nano if trace.root else 0
+
+
+def _encodable(text: str) -> str:
+    """As a worker reports it."""
+    return text.encode(errors="replace").decode()

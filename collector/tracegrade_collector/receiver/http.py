@@ -1,6 +1,7 @@
 """OTLP/HTTP, as protobuf or JSON, with the health probes and `/metrics`."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -25,8 +26,10 @@ _CONTAINERS = {"gzip": GZIP, "x-gzip": GZIP, "deflate": ZLIB}
 
 
 class HttpReceiver:
-    def __init__(self, settings: Settings, intake: Intake, metrics: Metrics) -> None:
-        self._intake, self._metrics = intake, metrics
+    def __init__(
+        self, settings: Settings, intake: Intake, metrics: Metrics, readiness: Callable[[], tuple[bool, str]]
+    ) -> None:
+        self._intake, self._metrics, self._readiness = intake, metrics, readiness
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._needs_certificate = settings.tls_client_ca is not None
         self._connections = Connections(self._handle, tls_context(settings), connection_caps().http)
@@ -67,8 +70,8 @@ class HttpReceiver:
         if path == "/healthz":
             return web.Response(text="ok\n")
         if path == "/readyz":
-            blocker = self._intake.why_not_ready()
-            return web.Response(status=503 if blocker else 200, text=f"{blocker or 'ok'}\n")
+            ready, text = self._readiness()
+            return web.Response(status=200 if ready else 503, text=f"{text}\n")
         if request.method == "OPTIONS" and "Origin" in request.headers:
             return web.Response(status=204)
         if self._needs_certificate and not request.get_extra_info("peercert"):

@@ -4,8 +4,8 @@ The journal has the truth: the turns of every session that is kept, and which ve
 store is only an index of it, built again by whoever takes a partition.
 """
 
+import contextlib
 from collections.abc import Collection
-from functools import partial
 
 import msgspec
 
@@ -13,9 +13,11 @@ from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.journal import SCORED_SESSIONS, Record, SharedJournal
 from tracegrade_collector.ledger import Ledger
+from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.processors.log_events import LogEvents
-from tracegrade_collector.sessions.gatherer import AT_ONCE, DECODER, Sessions, persistently
+from tracegrade_collector.sessions.gatherer import AT_ONCE, Sessions, persistently
 from tracegrade_collector.sessions.store import Arrival, Idle
+from tracegrade_collector.sessions.turn import DECODER, SCORED_DECODER
 from tracegrade_collector.settings import Settings
 
 
@@ -30,10 +32,13 @@ class SharedSessions(Sessions):
         outbox: Outbox,
         ledger: Ledger,
         log_events: LogEvents | None,
+        metrics: Metrics,
     ) -> None:
         for path in settings.data_dir.glob(f"{self._FILE}*"):
-            path.unlink()
-        super().__init__(settings, journal, grader, outbox, ledger, log_events)
+            with contextlib.suppress(OSError):  # opening it will say what is wrong
+                path.unlink()
+        super().__init__(settings, journal, grader, outbox, ledger, log_events, metrics)
+        self.roster.forget_stored()
         self._shared = journal
         self._drops = 0
 
@@ -41,15 +46,15 @@ class SharedSessions(Sessions):
         await super().drop(partitions)
         self._drops += 1
         for partition in partitions if self._store.in_use else ():
-            await persistently(partial(self._store.clear, partition))
+            self._store.clear(partition)
 
     async def _keep(self, record: Record) -> None:
         if record.stream == SCORED_SESSIONS:
-            await self._store.scored(*msgspec.msgpack.decode(record.payload, type=tuple[bytes, int, bytes | None]))
+            await self._store.scored(*SCORED_DECODER.decode(record.payload))
         else:
             clock = next((read.clock for read in self._shared.turns_read() if read.partition == record.partition), 0)
             arrival = Arrival(record.partition, record.id, clock, self._shared.stamp(record))
-            await self._store.add(DECODER.decode(record.payload), record.payload, arrival)
+            await self._add(DECODER.decode(record.payload), record.payload, arrival)
 
     async def _due(self) -> list[Idle]:
         # Until the horizon has passed, the next turn may wait in a partition whose owner lags or has died.

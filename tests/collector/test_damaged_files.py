@@ -1,0 +1,124 @@
+"""Any block of the journal's files may go bad. That costs the records that the block held, and no others."""
+
+import asyncio
+import contextlib
+import random
+import shutil
+from functools import cache
+
+import pytest
+
+from tracegrade_collector.journal import LANES, Integrity
+from tracegrade_collector.journal.schema import open_journal_database
+from tracegrade_collector.journal.sqlite import SqliteJournal
+from tracegrade_collector.metrics import Metrics
+
+BLOCK, PAGE = 4096, 65536
+HEADS, OTHERS = 8, 4
+
+
+@contextlib.asynccontextmanager
+async def opened(folder):
+    metrics = Metrics()
+    database = open_journal_database(folder, metrics)
+    try:
+        yield SqliteJournal(database, 2**30, metrics, for_backend=True), metrics
+    finally:
+        await database.close()
+
+
+async def read_all(journal):
+    records = []
+    while any(map(journal.lag_of, LANES)):
+        records += await journal.read(0, LANES)
+    return records
+
+
+def payload(number, size):
+    """Any 16 bytes of it say whose they are."""
+    return (b"<%06d>" % number) * (size // 8)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """Gives the files of a journal, and the payloads that are still in it, by number."""
+
+    async def write(folder, killed):
+        rng = random.Random(1)
+        payloads = {n: payload(n, rng.choice([400, 3000, 3000, 30_000, 150_000])) for n in range(45)}
+        async with opened(folder) as (journal, _):
+            for first in range(0, 45, 5):
+                await asyncio.gather(*[journal.append("traces", payloads[n]) for n in range(first, first + 5)])
+            for record in (await read_all(journal))[:10]:
+                record.marks = bytearray()
+                journal.update([record])
+            for _ in range(2):
+                await journal.append("traces", b"so that the last commit holds nothing that is looked for")
+            files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        files = files if killed else {file.name: file.read_bytes() for file in folder.iterdir()}
+        return files, {n: payloads[n] for n in range(10, 45)}
+
+    return cache(lambda killed: asyncio.run(write(tmp_path_factory.mktemp("journal"), killed)))
+
+
+def reopen(folder, files):
+    """The payloads that are read as sound, and how much damage is counted."""
+
+    async def read():
+        async with opened(folder) as (journal, metrics):
+            records = await read_all(journal)
+            await journal.append("traces", b"it can be written again")
+        flagged = sum(record.integrity is not Integrity.SOUND for record in records)
+        sound = [record.payload for record in records if record.integrity is Integrity.SOUND]
+        return sound, flagged + metrics.damaged["journal",]
+
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return asyncio.run(read())
+
+
+def check(folder, files, payloads, name, start, end, replacement):
+    content = files[name]
+    sound, counted = reopen(folder, files | {name: content[:start] + replacement + content[end:]})
+    # A row's header, checksum and link to its next page lie just beside its payload.
+    near = content[max(start - 64, 0) : end + 64]
+    lost = {number for number, whole in payloads.items() if whole not in sound}
+    assert lost <= {number for number in payloads if payload(number, 8) in near}, (name, start)
+    assert counted or not lost, (name, start)
+    assert all(each == each[:8] * (len(each) // 8) for each in sound if each.startswith(b"<")), (name, start)
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["stopped", "killed"])
+def test_a_bad_block_costs_only_the_records_that_it_held(stored, tmp_path, killed):
+    files, payloads = stored(killed)
+    name, rng = "journal.db-wal" if killed else "journal.db", random.Random(2)
+    # The first block of a page has its header. In the log, each page follows a header of 24 bytes.
+    heads = range(32, len(files[name]), PAGE + 24) if killed else range(0, len(files[name]), PAGE)
+    places = [0, heads[1], *rng.sample(heads, min(HEADS, len(heads))), *rng.sample(range(len(files[name])), OTHERS)]
+    for place in places:
+        start = place // BLOCK * BLOCK
+        garbage = rng.choice([bytes(BLOCK), rng.randbytes(BLOCK)])
+        check(tmp_path / "data", files, payloads, name, start, start + BLOCK, garbage)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.99])
+def test_a_truncated_file_costs_only_what_was_cut_off(stored, tmp_path, share):
+    files, payloads = stored(False)
+    size = len(files["journal.db"])
+    check(tmp_path / "data", files, payloads, "journal.db", int(size * share), size, b"")
+
+
+def test_the_log_is_read_although_the_main_file_is_empty(stored, tmp_path):
+    files, payloads = stored(True)
+    sound, _ = reopen(tmp_path / "data", files | {"journal.db": b""})
+    assert set(payloads.values()) <= set(sound)
+
+
+def test_a_commit_that_a_kill_cut_short_is_no_damage(stored, tmp_path):
+    files, payloads = stored(True)
+    log = files["journal.db-wal"]
+    for unfinished in log[:-100], log[:-100] + b"what an older frame left".ljust(100):
+        sound, counted = reopen(tmp_path / "data", files | {"journal.db-wal": unfinished})
+        assert (sound[:-1], counted) == (list(payloads.values()), 0)
