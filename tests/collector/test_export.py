@@ -134,7 +134,9 @@ def test_batches_stay_under_4_mib_and_a_larger_span_travels_alone(serve, backend
     collector.export(request(spans))
     backend.wait_for_all(spans)
     over = [attempt.spans for attempt in backend.attempts if attempt.request.ByteSize() > 4 * 2**20]
-    assert [[one.name for one in batch] for batch in over] == [["huge"]] and len(backend.attempts) <= 5
+    assert [[one.name for one in batch] for batch in over] == [["huge"]]
+    opening, *rest = [len(attempt.spans) for attempt in backend.attempts]
+    assert opening == 1 and len(rest) <= 5  # the first request measures the backend
 
 
 @both_protocols

@@ -6,11 +6,13 @@ from contextlib import AsyncExitStack
 import click
 
 from tracegrade.errors import TracegradeError
+from tracegrade.otlp.signals import Signal
 from tracegrade.paths import data_dir
 from tracegrade_collector import kafka
-from tracegrade_collector.exporter.once import one_off
+from tracegrade_collector.exporter.delivery import NOT_STRIPPED
+from tracegrade_collector.exporter.once import OneOff, one_off
 from tracegrade_collector.exporter.parking import Parked, ParkedOnDisk
-from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.exporter.transport import Fault
 from tracegrade_collector.settings import load_settings
 
 
@@ -38,18 +40,42 @@ def command(discard: bool) -> None:
 
 
 async def _resend(stores: list[Parked], discard: bool) -> tuple[int, list[str]]:
-    metrics, deliveries, sent = Metrics(), {}, 0
-    refusals: list[str] = []
+    senders: dict[Signal, OneOff] = {}
+    sent, refusals = 0, []
     async with AsyncExitStack() as stack:
-        for parking, (number, signal, payload, _) in ((each, entry) for each in stores for entry in each.entries()):
-            if signal not in deliveries:
-                deliveries[signal] = await stack.enter_async_context(one_off(signal, metrics, refusals))
-            before, refused_before = metrics.exported[signal,], len(refusals)
-            await deliveries[signal].deliver(payload)
-            taken = metrics.exported[signal,] > before
-            if not taken and len(refusals) == refused_before:
-                refusals.append("it rejected the item in a partial success")
-            sent += taken
-            if taken or discard:
-                parking.remove(number)
+        for parking in stores:
+            for number, signal, payload, cause in parking.entries():
+                if signal not in senders:
+                    senders[signal] = await stack.enter_async_context(one_off(signal))
+                refusal = await _refusal_of(senders[signal], signal, payload, cause)
+                if refusal:
+                    refusals.append(refusal)
+                else:
+                    sent += 1
+                if discard or not refusal:
+                    parking.remove(number)
     return sent, refusals
+
+
+async def _refusal_of(sender: OneOff, signal: Signal, payload: bytes, parked_for: str) -> str | None:
+    """Why the backend still refuses it, or None once it is accepted."""
+    if parked_for == NOT_STRIPPED:
+        from tracegrade_collector.transforms.strip import strip_content
+
+        try:
+            payload = strip_content(signal, payload)
+        except Exception:
+            return NOT_STRIPPED
+    sent, refused = sender.sent, len(sender.refusals)
+    if error := await sender.send([payload], search_seconds=0):
+        # A 500 is a refusal only of a span that was parked for one. Otherwise the backend may be down.
+        if isinstance(error, Fault) and _status(str(error)) == _status(parked_for):
+            return str(error)
+        raise sender.failure(error)
+    if sender.sent > sent:
+        return None
+    return sender.refusals[-1] if len(sender.refusals) > refused else "it rejected the item in a partial success"
+
+
+def _status(cause: str) -> str:
+    return cause.partition(":")[0]

@@ -1,8 +1,13 @@
 """Cuts requests down to size."""
 
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
+
 from tracegrade.otlp.groups import Origin, join, regroup, split
 from tracegrade.otlp.views_pb2 import FlatRequest
 
+Item = tuple[Origin, bytes]
 # Receivers take 4 MiB by default. This leaves room for framing.
 MAX_BATCH = 4 * 2**20 - 4096
 
@@ -11,11 +16,10 @@ def count_items(payload: bytes) -> int:
     return len(FlatRequest.FromString(payload).resources.scopes.items)
 
 
-def halves(payload: bytes) -> list[bytes]:
-    """Two requests with half of the items each, or none if there is only one item."""
-    items = [(origin, item) for origin, group in split(payload) for item in group]
-    middle = len(items) // 2
-    return [join(regroup(items[:middle])), join(regroup(items[middle:]))] if middle else []
+def pack(items: Iterable[Item]) -> bytes:
+    """A request that holds these items in this order, so that a position in it names the same item."""
+    groups = [(origin, [item for _, item in alike]) for origin, alike in groupby(items, itemgetter(0))]
+    return b"".join(join(scopes) for _, scopes in groupby(groups, lambda group: group[0].resource))
 
 
 def fitted(payload: bytes, limit: int = MAX_BATCH) -> list[bytes]:
@@ -23,7 +27,7 @@ def fitted(payload: bytes, limit: int = MAX_BATCH) -> list[bytes]:
     if len(payload) <= limit:
         return [payload]
     batches, size = [], 0
-    items: list[tuple[Origin, bytes]] = []
+    items: list[Item] = []
     for origin, group in split(payload):
         envelope = len(origin.resource) + len(origin.scope) + 12
         size += envelope

@@ -23,6 +23,8 @@ _MARKS = (keys.EVENT.encode(), keys.VERDICT.encode(), keys.SKIPPED_PREFIX.encode
 class ConsoleTransport:
     def __init__(self) -> None:
         self._console = Console(highlight=False)
+        if hasattr(self._console.file, "reconfigure"):
+            self._console.file.reconfigure(errors="backslashreplace")
         self._turn = asyncio.Lock()
 
     async def send(self, payload: bytes) -> tuple[int, str]:

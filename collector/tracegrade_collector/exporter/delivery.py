@@ -1,114 +1,136 @@
-"""Gets one request to a backend: retries what may pass, and isolates what never will."""
+"""Carries out one request of a schedule, and counts and logs what came of it."""
 
 import asyncio
-import contextlib
-import itertools
 import math
-import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.batches import count_items, halves
-from tracegrade_collector.exporter.transport import Misconfigured, NotServed, Refused, Transport, TryAgain
+from tracegrade_collector.exporter.connection import Connection
+from tracegrade_collector.exporter.schedule import Schedule
+from tracegrade_collector.exporter.suspects import Piece
+from tracegrade_collector.exporter.transport import Denied, ExportError, Misconfigured, NotServed, Refused
 from tracegrade_collector.logs import log, warn_rarely
 from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.offload import Offloaded
+from tracegrade_collector.supervision import report
 
-_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED = 0.1, 5.0, 300.0
-_NOT_SERVED_SECONDS = 60
-_SURELY_SMALL = 128 * 2**10
+Park = Callable[[Signal, bytes, str], Awaitable[None]]
+NOT_STRIPPED = "its content could not be stripped"  # such a span is parked as it came
+_NOT_SERVED_SECONDS = _DENIED_SECONDS = 60
 
 
 class Delivery:
+    """The way of one signal to its backend."""
+
     def __init__(
         self,
         signal: Signal,
-        transport: Transport,
+        transport: Connection,
+        schedule: Schedule,
         name: str,
         metrics: Metrics,
-        park: Callable[[Signal, bytes, str], Awaitable[None]],
-        attempts: float = math.inf,
+        park: Park,
+        *,
+        transform: Offloaded | None = None,
+        spans: "Delivery | None" = None,
     ) -> None:
-        self.signal, self.transport = signal, transport
-        self._name, self._metrics, self._park, self._attempts = name, metrics, park, attempts
-        self.failing = False
-        self._not_served_until = 0.0
-        self._hurry = asyncio.Event()
-        self._deadline = math.inf
-        self.latency = 0.0  # of the last request that was accepted
+        """`transform` sees everything on its way out. Logs and metrics get `spans`, and are let go, not parked."""
+        self.signal, self.transport, self.schedule = signal, transport, schedule
+        self._name, self._metrics, self._park, self._transform, self._spans = name, metrics, park, transform, spans
+        self.changed = asyncio.Event()  # set when the schedule may have something new to say
+        self._accepted_at = self._not_served_until = -math.inf
+        self._denied_since = math.inf
+        self._has_warned = False
 
     def hurry(self, deadline: float) -> None:
-        """Shutdown has begun: try again now and often, but start nothing that would be cut off, and so repeat."""
-        self._deadline = deadline
-        self._hurry.set()
+        self.schedule.hurry(deadline)
+        self.changed.set()
 
-    async def deliver(self, payload: bytes, count: int | None = None) -> None:
-        """Return once every item is accepted, parked or let go. Raises `TryAgain` only when `attempts` run out."""
-        count = count_items(payload) if count is None else count
+    async def attempt(self, piece: Piece) -> None:
+        if await self._settles(piece):
+            call_each(self.schedule.finish(piece, time.monotonic()))
+        self.changed.set()
+
+    async def _settles(self, piece: Piece) -> bool:
+        """Whether the piece's items are now accepted, parked or let go."""
         if time.monotonic() < self._not_served_until:
-            self._metrics.discarded[self.signal, "not_served"] += count
-            return
+            self.schedule.withdraw(piece)
+            self._metrics.discarded[self.signal, "not_served"] += piece.items
+            return True
+        payload, cause = piece.payload(), NOT_STRIPPED
         try:
-            await self._send(payload, count)
-            return
-        except Refused as refusal:
-            cause = str(refusal)
-        # Logs and metrics are split only in case their size was the cause. Parked, they would crowd out spans.
-        parts = halves(payload) if self.signal is Signal.TRACES or len(payload) > _SURELY_SMALL else []
-        for part in parts:
-            await self.deliver(part)
-        if not parts and self.signal is Signal.TRACES:
-            await self._park(self.signal, payload, cause)
-        elif not parts:
-            self._let_go(count, "refused", cause)
+            if self._transform:
+                payload = await self._transform(self.signal, payload)
+            cause = "it could not be encoded"
+            seconds = self.schedule.window.seconds_for(piece.flight.size, piece.items, piece.timeouts)
+            rejected, message = await self.transport.send(payload, seconds)
+        except ExportError as error:
+            return await self._failed(piece, payload, error)
+        except Exception as error:  # it would come back at every restart
+            report("export", error)
+            return await self._failed(piece, payload, Refused(cause))
+        self._accepted(piece, min(max(rejected, 0), piece.items), message)
+        return True
 
-    async def _send(self, payload: bytes, count: int) -> None:
-        for attempt in itertools.count(1):
-            if (start := time.monotonic()) + 1.5 * self.latency + 0.5 > self._deadline:
-                await asyncio.Event().wait()  # until the process ends; the journal has these
-            try:
-                rejected, message = await self.transport.send(payload)
-                self.latency = time.monotonic() - start
-            except TryAgain as error:
-                if attempt >= self._attempts:
-                    raise
-                if isinstance(error, NotServed) and self.signal is not Signal.TRACES and self._attempts == math.inf:
-                    self._not_served_until = time.monotonic() + _NOT_SERVED_SECONDS
-                    return self._let_go(count, "not_served", str(error))
-                wait = self._failed(error, attempt)
-            else:
-                return self._accepted(count, min(max(rejected, 0), count), message)
-            if self._hurry.is_set():
-                await asyncio.sleep(min(wait, 1))
-            else:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._hurry.wait(), wait)
-        return None
-
-    def _accepted(self, count: int, rejected: int, message: str) -> None:
-        if self.failing:
-            self.failing = False
+    def _accepted(self, piece: Piece, rejected: int, message: str) -> None:
+        self._accepted_at, self._denied_since = time.monotonic(), math.inf
+        if self._has_warned and self.schedule.rounds > 1:
+            self._has_warned = False
             log.info("%s takes %s again.", self._name, self.signal)
-        self._metrics.exported[self.signal,] += count - rejected
+        self.schedule.accepted(piece, self._accepted_at)
+        self._metrics.exported[self.signal,] += piece.items - rejected
         if rejected or message:
             # OTLP forbids sending these again, and does not say which they are.
             self._metrics.discarded[self.signal, "rejected_by_backend"] += rejected
             warn_rarely((self._name, "partial"), "%s rejected %d %s: %s", self._name, rejected, self.signal, message)
 
-    def _let_go(self, count: int, reason: str, cause: str) -> None:
-        self.failing = False
-        self._metrics.discarded[self.signal, reason] += count
-        message = "%s does not take %s (%s). They are counted and let go."
-        warn_rarely((self.signal, reason), message, self._name, self.signal, cause, every=math.inf)
+    async def _failed(self, piece: Piece, payload: bytes, error: ExportError) -> bool:
+        now = time.monotonic()
+        if isinstance(error, Denied):
+            self._denied_since = min(self._denied_since, now)
+        if self._is_unwanted(piece, error, now):
+            self._not_served_until = now + _NOT_SERVED_SECONDS
+            self.schedule.withdraw(piece)
+            self._let_go(piece, "not_served", error)
+        elif not self.schedule.failed(piece, error, now):
+            if not isinstance(error, Refused):
+                self._warn(error)
+            return False
+        elif self._spans:
+            self._let_go(piece, "refused", error)
+        else:
+            self.changed.set()  # the rest need not wait for the disk
+            await self._park(self.signal, payload, str(error))
+        return True
 
-    def _failed(self, error: TryAgain, attempt: int) -> float:
-        """Count and log the failure, and give the time to wait."""
-        self.failing = True
+    def _is_unwanted(self, piece: Piece, error: ExportError, now: float) -> bool:
+        """Whether the backend takes no logs or metrics from us. Credentials that fail for spans too are waited out."""
+        spans = self._spans
+        if spans is None or not isinstance(error, Denied):
+            return spans is not None and isinstance(error, NotServed)
+        if spans.schedule.failing:
+            return False
+        # If these were taken before, the key may have expired since the last spans left.
+        since = self._denied_since if self._accepted_at > -math.inf else -math.inf
+        return since < spans._accepted_at < piece.flight.sent_at or now - self._denied_since > _DENIED_SECONDS
+
+    def _let_go(self, piece: Piece, reason: str, error: ExportError) -> None:
+        self._metrics.discarded[self.signal, reason] += piece.items
+        message = "%s does not take %s (%s). They are counted and let go."
+        warn_rarely((self.signal, reason), message, self._name, self.signal, error, every=math.inf)
+
+    def _warn(self, error: ExportError) -> None:
         self._metrics.export_failures[self.signal,] += 1
-        slow = isinstance(error, Misconfigured)
-        fix = "Check OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL and _HEADERS. " if slow else ""
-        topic = self.signal, slow, str(error)[:8]
+        self._has_warned |= self.schedule.failing
+        fix = "Check OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL and _HEADERS. " if isinstance(error, Misconfigured) else ""
+        topic = self.signal, type(error).__name__, str(error)[:8]
         warn_rarely(topic, "Cannot export %s to %s (%s). %sTrying again.", self.signal, self._name, error, fix)
-        backoff = min(_FIRST_WAIT * 2.0 ** min(attempt + (2 if slow else -1), 10), _LONGEST_WAIT)
-        asked = error.after if error.after and error.after > 0 else 0
-        return min(asked, _LONGEST_ASKED) or backoff * random.uniform(0.5, 1)
+
+
+def call_each(callbacks: Iterable[Callable[[], None]]) -> None:
+    for callback in callbacks:
+        try:
+            callback()
+        except Exception as error:
+            report("export", error)

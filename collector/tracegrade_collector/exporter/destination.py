@@ -14,7 +14,7 @@ from tracegrade_collector.settings import Address
 
 PROTOCOLS = ("grpc", "http/protobuf", "http/json")
 _PREFIX = "OTEL_EXPORTER_OTLP_"
-_DEFAULT_TIMEOUT = 10.0
+DEFAULT_TIMEOUT = 10.0
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Destination:
         """Without credentials or query, either of which may be a key."""
         return f"{self.url.scheme}://{self.address}{'' if self.protocol == 'grpc' else self.url.path}"
 
-    def scrub(self, reply: str) -> str:
-        """A backend's words, fit for the log: some quote the credentials that they refuse."""
+    def without_secrets(self, reply: str) -> str:
+        """Some backends quote the credentials that they refuse."""
         secrets = [*self.headers.values(), self.url.password or "", *re.split("[&=]", self.url.query)]
         for word in sorted({word for secret in secrets for word in secret.split()}, key=len, reverse=True):
             reply = reply.replace(word, "…") if len(word) > 3 else reply
-        return reply[:300]
+        return reply
 
     def tls_context(self) -> ssl.SSLContext:
         try:
@@ -114,10 +114,10 @@ def _headers(signal: Signal) -> dict[str, str]:
 def _timeout(signal: Signal) -> float | None:
     name, text = _lookup(signal, "TIMEOUT")
     if not text:
-        return _DEFAULT_TIMEOUT
+        return DEFAULT_TIMEOUT
     if not re.fullmatch(r"\d+(\.\d*)?", text):
         log.warning("%s is %r, not a number of milliseconds. Using 10000.", name, text)
-        return _DEFAULT_TIMEOUT
+        return DEFAULT_TIMEOUT
     if 0 < float(text) < 100:
         # Every export would time out after it was delivered, and be sent again.
         log.warning(

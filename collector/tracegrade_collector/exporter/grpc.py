@@ -1,6 +1,7 @@
 """Export over OTLP/gRPC."""
 
 import contextlib
+import re
 from typing import Any
 
 import grpc
@@ -9,8 +10,22 @@ from google.rpc import error_details_pb2, status_pb2
 
 from tracegrade_collector.exporter import transport
 from tracegrade_collector.exporter.destination import Destination
+from tracegrade_collector.exporter.replies import fit_for_log
 
-_RETRYABLE = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
+_KINDS: dict[str, type[transport.ExportError]] = {
+    "INVALID_ARGUMENT": transport.Refused,
+    "UNAUTHENTICATED": transport.Denied,
+    "PERMISSION_DENIED": transport.Denied,
+    "UNIMPLEMENTED": transport.NotServed,
+    "NOT_FOUND": transport.NotServed,
+    "UNAVAILABLE": transport.Unavailable,
+    "DEADLINE_EXCEEDED": transport.TimedOut,
+}
+_ABOUT_SIZE = re.compile(r"larger than max|exceeds maximum size|too[ _](large|big)", re.IGNORECASE)
+_ABOUT_RATE = re.compile(r"(?<![a-z])rate|quota|throttl|too many|slow down|memory|overload|live.traces", re.IGNORECASE)
+# The client library reports both of these as UNAVAILABLE.
+_NOT_CONNECTED = re.compile(r"failed to connect to all|DNS resolution|errors resolving", re.IGNORECASE)
+_CUT_OFF = re.compile(r"reset|socket closed|stream removed|broken pipe|end of TCP|\bEOF\b", re.IGNORECASE)
 
 
 class GrpcTransport:
@@ -23,6 +38,8 @@ class GrpcTransport:
             "grpc.max_reconnect_backoff_ms": 2000,
             "grpc.enable_retries": 0,
             "grpc.enable_channelz": 0,
+            # Otherwise channels share connections, and a new one would get the silent connection of the last.
+            "grpc.use_local_subchannel_pool": 1,
         }
         target = str(destination.address)
         compression = grpc.Compression.Gzip if destination.gzip else None
@@ -38,22 +55,28 @@ class GrpcTransport:
 
     async def send(self, payload: bytes) -> tuple[int, str]:
         try:
-            reply = await self._export(payload, timeout=self._destination.timeout, metadata=self._metadata)
+            reply = await self._export(payload, metadata=self._metadata)
         except grpc.aio.AioRpcError as error:
-            raise self._classified(error) from None
+            raise self._classified(error, payload) from None
         with contextlib.suppress(DecodeError):
             if reply:
-                return transport.partial_success(self._destination.signal.response.FromString(reply), self._destination)
+                response = self._destination.signal.response.FromString(reply)
+                return transport.partial_success(response, self._destination, payload)
         return 0, ""
 
-    def _classified(self, error: grpc.aio.AioRpcError) -> transport.ExportError:
-        code, delay = error.code().name, _retry_delay(error)
-        cause = f"gRPC {code}: {self._destination.scrub(error.details() or '')}"
-        if code in _RETRYABLE or (code == "RESOURCE_EXHAUSTED" and delay is not None):
-            return transport.TryAgain(cause, delay)
-        if code in ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"):
-            return transport.Refused(cause)
-        return (transport.NotServed if code in ("UNIMPLEMENTED", "NOT_FOUND") else transport.Misconfigured)(cause)
+    def _classified(self, error: grpc.aio.AioRpcError, payload: bytes) -> transport.ExportError:
+        code, details, delay = error.code().name, error.details() or "", _retry_delay(error)
+        cause = f"gRPC {code}: {fit_for_log(details, self._destination, payload)}"
+        if code == "RESOURCE_EXHAUSTED":
+            # OTLP calls this final unless it names a delay, but Tempo's rate limit names none.
+            if delay is None and _ABOUT_SIZE.search(details):
+                return transport.TooLarge(cause)
+            is_rate = delay is not None or _ABOUT_RATE.search(details)
+            return transport.Throttled(cause, delay) if is_rate else transport.Exhausted(cause)
+        kind = _KINDS.get(code, transport.Fault)
+        if issubclass(kind, transport.Fault) and (delay or _NOT_CONNECTED.search(details)):
+            return transport.Down(cause, delay)
+        return transport.Fault(cause) if code == "UNAVAILABLE" and _CUT_OFF.search(details) else kind(cause)
 
     async def close(self) -> None:
         await self._channel.close()

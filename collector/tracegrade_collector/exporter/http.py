@@ -15,6 +15,23 @@ from isal import igzip
 from tracegrade.otlp import json_codec
 from tracegrade_collector.exporter import transport
 from tracegrade_collector.exporter.destination import Destination
+from tracegrade_collector.exporter.replies import fit_for_log
+
+_KINDS: dict[int, type[transport.ExportError]] = {
+    400: transport.Refused,
+    401: transport.Denied,
+    403: transport.Denied,
+    404: transport.NotServed,
+    405: transport.NotServed,
+    408: transport.TimedOut,
+    409: transport.Fault,
+    413: transport.TooLarge,
+    422: transport.Refused,
+    429: transport.Throttled,
+    501: transport.NotServed,
+    503: transport.Unavailable,
+    504: transport.TimedOut,
+}
 
 
 class HttpTransport:
@@ -29,41 +46,43 @@ class HttpTransport:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=destination.tls_context() if destination.secure else True),
             headers=headers | ({"content-encoding": "gzip"} if destination.gzip else {}),
-            timeout=aiohttp.ClientTimeout(total=destination.timeout),
+            timeout=aiohttp.ClientTimeout(total=None),
             # Only where a proxy is set, since it costs a thread hop for every request.
             trust_env=destination.url.scheme in getproxies_environment(),
         )
 
     async def send(self, payload: bytes) -> tuple[int, str]:
-        destination = self._destination
+        destination, data = self._destination, payload
         if self._is_json:
-            payload = msgspec.json.encode(json_codec.to_document(destination.signal.request.FromString(payload)))
+            data = msgspec.json.encode(json_codec.to_document(destination.signal.request.FromString(data)))
         if destination.gzip:
-            payload = igzip.compress(payload, 1)
+            data = igzip.compress(data, 1)
         try:
-            async with self._session.post(destination.url.geturl(), data=payload, allow_redirects=False) as reply:
+            async with self._session.post(destination.url.geturl(), data=data, allow_redirects=False) as reply:
                 body = b""
                 while len(body) < transport.MAX_REPLY and (chunk := await reply.content.readany()):
                     body += chunk
+        except aiohttp.ClientConnectorError as error:  # these words are not the backend's
+            raise transport.Down(destination.without_secrets(str(error))) from None
         except (aiohttp.ClientError, OSError) as error:
-            raise transport.TryAgain(destination.scrub(str(error) or "no reply in time")) from None
+            raise transport.Fault(f"{type(error).__name__}: {fit_for_log(str(error), destination, payload)}") from None
         if not 200 <= reply.status < 300:
-            raise self._classified(reply, body)
+            raise self._classified(reply, body, payload)
         if reply.content_type == "text/html" and b"<html" in body[:1000].lower():
             # A UI's port answers 200 to anything, and would swallow every span.
             raise transport.Misconfigured("it answers with a web page, so it is not an OTLP endpoint")
         response = _decoded(destination.signal.response, reply, body) if body else None
-        return transport.partial_success(response, destination) if response else (0, "")
+        return transport.partial_success(response, destination, payload) if response else (0, "")
 
-    def _classified(self, reply: aiohttp.ClientResponse, body: bytes) -> transport.ExportError:
+    def _classified(self, reply: aiohttp.ClientResponse, body: bytes, payload: bytes) -> transport.ExportError:
         status = _decoded(status_pb2.Status, reply, body)
         words = (status and status.message) or body[:1000].decode(errors="replace").strip() or reply.reason or ""
-        cause = f"HTTP {reply.status}: {self._destination.scrub(words)}"
-        if reply.status in (429, 502, 503, 504):
-            return transport.TryAgain(cause, _seconds(reply.headers.get("Retry-After", "")))
-        if reply.status in (400, 413, 422):
-            return transport.Refused(cause)
-        return (transport.NotServed if reply.status in (404, 405, 501) else transport.Misconfigured)(cause)
+        cause = f"HTTP {reply.status}: {fit_for_log(words, self._destination, payload)}"
+        kind = _KINDS.get(reply.status, transport.Fault if reply.status >= 500 else transport.Misconfigured)
+        delay = _seconds(reply.headers.get("Retry-After", ""))
+        if issubclass(kind, transport.Down):
+            return kind(cause, delay)
+        return transport.Down(cause, delay) if delay and issubclass(kind, transport.Fault) else kind(cause)
 
     async def close(self) -> None:
         await self._session.close()

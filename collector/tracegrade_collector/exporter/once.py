@@ -1,62 +1,109 @@
 """Export from a command, without a collector or a journal: a failure is reported, not waited out."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from tracegrade.errors import ConfigError, TracegradeError
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.batches import MAX_BATCH, fitted
+from tracegrade_collector.exporter.batches import count_items
+from tracegrade_collector.exporter.connection import Connection
 from tracegrade_collector.exporter.delivery import Delivery
-from tracegrade_collector.exporter.destination import destination_of
-from tracegrade_collector.exporter.transport import TryAgain, connect
+from tracegrade_collector.exporter.destination import Destination, destination_of
+from tracegrade_collector.exporter.parcels import Parcel
+from tracegrade_collector.exporter.queue import ExportQueue
+from tracegrade_collector.exporter.schedule import Schedule
+from tracegrade_collector.exporter.transport import ExportError, Throttled, connect
 from tracegrade_collector.metrics import Metrics
 
-_ATTEMPTS = 4
+_ROUNDS = 4  # of failure, before it gives up on a backend that takes nothing
+# With nothing accepted: how long it looks for an item that gets through, and how long it waits for a rate limit
+_SEARCH_SECONDS, _THROTTLED_SECONDS = 8, 60
+_POLL = 0.002
+
+
+class OneOff:
+    """Sends to the backend of one signal, and keeps count."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination, self._metrics = destination, Metrics()
+        self.connection = Connection(partial(connect, destination))
+        self.refusals: list[str] = []  # the cause for each item that the backend refused for good
+
+    @property
+    def sent(self) -> int:
+        return int(self._metrics.exported[self._destination.signal,])
+
+    @property
+    def rejected(self) -> int:
+        """Items of requests that were partly accepted."""
+        return int(sum(self._metrics.discarded.values()))
+
+    async def send(self, payloads: Iterable[bytes], *, search_seconds: float = _SEARCH_SECONDS) -> ExportError | None:
+        """Gives the last error, if it gave up before each item was accepted or refused."""
+        destination = self._destination
+        schedule = Schedule(destination.timeout, linger=0)
+        delivery = Delivery(destination.signal, self.connection, schedule, str(destination), self._metrics, self._note)
+        queue = ExportQueue(delivery)
+        running = asyncio.create_task(queue.run())
+
+        def is_hopeless() -> bool:
+            if isinstance(schedule.error, Throttled):
+                return queue.stuck_seconds > _THROTTLED_SECONDS
+            if schedule.may_be_poison:
+                return schedule.rounds > 1 and queue.stuck_seconds > search_seconds
+            return schedule.rounds >= _ROUNDS
+
+        async def until(condition: Callable[[], bool]) -> bool:
+            while not (condition() or is_hopeless()):
+                if (await asyncio.wait([running], timeout=_POLL))[0]:
+                    running.result()
+            return condition()
+
+        try:
+            for payload in payloads:
+                if not await until(lambda: not queue.full):
+                    return schedule.error
+                queue.put(Parcel(payload, count_items(payload), lambda: None))
+            return None if await until(lambda: queue.idle) else schedule.error
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+
+    def failure(self, error: ExportError) -> TracegradeError:
+        return TracegradeError(
+            f"Cannot export to {self._destination} ({error}), after {self.sent} were sent. Check that the backend is "
+            "up, and the OTEL_EXPORTER_OTLP_* variables."
+        )
+
+    async def _note(self, signal: Signal, payload: bytes, cause: str) -> None:
+        self.refusals.append(cause)
 
 
 @asynccontextmanager
-async def one_off(signal: Signal, metrics: Metrics, refusals: list[str]) -> AsyncIterator[Delivery]:
-    """A delivery that adds to `refusals` the cause for each item that the backend refuses for good."""
+async def one_off(signal: Signal) -> AsyncIterator[OneOff]:
     destination = destination_of(signal)
     if destination is None:
         raise ConfigError("There is no backend to send to. Set OTEL_EXPORTER_OTLP_ENDPOINT.")
-
-    async def note(signal: Signal, payload: bytes, cause: str) -> None:
-        refusals.append(cause)
-
-    transport = connect(destination)
+    sender = OneOff(destination)
     try:
-        yield Delivery(signal, transport, str(destination), metrics, note, _ATTEMPTS)
-    except TryAgain as error:
-        sent = int(metrics.exported[signal,])
-        raise TracegradeError(
-            f"Cannot export to {destination} ({error}), after {sent} were sent. Check that the backend is up, and "
-            "the OTEL_EXPORTER_OTLP_* variables."
-        ) from None
+        yield sender
     finally:
-        await transport.close()
+        await sender.connection.close()
 
 
 def export_once(payloads: Iterable[bytes]) -> int:
     """Send encoded trace requests to the configured backend, in batches, and give the number of spans."""
-    metrics = Metrics()
-    refusals: list[str] = []
 
-    async def send() -> None:
-        async with one_off(Signal.TRACES, metrics, refusals) as delivery:
-            batch = bytearray()
-            for piece in (piece for payload in payloads for piece in fitted(payload)):
-                if batch and len(batch) + len(piece) > MAX_BATCH:
-                    await delivery.deliver(bytes(batch))
-                    batch.clear()
-                batch += piece
-            if batch:
-                await delivery.deliver(bytes(batch))
+    async def send() -> OneOff:
+        async with one_off(Signal.TRACES) as sender:
+            if error := await sender.send(payloads):
+                raise sender.failure(error)
+            return sender
 
-    asyncio.run(send())
-    sent = int(metrics.exported[Signal.TRACES,])
-    if refused := len(refusals) + int(sum(metrics.discarded.values())):
-        cause = f": {refusals[0]}" if refusals else "."
-        raise TracegradeError(f"The backend took {sent} spans and refused {refused}{cause}")
-    return sent
+    sender = asyncio.run(send())
+    if refused := len(sender.refusals) + sender.rejected:
+        cause = f": {sender.refusals[0]}" if sender.refusals else "."
+        raise TracegradeError(f"The backend took {sender.sent} spans and refused {refused}{cause}")
+    return sender.sent

@@ -2,17 +2,22 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from tracegrade.otlp.groups import Origin, join
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.batches import count_items
-from tracegrade_collector.exporter.queue import ExportQueue, Parcel
+from tracegrade_collector.exporter.batches import Item, count_items, pack
+from tracegrade_collector.exporter.delivery import call_each
+from tracegrade_collector.exporter.parcels import Parcel
+from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.metrics import Metrics
 
 Done = Callable[[], None]
-_PARCEL_BYTES = 2**20
+Progress = Callable[[range], None]
+# Of gathered spans, a restart repeats all of a parcel that had not quite left. Queues join small ones.
+_PARCEL_BYTES = 128 * 2**10
 
 
 class Outbox:
@@ -31,7 +36,8 @@ class Outbox:
 
     @property
     def failing(self) -> bool:
-        return self._spans.delivery.failing
+        """Whether the backend seems to take no spans at all."""
+        return self._spans.failing
 
     @property
     def idle(self) -> bool:
@@ -46,10 +52,11 @@ class Outbox:
         """While there is none, the signal's backlog should stay on disk."""
         return signal not in self.queues or not self.queues[signal].full
 
-    def add_spans(
-        self, spans: Sequence[tuple[Origin, bytes]], done: Done, progress: Callable[[range], None] | None = None
-    ) -> None:
-        """These travel together unless they exceed a batch. `done` is called once the backend has them."""
+    def add_spans(self, spans: Sequence[Item], done: Done, progress: Progress | None = None) -> None:
+        """These travel together unless they exceed a batch. The callbacks are those of a `Parcel`."""
+        if progress and sum(len(span) for _, span in spans) >= _PARCEL_BYTES:
+            self._spans.put(Parcel(pack(spans), len(spans), done, progress))
+            return
         if not self._callbacks:
             self._loop.call_soon(self._seal)
         groups, size = self._groups, 0
@@ -66,20 +73,14 @@ class Outbox:
             self._seal()
 
     def add_request(
-        self,
-        signal: Signal,
-        payload: bytes,
-        count: int | None,
-        done: Done,
-        reload: Callable[[], Awaitable[bytes]] | None = None,
-        *,
-        progress: Callable[[range], None] | None = None,
+        self, signal: Signal, payload: bytes, count: int | None, done: Done, *, progress: Progress | None = None
     ) -> None:
+        """The callbacks are those of a `Parcel`."""
+        count = count_items(payload) if count is None else count
         if queue := self.queues.get(signal):
-            # A full queue of spans stops the pipeline. The others do not, so their backlog stays on disk.
-            queue.put(Parcel(payload, count, done, None if queue is self._spans else reload))
+            queue.put(Parcel(payload, count, done, progress))
         else:
-            self._let_go(signal, count_items(payload), "no_destination")
+            self._let_go(signal, count, "no_destination")
             done()
 
     def offer(self, signal: Signal, payload: bytes, count: int) -> None:
@@ -99,10 +100,5 @@ class Outbox:
 
     def _seal(self) -> None:
         if callbacks := self._callbacks:
-
-            def done() -> None:
-                for callback in callbacks:
-                    callback()
-
-            self._spans.put(Parcel(join(self._groups.items()), self._count, done))
+            self._spans.put(Parcel(join(self._groups.items()), self._count, partial(call_each, callbacks)))
             self._groups, self._callbacks, self._size, self._count = {}, [], 0, 0

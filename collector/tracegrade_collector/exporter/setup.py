@@ -1,17 +1,21 @@
 """Builds the export queues that the settings ask for."""
 
 from collections.abc import Callable
+from functools import partial
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
+from tracegrade_collector.exporter.connection import Connection
 from tracegrade_collector.exporter.delivery import Delivery
 from tracegrade_collector.exporter.destination import Destination, destination_of
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.exporter.parking import ParkingLot
 from tracegrade_collector.exporter.queue import ExportQueue
+from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.transport import Transport, connect
 from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.receiver.listeners import is_loopback, reaches
 from tracegrade_collector.settings import Settings
 
@@ -42,7 +46,7 @@ def build_outbox(
     destinations: dict[Signal, Destination],
     parking: ParkingLot,
     metrics: Metrics,
-    transform: Callable[[Signal, bytes], bytes] | None,
+    transform: Transform | None,
     wrap: Callable[[Transport], Transport] | None = None,
 ) -> Outbox:
     """`wrap` goes around the transport of a backend's traces."""
@@ -53,16 +57,23 @@ def build_outbox(
         message = "The backend refused a span for good (%s). It is parked: `tracegrade resend` sends it again."
         warn_rarely("parked", message, cause)
 
-    transports: dict[Signal, Transport] = {signal: connect(found) for signal, found in destinations.items()}
-    if Signal.TRACES not in transports:
-        from tracegrade_collector.exporter.console import ConsoleTransport
+    def open_transport(signal: Signal) -> Transport:
+        if signal not in destinations:
+            from tracegrade_collector.exporter.console import ConsoleTransport
 
-        transports[Signal.TRACES] = ConsoleTransport()
-    elif wrap:
-        transports[Signal.TRACES] = wrap(transports[Signal.TRACES])
-    queues = {
-        signal: ExportQueue(Delivery(signal, transport, str(destinations.get(signal)), metrics, park), transform)
-        for signal, transport in transports.items()
-    }
+            return ConsoleTransport()
+        transport = connect(destinations[signal])
+        return wrap(transport) if wrap and signal is Signal.TRACES else transport
+
+    def delivery_of(signal: Signal, spans: Delivery | None) -> Delivery:
+        destination = destinations.get(signal)
+        schedule = Schedule(destination.timeout if destination else None, parks=spans is None)
+        connection = Connection(partial(open_transport, signal))
+        return Delivery(signal, connection, schedule, str(destination), metrics, park, transform=offloaded, spans=spans)
+
+    offloaded = Offloaded(transform) if transform else None
+    spans = delivery_of(Signal.TRACES, None)
+    others = [delivery_of(signal, spans) for signal in destinations if signal is not Signal.TRACES]
+    queues = {delivery.signal: ExportQueue(delivery) for delivery in [spans, *others]}
     metrics.gauge("parked_bytes", "Size of what waits for `tracegrade resend`.", lambda: parking.size)
     return Outbox(queues, metrics)

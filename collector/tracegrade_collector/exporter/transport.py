@@ -3,38 +3,70 @@
 from typing import Any, Protocol
 
 from tracegrade_collector.exporter.destination import Destination
+from tracegrade_collector.exporter.replies import fit_for_log
 
 USER_AGENT = "tracegrade"
 MAX_REPLY = 4 * 2**20
 
 
 class ExportError(Exception):
-    pass
+    """Its text is fit for the log."""
 
 
-class TryAgain(ExportError):
-    """The backend is down or busy."""
+class Down(ExportError):
+    """The backend takes nothing now. This says nothing about the payload. `after` is the wait that it asks for."""
 
     def __init__(self, cause: str, after: float | None = None) -> None:
         super().__init__(cause)
-        self.after = after
+        self.after = after if after and after > 0 else None
 
 
-class Misconfigured(TryAgain):
-    """Refused for our credentials or path, or for a fault of the backend. This says nothing about the payload."""
+class Throttled(Down):
+    """The backend limits our rate."""
+
+
+class Exhausted(Throttled):
+    """A limit on rate or on size: gRPC has one status for both, and the backend did not say which."""
+
+
+class Misconfigured(Down):
+    """Refused for our credentials or path."""
+
+
+class Denied(Misconfigured):
+    """Refused for our credentials."""
 
 
 class NotServed(Misconfigured):
     """The backend does not take this signal here."""
 
 
+class Fault(ExportError):
+    """About the backend or about the payload. Whether other payloads get through tells which."""
+
+
+class Unavailable(Fault):
+    """The backend says that it is down or busy, which is nearly always true."""
+
+
+class TimedOut(Fault):
+    """We gave up waiting, or a gateway did."""
+
+
 class Refused(ExportError):
     """The backend will never take this payload."""
 
 
+class TooLarge(Refused):
+    """Nor any other of this size."""
+
+
 class Transport(Protocol):
     async def send(self, payload: bytes) -> tuple[int, str]:
-        """How many items the backend rejected from an accepted request, and its message. Raises `ExportError`."""
+        """How many items the backend rejected from an accepted request, and its message. Raises `ExportError`.
+
+        It has no time limit: the caller cancels it.
+        """
 
     async def close(self) -> None: ...
 
@@ -49,6 +81,7 @@ def connect(destination: Destination) -> Transport:
     return HttpTransport(destination)
 
 
-def partial_success(response: Any, destination: Destination) -> tuple[int, str]:
+def partial_success(response: Any, destination: Destination, payload: bytes) -> tuple[int, str]:
     partial = response.partial_success
-    return getattr(partial, partial.DESCRIPTOR.fields_by_number[1].name), destination.scrub(partial.error_message)
+    rejected = getattr(partial, partial.DESCRIPTOR.fields_by_number[1].name)
+    return rejected, fit_for_log(partial.error_message, destination, payload)

@@ -1,0 +1,136 @@
+"""What waits to be exported: requests as they were handed in, and runs of their items."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from tracegrade.otlp.groups import Origin, split
+from tracegrade_collector.exporter.batches import Item, pack
+
+_ITEM_FRAME, _ORIGIN_FRAME = 6, 12  # the most bytes that protobuf puts around each
+_OVERHEAD = 500  # bytes that a queued parcel costs besides its payload
+_GONE: Item = Origin(b"", b""), b""
+_numbers = count()
+
+
+class Parcel:
+    """One request. It stays bytes unless it has to be cut.
+
+    `done` is called once every item is accepted, parked or let go. Before that, `progress` is called with the
+    positions of those that are.
+    """
+
+    __slots__ = ("_done", "_items", "_left", "_offsets", "_payload", "_progress", "count", "number", "weight")
+
+    def __init__(
+        self, payload: bytes, count: int, done: Callable[[], None], progress: Callable[[range], None] | None = None
+    ) -> None:
+        self._payload, self._done, self._progress = payload, done, progress
+        self.count = self._left = count
+        self.number = next(_numbers)
+        self.weight = len(payload) + _OVERHEAD  # the memory that it still takes
+        self._items: list[Item] = []
+        self._offsets: list[int] = []
+
+    def whole(self) -> "Run":
+        return Run(self, 0, self.count, len(self._payload))
+
+    def run(self, start: int, stop: int) -> "Run":
+        offsets = self._unpacked()
+        return Run(self, start, stop, offsets[stop] - offsets[start] + _envelope(self._items[start][0]))
+
+    def stop_within(self, start: int, size: float) -> int:
+        """Where a run from `start` must stop to stay within `size`. It has at least one item."""
+        offsets = self._unpacked()
+        return max(bisect_right(offsets, offsets[start] + size - _envelope(self._items[start][0])) - 1, start + 1)
+
+    def payload(self, start: int, stop: int) -> bytes:
+        return self._payload or pack(self._items[start:stop])
+
+    def finish(self, start: int, stop: int) -> list[Callable[[], None]]:
+        """Forget these items, and give the callback that is due, if any."""
+        self._left -= stop - start
+        if not self._left:
+            self.weight = 0
+            return [self._done]
+        self.weight -= sum(len(item) for _, item in self._items[start:stop])
+        self._items[start:stop] = [_GONE] * (stop - start)  # one item that is left must not pin the rest
+        return [partial(self._progress, range(start, stop))] if self._progress else []
+
+    def _unpacked(self) -> list[int]:
+        if self._payload:
+            offsets = self._offsets = [0]
+            for origin, items in split(self._payload):
+                envelope = _envelope(origin) if self._items else 0
+                for item in items:
+                    self._items.append((origin, item))
+                    offsets.append(offsets[-1] + envelope + len(item) + _ITEM_FRAME)
+                    envelope = 0
+            self._payload = b""
+        return self._offsets
+
+
+class Run(NamedTuple):
+    """Items of one parcel that follow each other. `size` is about that of a request that holds them, and no less."""
+
+    parcel: Parcel
+    start: int
+    stop: int
+    size: int
+
+    @property
+    def items(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.parcel.number, self.start
+
+    def cut(self, at: int) -> tuple[list["Run"], list["Run"]]:
+        """What is before position `at`, and the rest. Either may be nothing."""
+        if not self.start < at < self.stop:
+            return ([self], []) if at >= self.stop else ([], [self])
+        return [self.parcel.run(self.start, at)], [self.parcel.run(at, self.stop)]
+
+    def cut_to(self, size: float) -> tuple[list["Run"], list["Run"]]:
+        if self.size <= size or self.items == 1:
+            return [self], []
+        return self.cut(self.parcel.stop_within(self.start, size))
+
+
+def take_batch(runs: deque[Run], cut_at: float, gather: float, *, fills: bool = False) -> list[Run]:
+    """Remove the next request. A run over `cut_at` bytes is cut, and whole ones are added up to `gather`.
+
+    If it `fills`, another is cut too, rather than leave much of the request empty.
+    """
+    batch, rest = runs.popleft().cut_to(cut_at)
+    runs.extendleft(rest)
+    size = batch[0].size
+    while runs and not rest and size + runs[0].size <= gather:
+        size += runs[0].size
+        batch.append(runs.popleft())
+    if fills and runs and not rest and size < 0.8 * gather:
+        [first], rest = runs[0].cut_to(gather - size)
+        if size + first.size <= gather:
+            runs.popleft()
+            runs.extendleft(rest)
+            batch.append(first)
+    return batch
+
+
+def cut_after(runs: list[Run], items: int) -> tuple[list[Run], list[Run]]:
+    """The first so many items, and the rest."""
+    first, rest = [], []
+    for run in runs:
+        before, after = run.cut(run.start + items)
+        first += before
+        rest += after
+        items -= run.items
+    return first, rest
+
+
+def _envelope(origin: Origin) -> int:
+    return len(origin.resource) + len(origin.scope) + _ORIGIN_FRAME
