@@ -18,13 +18,13 @@ from functools import partial
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.offload.helper import HEADER, Job, Reply
-from tracegrade_collector.transforms.cpu_limit import INTERRUPTIBLE_LENGTH, Overrun, within
+from tracegrade_collector.transforms.cpu_limit import Overrun, within
 
 Transform = Callable[[Signal, bytes], bytes]
 
 _LOOP_BYTES, _VERY_LARGE_BYTES = 128 * 2**10, 8 * 2**20
 # CPU seconds: for any payload, and for each of its bytes.
-_ON_LOOP, _IN_HELPER = (0.005, 100e-9), (0.05, 500e-9)
+_ON_LOOP, _IN_HELPER = (0.005, 200e-9), (0.05, 500e-9)
 # After an overrun, only tiny payloads are tried on the loop, for so many times as long as the overrun took.
 _WARY_BYTES, _WARY_TIMES = 2**10, 20
 _IDLE_SECONDS = 60
@@ -39,14 +39,13 @@ class Offloaded:
 
     def __init__(self, transform: Transform, rationed: Transform | None = None) -> None:
         self._transform, self._last_resort = transform, rationed or transform
-        self._loop_bytes = INTERRUPTIBLE_LENGTH if rationed else _LOOP_BYTES
         self._wary_until = 0.0
         self._ordinary, self._slow, self._large = _Helper(), _Helper(), _Helper()
 
     async def __call__(self, signal: Signal, payload: bytes) -> bytes:
         size = len(payload)
         started = time.monotonic()
-        if size <= (self._loop_bytes if started > self._wary_until else _WARY_BYTES):
+        if size <= (_LOOP_BYTES if started > self._wary_until else _WARY_BYTES):
             try:
                 return within(_seconds(_ON_LOOP, size), partial(self._transform, signal, payload))
             except Overrun:

@@ -24,6 +24,7 @@ class Overrun(BaseException):
 class _Limit:
     deadline = math.inf  # on the clock of `time.thread_time`
     installed = False
+    is_deadly = False
 
 
 def within(seconds: float, work: Callable[[], _Result]) -> _Result:
@@ -46,7 +47,14 @@ def die_after(seconds: float) -> None:
 
     A pattern looks for signals only every few thousand steps, and on a long text each step can read all of it.
     """
+    _Limit.is_deadly = seconds > 0
     signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def check_interruptible(text: str) -> None:
+    """Before an unknown pattern runs: overrun at once under a limit that nothing could enforce on this text."""
+    if len(text) > INTERRUPTIBLE_LENGTH and _Limit.deadline < math.inf and not _Limit.is_deadly:
+        raise Overrun
 
 
 def _look(*_: object) -> None:

@@ -14,7 +14,13 @@ from functools import cache, partial
 
 import tracegrade.pii as pii
 from tracegrade.errors import ConfigError
-from tracegrade_collector.transforms.cpu_limit import INTERRUPTIBLE_LENGTH, Overrun, die_after, within
+from tracegrade_collector.transforms.cpu_limit import (
+    INTERRUPTIBLE_LENGTH,
+    Overrun,
+    check_interruptible,
+    die_after,
+    within,
+)
 
 # CPU seconds. A character is also allowed some multiple of what the patterns take on ordinary text.
 _FOR_A_VALUE, _FOR_A_CHARACTER, _TIMES_ORDINARY = 300e-6, 0.3e-6, 5
@@ -31,6 +37,7 @@ class OwnPatterns:
         self._patterns = [_compiled(pattern) for pattern in patterns]
 
     def find(self, text: str) -> list[pii.Found]:
+        check_interruptible(text)
         found = list(self._matches(text))
         return found + pii.search_unescaped(text, self._matches) if "\\" in text else found
 
