@@ -112,7 +112,9 @@ class Settings(BaseSettings):
     judge_cache_days: float = _setting("Judges", 7, "How long a verdict is kept for reuse. 0 keeps none.", ge=0)
     budget: str | None = _setting("Judges", None, "What judges may spend, as `2000000 tokens/day` or `$50/month`.")
     prices: str = _setting(
-        "Judges", "", "Per million input and output tokens, as `openai:/gpt-4.1-mini=0.40/1.60`, for a budget in money."
+        "Judges",
+        "",
+        "Per million tokens, as `openai:/MODEL=INPUT/OUTPUT[/CACHE_READ[/CACHE_WRITE]]`, for a budget in money.",
     )
 
     settle_seconds: float = _setting("Timing", 6, "Quiet time after the root, before a trace is scored.", ge=0)

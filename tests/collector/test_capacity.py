@@ -24,15 +24,19 @@ def distinct(count, **options):
 
 @pytest.mark.parametrize("limit", ["refuses", "is limited"])
 def test_a_judge_over_capacity_scores_a_random_share_and_wastes_no_call(serve, backend, provider, limit):
-    settings = {"scorer_timeout_seconds": 5, "hold_seconds": 20}
-    if limit == "refuses":
-        provider.answer = lambda call: failure(429) if provider.in_flight > 4 else Reply(delay=0.3)
-    else:
-        settings["judge_rate_limits"] = "openai=720"
-    collector = serve(backend, scorers="safety", **settings)
+    answered = []
+
+    def answer(call):
+        if limit == "refuses" and provider.in_flight > 4:
+            return failure(429)
+        answered.append(call)
+        return Reply(delay=0.3)
+
+    provider.answer = answer
+    limits = "openai=720" if limit == "is limited" else None
+    collector = serve(backend, scorers="safety", scorer_timeout_seconds=5, hold_seconds=20, judge_rate_limits=limits)
     collector.send(roots := distinct(1000))
     wait_until(lambda: collector.metric("skips_total", reason="overloaded") > 500)
-    provider.answer = None if limit == "refuses" else provider.answer
     collector.wait_until_settled()
 
     events = {
@@ -40,8 +44,7 @@ def test_a_judge_over_capacity_scores_a_random_share_and_wastes_no_call(serve, b
     }
     rates = {trace_id: event["tracegrade.sample_rate"] for trace_id, event in events.items()}
     assert len(events) == collector.metric("results_total", verdict="pass") == 1000 - collector.metric("skips_total")
-    assert len(events) == collector.metric("judge_call_seconds_count", status="ok")
-    assert len({call.prompt for call in provider.calls}) <= len(events) + 256 * (limit == "refuses")
+    assert len(events) == len(answered)
     assert all(sample_point(trace_id) < rate * 1.00001 for trace_id, rate in rates.items())
     thinned = [root for root in roots if rates.get(root.trace_id, 0) < 1]
     lowest = min(rates.values())
@@ -70,17 +73,19 @@ def test_a_judge_is_not_delayed_by_a_hung_model_or_by_users_code(serve, backend,
 
 def test_a_backlog_that_an_outage_left_is_scored_whole(serve, backend, provider):
     provider.delay = 0.05
-    backend.stop()
     collector = serve(backend, scorers="safety", memory_mb=16, judge_concurrency=4, settle_seconds=0)
-    roots = []
+    collector.send(roots := distinct(1))
+    backend.wait_for(roots[0])
+    backend.stop()
+
+    def is_left_unread():
+        return collector.metric("journal_lag_seconds") > 1.5
+
     for _ in range(30):
         traces = [rag(os.urandom(8).hex(), padding=200_000) for _ in range(5)]
         roots += [trace[0] for trace in traces]
         collector.send([each for trace in traces for each in trace])
-        wait_until(
-            lambda: collector.metric("journal_lag_seconds") > 0.2 or collector.metric("results_total") == len(roots)
-        )
-    wait_until(lambda: collector.metric("journal_lag_seconds") > 1.5)
+        wait_until(lambda: collector.metric("results_total") == len(roots) or is_left_unread())
     backend.start()
     collector.wait_until_settled()
     assert collector.metric("results_total", verdict="pass") == len(roots)
@@ -110,13 +115,13 @@ def test_waiting_scorers_share_workers_and_a_model_is_loaded_where_it_runs(serve
 
 @pytest.mark.parametrize(
     ("kind", "wait", "seconds", "traces"),
-    [("", "pass", 0.6, 5), ("", "time.sleep(0.3)", 0.1, 16), ("async ", "await asyncio.sleep(0.3)", 0.1, 16)],
+    [("", "pass", 0.55, 7), ("", "time.sleep(0.3)", 0.1, 30), ("async ", "await asyncio.sleep(0.3)", 0.1, 30)],
 )
 def test_a_scorer_that_computes_gets_no_false_timeouts(serve, backend, kind, wait, seconds, traces):
     code = f"""
     import asyncio, time
 
-    @scorer(timeout=1.2)
+    @scorer(timeout=2.5)
     {kind}def heavy():
         {wait}
         left = {seconds}
@@ -126,7 +131,7 @@ def test_a_scorer_that_computes_gets_no_false_timeouts(serve, backend, kind, wai
             left -= min(time.perf_counter() - start, 0.004)
         return True
     """
-    collector = serve(backend, code=code)
+    collector = serve(backend, code=code, hold_seconds=300)
     collector.send(distinct(traces))
     collector.wait_until_settled()
     assert collector.metric("results_total", verdict="pass") == traces

@@ -24,10 +24,10 @@ def simulate(arrivals, *, at_once, latency, seed=1):
             running.popleft()
             line.finished(latency, 0)
         line.adjust(len(running), 0)
-        lost += line.overflow(now, excused=False)
         while line.is_ready(now):
             served.append((call := line.take(), now - call.since))
             running.append(now + latency)
+        lost += line.overflow(now, excused=False)
         now += STEP
     return served, lost
 
@@ -79,7 +79,7 @@ def test_a_backlog_waits_for_a_judge_only_while_it_shrinks(arriving, is_waited_f
         if queued < 17:
             unread, queued, admitted = unread - calls_a_read, queued + calls_a_read, admitted + calls_a_read
         counts = {"judge": admitted}, {"judge": queued}
-        backlog = Backlog(unread, (unread + calls_a_read * (not second)) * 1000, 0, *counts, behind={"judge"})
+        backlog = Backlog(second + 2, (unread + calls_a_read * (not second)) * 1000, 0, *counts, behind={"judge"})
         catch_up.update(second, backlog, outage=False, backend_behind=False)
         unread, queued = unread + arriving, queued - 1
     assert catch_up.is_on and ("judge" not in catch_up.too_slow) == is_waited_for

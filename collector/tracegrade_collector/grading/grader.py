@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from tracegrade.annotation import Result, encode
 from tracegrade.errors import Skip
 from tracegrade.scoring.outcome import NameOwners, Outcome
 from tracegrade.scoring.sampling import sample_point
+from tracegrade.scoring.usage import ModelCall
 from tracegrade.traces import Trace
 from tracegrade_collector.assembler.trace import Packed
 from tracegrade_collector.grading.plan import Plan
@@ -124,6 +125,9 @@ class Grader:
             for _, line in pool.lines():
                 pool.give_up(line.shorten())
 
+    def is_budgeted(self, info: ScorerInfo) -> bool:
+        return self.spending is not None and self.spending.covers(info)
+
     def is_crowding(self, scorer: str, part: float = 1.0) -> bool:
         """Whether this `part` of the room for slow calls is full, and the scorer has more than its share of it."""
         room = self._slow_room * part
@@ -137,7 +141,7 @@ class Grader:
     def admit(self, task: Grading, scorer: str) -> float | None:
         if scorer not in task.rates:
             return None
-        covered = self.spending is not None and self.spending.covers(task.pool.scorers[scorer])
+        covered = self.is_budgeted(task.pool.scorers[scorer])
         if covered and self.spending and not self.spending.reserve(scorer):
             self._record(task, Outcome(scorer, skip=OVER_BUDGET))
             return None
@@ -166,6 +170,12 @@ class Grader:
 
     def on_failure(self, task: Grading, scorer: str, cause: str) -> None:
         self._record(task, Outcome.failed(scorer, cause))
+
+    def on_spent(self, task: Grading, scorer: str, calls: Sequence[ModelCall]) -> None:
+        """Charge an attempt that gave no result."""
+        if calls and self.spending and task.slow_calls and scorer in task.slow_calls:
+            self.spending.settle(scorer, calls)
+            task.slow_calls[scorer] = self.spending.reserve(scorer)
 
     def on_filtered(self, task: Grading, scorer: str) -> None:
         self._close_call(task, scorer, None)

@@ -29,7 +29,9 @@ class TimedRunner(Runner):
         start = perf_counter()
         outcome = super().score(case)
         seconds = self.seconds = perf_counter() - start
-        return Outcome.timed_out(self.name, self.timeout) if self.timeout and seconds > self.timeout else outcome
+        if self.timeout and seconds > self.timeout:
+            return _in_place_of(outcome, Outcome.timed_out(self.name, self.timeout))
+        return outcome
 
 
 class CostedRunner(TimedRunner):
@@ -119,7 +121,7 @@ class Bench:
                 frame(result)  # it holds text that the scorer chose, which may not encode
             return result
         except Exception as error:
-            return encode(Outcome.failed(name, error), trace, live.scorer, rate, live.version)
+            return encode(_in_place_of(outcome, Outcome.failed(name, error)), trace, live.scorer, rate, live.version)
 
     @staticmethod
     def not_loaded(name: str, trace: Trace) -> Result:
@@ -129,6 +131,11 @@ class Bench:
 @cache
 def _decoder(kind: type) -> "msgspec.msgpack.Decoder[Any]":
     return msgspec.msgpack.Decoder(kind)
+
+
+def _in_place_of(outcome: Outcome, failure: Outcome) -> Outcome:
+    failure.calls = outcome.calls  # they were paid for all the same
+    return failure
 
 
 def _label(trace: Trace, label: str) -> str:

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 
+from tracegrade.scoring.usage import meter_threads
 from tracegrade_collector import logs
 from tracegrade_collector.tuning import follow_collector, tune_allocator
 from tracegrade_collector.workers.bench import Bench
@@ -21,6 +22,7 @@ def main() -> None:
     sys.argv[1:] = []
     setup = bench.receive(Setup)
     logs.configure(setup.log_format, setup.log_level)
+    meter_threads()
     loaded = bench.load(setup)
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)

@@ -1,15 +1,16 @@
 """What the two kinds of lane share: workers that start when there is work, and load only what they are to run."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tracegrade.annotation import Result
+from tracegrade.scoring.usage import ModelCall
 from tracegrade_collector.assembler.trace import Packed
 from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.workers.process import Worker
-from tracegrade_collector.workers.protocol import DialectKeys, Facts, Report
+from tracegrade_collector.workers.protocol import DialectKeys, Facts, Report, ScorerInfo
 
 if TYPE_CHECKING:
     from tracegrade_collector.workers.pool import Pool
@@ -40,12 +41,16 @@ class Listener(Protocol):
     def admit(self, task: Any, scorer: str) -> float | None:
         """The draw of a slow call that may be queued. Otherwise None, and the listener has recorded why."""
 
+    def is_budgeted(self, info: ScorerInfo) -> bool:
+        """Whether each of the scorer's calls must be admitted."""
+
     def is_crowding(self, scorer: str) -> bool:
         """Whether the scorer's calls hold too much memory."""
 
     def on_dialects(self, dialects: list[DialectKeys]) -> None: ...
     def on_result(self, task: Any, result: Result, paid: bool) -> None: ...
     def on_failure(self, task: Any, scorer: str, cause: str) -> None: ...
+    def on_spent(self, task: Any, scorer: str, calls: Sequence[ModelCall]) -> None: ...
     def on_filtered(self, task: Any, scorer: str) -> None: ...
     def on_no_capacity(self, task: Any, scorer: str) -> None: ...
     def on_progress(self, task: Any) -> None: ...

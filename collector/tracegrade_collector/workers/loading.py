@@ -1,8 +1,10 @@
 """Loads a worker's sources, and finds out what the collector must know of them without running their code."""
 
+import contextlib
 import os
 import resource
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from tracegrade.registry.sources import LiveScorer, Source, load
@@ -37,10 +39,19 @@ def load_sources(setup: Setup, board: "memoryview[int]") -> tuple[dict[str, Live
         scorers[live.scorer.name] = live
         if live.rate:
             loaded.scorers.append(_describe(live, positions[live.source], setup))
+    if setup.slow:
+        _import_clients({model.partition(":")[0] for info in loaded.scorers for model in info.models})
     loaded.environment = {
         name: value for name, value in os.environ.items() if inherited.get(name) != value and value.isprintable()
     }
     return scorers, loaded
+
+
+def _import_clients(providers: set[str]) -> None:
+    """Now, since it takes a second or more, which the first calls would lose from their time limits."""
+    for provider in providers - {"local"}:
+        with contextlib.suppress(ImportError):  # its judge has said which extra is missing
+            import_module("anthropic" if provider == "anthropic" else "openai")
 
 
 def _describe(live: LiveScorer, source: int, setup: Setup) -> ScorerInfo:

@@ -1,6 +1,6 @@
 """Follows how a scorer's calls behave, which decides its lane. One odd call, such as a first import, moves nothing."""
 
-from tracegrade_collector.workers.protocol import Habit, ScorerInfo
+from tracegrade_collector.workers.protocol import Habit
 
 _STRIKE, _STRIKES_TO_MOVE = 10, 25  # each call that does not block takes one away
 _IN_A_ROW = 3
@@ -8,9 +8,8 @@ _IN_A_ROW_TO_RETURN = 200
 
 
 class Placement:
-    def __init__(self, info: ScorerInfo) -> None:
-        self._always_waits = info.is_async or info.calls_model
-        self.habit = Habit.WAITS if self._always_waits else Habit.QUICK
+    def __init__(self, *, waits: bool) -> None:
+        self.habit = Habit.WAITS if waits else Habit.QUICK
         self._last, self._streak, self._strikes = self.habit, 0, 0
 
     def move(self, habit: Habit) -> None:
@@ -18,8 +17,6 @@ class Placement:
 
     def observe(self, habit: Habit) -> None:
         """Take note of one call in a slow lane."""
-        if habit is Habit.QUICK and self._always_waits:
-            habit = Habit.WAITS
         self._streak = self._streak + 1 if habit is self._last else 1
         self._last = habit
         self._strikes = self._strikes + _STRIKE if habit is Habit.BLOCKS else max(self._strikes - 1, 0)

@@ -89,7 +89,7 @@ class Pool:
             fast.tick(time.monotonic())
         self.is_loaded, self._registered_seconds = True, LOAD_SECONDS
         self.scorers = {info.name: info for info in loaded.scorers}
-        self._placements = {name: Placement(info) for name, info in self.scorers.items()}
+        self._placements = {name: Placement(waits=self._is_never_quick(info)) for name, info in self.scorers.items()}
         self._sizes = loaded.sizes
         self._dialect_sources = {dialect.source for dialect in loaded.dialects}
         self.listener.on_dialects(loaded.dialects)
@@ -138,6 +138,9 @@ class Pool:
     def is_quick(self, scorer: str) -> bool:
         return self._placements[scorer].habit is Habit.QUICK
 
+    def _is_never_quick(self, info: ScorerInfo) -> bool:
+        return info.is_async or info.calls_model or self.listener.is_budgeted(info)
+
     def lane_of(self, scorer: str) -> SlowLane:
         """Where its slow calls go."""
         if self.scorers[scorer].ours:
@@ -153,6 +156,8 @@ class Pool:
         self._follow(scorer, before)
 
     def observe(self, scorer: str, habit: Habit) -> None:
+        if habit is Habit.QUICK and self._is_never_quick(self.scorers[scorer]):
+            habit = Habit.WAITS
         before = self.lane_of(scorer)
         self._placements[scorer].observe(habit)
         self._follow(scorer, before)

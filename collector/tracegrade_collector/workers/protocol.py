@@ -11,6 +11,7 @@ import msgspec
 from tracegrade.annotation import Result
 from tracegrade.otlp.groups import Group
 from tracegrade.registry.sources import Source
+from tracegrade.scoring.usage import ModelCall
 
 HEADER = struct.Struct("<I")
 
@@ -115,6 +116,7 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     demote: bool = False  # the scorer belongs in a slow lane
     spent: bool = False  # this worker starts nothing more
     returned: Returned | None = None
+    calls: Sequence[ModelCall] = ()  # that a returned call has paid for
     seconds: float = 0.0
     held: float = 0.0  # for how long it kept other calls from the interpreter
 

@@ -96,12 +96,14 @@ class SlowWorker:
     def _load_of(self, name: str, now: float) -> tuple[int, int]:
         calls = self._scorers[name].calls.values()
         queued = [call for call in calls if call.progress.queued or not call.started]
-        if self._bench.infos[name].ours:
-            # The collector's line is the place for a long wait. Two stay, to find out when the model has room.
-            for call in queued[2:]:
-                if call.scoring and not call.progress.accepted and now - call.started > _QUEUED_SECONDS:
-                    call.withdrawn |= call.scoring.cancel()
-        return len(calls), len(queued)
+        if not self._bench.infos[name].ours:
+            return len(calls), len(queued)
+        # The collector's line is the place for a long wait. Two stay, to find out when the model has room.
+        for call in queued[2:]:
+            if call.scoring and not call.progress.accepted and now - call.started > _QUEUED_SECONDS:
+                call.withdrawn |= call.scoring.cancel()
+        # A call that has yet to reach its model says nothing about the room there.
+        return sum(call.progress.has_asked or not call.started for call in calls), len(queued)
 
     def _take_share(self, share: float) -> None:
         if share != self._share:
@@ -155,7 +157,7 @@ class SlowWorker:
         reply = Reply(job.id, seconds=seconds, held=0 if is_ours else max(cost.cpu, cost.on_loop))
         crowded = self._crowded_seconds - crowded_before - cost.on_loop
         if overran and outcome.error and call.had_company and not is_ours and crowded > runner.timeout / 3:  # type: ignore[operator]
-            reply.returned = Returned.CROWDED_OUT
+            reply.returned, reply.calls = Returned.CROWDED_OUT, outcome.calls
         else:
             reply.results = [bench.result(name, outcome, trace, rate)]
             reply.habit = Habit.BLOCKS if is_stuck else _habit(cost, seconds, calls_model=bool(outcome.calls))

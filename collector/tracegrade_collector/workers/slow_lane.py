@@ -92,6 +92,7 @@ class SlowLane(Lane):
             self._run_again([call])
         elif reply.returned is Returned.CROWDED_OUT:
             line.finished(reply.seconds, reply.held)
+            self._listener.on_spent(call.task, call.scorer, reply.calls)
             self._pool.retry([call], self.width)
         else:
             line.finished(reply.seconds, reply.held)

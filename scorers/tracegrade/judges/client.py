@@ -100,6 +100,7 @@ class _Call:
         self.prompt: Prompt = render(question, self.max_chars)
         self.schema = msgspec.json.encode(question.result.schema)
         self.progress = progress.get() or Progress(math.inf)
+        self.progress.has_asked = True
         # A judge inside another scorer has no more time than that scorer has left.
         self.limit = min(target.limit or math.inf, self.progress.deadline - target.started)
         # Just inside the runner's limit, so that a provider that hangs is named, and counted as failing.
@@ -137,8 +138,9 @@ class _Call:
     def out_of_time(self) -> Exception:
         if self.stage == "paced" and self.last_problem is None:
             return NoRoom("over TRACEGRADE_JUDGE_RATE_LIMITS: the call got no turn within its time limit")
-        is_working = self.health.answered_at > self.target.started
-        if self.stage != "sent" and is_working:
+        # The collector asks again later. Any other caller must hear of a model that answers nobody.
+        may_work = self.health.answered_at > self.target.started or (progress.get() and not self.last_problem)
+        if self.stage != "sent" and may_work:
             return NoRoom(f"over the capacity of {self.uri}: the call got no turn within its time limit")
         # A call that spent most of its time in our own queue says nothing about the provider.
         hung = self.stage == "sent" and time.monotonic() - self.sent_at > self.limit / 2
@@ -200,6 +202,8 @@ class _Call:
                 async with asyncio.timeout(_seconds_until(self.deadline - needed)):
                     while not await self._gets_through(held, queued_at):
                         await held.aclose()
+            if time.monotonic() > self.deadline - needed:
+                raise TimeoutError
             yield
 
     async def _gets_through(self, held: contextlib.AsyncExitStack, queued_at: float) -> bool:
@@ -246,6 +250,9 @@ class _Call:
             completion = self._counted(await api_for(target.endpoint).send(self.uri, body, target.headers, seconds))
             usage = completion.usage(self.uri)
             return completion
+        except asyncio.CancelledError:
+            usage.input_tokens = _estimated_tokens(SYSTEM + self.prompt.text)  # it is billed all the same
+            raise
         finally:
             self.slots.in_flight -= 1
             usage.seconds = time.monotonic() - self.sent_at
@@ -255,10 +262,7 @@ class _Call:
         """A server that reports no usage must not be free of the budget."""
         if completion.input_tokens or completion.output_tokens:
             return completion
-        sent, written = (
-            math.ceil(len(text.encode(errors="replace")) / BYTES_A_TOKEN)
-            for text in (SYSTEM + self.prompt.text, completion.text)
-        )
+        sent, written = _estimated_tokens(SYSTEM + self.prompt.text), _estimated_tokens(completion.text)
         return completion._replace(input_tokens=sent, output_tokens=written, estimated=True)
 
     def _retry_delay(self, problem: Rejected, attempt: int) -> float | None:
@@ -308,6 +312,10 @@ def _concurrency(name: ModelName, url: str, ceiling: int) -> Concurrency:
 
 def _ceiling(provider: str, url: str, size: int) -> Ceiling:
     return Ceiling(size)
+
+
+def _estimated_tokens(text: str) -> int:
+    return math.ceil(len(text.encode(errors="replace")) / BYTES_A_TOKEN)
 
 
 def _is_overload(problem: Rejected) -> bool:

@@ -11,6 +11,7 @@ class Progress:
     """Of one live scorer call, with the judges that run inside it. Only the judges' event loop writes it."""
 
     deadline: float  # on the monotonic clock
+    has_asked: bool = False
     queued: int = 0  # requests that wait for a provider to have room
     accepted: int = 0  # requests that were sent and not refused, and so may be paid for
 
@@ -22,6 +23,7 @@ progress: ContextVar[Progress | None] = ContextVar("tracegrade_progress", defaul
 def queueing() -> Iterator[None]:
     """Wraps a wait for a model to have room."""
     current = progress.get() or Progress(0)
+    current.has_asked = True
     current.queued += 1
     try:
         yield
