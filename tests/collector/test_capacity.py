@@ -85,7 +85,7 @@ def test_a_backlog_that_an_outage_left_is_scored_whole(serve, backend, provider)
         traces = [rag(os.urandom(8).hex(), padding=200_000) for _ in range(5)]
         roots += [trace[0] for trace in traces]
         collector.send([each for trace in traces for each in trace])
-        wait_until(lambda: collector.metric("results_total") == len(roots) or is_left_unread())
+        wait_until(lambda: collector.metric("results_total") == len(roots) or is_left_unread())  # noqa: B023
     backend.start()
     collector.wait_until_settled()
     assert collector.metric("results_total", verdict="pass") == len(roots)

@@ -23,10 +23,10 @@ def simulate(arrivals, *, at_once, latency, seed=1):
         while running and running[0] <= now:
             running.popleft()
             line.finished(latency, 0)
-        line.adjust(len(running), 0)
         while line.is_ready(now):
             served.append((call := line.take(), now - call.since))
             running.append(now + latency)
+        line.adjust(len(running), 0)
         lost += line.overflow(now, excused=False)
         now += STEP
     return served, lost

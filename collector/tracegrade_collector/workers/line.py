@@ -44,7 +44,9 @@ class Line(Generic[T]):
         self._window = min(_FIRST_WINDOW, ceiling)
         self._held = 0.0  # for how long a call keeps others from the interpreter
         self._rest_until = 0.0
-        self._looked_at = self._excused_until = -math.inf
+        self._excused_until = -math.inf
+        self._looked_at = math.inf
+        self._has_room = True  # at its worker, when that last said
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -69,6 +71,8 @@ class Line(Generic[T]):
         self.in_flight -= 1
         self._finished += bool(self.calls)
         self.used += seconds
+        if self.calls and self._has_room:
+            self._window = min(self._window + 1, self._ceiling)
         self._held += (held - self._held) * (0.5 if held > self._held else 0.2)
 
     def had_no_room(self, call: Call[T], now: float) -> None:
@@ -80,6 +84,7 @@ class Line(Generic[T]):
 
     def adjust(self, running: int, queued: int) -> None:
         """Of the `running` calls that a worker has, `queued` only wait for their model or the CPU."""
+        self._has_room = not queued
         if queued:
             served = running - queued
             self._window = min(served + max(2, served // 4), self._ceiling)
@@ -88,7 +93,7 @@ class Line(Generic[T]):
 
     def overflow(self, now: float, *, excused: bool) -> list[Call[T]]:
         """Take out the calls that would not start in time. Waiting does not count while the line is `excused`."""
-        elapsed, self._looked_at = min(now - self._looked_at, 1), now
+        elapsed, self._looked_at = min(max(now - self._looked_at, 0), 1), now
         fading = math.exp(-elapsed / _MEMORY_SECONDS)
         self.used *= fading
         if excused or not self.calls:

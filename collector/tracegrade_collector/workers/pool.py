@@ -176,7 +176,7 @@ class Pool:
             return
         line = (self._alone if alone else self.lane_of(scorer)).line_of(scorer)
         line.calls.append(Call(task, scorer, draw, time.monotonic()))
-        if self.listener.is_crowding(scorer):
+        if scorer not in self.patient and self.listener.is_crowding(scorer):
             self.give_up(line.shorten())
         self.dispatch_soon()
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tracegrade.scoring.outcome import timeout_message
 from tracegrade_collector.workers.lane import Lane, Task
-from tracegrade_collector.workers.line import Call, Line
+from tracegrade_collector.workers.line import SHORTEST, Call, Line
 from tracegrade_collector.workers.process import Worker
 from tracegrade_collector.workers.protocol import JOB, Batch, Habit, Job, Reply, Report, Returned
 
@@ -59,8 +59,8 @@ class SlowLane(Lane):
         queued = [(name, line) for name, line in self.lines.items() if line.calls and self._pool.can_run(worker, name)]
         for name, line in sorted(queued, key=lambda pair: pair[1].used):
             while len(worker.jobs) < self.width and line.is_ready(now):
-                if line.in_flight and self._listener.is_crowding(name):
-                    break
+                if line.in_flight and len(line.calls) <= SHORTEST and self._listener.is_crowding(name):
+                    break  # calls in flight cannot be given up, so the memory is bounded only if some stay
                 call = line.take()
                 if (rate := call.task.rates.get(name)) is None:  # its partition has gone
                     line.in_flight -= 1
