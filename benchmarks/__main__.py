@@ -31,11 +31,16 @@ from benchmarks.cells import CELLS, LATENCY, SCORED, Cell
 from benchmarks.load import Failed
 from benchmarks.measure import measure
 from benchmarks.results import Results
-from benchmarks.subjects import US, Subject, clean_environment
+from benchmarks.subjects import US, Subject, Tracegrade, clean_environment
 from tracegrade_collector.tuning import tune_allocator
 
 # Benchmarks with a report of their own, and the arguments that keep them short.
-_SCRIPTS = {"offline": ["--rounds", "1"], "judge_cost": ["--calls", "1024", "--delay", "1"]}
+_SCRIPTS = {
+    "offline": ["--rounds", "1"],
+    "judge_cost": ["--calls", "1024", "--delay", "1"],
+    "drain": [],
+    "overload": [],
+}
 _NAMES = [*(cell.name for cell in CELLS), "judges", "import", "size", *_SCRIPTS]
 
 
@@ -46,6 +51,7 @@ def _options() -> argparse.Namespace:
     add("--subject", action="append", metavar="PATTERN", help="subjects whose name starts so; repeatable")
     add("--all", action="store_true", help="the whole grid of relay cells, not only the usual ones")
     add("--list", action="store_true", help="name the cells")
+    add("--baseline", metavar="PYTHON", help="also measure the tracegrade that this interpreter has, in the same run")
     add("--rounds", type=int, default=3)
     add("--size", type=float, default=1, help="a factor on the traffic of each run")
     add("--json", type=Path, metavar="FILE", help="keeps the results; what is measured again replaces its old runs")
@@ -78,8 +84,9 @@ class Benchmark:
     def _runs(self, turn: int) -> Iterator[tuple[str, str, Callable[[], dict]]]:
         for cell in CELLS:
             if self._chosen(cell.name, cell.usual) and not (cell.once and turn):
-                first = turn % len(cell.subjects)  # nobody always goes first
-                for subject in cell.subjects[first:] + cell.subjects[:first]:
+                subjects = [*cell.subjects, *self._baselines(cell)]
+                first = turn % len(subjects)  # nobody always goes first
+                for subject in subjects[first:] + subjects[:first]:
                     yield cell.name, subject.name, partial(self._measure, cell, subject)
         for name in footprint.PACKAGES:
             if self._chosen("judges"):
@@ -88,6 +95,10 @@ class Benchmark:
                 yield "import", name, partial(footprint.import_time, name)
             if self._chosen("size") and turn == 0:
                 yield "size", name, partial(footprint.installed_size, name)
+
+    def _baselines(self, cell: Cell) -> list[Subject]:
+        python = self._options.baseline
+        return [each.installed_in(python) for each in cell.subjects if python and isinstance(each, Tracegrade)]
 
     def _measure(self, cell: Cell, subject: Subject) -> dict:
         rate = self._peak() / 2 if cell is LATENCY else math.inf

@@ -1,5 +1,6 @@
 """What is measured: tracegrade and its peers, each with its command and variables."""
 
+import copy
 import os
 import shlex
 import sqlite3
@@ -12,7 +13,7 @@ from benchmarks.traffic import Traffic
 from tests.support.servers import INSTALLED, free_port, get, listening
 
 CONFIGS = Path(__file__).parent / "configs"
-US = "tracegrade"
+US, BASELINE = "tracegrade", "baseline"
 NO_CALLS_OUT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 
 
@@ -59,10 +60,17 @@ class Tracegrade(Subject):
 
     def __init__(self, label: str = "", scorers: str = "", rate: float = 1, results: int = 0, **settings: object):
         self.name, self.rate, self.results = f"{US}, {label}" if label else US, rate, results
+        self.python = sys.executable
         self.settings = settings | ({"scorers": f"{CONFIGS / scorers}@{rate}"} if scorers else {})
 
     def command(self, site: Site) -> list[str]:
-        return [sys.executable, "-m", "tracegrade_collector", "serve"]
+        return [self.python, "-m", "tracegrade_collector", "serve"]
+
+    def installed_in(self, python: str) -> "Tracegrade":
+        """The same work for another version of tracegrade, as a peer."""
+        other = copy.copy(self)
+        other.name, other.python = self.name.replace(US, BASELINE), python
+        return other
 
     def variables(self, site: Site) -> dict[str, str]:
         places = {"grpc_address": f"127.0.0.1:{site.grpc_port}", "http_address": f"127.0.0.1:{site.http_port}"}
