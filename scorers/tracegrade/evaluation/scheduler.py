@@ -1,7 +1,8 @@
 """Runs scorer calls: quick ones in batches on one thread, and those that wait side by side.
 
 Handing a call to a thread costs more than most code scorers do, so calls of quick scorers share one. A batch that
-is held up gives its other calls back, and its thread is left to finish, or to hang, on its own.
+is held up gives its other calls back, and its thread is left to finish, or to hang, on its own. Time limits
+are on a call's own time, which `Timekeeper` tells apart from the time that other calls took from it.
 """
 
 import asyncio
@@ -10,16 +11,20 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from time import monotonic
+from functools import cache, partial
+from time import monotonic, thread_time
 from typing import Any
 
+from tracegrade.evaluation.cores import Cores
 from tracegrade.evaluation.pacing import only_queued
 from tracegrade.evaluation.slots import Slots
 from tracegrade.scoring.case import Case
+from tracegrade.scoring.limits import timekeeper
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
+from tracegrade.scoring.stopwatch import Stopwatch, Timekeeper
 from tracegrade.scoring.threads import in_thread
+from tracegrade.scoring.usage import ModelCall
 
 _QUICK = 0.001  # seconds a call, as a moving average
 _PATIENCE = 0.02  # seconds for which a batch may run
@@ -53,6 +58,7 @@ class _Call:
     deliver: Callable[[Outcome], None]
     started: float = 0.0
     seconds: float = 0.0
+    cpu: float = 0.0  # if it was long
     outcome: Outcome | BaseException | None = None
 
 
@@ -65,7 +71,11 @@ class Scheduler:
         self._pace: dict[Runner, float] = {}
         self._batch: deque[_Call] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._closed = False
+        self._loop = asyncio.get_running_loop()
+        self._keeper = Timekeeper()
+        self._cores = Cores(self._keeper, self._start_held)
+        self._keeper.start(self._on_tick)
+        timekeeper.set(self._keeper)  # for the tasks of this run, which are started after it
 
     async def score(self, work: Sequence[tuple[Runner, Case]]) -> list[Outcome]:
         """One outcome for each call, in order."""
@@ -84,7 +94,7 @@ class Scheduler:
         return [outcomes[runner.name] for runner, _ in work]
 
     def close(self) -> None:
-        self._closed = True
+        self._keeper.closed = True
         for task in self._tasks:
             task.cancel()
 
@@ -121,45 +131,76 @@ class Scheduler:
                 call.outcome = error
         self._deliver(call)
 
-    async def _run(self, waiting: deque[_Call]) -> None:
-        async with self._slots.one_for(object() if waiting is self._batch else waiting[0].deliver):
-            if self._batch is waiting:
+    def _start_held(self, call: _Call) -> Stopwatch:
+        watch = Stopwatch()
+        self._spawn(self._run(deque([call]), watch))
+        return watch
+
+    def _on_tick(self) -> None:
+        if self._cores.held:
+            self._loop.call_soon_threadsafe(self._cores.start_some)
+
+    async def _run(self, waiting: deque[_Call], admitted: Stopwatch | None = None) -> None:
+        is_batch = waiting is self._batch
+        async with self._slots.one_for(object() if is_batch else waiting[0].deliver):
+            if is_batch:
                 self._batch = None
-            calls = list(waiting)
-            thread = asyncio.wrap_future(in_thread(lambda: self._work_through(waiting)))
+            elif not admitted and self._cores.is_heavy(waiting[0].runner):
+                self._cores.hold(waiting[0].runner, waiting[0])
+                return
+            calls, watch = list(waiting), admitted or Stopwatch()
+            if not is_batch:
+                self._cores.started(calls[0].runner, watch)
+            expiry = self._loop.create_future()
+            watch.on_expiry = partial(self._loop.call_soon_threadsafe, expiry.set_result, None)
+            thread = asyncio.wrap_future(
+                in_thread(partial(self._keeper.watch, watch, self._work_through, waiting, watch))
+            )
             try:
                 await asyncio.wait([thread], timeout=_PATIENCE)
-                # The thread takes calls from the left, so those that it has started stay a prefix.
-                given_back = list(_drain(waiting.pop)) if len(calls) > 1 else []
-                started = calls[: len(calls) - len(given_back)]
-                running = None
-                for call in started:
-                    if call.outcome is None:
-                        running = call
-                        call.seconds = monotonic() - (call.started or monotonic())
-                    self._time(call)
-                    if call is not running:
-                        self._deliver(call)
-                for call in reversed(given_back):
-                    self._route(call)
-                if running is not None:
-                    limit = running.runner.timeout
-                    await asyncio.wait([thread], timeout=limit and max(limit - running.seconds, 0))
+                if running := self._break_up(calls, waiting):
+                    self._cores.started(running.runner, watch)
+                    await asyncio.wait([thread, expiry], return_when=asyncio.FIRST_COMPLETED)
                     self._deliver(running)
+                if last := running or (None if is_batch else calls[0]):
+                    self._cores.ended(last.runner, watch, max(last.cpu, watch.cpu_seen))
             finally:
                 thread.cancel()
 
-    def _work_through(self, waiting: deque[_Call]) -> None:
+    def _break_up(self, calls: list[_Call], waiting: deque[_Call]) -> _Call | None:
+        """Deliver the calls that have ended, and give back those that have not begun. Gives the one that runs."""
+        # The thread takes calls from the left, so those that it has started stay a prefix.
+        given_back = list(_drain(waiting.pop)) if len(calls) > 1 else []
+        running = None
+        for call in calls[: len(calls) - len(given_back)]:
+            if call.outcome is None:
+                running = call
+                call.seconds = monotonic() - (call.started or monotonic())
+            self._time(call)
+            if call is not running:
+                self._deliver(call)
+        for call in reversed(given_back):
+            self._route(call)
+        return running
+
+    def _work_through(self, waiting: deque[_Call], watch: Stopwatch) -> None:
         for call in _drain(waiting.popleft):
-            if self._closed:
+            if self._keeper.closed:
                 return
-            call.started = monotonic()
+            limit = call.runner.timeout
+            call.started = watch.restart(limit)
             try:
                 outcome = call.runner.score(call.case)
             except BaseException as error:
                 call.outcome = error
                 return
-            call.seconds = monotonic() - call.started
+            seconds = call.seconds = monotonic() - call.started
+            if seconds > _PATIENCE or (limit and seconds > limit):
+                # The thread's CPU time is nearly all this call's, since it stops at its first long one.
+                call.cpu = min(thread_time(), seconds)
+                overran = limit and max(call.cpu, self._keeper.seconds_of(watch)) > limit
+                call.outcome = _timed_out(call.runner, outcome.calls) if overran else outcome
+                return
             call.outcome = outcome
 
     def _time(self, call: _Call) -> None:
@@ -172,10 +213,14 @@ class Scheduler:
             self._on_stop(outcome)
         elif isinstance(outcome, BaseException):
             call.deliver(Outcome.failed(runner.name, outcome))
-        elif outcome is None or (runner.timeout and call.seconds > runner.timeout):
-            call.deliver(Outcome.timed_out(runner.name, runner.timeout or 0))
         else:
-            call.deliver(outcome)
+            call.deliver(outcome or _timed_out(runner))
+
+
+def _timed_out(runner: Runner, calls: Sequence[ModelCall] = ()) -> Outcome:
+    outcome = Outcome.timed_out(runner.name, runner.timeout or 0)
+    outcome.calls = calls
+    return outcome
 
 
 def _drain(take: Callable[[], _Call]) -> Iterator[_Call]:

@@ -13,6 +13,7 @@ from tracegrade import keys
 from tracegrade.assessments import Feedback
 from tracegrade.errors import ConfigError, Skip
 from tracegrade.scoring.case import Case
+from tracegrade.scoring.limits import time_limit
 from tracegrade.scoring.outcome import Outcome, timeout_message
 from tracegrade.scoring.returns import as_feedbacks
 from tracegrade.scoring.signature import bind
@@ -57,16 +58,16 @@ class Runner:
         return outcome
 
     async def _ascore(self, case: Case) -> Outcome:
-        limit = asyncio.timeout(self.timeout)
+        limit = time_limit(self.timeout)
         try:
             async with limit:
                 if not self.is_async:
-                    return await asyncio.wrap_future(in_thread(lambda: self.score(case)))
-                returned = await self._start(case)
+                    return await limit.on_thread(lambda: self.score(case))
+                returned = await limit.on_loop(self._start(case))
                 if self.scorer.pass_if is None:
                     return self._scored(returned, case)
                 # `pass_if` may block, and other scorers share this loop.
-                return await asyncio.wrap_future(in_thread(lambda: self._scored(returned, case)))
+                return await limit.on_thread(lambda: self._scored(returned, case))
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:  # also sys.exit(), and a panic in a Rust extension
