@@ -161,7 +161,7 @@ class _Collector:
 
     def _build_pipeline(self, journal: Journal, grader: Grader, health: Health, wrap: Wrap | None) -> Pipeline:
         settings, metrics, replica = self._settings, self._metrics, self._replica
-        outbox = build_outbox(self._destinations, self._parking, metrics, _stripper(settings), wrap)
+        outbox = build_outbox(self._destinations, self._parking, metrics, _stripper(settings, grader), wrap)
         for queue in outbox.queues.values():
             self._stack.push_async_callback(queue.delivery.transport.close)
             self.loops.append(queue.run)
@@ -204,9 +204,9 @@ class _Collector:
             await self._parking.measure()
 
 
-def _stripper(settings: Settings) -> Transform | None:
+def _stripper(settings: Settings, grader: Grader) -> Transform | None:
     if not settings.strip_content:
         return None
     from tracegrade_collector.transforms.strip import strip_content
 
-    return strip_content
+    return partial(strip_content, dialects=grader.dialects)
