@@ -43,8 +43,9 @@ def read(tmp_path):
         ("old-mac.csv", CSV.replace("\n", "\r")),
         ("semicolons.csv", "sep=;\n" + separated(";")),
         ("unicode.txt", separated("\t").encode("utf-16")),
-        ("title.csv", "Questions, March\n\nInputs,,\n" + CSV),
-        ("gaps.csv", CSV.replace("NA\n", "NA\n\n  \n,,\n") + ",,\nTotal,,12\n"),
+        ("title.csv", "Questions, March\n\nInputs,Outputs,\n" + CSV),
+        ("gaps.csv", CSV.replace("NA\n", "NA\n\n  \n,,\n") + ",,\n"),
+        ("joined.csv", CSV.replace("NA\n", "NA\nquestion,outputs,expected_response\n")),
         ("headings.csv", CSV.replace("question,outputs,expected_response", "Question , Answer,Ground Truth")),
         ("dotted.csv", CSV.replace("question,", "inputs.question,").replace(",expected", ",expectations.expected")),
         ("decomposed.csv", CSV.replace("ë", "e\u0308").replace("Why, ", "Why,\xa0")),
@@ -84,6 +85,20 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name, content):
         ("a.csv", CSV.encode("cp1252"), "line 2.*--encoding cp1252"),
         ("a.csv", "question,outputs\n", "no rows"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
+        ("a.csv", CSV + "Total,,12\n", "row 4 starts with 'Total', and may be a row of totals"),
+        ("a.csv", "question,expected\na,1\nb,2\nTotal,3\n", "may be a row of totals"),
+        ("a.csv", "question;expected\na;1,50 €\nb;2,25 €\nTotal;3,75 €\n", "may be a row of totals"),
+        ("a.csv", "question,topic\nWhy?,a\n,Checked in March\n", "row 3: it has no inputs"),
+        ("a.csv", "question,notes\nWhy?,a\ninput,output\nWho?,b\n", "row 3 looks like the header, but row 1"),
+        ("a.csv", "Frage,Antwort\nWhy?,a\nprompt,b\nWho?,c\n", "row 3 looks like the header, but row 1"),
+        ("a.csv", "question,contexts\nWhy?,\"['one', 'tw\"\n", "row 2: its 'contexts' .* cut short"),
+        ("a.csv", "question,contexts\nWhy?,[Document(page_content='one')]\n", "row 2: its 'contexts'"),
+        ("a.jsonl", '{"query": "Why?", "documents": [{"id": 3}]}', "a document without text"),
+        ("a.jsonl", '{"query": "Why?", "tools_called": [{"output": 3}]}', "a call without a name"),
+        ("a.json", '{"question": ["a", "b"], "answer": ["c", "d"]}', "ambiguous.*'question'"),
+        ("a.json", '{"question": {"x": "a", "y": "b"}, "answer": {"x": "c", "y": "d"}}', "ambiguous.*'question'"),
+        ("a.json", '{"prompt": "Be brief.", "cases": [{"question": "a"}]}', "ambiguous.*'cases'"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "rows under each of 'train', 'test'"),
         ("a.jsonl", LINES + '\n{"inputs": \n' + LINES, r"row 3 \(line 4\)"),
         ("a.jsonl", LINES + '{"outputs": 1}\n', "row 3 .*no inputs"),
         ("a.jsonl", LINES + '"text"\n', "row 3 .*is a str"),
@@ -95,6 +110,20 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name, content):
 def test_a_malformed_file_is_refused_with_the_row_and_the_cause(read, name, content, message):
     with pytest.raises(ConfigError, match=message):
         read(name, content)
+
+
+def test_rows_that_are_named_like_totals_are_rows(read):
+    questions = ["median", "mean", "sum", "Average", "total"]
+    rows = read("a.csv", "question,expected\n" + "".join(f"{question},2\n" for question in questions))
+    assert [row["inputs"]["question"] for row in rows] == questions
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_lone_row_whose_lists_have_one_length_is_one_row(read, name):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "When?"}]
+    assert read(name, json.dumps({"messages": messages, "expected_facts": ["seven", "on weekdays"]})) == [
+        {"inputs": {"messages": messages}, "expectations": {"expected_facts": ["seven", "on weekdays"]}}
+    ]
 
 
 def test_another_encoding_can_be_named(read):

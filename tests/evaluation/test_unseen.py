@@ -52,10 +52,11 @@ def test_an_empty_answer_on_a_sheet_counts_against_the_run():
     assert "no answer on 1 of 2 rows" in evaluate(sheet("Seven.", ""), [PIIDetection()], quiet=True).reason
 
 
-@pytest.mark.parametrize(("answer", "expected"), [(0, 1), (False, True), ([], []), ("", "")])
+@pytest.mark.parametrize(("answer", "expected"), [(0, 1), (False, True), ([], []), ("", ""), ({"names": []}, 1)])
 def test_zero_false_and_an_expected_emptiness_are_answers(answer, expected):
     rows = [{"inputs": {"question": "q"}, "expectations": {"expected_response": expected}}]
-    assert evaluate(rows, [PIIDetection()], lambda question: answer, quiet=True).passed
+    called = scorer(lambda outputs: outputs == answer, name="called")
+    assert evaluate(rows, [called], lambda question: answer, quiet=True).passed
 
 
 def test_the_command_fails_an_application_that_forgot_to_return(cli, tmp_path):

@@ -35,6 +35,7 @@ from tracegrade_collector.cli._evaluation import (
 @click.option("--scorers", multiple=True, required=True, help="As in TRACEGRADE_SCORERS: safety,checks.py:word_count")
 @click.option("--predict", metavar="FILE.py:NAME", help="The function that answers each row; also module:name.")
 @click.option("--encoding", help="The encoding of FILE, if it is not Unicode.")
+@click.option("--sheet", help="The sheet to read, if FILE is a workbook with several tables.")
 @click.option("--service", help="Score this service's traces from Jaeger, in place of a FILE.")
 @click.option("--jaeger", metavar="URL", help="The address of Jaeger's UI.  [default: TRACEGRADE_JAEGER_URL]")
 @click.option("--since", metavar="TIME", help="An age such as 7d, or a date and time.  [default: 1d]")
@@ -56,6 +57,7 @@ def command(
     scorers: tuple[str, ...],
     predict: str | None,
     encoding: str | None,
+    sheet: str | None,
     service: str | None,
     jaeger: str | None,
     since: str | None,
@@ -74,7 +76,7 @@ def command(
 ) -> None:
     """Score a data set, a trace file or traces from Jaeger.
 
-    FILE is CSV, JSON or JSON Lines, an OTLP file or folder, or a download from Jaeger's UI.
+    FILE is CSV, JSON, JSON Lines or .xlsx, an OTLP file or folder, or a download from Jaeger's UI.
     """
     review = Review(**options)
     search = jaeger, since, until, tags, filter_string, limit
@@ -101,7 +103,7 @@ def command(
         loaded = load_scorers(",".join(scorers))
         predict_fn = _function(predict) if predict else None
         if file:
-            data = read_dataset(file, encoding=encoding, predict_fn=predict_fn)
+            data = read_dataset(file, encoding=encoding, predict_fn=predict_fn, sheet=sheet)
             if write_back and all(isinstance(row, dict) and "trace" not in row for row in data):
                 raise ConfigError(f"{file} holds no traces, so there is nothing to write back to. Use --export.")
         else:

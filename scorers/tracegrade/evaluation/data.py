@@ -12,18 +12,25 @@ from typing import Any
 from msgspec import Struct
 
 from tracegrade.errors import ConfigError
-from tracegrade.evaluation import datafiles
-from tracegrade.evaluation.columns import INPUT_NAMES, Columns, structured
+from tracegrade.evaluation import datafiles, layouts
+from tracegrade.evaluation.cells import structured
+from tracegrade.evaluation.columns import INPUT_NAMES, STEP_FIELDS, Columns
+from tracegrade.evaluation.grids import Record
+from tracegrade.evaluation.workbooks import workbook_records
 from tracegrade.traces import Trace, parse_traces, read_traces
 from tracegrade.traces.values import as_text
 
 _TRACE_SUFFIXES = {".pb", ".bin", ".binpb", ".protobuf", ".otlp", ".gz"}
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TRACE_KEYS = {"resourceSpans", "resource_spans", "resourceLogs", "resource_logs", "batches", "traceID"}
+_PLAIN_FIELDS = {"inputs", "outputs", "expectations", "tags", "trace", "request_id", "session_id"}
+_OBJECT_START = re.compile(r"\s*(//.*\s*)*\{")
 _JSON_START = re.compile(r'\s*(//.*\s*)*(\{\s*["}]|\[\s*[{\]])')
 
 
 class Example(Struct):
+    """One row of the data."""
+
     inputs: Any = None
     outputs: Any = None
     expectations: dict[str, Any] = {}
@@ -31,34 +38,71 @@ class Example(Struct):
     trace: Trace | None = None
     request_id: str | None = None
     session_id: str | None = None
+    documents: list[Any] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    available_tools: list[Any] | None = None
 
 
 def examples_of(data: Any, predict_fn: Callable[..., Any] | None) -> list[Example]:
+    is_table = hasattr(data, "columns") and hasattr(data, "to_dict")
     if isinstance(data, str | os.PathLike):
         data = read_dataset(data, predict_fn=predict_fn)
-    elif hasattr(data, "columns") and hasattr(data, "to_dict"):
-        if hasattr(data, "notna"):  # pandas has several spellings of "missing"
-            data = data.astype(object).where(data.notna(), None)
-        data = data.to_dict("records")
-        for record in data:  # a table that was read from a CSV file holds its dicts as text
-            for field in ("inputs", "expectations", "tags"):
-                if isinstance(record.get(field), str):
-                    record[field] = structured(record[field], field)
+    elif is_table:
+        data = _table_records(data)
     elif isinstance(data, Trace):
         data = [data]
     elif isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise ConfigError(
             f"`data` is a {type(data).__name__}. Give a list of dicts, a DataFrame, a list of traces or a file's path."
         )
+    records = list(data)
+    columns = Columns(_parameters(predict_fn))
+    columns.survey(record for record in records if not _is_plain(record))
     examples = []
-    for number, record in enumerate(data, 1):
+    for number, record in enumerate(records, 1):
         try:
-            examples.append(_example(record))
+            if _is_plain(record):
+                examples.append(_example(record))
+            elif "inputs" in record or "trace" in record:  # its other keys are the caller's own business
+                steps = {key: value for key, value in record.items() if columns.role(key) in STEP_FIELDS}
+                fields = {key: value for key, value in record.items() if key in _PLAIN_FIELDS}
+                examples.append(_example(columns.row(steps, from_text=False) | fields))
+            else:
+                examples += map(_example, _rows(record, number, columns, predict_fn, from_text=is_table))
         except ValueError as error:
             raise ConfigError(f"Cannot use row {number} of the data: {str(error).rstrip('.')}.") from None
     if not examples:
         raise ConfigError("The data has no rows.")
     return examples
+
+
+def _is_plain(record: Any) -> bool:
+    """Whether it has no column to interpret."""
+    return not isinstance(record, dict | Mapping) or record.keys() <= _PLAIN_FIELDS
+
+
+def _table_records(table: Any) -> list[dict[str, Any]]:
+    if hasattr(table, "notna"):  # pandas has several spellings of "missing"
+        table = table.astype(object).where(table.notna(), None)
+    records: list[dict[str, Any]] = table.to_dict("records")
+    for record in records:  # a table that was read from a CSV file holds its dicts as text
+        for field in ("inputs", "expectations", "tags"):
+            if isinstance(record.get(field), str):
+                record[field] = structured(record[field], field)
+    return records
+
+
+def _rows(
+    record: Any, number: int, columns: Columns, predict_fn: Callable[..., Any] | None, *, from_text: bool
+) -> list[dict[str, Any]]:
+    """The row that a record's columns make, or one for each turn if it is a recorded conversation."""
+    if not isinstance(record, dict | Mapping):
+        raise ValueError(f'it is a {type(record).__name__}, and a row is an object: {{"inputs": {{...}}}}')
+    row = columns.row(layouts.opened(record), from_text=from_text)
+    rows = [row] if predict_fn else layouts.turns_of(row, f"conversation-{number}", columns)
+    if "inputs" not in rows[0] and "trace" not in rows[0]:
+        raise ValueError(f"it has no inputs. Give it one of `inputs`, {', '.join(INPUT_NAMES)}")
+    return rows
 
 
 def _example(record: Any) -> Example:
@@ -74,7 +118,10 @@ def _example(record: Any) -> Example:
     expectations, tags = _named_values(record, "expectations"), _named_values(record, "tags")
     request_id, session_id = (None if get(key) is None else str(get(key)) for key in ("request_id", "session_id"))
     tags = {key: as_text(value) for key, value in tags.items()}
-    return Example(get("inputs"), get("outputs"), expectations, tags, trace, request_id, session_id)
+    steps = get("documents"), get("tool_calls"), get("available_tools")
+    if trace is not None and any(steps):
+        raise ValueError("it has a `trace`, whose spans give its documents and tool calls. Leave out one or the other")
+    return Example(get("inputs"), get("outputs"), expectations, tags, trace, request_id, session_id, *steps)
 
 
 def _named_values(record: Mapping[str, Any], field: str) -> dict[str, Any]:
@@ -88,11 +135,15 @@ def _named_values(record: Mapping[str, Any], field: str) -> dict[str, Any]:
 
 
 def read_dataset(
-    path: str | os.PathLike[str], *, encoding: str | None = None, predict_fn: Callable[..., Any] | None = None
+    path: str | os.PathLike[str],
+    *,
+    encoding: str | None = None,
+    predict_fn: Callable[..., Any] | None = None,
+    sheet: str | None = None,
 ) -> list[Any]:
-    """The rows of a CSV, JSON or JSON Lines file as dicts, or the traces of a trace file.
+    """The rows of a CSV, JSON, JSON Lines or .xlsx file as dicts, or the traces of a trace file.
 
-    A column that is named after a parameter of `predict_fn` is an input.
+    A column that is named after a parameter of `predict_fn` is an input. `sheet` names one of a workbook's sheets.
     """
     file = Path(path).expanduser()
     if file.suffix.lower() in _TRACE_SUFFIXES or file.is_dir():
@@ -102,38 +153,43 @@ def read_dataset(
         with contextlib.suppress(ConfigError):
             if traces := read_traces(file):
                 return traces
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
-        raise ConfigError(f"{file} is a workbook or a Parquet file. Save it as CSV UTF-8.")
+    if raw.startswith((b"\xd0\xcf\x11\xe0", b"PAR1")):
+        raise ConfigError(f"{file} is an .xls, encrypted or Parquet file. Save it as CSV UTF-8, or as plain .xlsx.")
+    columns = Columns(_parameters(predict_fn))
+    if raw.startswith(b"PK\x03\x04"):
+        return _file_rows(file, workbook_records(file, raw, columns, sheet), columns, predict_fn, from_text=True)
+    if sheet is not None:
+        raise ConfigError(f"{file} is not a workbook, so it has no sheet {sheet!r}.")
     text = datafiles.read_text(file, raw, encoding)
     del raw
-    columns = Columns(_parameters(predict_fn))
-    is_json = bool(file.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text))
-    records: Iterable[datafiles.Record]
-    if is_json:
-        records = datafiles.json_records(file, text)
-        if records and _holds_traces(records[0][1]):
-            return parse_traces([document for _, document in records])
-        if len(records) == 1:
-            records = _unwrapped(records[0], columns)
-        if not unicodedata.is_normalized("NFC", text):
-            records = [(where, datafiles.composed(record)) for where, record in records]
-    else:
-        records = datafiles.csv_records(file, text, columns) if text.strip() else ()
+    if file.suffix.lower() not in _JSON_SUFFIXES and not _JSON_START.match(text):
+        records = datafiles.csv_records(file, text, columns) if text.strip() else []
+        return _file_rows(file, records, columns, predict_fn, from_text=True)
+    records = datafiles.json_records(file, text)
+    if records and _holds_traces(records[0][1]):
+        return parse_traces([document for _, document in records])
+    if len(records) == 1 and _OBJECT_START.match(text):
+        records = layouts.records_in(file, records[0][1], columns) or records
+    if not unicodedata.is_normalized("NFC", text):
+        records = [(where, datafiles.composed(record)) for where, record in records]
+    return _file_rows(file, records, columns, predict_fn, from_text=False)
+
+
+def _file_rows(
+    file: Path, records: list[Record], columns: Columns, predict_fn: Callable[..., Any] | None, *, from_text: bool
+) -> list[dict[str, Any]]:
+    if not records:
+        raise ConfigError(f"{file} has no rows.")
+    columns.survey(layouts.opened(record) for _, record in records if isinstance(record, dict))
     rows = []
-    for where, record in records:
+    for number, (where, record) in enumerate(records, 1):
         try:
-            if not isinstance(record, dict):
-                raise ValueError(f'it is a {type(record).__name__}, and a row is an object: {{"inputs": {{...}}}}')
-            row = columns.row(record, from_text=not is_json)
-            if "inputs" not in row and "trace" not in row:
-                raise ValueError(f"it has no inputs. Give it one of inputs, {', '.join(INPUT_NAMES)}")
-            if trace := _example(row).trace:
-                row["trace"] = trace
+            for row in _rows(record, number, columns, predict_fn, from_text=from_text):
+                if trace := _example(row).trace:
+                    row["trace"] = trace
+                rows.append(row)
         except ValueError as error:
             raise ConfigError(f"{file}, {where}: {str(error).rstrip('.')}.") from None
-        rows.append(row)
-    if not rows:
-        raise ConfigError(f"{file} has no rows.")
     return rows
 
 
@@ -152,21 +208,3 @@ def _holds_traces(document: Any) -> bool:
         return True
     inner = document.get("result") or document.get("data")
     return _holds_traces(inner[0] if isinstance(inner, list) and inner else inner)
-
-
-def _unwrapped(only: datafiles.Record, columns: Columns) -> list[datafiles.Record]:
-    """A file of one JSON object: a row, a list of rows under some key, or a table by columns as pandas writes it."""
-    document = only[1]
-    if not isinstance(document, dict):
-        return [only]
-    values = list(document.values())
-    if not any(columns.role(key) in ("inputs", "trace") for key in document):
-        lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
-        rows = lists[0] if len(lists) == 1 else None
-    elif all(isinstance(value, dict) and value and all(map(str.isdigit, value)) for value in values):
-        rows = [{key: value.get(index) for key, value in document.items()} for index in values[0]]
-    elif len(values) > 1 and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
-        rows = [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
-    else:
-        rows = None
-    return [only] if rows is None else [(f"row {number}", row) for number, row in enumerate(rows, 1)]

@@ -6,18 +6,14 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tracegrade.errors import ConfigError
-from tracegrade.evaluation.columns import INPUT_NAMES, Columns
-
-Record = tuple[str, Any]  # where it is in the file, and its value
+from tracegrade.evaluation.columns import SUBJECT_FIELDS, Columns
+from tracegrade.evaluation.grids import Header, Record, find_header, grid_records, no_header
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 30  # rows
-_TOTALS = {"total", "totals", "grand total", "sum", "average", "mean"}
 _FENCE = re.compile(r"\A(\s*)```[\w-]*(.*)```\s*\Z", re.DOTALL)
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _STRING = r'("(?:[^"\\\n]|\\.)*+")'
@@ -92,62 +88,45 @@ def composed(value: Any) -> Any:
     return [composed(item) for item in value] if isinstance(value, list) else value
 
 
-def csv_records(path: Path, text: str, columns: Columns) -> Iterator[Record]:
-    """The rows below the header, numbered as a spreadsheet shows them. Cells stay text, and empty ones are None."""
+def csv_records(path: Path, text: str, columns: Columns) -> list[Record]:
+    """The rows below the header. Cells stay text."""
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
-    delimiter, header_number, header = _find_header(path, text, columns)
-    names = [name for name in header if name]
-    if len({name.lower() for name in names}) < len(names):
-        raise ConfigError(f"{path}, row {header_number}: two columns have the same name. Rename one.")
-    roles = [columns.role(name) if name else "tags" for name in header]
-    needed = 1 + max(index for index, role in enumerate(roles) if role in ("inputs", "outputs", "trace"))
-    named = 1 + max(index for index, name in enumerate(header) if name)
+    delimiter, header = _find_header(path, text, columns)
+    return grid_records(str(path), _checked_rows(path, text, delimiter, header, columns), header, columns)
+
+
+def _checked_rows(path: Path, text: str, delimiter: str, header: Header, columns: Columns) -> Iterator[list[str]]:
+    roles = [columns.role(name) if name else "tags" for name in header.cells]
+    needed = 1 + max(index for index, role in enumerate(roles) if role in (*SUBJECT_FIELDS, "outputs"))
+    named = 1 + max(index for index, name in enumerate(header.cells) if name)
     number = 0
     try:
-        for number, cells in enumerate(_reader(text, delimiter, strict=True), 1):
-            cells = [cell.strip() for cell in cells]
-            filled = {role for role, cell in zip(roles, cells, strict=False) if cell} - {"tags"}
-            if number <= header_number or cells == header or not any(cells):
-                continue
-            if len(cells) < needed or (len(cells) > len(header) and any(cells[named:])):
+        for number, cells in enumerate(_rows(text, delimiter, strict=True), 1):
+            is_uneven = len(cells) < needed or (len(cells) > len(header.cells) and any(cells[named:]))
+            if is_uneven and number > header.number and any(cells):
                 raise ConfigError(
-                    f"{path}, row {number} has {len(cells)} cells, and the header names {len(names)}. Put double "
+                    f"{path}, row {number} has {len(cells)} cells, and the header names {named}. Put double "
                     f"quotes around any cell that holds a {delimiter!r} or a line break."
                 )
-            is_total = cells[0].lower().rstrip(":") in _TOTALS and "outputs" not in filled and any(cells[1:])
-            if filled and not (is_total and all(map(_is_number_or_empty, cells[1:]))):
-                yield f"row {number}", {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
+            yield cells
     except csv.Error as error:
         raise ConfigError(
             f'{path}, row {number + 1} has a stray or unclosed quote ({error}). Inside a quoted cell, write " as "".'
         ) from None
 
 
-def _is_number_or_empty(cell: str) -> bool:
-    return not any(map(str.isalpha, cell))
+def _rows(text: str, delimiter: str, strict: bool = False) -> Iterator[list[str]]:
+    for cells in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict):
+        yield [cell.strip() for cell in cells]
 
 
-def _reader(text: str, delimiter: str, strict: bool = False) -> Iterator[list[str]]:
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
-
-
-def _find_header(path: Path, text: str, columns: Columns) -> tuple[str, int, list[str]]:
-    """The separator and the row that give the most column names that we know. Above it may be a title."""
-    best: tuple[str, int, list[str]] | None = None
-    most = (0, 0, 0)
-    for delimiter in _DELIMITERS:
-        for number, cells in enumerate(islice(_reader(text[:1_000_000], delimiter), _HEADER_WITHIN), 1):
-            cells = [cell.strip() for cell in cells]
-            roles = [columns.role(cell) for cell in cells if cell and len(cell) < 100]
-            merit = len(roles) - roles.count("tags"), -number, len(cells)
-            if ("inputs" in roles or "trace" in roles) and merit > most:
-                best, most = (delimiter, number, cells), merit
-    if best is None:
-        first = text.strip().partition("\n")[0][:200]
-        raise ConfigError(
-            f"{path} has no column of inputs: it starts with {first!r}. Name that column {', '.join(INPUT_NAMES)} "
-            "or inputs.<name>."
-        )
+def _find_header(path: Path, text: str, columns: Columns) -> tuple[str, Header]:
+    """With the separator that gives the most column names that we know."""
+    start = text[:1_000_000]
+    found = [(each, header) for each in _DELIMITERS if (header := find_header(_rows(start, each), columns))]
+    if not found:
+        raise no_header(str(path), start.strip().partition("\n")[0])
+    delimiter, header = max(found, key=lambda pair: (pair[1].known, -pair[1].number, len(pair[1].cells)))
     # A file of one column has no separator, so its commas are text.
-    return best if len(best[2]) > 1 else ("\x1f", best[1], best[2])
+    return delimiter if len(header.cells) > 1 else "\x1f", header

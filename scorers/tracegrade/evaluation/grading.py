@@ -13,6 +13,7 @@ from tracegrade.evaluation.data import Example
 from tracegrade.evaluation.experiments import service_name
 from tracegrade.evaluation.records import Grade, Row, Score
 from tracegrade.evaluation.scheduler import Scheduler
+from tracegrade.evaluation.steps import calls_of_row, with_steps
 from tracegrade.evaluation.unseen import kind_of, why_no_answer
 from tracegrade.otlp.groups import join
 from tracegrade.scoring import Scorer
@@ -103,6 +104,10 @@ class Grader:
             session_id,
             example.request_id,
         )
+        calls = calls_of_row(example.tool_calls, example.outputs)
+        if calls or example.documents is not None or example.available_tools:
+            trace = with_steps(trace, example.documents, calls, example.available_tools)
+            row.spans = join(trace.groups())
         if example.outputs is not None:  # a sheet may hold no answers, for scorers that need none
             row.no_answer = why_no_answer(example.outputs, example.expectations)
         _add_expectations(trace, example.expectations)
@@ -117,7 +122,7 @@ class Grader:
         row.predict_error, row.sent = error, predictor.recorder.may_export
         if error is None:
             row.no_answer = why_no_answer(outputs, expectations)
-        return row, _GivenCase(trace, inputs=inputs, outputs=outputs)
+        return row, _PredictedCase(trace, inputs=inputs, outputs=outputs)
 
     def _row_of(
         self, position: int, trace: Trace, origin: Any, inputs: Any, outputs: Any, expectations: dict[str, Any]
@@ -186,3 +191,14 @@ class _GivenCase(Case):
     @property
     def question(self) -> str | None:
         return super().question if self._inputs is None else Trace.from_values(self._inputs, None).question
+
+
+class _PredictedCase(_GivenCase):
+    """Where the application returned a value that cannot be read, its trace may still have the text."""
+
+    __slots__ = ()
+
+    @property
+    def answer(self) -> str | None:
+        returned = super().answer
+        return self.trace.answer if returned is None and self.trace else returned

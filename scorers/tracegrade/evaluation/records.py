@@ -132,7 +132,7 @@ class Row(Struct, omit_defaults=True, gc=False):
     predict_error: str | None = None
     grades: list[Grade] = []
     earlier: list[dict[str, Any]] = []  # the assessments that the trace came with
-    spans: bytes = b""  # an OTLP export request; a row of values needs none
+    spans: bytes = b""  # an OTLP export request; a row of values needs one only for its documents and tool calls
     logs: bytes = b""
     sent: bool = False  # whether the application's own exporter may have sent these spans
     no_answer: str | None = None  # what the application gave in place of an answer

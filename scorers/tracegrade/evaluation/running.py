@@ -49,8 +49,8 @@ def evaluate(
     """Score each row of `data`, and store the run.
 
     Args:
-        data: Dicts or a DataFrame with `inputs` and optionally `outputs`, `expectations` and `tags`; traces; what
-            `search_traces` gives; or the path of a data set or trace file.
+        data: Dicts or a DataFrame with `inputs` and optionally `outputs`, `expectations`, `documents`,
+            `tool_calls` and `tags`; traces; what `search_traces` gives; or the path of a data set or trace file.
         scorers: Scorer instances with distinct names.
         predict_fn: The application, sync or async. It is called as `predict_fn(**inputs)`, and traced.
         model_id: A note of what was evaluated.

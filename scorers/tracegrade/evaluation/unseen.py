@@ -4,7 +4,8 @@ import re
 from typing import Any, Literal
 
 from tracegrade.errors import Skip
-from tracegrade.traces import response_text
+from tracegrade.traces.answer import row_answer
+from tracegrade.traces.messages import without_reasoning
 
 # Whether "unlabelled" means that the scorer does not apply depends on the other rows.
 SkipKind = Literal["inapplicable", "unlabelled", "unseen"]
@@ -36,7 +37,7 @@ def why_no_answer(outputs: Any, expectations: dict[str, Any]) -> str | None:
     if outputs is None:
         return "it returned None"
     if isinstance(outputs, str):
-        is_empty = not (response_text(outputs) or "").strip()
+        is_empty = not (without_reasoning(outputs) or "").strip()
     else:
         is_empty = _holds_nothing(outputs) or _has_blank_text(outputs)
     if not is_empty or any(type(label) is type(outputs) and label == outputs for label in expectations.values()):
@@ -44,14 +45,13 @@ def why_no_answer(outputs: Any, expectations: dict[str, Any]) -> str | None:
     return "it returned nothing: the answer is empty"
 
 
-def _holds_nothing(value: Any, depth: int = 0) -> bool:
-    if isinstance(value, dict | list | tuple):
-        items = value.values() if isinstance(value, dict) else value
-        return depth < 4 and all(_holds_nothing(item, depth + 1) for item in items)
-    return value is None or (isinstance(value, str | bytes) and not value.strip())
+def _holds_nothing(value: Any) -> bool:
+    """{"answer": None} holds nothing, whereas {"entities": []} says that there are none."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return all(item is None or (isinstance(item, str | bytes) and not item.strip()) for item in items)
 
 
 def _has_blank_text(outputs: Any) -> bool:
     """A reply that only calls a tool has no text at all, and is still something to judge."""
-    text = response_text(outputs)
+    text = row_answer(outputs)
     return text is not None and not text.strip()

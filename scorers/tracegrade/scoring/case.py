@@ -5,7 +5,9 @@ from typing import Any
 from tracegrade.assessments import Expectation
 from tracegrade.errors import Skip
 from tracegrade.traces import Trace
-from tracegrade.traces.text import response_text, row_question
+from tracegrade.traces.answer import row_answer
+from tracegrade.traces.missing import without_answer
+from tracegrade.traces.text import row_question
 
 
 class Case:
@@ -45,7 +47,7 @@ class Case:
     @property
     def answer(self) -> str | None:
         if self._outputs is not None:
-            return response_text(self._outputs)
+            return row_answer(self._outputs)
         return None if self.trace is None else self.trace.answer
 
     @property
@@ -65,6 +67,8 @@ class Case:
         value = getattr(self, what)
         if value is not None:
             return value
+        if what == "answer" and self._outputs is not None:
+            raise without_answer(self._outputs, "the row")
         what = {"question": "inputs", "answer": "outputs"}.get(what, what)
         if self.trace is not None and what in ("inputs", "outputs"):
             raise self.trace.why_missing(what)  # type: ignore[arg-type,unused-ignore]

@@ -144,7 +144,7 @@ def _row(row: Row, run_id: str) -> dict[str, Any]:
         "noAnswer": row.no_answer,
         "results": _results(row),
     }
-    if row.origin != "values":
+    if row.spans:
         trace = restored([(run_id, row)], ())
         if row.origin == "trace" and (row.inputs, row.outputs) == (trace.inputs, trace.outputs):
             shown |= {"inputs": _text(trace.question), "outputs": _text(trace.answer)}
