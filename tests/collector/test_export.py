@@ -2,6 +2,7 @@
 
 import ssl
 import threading
+from contextlib import closing
 
 import grpc
 import pytest
@@ -10,9 +11,14 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 from tests.collector.scorer_files import SHAPE
-from tests.support.backend import Answer, Backend
+from tests.support.backend import Answer, Backend, Link
 from tests.support.servers import wait_until
 from tests.support.spans import attributes, rag, request, span
+from tracegrade.errors import TracegradeError
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.exporter.destination import destination_of
+from tracegrade_collector.exporter.once import export_once
+from tracegrade_collector.exporter.replies import fit_for_log
 
 both_protocols = pytest.mark.parametrize("backend", ["http", "grpc"], indirect=True)
 LOGS = ExportLogsServiceRequest(resource_logs=[{"scope_logs": [{"log_records": [{"body": {"string_value": "hi"}}]}]}])
@@ -229,3 +235,109 @@ def test_refused_metrics_are_let_go_and_never_block_spans(serve, backend):
     collector.send(trace := rag())
     backend.wait_for_all(trace)
     assert collector.metric("discarded_total", reason="refused") == 1 and "metrics are off" in collector.log
+
+
+def use(monkeypatch, backend, **options):
+    """Point this process at the backend. Keywords follow OTEL_EXPORTER_OTLP_."""
+    for name, value in (backend.environment | {f"OTEL_EXPORTER_OTLP_{k}": v for k, v in options.items()}).items():
+        monkeypatch.setenv(name, value)
+
+
+def named(name, attempt):
+    return any(one.name == name for one in attempt.spans)
+
+
+def test_spans_that_get_a_500_or_a_reset_are_parked_alone_and_resend_goes_past_them(serve, backend):
+    def answer(attempt):
+        if named("resets", attempt):
+            raise ConnectionResetError
+        return Answer(500, "invalid byte sequence") if named("crashes", attempt) else None
+
+    backend.answer = answer
+    collector = serve(backend)
+    good = [span("good") for _ in range(20)]
+    collector.send([*good[:7], span("crashes"), *good[7:15], span("resets"), *good[15:]])
+    collector.wait_until_settled()
+    backend.wait_for_all(good)
+    assert (len(backend.spans), collector.metric("parked_total")) == (20, 2)
+    assert "HTTP 500: invalid byte sequence" in collector.log
+
+    backend.answer = lambda attempt: Answer(500) if named("crashes", attempt) else None
+    assert "Sent 1, still parked 1" in collector.run("resend").stdout
+
+
+def test_a_rate_limit_with_no_hint_is_waited_out_and_one_on_size_is_not(monkeypatch):
+    def answer(attempt):
+        if len(backend.attempts) <= 3:
+            return Answer(429, "RATE_LIMITED: ingestion rate limit (15000000 bytes) exceeded while adding 900 bytes")
+        return Answer(413, "grpc: received message larger than max") if named("huge", attempt) else None
+
+    with closing(Backend("grpc")) as backend:
+        use(monkeypatch, backend)
+        backend.answer = answer
+        spans = [span("small") for _ in range(100)]
+        assert export_once([request(spans).SerializeToString()]) == 100
+        assert len(backend.attempts) == 4
+        with pytest.raises(TracegradeError, match=r"took 1 spans and refused 1: .* larger than max"):
+            export_once([request([span("huge"), span("small")]).SerializeToString()])
+
+
+@both_protocols
+def test_a_connection_that_has_gone_silent_is_replaced(monkeypatch, backend):
+    with closing(Link(backend.port)) as link:
+        use(monkeypatch, backend, ENDPOINT=f"http://127.0.0.1:{link.port}", TIMEOUT="700")
+        backend.answer = lambda attempt: link.silence() if len(backend.attempts) == 1 else None
+        assert export_once([request([span("one")]).SerializeToString()]) == 1
+        assert link.connections > 1
+
+
+def test_logs_are_let_go_for_a_401_only_once_the_key_is_known_to_work_for_spans(serve, backend):
+    backend.answer = lambda attempt: Answer(401)
+    collector = serve(backend)
+    collector.send(rag())
+    collector.post(LOGS, "/v1/logs")
+    wait_until(lambda: collector.metric("export_failures_total", signal="logs") >= 2)
+    assert collector.metric("discarded_total") == 0
+    backend.answer = lambda attempt: None if attempt.signal == "traces" else Answer(401)
+    collector.wait_until_settled()
+    assert collector.metric("discarded_total", signal="logs") == 1 and "does not take logs" in collector.log
+
+
+@both_protocols
+@pytest.mark.parametrize("answer", [Answer(400), Answer(rejected=1)])
+def test_content_that_a_backend_quotes_stays_out_of_the_log_and_of_errors(monkeypatch, caplog, backend, answer):
+    use(monkeypatch, backend)
+    answer.message = "cannot store attribute: I have ZEBRAPLANT"
+    backend.answer = lambda attempt: answer
+    with pytest.raises(TracegradeError) as error:
+        export_once([request([span("one", None, {"input.value": "I have ZEBRAPLANT"})]).SerializeToString()])
+    said = f"{caplog.text} {error.value}"
+    assert "cannot store attribute" in said and "ZEBRAPLANT" not in said
+
+
+@pytest.mark.parametrize(
+    ("reply", "logged"),
+    [
+        ("cannot store input.value='it\\'s my private key' in column", "cannot store input.value=… in column"),
+        ('invalid value "the account is', "invalid value …"),
+        ("bad row: account is blocked", "bad row: …"),
+        ("bad row (4111111111111111, ann@example.com, 診断, \\u8a3a, WkVCUkE=)", "bad row …"),
+        ('{"error": {"message": "quota exceeded for Zebraplant"}}', "quota exceeded for …"),
+        ("invalid byte sequence for encoding UTF8: 0x00", "invalid byte sequence for encoding UTF8: 0x00"),
+        ("wrong key: open", "wrong key: …"),
+    ],
+)
+def test_of_a_backends_words_only_the_cause_is_logged(monkeypatch, reply, logged):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "key=open")
+    assert fit_for_log(reply, destination_of(Signal.TRACES), b"my account is blocked").rstrip("=)") == logged
+
+
+def test_the_terminal_view_survives_an_encoding_that_lacks_the_text(serve):
+    collector = serve(code=SHAPE, environment={"PYTHONIOENCODING": "ascii"})
+    collector.send(rag(), service="läden")
+    collector.send(
+        [span("café", None, {"openinference.span.kind": "CHAIN", "input.value": "診断", "output.value": "…"})]
+    )
+    collector.wait_until_settled()
+    assert "caf\\xe9" in collector.log and collector.metric("parked_total") == 0

@@ -1,7 +1,9 @@
 """An OTLP backend that keeps what it gets, and misbehaves on request."""
 
+import contextlib
 import gzip
 import json
+import socket
 import threading
 import time
 from collections import Counter, defaultdict
@@ -32,7 +34,7 @@ _GRPC_CODES = {
 @dataclass
 class Attempt:
     signal: Signal
-    request: object
+    request: object = field(repr=False)  # megabytes, which a failed assertion would print
     headers: dict
     path: str = ""
     at: float = field(default_factory=time.monotonic)
@@ -96,6 +98,8 @@ class Backend:
             server.shutdown()
             server.server_close()
 
+    close = stop
+
     def trace(self, trace_id):
         """The spans of a trace so far, in the order they came. The id is bytes or hex."""
         return list(self._by_trace[bytes.fromhex(trace_id) if isinstance(trace_id, str) else trace_id])
@@ -150,6 +154,40 @@ class Backend:
                 context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
             context.abort(code, answer.message)
         return _body(signal, answer)
+
+
+class Link:
+    """A relay to a port on loopback. It can go silent, as a firewall that has forgotten its connections does."""
+
+    def __init__(self, to_port):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port, self.connections = self._listener.getsockname()[1], 0
+        self._to_port, self._silenced, self._sockets = to_port, 0, []
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def silence(self):
+        """The connections that are open stay so, and carry nothing more. New ones work."""
+        self._silenced = self.connections
+
+    def close(self):
+        for each in [self._listener, *self._sockets]:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                ends = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._to_port))
+                self._sockets += ends
+                self.connections += 1
+                for source, target in ends, ends[::-1]:
+                    threading.Thread(target=self._carry, args=(source, target, self.connections), daemon=True).start()
+
+    def _carry(self, source, target, number):
+        with contextlib.suppress(OSError):
+            while (data := source.recv(2**16)) and number > self._silenced:
+                target.sendall(data)
 
 
 def _body(signal, answer):

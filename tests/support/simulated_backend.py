@@ -35,7 +35,7 @@ class Request:
     size: int
     heads: list  # the start of each item
     others: int  # in flight
-    work: float = 0.0  # seconds
+    work: float = 0.0  # bytes
     reply_at: float = math.inf
     error: object = None
 
@@ -113,7 +113,7 @@ class Simulation:
         self.requests.append(request)
         self._waiting.append(request)
         if request.error is None:
-            request.work = model.overhead + request.size / model.rate
+            request.work = model.overhead * model.rate + request.size
             self._working.append(request)
         elif request.error is not HANG:
             request.reply_at = self.now + model.latency
@@ -121,11 +121,11 @@ class Simulation:
     def _advance(self, until):
         """To that time, or to when the backend has stored a request if that is sooner."""
         active = self._working[:1] if self.model.shares == "turns" else list(self._working)
-        slowdown = len(active) if self.model.shares == "fairly" else 1
-        until = min([until, *(self.now + each.work * slowdown for each in active)])
+        rate = self.model.rate / (len(active) if active and self.model.shares == "fairly" else 1)
+        until = min([until, *(self.now + each.work / rate for each in active)])
         for request in active:
-            request.work -= (until - self.now) / slowdown
-            if request.work < 1e-9:
+            request.work -= (until - self.now) * rate
+            if request.work < rate * 1e-9:
                 self._working.remove(request)
                 self.stored.update(request.heads)
                 request.reply_at = until + self.model.latency

@@ -39,7 +39,6 @@ class Schedule:
         self._moved_at = 0.0
         self._failed_at = self._paused_until = self._asked_until = self._retry_at = self._linger_until = -math.inf
         self._longest_pause = self._deadline = math.inf
-        self._probed = -1  # the number of the newest parcel that a probe was taken from
         self._clear_failures()
 
     def _clear_failures(self) -> None:
@@ -47,6 +46,7 @@ class Schedule:
         self.error: transport.ExportError | None = None  # the last one
         self.rounds = 0  # of failure. Requests that were in flight together make one
         self._newly_failed = self._probes = 0
+        self._probed = -1  # the number of the newest parcel that a probe was taken from
 
     @property
     def full(self) -> bool:
@@ -164,7 +164,7 @@ class Schedule:
             overtake_at = max(sent_at) + 2 * window.latency + 0.1 if len(sent_at) == len(self._flying) else math.inf
             if now < overtake_at:
                 return min(wake_at, overtake_at)
-        return Piece(take_batch(self._fresh, batch, gather, fills=not window.is_quick))
+        return Piece(take_batch(self._fresh, batch, gather, fills=window.fills))
 
     def _has_room(self, size: float) -> bool:
         fits = self._bytes_in_flight + size <= 1.25 * self.window.size
@@ -207,12 +207,14 @@ class Schedule:
         if piece.then:
             self._suspects.add(piece.then)
             piece.then = None
-        if source := piece.source:
-            # A probe that fails goes back where it was, so that an outage leaves no crumbs.
-            if not source.is_suspect:
-                self._put_back(piece.others if is_over else source.runs)
-            elif not is_over or piece.others:
-                self._suspects.add_unproven(source.part(piece.others) if is_over else source)
+        source = piece.source
+        if source and is_over:  # the rest is as likely as anything to get through, so it goes next
+            if piece.others:
+                self._suspects.add(source.part(piece.others))
+        elif source and source.is_suspect:  # a probe goes back where it was, so that an outage leaves no crumbs
+            self._suspects.add_unproven(source)
+        elif source:
+            self._put_back(source.runs)
 
     def _put_back(self, runs: list[Run]) -> None:
         """In their old order."""

@@ -34,7 +34,7 @@ class Piece:
     then: "Piece | None" = None  # waits for this one, so that the parts of a refused request stay in order
     source: "Piece | None" = None  # of a probe: what its one item was taken from
     others: list[Run] = field(default_factory=list)  # and the rest of that
-    flight: Flight = field(init=False)  # the latest
+    flight: Flight = field(init=False, repr=False)  # the latest
 
     @property
     def size(self) -> int:

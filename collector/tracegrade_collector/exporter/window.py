@@ -50,11 +50,12 @@ class Window:
     def restart(self, now: float) -> None:
         """What was learned of the backend's speed no longer holds. One small request measures it anew."""
         self.size = self._first
-        self._quickest = math.inf
+        self._quickest = math.inf  # reply since then, which stands for the fixed cost of a request
         self._late_rounds = 0
         self._restarted_at = self._confirmed_at = self._late_at = now
 
     def refresh(self, now: float) -> None:
+        """Forget what is too old to hold."""
         if now >= self._restrained_until and self._most_requests < MOST_REQUESTS:
             self._most_requests += 1
             self._restrained_until = now + self._restraint
@@ -74,17 +75,24 @@ class Window:
     @property
     def batch(self) -> float:
         """Bytes above which a request is cut."""
+        if self._timeout is None:  # nothing is cut off, and the terminal view needs whole traces
+            return MAX_BATCH
         return min(max(self.size / self.requests, min(self.size, self._first)), MAX_BATCH)
 
     @property
-    def is_quick(self) -> bool:
+    def _is_quick(self) -> bool:
         """Whether the backend answers so soon that fewer copies matter more than fewer requests."""
         return self.latency < _QUICK_SECONDS and self._quickest < _QUICK_SECONDS / 10
 
     @property
+    def fills(self) -> bool:
+        """Whether full requests are worth the cutting."""
+        return self._timeout is not None and not self._is_quick
+
+    @property
     def gather(self) -> float:
         """Bytes up to which requests are joined."""
-        return min(self.batch, _QUICK_BATCH) if self.is_quick else self.batch
+        return min(self.batch, _QUICK_BATCH) if self._is_quick else self.batch
 
     def seconds_for(self, size: int, items: int, timeouts: int) -> float | None:
         """The time limit of a request. A large item cannot be cut, so it gets the time that it needs."""
@@ -103,9 +111,10 @@ class Window:
         gap, self._accepted_at = now - self._accepted_at, now
         if flight.sent_at < self._restarted_at:
             return
+        # A small request that went alone and was slow all the same shows that the fixed cost has risen.
         is_smallest = load == flight.size <= self._first and latency > self._target
         self._quickest = latency if is_smallest else min(self._quickest, latency)
-        if gap < max(self._quickest / 2, latency / 8):
+        if gap < max(self._quickest / 2, latency / 8):  # too close for a backend that serves one at a time
             self._overlap_until = now + 6 * self._budget
         if load > self._first / 2:
             self._rate = load / latency
@@ -123,9 +132,10 @@ class Window:
             return
         waited = now - flight.sent_at
         if self._quickest < math.inf:
+            # A gateway gave up before we did.
             if max(self._budget / 10, 2 * self._quickest) < waited < 0.9 * self._budget:
                 self._budget, self._budget_until = waited, now + _MEMORY_SECONDS
-            if self._quickest > self._budget / 4:
+            if self._quickest > self._budget / 4:  # then a few in a queue are enough to time out
                 self.restrain(_MEMORY_SECONDS, now)
         self._rate = min(self._rate, _SLOW_LINK)
         was_first = self._first / 2 < flight.size <= self._first
@@ -145,7 +155,7 @@ class Window:
     @property
     def _target(self) -> float:
         """The latency to aim at: long enough to dwarf the fixed cost, and short enough to survive a slowdown."""
-        allowance = max(12 * self._quickest, self._budget / 10)
+        allowance = max(12 * self._quickest, self._budget / 20)
         return self._quickest + min(allowance, 0.45 * max(self._budget - self._quickest, self._budget / 10))
 
     def _load(self, flight: Flight) -> int:

@@ -13,6 +13,7 @@ from tracegrade_collector.kafka.cluster import Cluster, cause_of
 from tracegrade_collector.kafka.records import Joiner
 from tracegrade_collector.kafka.state import FORMAT
 from tracegrade_collector.kafka.writer import Writer, producer_for
+from tracegrade_collector.logs import log
 
 
 class _Parked(msgspec.Struct):
@@ -66,7 +67,11 @@ class ParkedInKafka:
                 key, offset = message.key(), message.offset() or 0
                 if kept.get(key) and (whole := joiner.add(key, message.value(), offset, 0)):
                     self._keys[whole.offset] = list(whole.pieces)
-                    parked = msgspec.msgpack.decode(whole.value, type=_Parked)
+                    try:
+                        parked = msgspec.msgpack.decode(whole.value, type=_Parked)
+                    except msgspec.DecodeError:
+                        log.warning("The record at offset %d of %s is damaged, and is skipped.", offset, self._topic)
+                        continue
                     yield whole.offset, parked.signal, parked.payload, parked.cause
         except KafkaException as error:
             raise TracegradeError(f"Cannot read the Kafka topic {self._topic}: {cause_of(error)}.") from None
