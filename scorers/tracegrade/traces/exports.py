@@ -33,7 +33,7 @@ def standard(node: Any, levels: tuple[tuple[str, ...], ...], depth: int = 0) -> 
     if depth == len(levels):
         return _item(node, is_span=levels is SPANS)
     names = levels[depth]
-    children = next((node[name] for name in names if node.get(name)), [])
+    children: Any = next((node[name] for name in names if node.get(name)), [])
     unknown = next(
         (key for key, value in node.items() if value and isinstance(value, list) and key not in _KNOWN), None
     )
