@@ -25,15 +25,17 @@ _TITLE_LENGTH = 100
 
 def may_have_late_work(graph: SpanGraph) -> bool:
     """A quick look that clears the usual trace."""
-    root = graph.root
-    if root is None:
+    root, spans = graph.root, graph.spans
+    if root is None or len(spans) < 3:
         return False
     end = root.view.end
-    for span in graph.by_id.values():
-        if span.view.end > end:
+    if spans[1].view.start > end:  # nothing came before
+        return False
+    for span in spans:
+        if span.view.end > end and span.dialect.is_genai:
             return True
     # Older ASGI instrumentation keeps the request's span open until its background tasks are done.
-    return root.view.kind == _SERVER and not graph.spans[-1].view.name.endswith(_SEND) and bool(_sends(graph, root))
+    return root.view.kind == _SERVER and not spans[-1].view.name.endswith(_SEND) and bool(_sends(graph, root))
 
 
 def late_work(graph: SpanGraph, calls: list[ModelCall]) -> set[Span]:
@@ -89,7 +91,7 @@ def _reply_before(graph: SpanGraph, calls: list[ModelCall], late: set[Span]) -> 
 def gives_title(call: ModelCall, other: ModelCall) -> bool:
     """Whether a call names the chat in which another call answers, whenever it ran."""
     text = call.text
-    if text is None or len(text) > _TITLE_LENGTH or not other.text:
+    if text is None or len(text) > _TITLE_LENGTH or _SENTENCE.search(text[-12:]) or not other.text:
         return False
     return any(_TITLE.search(asked) and _CHAT.search(asked) for asked in _instructions(call, other)[:1])
 

@@ -13,7 +13,7 @@ from tracegrade.traces.repr_signs import Repr, repr_degree
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.state import is_state
 from tracegrade.traces.streams import stream_events, streamed_text
-from tracegrade.traces.text import has_data, is_conversation, is_prose, is_words, named_answer, texts_in
+from tracegrade.traces.text import has_data, is_conversation, is_prose, is_sentence, is_words, named_answer, texts_in
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import Cut, as_dict, as_list, as_text, is_placeholder, maybe_structure, to_plain
 
@@ -55,7 +55,7 @@ def row_answer(outputs: Any) -> str | None:
 
 
 def _is_plain(text: str) -> bool:
-    return not _STRUCTURE.match(text) and is_words(text, Repr.POSSIBLE)
+    return is_sentence(text) or (not _STRUCTURE.match(text) and is_words(text, Repr.POSSIBLE))
 
 
 def _from_text(text: str, said: str | None) -> str | None:

@@ -65,7 +65,8 @@ def _document(item: Any, depth: int = 0) -> Document | None:
         if isinstance(text := item.get(key), str):
             if is_placeholder(text):
                 return None
-            document = Document(text, as_dict(maybe_json(item.get("metadata") or item.get("meta"))))
+            metadata = item.get("metadata") or item.get("meta")
+            document = Document(text, as_dict(maybe_json(metadata)) if metadata else {})
             break
     else:
         inner = (
@@ -75,9 +76,11 @@ def _document(item: Any, depth: int = 0) -> Document | None:
         if found is None:
             return None
         document = found
+    if len(item) == 1:
+        return document
     identity = first_of(item, "id", "id_", "_id")
-    if document.id is None and isinstance(identity, str | int):
+    if document.id is None and identity is not None and isinstance(identity, str | int):
         document.id = str(identity)
-    if isinstance(score := item.get("score"), int | float):
+    if (score := item.get("score")) is not None and isinstance(score, int | float):
         document.metadata = {"score": score} | document.metadata
     return document

@@ -65,20 +65,28 @@ class SpanGraph:
     @lazy
     def spans(self) -> list[Span]:
         """In start order, but the root first."""
-        spans = sorted(self.by_id.values(), key=start_order)
+        spans = self._by_start
         if self.root is not None and spans[0] is not self.root:
-            spans.remove(self.root)
-            spans.insert(0, self.root)
+            return [self.root, *(span for span in spans if span is not self.root)]
         return spans
+
+    @lazy
+    def _by_start(self) -> list[Span]:
+        return sorted(self.by_id.values(), key=start_order)
 
     @lazy
     def parents(self) -> dict[Span, Span | None]:
         """Each span's parent. A cycle is opened at its earliest span."""
         by_id = self.by_id
-        parents = {
-            span: None if (parent := span.view.parent_span_id) in _NO_PARENT else by_id.get(parent)
-            for span in by_id.values()
-        }
+        parents: dict[Span, Span | None] = {}
+        is_ordered = True
+        for one in self._by_start:
+            parent_id = one.view.parent_span_id
+            parent = None if parent_id in _NO_PARENT else by_id.get(parent_id)
+            is_ordered = is_ordered and (parent is None or parent in parents)
+            parents[one] = parent
+        if is_ordered:  # every span comes after its parent, so there is no cycle
+            return parents
         visited: dict[Span, Span] = {}
         for origin in parents:
             span: Span | None = origin

@@ -90,6 +90,10 @@ _PARTS = _table(
     video="video video_url video-url",
     file="file input_file document document-url blob uri binary media inline_data inlineData file_data fileData",
 )
+# A value with none of these is neither a message nor a request or response that holds some.
+_CONTAINER_KEYS = frozenset(
+    ("role", "type", "kwargs", "messages", "contents", "choices", "generations", "candidates", "output", "message")
+)
 _CONTENT_KEYS = frozenset(("parts", "blocks", "tool_calls", "text"))
 _MEDIA_KEYS = ("modality", "mime_type", "mimeType", "media_type", "mediaType")
 _SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt")
@@ -107,6 +111,8 @@ def parse_messages(value: Any, role: str = "user", depth: int = 0) -> list[Messa
     if isinstance(value, list):
         return _from_list(value, role, depth, bare_text=False)
     if not isinstance(value, dict):
+        return []
+    if _CONTAINER_KEYS.isdisjoint(value):
         return []
     if (found := _from_message(value)) is not None:
         return found
@@ -193,12 +199,18 @@ def _from_choice(choice: Any) -> list[Message]:
 
 def _from_message(item: dict[str, Any]) -> list[Message] | None:
     """The messages in one recorded message, or None if this is something else."""
-    name, kind = item.get("role"), item.get("type")
+    name = item.get("role")
+    if (
+        name in ("user", "system", "assistant")
+        and len(item) == 2
+        and (said := item.get("content") or item.get("parts"))
+    ):
+        return from_parts(name, said)  # the usual message
     if isinstance(name, str):
         if "content" not in item and len(item) > 1 and _CONTENT_KEYS.isdisjoint(item):
             return None
         return _with_role(_ROLES.get(name) or _ROLES.get(name.lower().removeprefix("messagerole."), "unknown"), item)
-    if not isinstance(kind, str):
+    if not isinstance(kind := item.get("type"), str):
         # Some exporters keep only the fields of LangChain's serialised form.
         fields = as_dict(item.get("kwargs"))
         return _from_message(fields) if "content" in fields and "kwargs" not in fields else None
@@ -244,8 +256,16 @@ def _with_role(role: str, item: dict[str, Any]) -> list[Message]:
 
 def from_parts(role: str, content: Any) -> list[Message]:
     """The messages in one message's content, which is split wherever it holds a tool's result. Never empty."""
+    if type(content) is list and len(content) == 1 and type(part := content[0]) is dict and len(part) == 2:
+        text = part.get("text") or part.get("content")  # the usual list is one text
+        if part.get("type") == "text" and isinstance(text, str) and not text.startswith('{"'):
+            content = text
     if isinstance(content, str):
         return [Message(role, None if is_placeholder(content) else content)]
+    return _from_mixed_parts(role, content)
+
+
+def _from_mixed_parts(role: str, content: Any) -> list[Message]:
     messages: list[Message] = []
     texts: list[str] = []
     calls: list[ToolCall] = []

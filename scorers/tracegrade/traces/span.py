@@ -1,22 +1,21 @@
 """One span, read from its encoded bytes only as far as it is asked."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-from google.protobuf.message import DecodeError
 
 from tracegrade.otlp.groups import Origin
 from tracegrade.traces import dialects
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message
+from tracegrade.traces.origins import resource_attributes, scope_name
 from tracegrade.traces.react import read_react
 from tracegrade.traces.span_types import MODEL_CALLS, SpanType
 from tracegrade.traces.streams import stream_events, streamed_text
-from tracegrade.traces.values import decode, decode_pairs, is_placeholder, whole
-from tracegrade.traces.views_pb2 import EventView, LinkView, ResourceView, ScopeView, SpanPairs, SpanView
+from tracegrade.traces.values import decode, decode_pairs, is_placeholder, readable, whole
+from tracegrade.traces.views_pb2 import EventView, LinkView, SpanPairs, SpanView
 
 if TYPE_CHECKING:
     from tracegrade.traces.graph import SpanGraph
@@ -65,7 +64,7 @@ class Span:
 
     @property
     def name(self) -> str:
-        return self.view.name.decode(errors="replace")
+        return self.view.name.decode("utf-8", "replace")
 
     @property
     def trace_id(self) -> str:
@@ -118,7 +117,7 @@ class Span:
     @property
     def scope(self) -> str:
         """The name of the instrumentation scope, which says what library made the span."""
-        return _scope_name(self.origin.scope)
+        return scope_name(self.origin.scope)
 
     @lazy
     def dialect(self) -> "dialects.Dialect":
@@ -126,23 +125,27 @@ class Span:
 
     @lazy
     def span_type(self) -> str:
+        # Most spans are first asked for their type, so the dialect is worked out here without a second lazy look-up.
+        known = self.__dict__
+        if "dialect" not in known:
+            known["dialect"] = dialects.recognise(self)
         return self.dialect.span_type(self)
 
     @property
     def is_model_call(self) -> bool:
         # Every method of a LlamaIndex model gets the type LLM, also those that only build a request.
-        return self.span_type in MODEL_CALLS and b"._prepare_" not in self.view.name
+        return self.span_type in MODEL_CALLS and self.view.name.find(b"._prepare_") < 0
 
     @lazy
     def recorded_inputs(self) -> Any:
         """The inputs, or a `Cut` if a length limit has broken them."""
         value = self.dialect.inputs(self)
-        return None if is_placeholder(value) else value
+        return None if type(value) is str and is_placeholder(value) else value
 
     @lazy
     def recorded_outputs(self) -> Any:
         value = self.dialect.outputs(self)
-        return None if is_placeholder(value) else value
+        return None if type(value) is str and is_placeholder(value) else value
 
     @property
     def inputs(self) -> Any:
@@ -198,10 +201,13 @@ class Span:
 
     def under(self, prefix: str) -> dict[str, Any]:
         """The attributes whose keys start with `prefix`, by the rest of the key."""
-        if prefix.encode() not in self.raw:
-            return {}
-        attributes, size = self.view.attributes, len(prefix)
-        return {key[size:]: decode(attributes[key]) for key in self._keys if key.startswith(prefix)}
+        keys, found = self._keys, {}
+        for index in range(bisect_left(keys, prefix), len(keys)):
+            key = keys[index]
+            if not key.startswith(prefix):
+                break
+            found[key[len(prefix) :]] = decode(self.view.attributes[key])
+        return found
 
     @lazy
     def _keys(self) -> list[str]:
@@ -211,14 +217,14 @@ class Span:
     def events(self) -> list[SpanEvent]:
         return [
             SpanEvent(event.name.decode(errors="replace"), event.time, decode_pairs(event.attributes))
-            for event in _readable(EventView, self.view.events)
+            for event in readable(EventView, self.view.events)
         ]
 
     @property
     def links(self) -> list[SpanLink]:
         return [
             SpanLink(link.trace_id.hex(), link.span_id.hex(), decode_pairs(link.attributes))
-            for link in _readable(LinkView, self.view.links)
+            for link in readable(LinkView, self.view.links)
         ]
 
     @property
@@ -252,23 +258,3 @@ class Span:
 
     def __repr__(self) -> str:
         return f"Span(name={self.name!r}, span_type={self.span_type!r}, span_id={self.span_id!r})"
-
-
-def _readable(view: Any, encoded: Sequence[bytes]) -> list[Any]:
-    found = []
-    for item in encoded:
-        try:
-            found.append(view.FromString(item))
-        except DecodeError:
-            continue
-    return found
-
-
-@lru_cache(maxsize=256)
-def resource_attributes(envelope: bytes) -> dict[str, Any]:
-    return next((decode_pairs(view.resource.attributes) for view in _readable(ResourceView, [envelope])), {})
-
-
-@lru_cache(maxsize=256)
-def _scope_name(envelope: bytes) -> str:
-    return next((view.scope.name.decode(errors="replace") for view in _readable(ScopeView, [envelope])), "")

@@ -1,5 +1,6 @@
 """The text in a value that an app took or returned."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +22,9 @@ _ANSWER_KEYS = (
 _VAGUE_ANSWER_KEYS = ("output", "outputs", "output_text", "result", "text", "content", "message", "completion")
 # What HTTP handlers put around their payload, as an object or as JSON text.
 _ENVELOPE_KEYS = ("body", "data")
-_BACKGROUND = ("context", "doc", "system", "history", "notes", "template", "config", "self", "model")
+_BACKGROUND = re.compile("context|doc|system|history|notes|template|config|self|model")
 _MACHINERY = frozenset(("agent", "agents", "tools", "llm", "memory", "settings", "deps", "callbacks", "headers"))
+_TWO_WORDS = re.compile(r"\w++,? \w")  # how nearly every sentence begins, and nothing that a library writes
 _MAX_DEPTH = 4
 
 
@@ -60,8 +62,15 @@ def response_text(value: Any) -> str:
     return as_text(value)
 
 
+def is_sentence(text: str) -> bool:
+    """A quick test that most questions and answers pass, and that no repr, stream, placeholder or JSON does."""
+    return _TWO_WORDS.match(text) is not None
+
+
 def is_words(text: str, reprs: Repr = Repr.LIKELY) -> bool:
     """Whether a text is none of what libraries write in place of words: a placeholder, a repr or a stream's frames."""
+    if _TWO_WORDS.match(text):
+        return True
     return not is_placeholder(text) and repr_degree(text) < reprs and stream_events(text) is None
 
 
@@ -101,8 +110,8 @@ def named_question(value: Any, depth: int = 0) -> str | None:
 def named_answer(value: Any, depth: int = 0) -> str | None:
     """The answer in an app's output, where its shape or its name leaves no doubt."""
     if isinstance(value, str):
-        return without_reasoning(value) if is_words(value) else None
-    if depth > _MAX_DEPTH or stream_events(value) is not None:
+        return value if _TWO_WORDS.match(value) else without_reasoning(value) if is_words(value) else None
+    if depth > _MAX_DEPTH or (isinstance(value, list) and stream_events(value) is not None):
         return None
     if isinstance(value, dict):
         for key in _ANSWER_KEYS:
@@ -159,4 +168,4 @@ def has_data(value: Any, depth: int = 0) -> bool:
 
 
 def _is_background(key: Any) -> bool:
-    return isinstance(key, str) and (key in _MACHINERY or any(word in key for word in _BACKGROUND))
+    return isinstance(key, str) and (key in _MACHINERY or _BACKGROUND.search(key) is not None)

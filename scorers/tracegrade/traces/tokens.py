@@ -27,7 +27,8 @@ _DETAILS = {
 
 def token_usage(counts: Any, *, cache_apart: bool = False) -> dict[str, int] | None:
     """`cache_apart` says that the input is known to leave cached tokens out, as in Anthropic's own responses."""
-    counts = as_dict(counts)
+    if not counts or not isinstance(counts, dict):
+        return None
     given = [_number(first_of(counts, *keys)) for keys in (_INPUT, _OUTPUT, _TOTAL)]
     if given == [None, None, None]:
         return None
@@ -70,5 +71,5 @@ def costs(amounts: Any) -> dict[str, float] | None:
 
 
 def _number(value: Any) -> float | None:
-    value = from_json(value)
-    return value if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e18 else None
+    value = from_json(value) if type(value) is str else value
+    return value if type(value) in (int, float) and 0 <= value < 1e18 else None

@@ -22,8 +22,10 @@ _LEVELS = 4  # of `_keys`
 
 def tool_calls(turn: Turn) -> list[ToolCall]:
     """Each call once, in the order in which the model asked for them."""
-    calls = [call for call in turn.calls if call.spans[0] not in turn.outside]
-    executed = [call for call in _executed(turn.graph) if call.span not in turn.outside]
+    calls, executed = turn.calls, _executed(turn.graph)
+    if (executed or len(calls) > 1) and turn.outside:
+        calls = [call for call in calls if call.spans[0] not in turn.outside]
+        executed = [call for call in executed if call.span not in turn.outside]
     spanned = {call.name for call in executed}
     waiting: dict[tuple[str, ...], deque[ToolCall]] = {}
     for call in executed:
@@ -34,6 +36,8 @@ def tool_calls(turn: Turn) -> list[ToolCall]:
         for number, model_call in enumerate(calls)
         for position, request in enumerate(_requested(model_call))
     ]
+    if not executed and not requests:
+        return []
     places: dict[int, tuple[int, int]] = {}
     results = Results(calls, [request for _, _, request in requests])
     # The closest matches first, so that a loose one never takes a better one's span.

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -23,9 +24,10 @@ from tracegrade.traces.info import TRACE_NAME, TraceData, TraceInfo
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message, ToolCall
 from tracegrade.traces.metadata import app_metadata
+from tracegrade.traces.origins import resource_attributes
 from tracegrade.traces.question import find_history, find_question
 from tracegrade.traces.retrievals import Retrieval
-from tracegrade.traces.span import Span, resource_attributes
+from tracegrade.traces.span import Span
 from tracegrade.traces.text import row_question
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import as_str, as_text, from_json, is_placeholder, to_json
@@ -33,6 +35,7 @@ from tracegrade.traces.values import as_str, as_text, from_json, is_placeholder,
 # Marks the span of an answer-sheet row, so that it is read by the same rules when it has been stored.
 _ROW = "tracegrade.row"
 _NONE: frozenset[str] = frozenset()
+_as_set = lru_cache(maxsize=4)(frozenset[str])
 
 
 class Trace:
@@ -252,17 +255,18 @@ class Trace:
         return False
 
     def _identifier(self, label: str) -> str | None:
-        holders = [(span, span.view.attributes) for span in self._graph.spans]
-        for key in label_keys(label):
-            for span, attributes in holders:
-                if key in attributes and (key not in declared("own_keys") or key in span.dialect.own_keys):
-                    value = span.get(key)
-                    # MLflow puts its attributes in JSON quotes, also on the spans of other libraries.
-                    if isinstance(value, str) and (value.startswith('"') or value == "null"):
-                        value = from_json(value)
-                    is_id = isinstance(value, str | int) and value != "" and not is_placeholder(value)
-                    if is_id and span.dialect.is_label(key, str(value)):
-                        return str(value)
+        ranked = label_keys(label)
+        wanted = _as_set(ranked)
+        held = [(span, key) for span in self._graph.spans for key in wanted.intersection(span.view.attributes)]
+        for span, key in sorted(held, key=lambda holder: ranked.index(holder[1])):
+            value = span.get(key)
+            # MLflow puts its attributes in JSON quotes, also on the spans of other libraries.
+            if isinstance(value, str) and (value.startswith('"') or value == "null"):
+                value = from_json(value)
+            is_id = isinstance(value, str | int) and value != "" and not is_placeholder(value)
+            is_trusted = key in span.dialect.own_keys or key not in declared("own_keys")
+            if is_id and is_trusted and span.dialect.is_label(key, str(value)):
+                return str(value)
         return None
 
     def _labels(self, prefix: str) -> dict[str, str]:

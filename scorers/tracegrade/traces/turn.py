@@ -67,6 +67,8 @@ class Turn:
 
     @lazy
     def _main_calls(self) -> list[ModelCall]:
+        if len(self.graph.by_id) == 1:
+            return self.calls
         return [call for call in self.calls if self._side_steps.isdisjoint(call.spans)]
 
     @lazy
@@ -162,8 +164,8 @@ def _is_side_step(span: Span) -> bool:
     if span.span_type in SIDE_STEPS or span.dialect.is_aside(span):
         return True
     # Few libraries have a type for these. A name such as answer_with_guardrails is the app itself.
-    name = span.view.name.lower()
-    return (b"guardrail" in name or b"moderation" in name) and b"with" not in name
+    name = span.name.lower()
+    return ("guardrail" in name or "moderation" in name) and "with" not in name
 
 
 def _ends_search(span: Span) -> bool:

@@ -46,11 +46,15 @@ class Cut:
 
 def decode(encoded: bytes) -> Any:
     """The Python value of an encoded `AnyValue`."""
-    if len(encoded) > 2 and encoded[0] == 0x0A:
-        # Nearly every value is a string shorter than 16 KiB.
-        size, start = (encoded[1], 2) if encoded[1] < 0x80 else (encoded[1] & 0x7F | encoded[2] << 7, 3)
-        if size + start == len(encoded) and size < 0x4000:
-            return encoded[start:].decode(errors="replace")
+    # Nearly every value is a string shorter than 16 KiB, or a small count.
+    size = len(encoded) - 2
+    if size > 0 and encoded[0] == 0x0A:
+        if encoded[1] == size < 0x80:
+            return encoded[2:].decode("utf-8", "replace")
+        if size <= 0x4000 and encoded[1] > 0x7F and size > 1 and encoded[1] & 0x7F | encoded[2] << 7 == size - 1:
+            return encoded[3:].decode("utf-8", "replace")
+    elif size == 0 and encoded[0] == 0x18 and encoded[1] < 0x80:
+        return encoded[1]
     try:
         return _plain(Value.FromString(encoded))
     except DecodeError:
@@ -59,6 +63,17 @@ def decode(encoded: bytes) -> Any:
 
 def decode_pairs(pairs: Iterable[Pair]) -> dict[str, Any]:
     return {pair.key.decode(errors="replace"): decode(pair.value) for pair in pairs}
+
+
+def readable(view: Any, encoded: Iterable[bytes]) -> list[Any]:
+    """These encoded messages, parsed, without any that is damaged."""
+    found = []
+    for item in encoded:
+        try:
+            found.append(view.FromString(item))
+        except DecodeError:
+            continue
+    return found
 
 
 def _plain(value: Value) -> Any:
@@ -74,10 +89,8 @@ def _plain(value: Value) -> Any:
 
 def from_json(value: Any) -> Any:
     """Read a value that a library always writes as JSON text. Text that never was JSON stays as it is."""
-    if isinstance(value, bytes):
-        value = value.decode(errors="replace")
     if not isinstance(value, str):
-        return value
+        return from_json(value.decode(errors="replace")) if isinstance(value, bytes) else value
     try:
         return _decode(value)
     except _BAD_JSON:

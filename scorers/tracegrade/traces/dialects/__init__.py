@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tracegrade.errors import ConfigError
 from tracegrade.traces.dialects.base import Dialect
+from tracegrade.traces.origins import scope_name
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
@@ -20,6 +21,7 @@ __all__ = ["PLAIN", "Dialect", "declared", "label_keys", "recognise", "register_
 
 ENTRY_POINTS = "tracegrade.dialects"
 D = TypeVar("D", bound=Dialect | type[Dialect])
+_FIRST_TESTS = 5  # looking up a few markers is quicker than listing a span's keys
 _KEY_LISTS = ("markers", "scopes", "namespaces", "content_keys", "harmless_keys")
 
 
@@ -103,10 +105,12 @@ def _register_installed() -> None:
 class _Candidates:
     """The dialects that the spans of one instrumentation scope can be in, indexed by their markers."""
 
-    def __init__(self, scope: str) -> None:
-        dialects = [dialect for dialect in registered() if not dialect.scopes or scope.startswith(dialect.scopes)]
-        self.dialects = dialects
-        self.markers = frozenset(marker for dialect in dialects for marker in dialect.markers)
+    def __init__(self, envelope: bytes) -> None:
+        scope = scope_name(envelope)
+        self.dialects = [dialect for dialect in registered() if not dialect.scopes or scope.startswith(dialect.scopes)]
+        tests = [(marker, dialect) for dialect in self.dialects for marker in dialect.markers or ("",)]
+        self.first_tests = tests[:_FIRST_TESTS]
+        self.markers = frozenset(marker for marker, _ in tests)
         self.marked_by = lru_cache(maxsize=256)(self._marked_by)
 
     def _marked_by(self, present: frozenset[str]) -> list[Dialect]:
@@ -117,9 +121,12 @@ _candidates = lru_cache(maxsize=256)(_Candidates)
 
 
 def recognise(span: "Span") -> Dialect:
+    candidates, attributes = _candidates(span.origin.scope), span.view.attributes
+    for marker, dialect in candidates.first_tests:
+        if (not marker or marker in attributes) and dialect.matches(span):
+            return dialect
     # One pass over the span's own keys, so that the cost does not grow with the number of dialects.
-    candidates = _candidates(span.scope)
-    for dialect in candidates.marked_by(candidates.markers.intersection(span.view.attributes)):
+    for dialect in candidates.marked_by(candidates.markers.intersection(attributes)):
         if dialect.matches(span):
             return dialect
     return _conventions() if span.logs else PLAIN

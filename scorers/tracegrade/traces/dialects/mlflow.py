@@ -1,11 +1,12 @@
 """MLflow Tracing, and our own `@trace`. Every attribute that they set is JSON text."""
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import Dialect, costs, token_usage
 from tracegrade.traces.messages import ToolCall
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import Cut, as_str, from_json, to_json, whole
+from tracegrade.traces.values import Cut, as_str, decode, from_json, to_json, whole
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
@@ -18,6 +19,7 @@ TAG_PREFIX = "mlflow.traceTag."
 METADATA_PREFIX = "tracegrade.trace_metadata."
 EXPECTATION_PREFIX = "tracegrade.expectation."
 
+_LONGEST_TYPE = 1000  # bounds what the cache of types can hold
 _NOT_JSON = (TAG_PREFIX, "tracegrade.", "eval.")
 
 
@@ -43,7 +45,7 @@ class MLflow(Dialect):
         return INPUTS in attributes or OUTPUTS in attributes or span.get(TYPE) != "null"
 
     def span_type(self, span: "Span") -> str:
-        return as_str(from_json(span.get(TYPE))) or SpanType.UNKNOWN
+        return _span_type(span.view.attributes.get(TYPE, b"")[:_LONGEST_TYPE])
 
     def attribute(self, key: str, value: Any) -> Any:
         if not isinstance(value, str) or key.startswith(_NOT_JSON):
@@ -74,6 +76,11 @@ class MLflow(Dialect):
 
     def cost(self, span: "Span") -> dict[str, float] | None:
         return costs(from_json(span.get("mlflow.llm.cost")))
+
+
+@lru_cache(maxsize=256)
+def _span_type(encoded: bytes) -> str:
+    return as_str(from_json(decode(encoded))) or SpanType.UNKNOWN
 
 
 def encode_attribute(key: str, value: Any) -> Any:
