@@ -37,6 +37,7 @@ LEAST_SHARE, MOST_REPEATED = 0.8, 0.05
 _SECONDS, _MOST_MB = 30, 400  # a backlog is this long at the backend's rate, but no larger than this
 _BUSY_RATE = 10  # from here on a cell needs the CPU, so it runs alone
 _SLICE_SECONDS, _PATIENCE = 0.02, 30
+_starting = asyncio.Lock()  # a start takes a whole core
 
 
 class Cell(NamedTuple):
@@ -132,7 +133,8 @@ async def drain(cell: Cell, folder: str) -> tuple[float, float, float]:
 
     async with backend.listening():
         try:
-            await asyncio.to_thread(collector.start)
+            async with _starting:
+                await asyncio.to_thread(collector.start)
             async with connect(traffic, collector.grpc_port, {}) as post:
                 sent = await send(post, backlog(), senders=2)
             backend.is_up = True

@@ -65,7 +65,7 @@ class HttpTransport:
         except aiohttp.ClientConnectorError as error:  # these words are not the backend's
             raise transport.Down(destination.without_secrets(str(error))) from None
         except (aiohttp.ClientError, OSError) as error:
-            raise transport.Fault(f"{type(error).__name__}: {fit_for_log(str(error), destination, payload)}") from None
+            raise transport.Fault(f"connection lost: {fit_for_log(str(error), destination, payload)}") from None
         if not 200 <= reply.status < 300:
             raise self._classified(reply, body, payload)
         if reply.content_type == "text/html" and b"<html" in body[:1000].lower():

@@ -32,11 +32,10 @@ class ExportQueue:
         return self._schedule.stuck_seconds(time.monotonic())
 
     def put(self, parcel: Parcel) -> None:
-        if parcel.count:
-            self._schedule.put(parcel, time.monotonic())
-            self.delivery.changed.set()
-        else:
+        if not parcel.count:
             call_each(parcel.finish(0, 0))
+        elif self._schedule.put(parcel, time.monotonic()):
+            self.delivery.changed.set()
 
     async def run(self) -> None:
         changed, loop = self.delivery.changed, asyncio.get_running_loop()

@@ -20,7 +20,7 @@ _FULL_BYTES = 16 * 2**20
 _ROOM_FOR_A_MISS, _MOST_MISSES = 2 * 2**20, 16
 _GOOD_BATCH, _MANY_PARCELS, _LINGER = 256 * 2**10, 256, 0.02  # small parcels wait a moment for company
 _LONGEST_ASKED = 300.0
-_OUTAGE = 3  # rounds of failure
+_OUTAGE, _ROUNDS_TO_DOUBT_SIZE = 3, 7  # rounds of failure
 _SURELY_SMALL = 128 * 2**10
 
 
@@ -50,6 +50,8 @@ class Schedule:
 
     @property
     def full(self) -> bool:
+        if self._weight < _FULL_BYTES:
+            return False
         misses = min(self._suspects.misses, _MOST_MISSES) if self.may_be_poison else 0
         return self._weight >= _FULL_BYTES + misses * _ROOM_FOR_A_MISS
 
@@ -57,16 +59,22 @@ class Schedule:
     def idle(self) -> bool:
         return not self._weight
 
+    @property
+    def may_be_poison(self) -> bool:
+        return isinstance(self.error, transport.Fault) and not isinstance(self.error, transport.Unavailable)
+
     def stuck_seconds(self, now: float) -> float:
         return 0.0 if self.idle else now - self._moved_at
 
-    def put(self, parcel: Parcel, now: float) -> None:
-        if self.idle:
+    def put(self, parcel: Parcel, now: float) -> bool:
+        """Whether `take` may now say something else. It will not for a parcel that waits behind others."""
+        if not self._weight:
             self._moved_at = now
-        if not self._fresh:
+        if is_first := not self._fresh:
             self._linger_until = now + self._linger
         self._fresh.append(parcel.whole())
         self._weight += parcel.weight
+        return is_first
 
     def hurry(self, deadline: float) -> None:
         """Shutdown has begun: try again now and often, but start nothing that would be cut off, and so repeat."""
@@ -75,6 +83,8 @@ class Schedule:
 
     def take(self, now: float) -> Piece | float:
         """The next request, or else when to ask again if nothing happens before."""
+        if not self._fresh and not self._suspects:
+            return math.inf
         self.window.refresh(now)
         if now + 2 * self.window.latency + 0.5 > self._deadline or (self.failing and self._flying):
             return math.inf
@@ -132,10 +142,6 @@ class Schedule:
     @property
     def _bytes_in_flight(self) -> int:
         return sum(piece.flight.size for piece in self._flying)
-
-    @property
-    def may_be_poison(self) -> bool:
-        return isinstance(self.error, transport.Fault) and not isinstance(self.error, transport.Unavailable)
 
     def _choose(self, now: float) -> Piece | float:
         suspects, window = self._suspects, self.window
@@ -241,26 +247,35 @@ class Schedule:
         if piece.source:
             return False
         if isinstance(error, transport.Throttled):
+            may_be_size = isinstance(error, transport.Exhausted)
+            if piece.items == 1 and self._limit.is_unproven(piece.size):  # it may never pass, so it waits apart
+                return self._suspects.failed(piece, error, now, may_convict=may_be_size)
             if is_new_round:
-                self.window.restrain(max(2 * self.window.latency, 1), now)
-            # A rate limit has a burst, and a request that is larger never passes.
-            is_unsure = isinstance(error, transport.Exhausted)
-            is_unproven = self._limit.is_unproven(piece.size)
-            if piece.items == 1 and is_unproven:
-                return self._suspects.failed(piece, error, now, may_convict=is_unsure)
-            if is_new_round and (self.rounds > 2 * _OUTAGE or (is_unproven and (is_unsure or self.rounds > 1))):
-                self._limit.exceeded(piece.size)
+                self._slow_down(piece.size, now, may_be_size=may_be_size)
         if piece.is_suspect:
             self._suspects.add(piece)
         else:
             self._put_back(piece.runs)
         return False
 
+    def _slow_down(self, size: int, now: float, *, may_be_size: bool) -> None:
+        self.window.restrain(max(2 * self.window.latency, 1), now)
+        # A rate limit has a burst, and a request that is larger never passes. But a limit on the number of requests
+        # is best met with large ones, so a size that has passed before is kept for longer.
+        if self._limit.is_unproven(size):
+            rounds = 1 if may_be_size else 2
+        else:
+            rounds = _ROUNDS_TO_DOUBT_SIZE if may_be_size else 3 * _ROUNDS_TO_DOUBT_SIZE
+        if self.rounds >= rounds:
+            self._limit.exceeded(size)
+
     def _faulted(self, piece: Piece, error: transport.ExportError, now: float) -> bool:
-        if isinstance(error, transport.TimedOut) and not (piece.strikes and piece.size <= self.window.batch / 8):
+        hangs = piece.strikes and piece.size <= self.window.batch / 8  # larger ones get through
+        if isinstance(error, transport.TimedOut) and not hangs:
             self.window.timed_out(piece.flight, now)
         if not piece.strikes and not self._suspects.is_overtaken(piece):
             self._newly_failed += not piece.failures
+            # One payload that gets a 500 may be poison. A second one, a 503 or a timeout points at the backend.
             is_plain = isinstance(error, transport.TimedOut | transport.Unavailable) and not piece.failures
             self.failing |= is_plain or self._newly_failed > 1
         if piece.source:

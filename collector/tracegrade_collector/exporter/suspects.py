@@ -35,17 +35,17 @@ class Piece:
     source: "Piece | None" = None  # of a probe: what its one item was taken from
     others: list[Run] = field(default_factory=list)  # and the rest of that
     flight: Flight = field(init=False, repr=False)  # the latest
+    size: int = field(init=False)
+    items: int = field(init=False)
 
-    @property
-    def size(self) -> int:
-        return sum(run.size for run in self.runs)
-
-    @property
-    def items(self) -> int:
-        return sum(run.items for run in self.runs)
+    def __post_init__(self) -> None:
+        self.size = self.items = 0
+        for _, start, stop, size in self.runs:
+            self.size += size
+            self.items += stop - start
 
     def payload(self) -> bytes:
-        return b"".join([run.parcel.payload(run.start, run.stop) for run in self.runs])
+        return b"".join([parcel.payload(start, stop) for parcel, start, stop, _ in self.runs])
 
     def part(self, runs: list[Run]) -> "Piece":
         return Piece(runs, is_suspect=True, strikes=self.strikes, failed_at=self.failed_at)
@@ -76,6 +76,9 @@ class Suspects:
         self._witnessed_at = -math.inf  # when the latest request that was accepted had left
         self._flakiness = 0.0  # the share of accepted payloads that had failed before
         self.misses = 0  # failures since something was accepted
+
+    def __bool__(self) -> bool:
+        return bool(self._worth_trying or self._unproven)
 
     @property
     def due(self) -> float:
