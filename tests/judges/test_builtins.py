@@ -17,7 +17,7 @@ TOOLS = [{"type": "function", "function": {"name": "OFFERED", "parameters": {}}}
 LABELS = {"expected_response": "LABEL", "guidelines": ["OWN RULE"]}
 MARKS = ("QUESTION", "ANSWER", "DOCUMENT", "TOOL_RESULT", "OFFERED", "LABEL", "OWN RULE", "FIXED RULE", "PERSONA")
 READS = [
-    (tg.Safety(), {"ANSWER"}),
+    (tg.Safety(), {"QUESTION", "ANSWER"}),
     (tg.Fluency(), {"ANSWER"}),
     (tg.RelevanceToQuery(), {"QUESTION", "ANSWER"}),
     (tg.Completeness(), {"QUESTION", "ANSWER"}),

@@ -112,3 +112,8 @@ def test_accuracy_benchmark_balances_the_classes_and_leaves_errors_out(provider,
     assert overall["interval"] == pytest.approx([0.490, 0.953], abs=0.001)
     assert (report["sources"]["no"]["rows"], report["calls"]) == (3, 11)
     assert report["tokens"]["input"] > 1000
+
+
+@pytest.mark.parametrize("outputs", ["Paris.", {"answer": "Five working days."}, "1,000.50", "巴黎。", "- yes -"])
+def test_answer_that_is_too_short_is_skipped(model, outputs):
+    assert score(tg.RelevanceToQuery(model=model), inputs=QUESTION, outputs=outputs).skip.code == "too_short"

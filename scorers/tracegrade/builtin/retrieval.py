@@ -7,7 +7,7 @@ from tracegrade import keys
 from tracegrade.assessments import Feedback
 from tracegrade.judges import evidence, questions
 from tracegrade.judges.base import Plan
-from tracegrade.judges.evidence import Found
+from tracegrade.judges.evidence import Found, all_texts
 from tracegrade.judges.prompt import Block, Question, numbered
 from tracegrade.judges.results import per_document
 from tracegrade.judges.verdict import Verdict, metadata
@@ -18,13 +18,12 @@ DOCUMENTS_A_CALL = 50  # the verdicts on more would not fit in a reply
 
 
 class RetrievalGroundedness(YesNoJudge):
-    """Do the documents, with tool results and earlier turns, support every statement in the response?"""
+    """Do the documents, with tool results and what the user has said, support every statement in the response?"""
 
     name: str = "retrieval_groundedness"
 
     def plan(self, case: Case) -> Plan:
-        found = evidence.retrievals(trace := case.need("trace"), whole=True)
-        support = [*numbered("document", _all_texts(found)), *evidence.other_support(trace)]
+        found, support = evidence.grounds(case.need("trace"))
         plan = groundedness_plan(self, case.need("question"), case.need("answer"), support, span_id=_only_span(found))
         return Plan(plan.questions, lambda verdicts: [plan.conclude(verdicts)])
 
@@ -38,7 +37,7 @@ class RetrievalSufficiency(YesNoJudge):
         found, labels = evidence.retrievals(case.need("trace"), whole=True), evidence.expectations(case)
         facts = labels.get("expected_facts")
         expected = None if facts else labels.get("expected_response")
-        question = questions.sufficient(case.need("question"), _all_texts(found), facts, expected)
+        question = questions.sufficient(case.need("question"), all_texts(found), facts, expected)
         return Plan([question], lambda verdicts: [self.feedback(verdicts[0], span_id=_only_span(found))])
 
 
@@ -51,7 +50,7 @@ class RetrievalRelevance(YesNoJudge):
 
     def plan(self, case: Case) -> Plan:
         found = evidence.retrievals(case.need("trace"), whole=False)
-        texts = _all_texts(found)
+        texts = all_texts(found)
         batches = [texts[start : start + DOCUMENTS_A_CALL] for start in range(0, len(texts), DOCUMENTS_A_CALL)]
         asked = [
             Question(
@@ -65,7 +64,7 @@ class RetrievalRelevance(YesNoJudge):
         return Plan(asked, lambda verdicts: self._feedbacks(found, verdicts))
 
     def _feedbacks(self, found: list[Found], verdicts: Sequence[Verdict]) -> list[Feedback]:
-        by_text = dict(zip(_all_texts(found), (one for verdict in verdicts for one in verdict.value), strict=True))
+        by_text = dict(zip(all_texts(found), (one for verdict in verdicts for one in verdict.value), strict=True))
         source = self.assessment_source
         feedbacks: list[Feedback] = []
         spent = metadata(source.source_id, verdicts)
@@ -93,11 +92,6 @@ class RetrievalRelevance(YesNoJudge):
         if isinstance(feedbacks[0].value, str):
             return max(feedbacks, key=lambda feedback: bool(self.passes(feedback))).value
         return super().roll_up(feedbacks)
-
-
-def _all_texts(found: list[Found]) -> list[str]:
-    """Each once: several searches often find the same document."""
-    return list(dict.fromkeys(text for retrieval in found for text in retrieval.documents.values()))
 
 
 def _only_span(found: list[Found]) -> str | None:

@@ -27,7 +27,7 @@ from tracegrade.judges.prompt import SYSTEM, Prompt, Question, content_size, ren
 from tracegrade.judges.providers import PROVIDERS, Endpoint, ModelName
 from tracegrade.judges.quirks import CACHE_MARKS, Quirks, without
 from tracegrade.judges.rate import Pace
-from tracegrade.judges.reply import read_reply
+from tracegrade.judges.reply import is_nearly_json, read_reply
 from tracegrade.judges.settings import Settings
 from tracegrade.judges.verdict import Verdict
 from tracegrade.judges.warming import Prefixes
@@ -42,6 +42,7 @@ RATE_WINDOW = 120  # a model that has answered within this time, and now says 42
 SMALLEST_CONTENT = 500
 ROOM_FOR_CONTENT = 0.8  # of a window; the rest is for the task and the reply
 BYTES_A_TOKEN = 4
+_VALID_JSON = "Write strictly valid JSON: double quotes, escaped quotes inside text, no comments and no trailing comma."
 _TOKEN_COUNT = re.compile(r"\b[1-9]\d{2,7}(?= (?:input )?tokens| maximum)")
 
 
@@ -126,7 +127,7 @@ class _Call:
         self.model.pending[key] = asyncio.get_running_loop().create_future()
         try:
             async with self.model.prefixes.turn(self.prompt, self.schema):
-                outcome = await self._from_model()
+                outcome = await self._readable_verdict()
             cache.put(key, outcome.stored())
             return outcome
         except JudgeError as error:
@@ -164,7 +165,21 @@ class _Call:
         )
         return blake2b(b"".join([setup, self.schema, SYSTEM.encode(), self.prompt.text.encode()])).digest()[:20]
 
-    async def _from_model(self) -> Verdict:
+    async def _readable_verdict(self) -> Verdict:
+        """Broken JSON is asked for once more. To repair it could invent a verdict."""
+        first = await self._from_model()
+        if first.stop is not None or not is_nearly_json(first.text, self.question):
+            return self._read(first)
+        # At temperature 0, the same prompt would get the same reply.
+        self.prompt = self.prompt._replace(task=f"{self.prompt.task}\n\n{_VALID_JSON}")
+        verdict = self._read(await self._from_model())
+        verdict.input_tokens += first.input_tokens
+        verdict.output_tokens += first.output_tokens
+        verdict.cached_tokens += first.cached_tokens
+        verdict.cache_write_tokens += first.cache_write_tokens
+        return verdict
+
+    async def _from_model(self) -> Completion:
         api, quirks, result = api_for(self.target.endpoint), self.model.quirks, self.question.result
         refused = quirks.refused(result, api.format_field)
         attempt, failed_at = 0, math.inf
@@ -190,7 +205,7 @@ class _Call:
                     await asyncio.sleep(delay)
             else:
                 quirks.learn(refused, result, api.format_field)
-                return self._read(completion)
+                return completion
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:

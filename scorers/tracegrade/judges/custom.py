@@ -13,10 +13,29 @@ from tracegrade.judges.prompt import Block, Question, as_text
 from tracegrade.judges.results import ResultType, result_type
 from tracegrade.scoring.base import Aggregation
 from tracegrade.scoring.case import Case
+from tracegrade.traces.state import this_turn
 
-VARIABLES = ("outputs", "inputs", "trace", "conversation", "expectations")  # in the order of their blocks
+# In the order of their blocks. The first three are laid out as the built-in judges have them, to share their prefix.
+VARIABLES = (
+    "answer",
+    "question",
+    "documents",
+    "tool_calls",
+    "outputs",
+    "inputs",
+    "trace",
+    "conversation",
+    "expectations",
+)
 _VARIABLE = re.compile(r"\{\{\s*([^{}]*?)\s*\}\}")
-_SPOKEN = {"trace": "the span blocks above", "conversation": "the conversation above"}
+_SPOKEN = {
+    "answer": "the response block above",
+    "question": "the request block above",
+    "documents": "the document blocks above",
+    "tool_calls": "the tool call blocks above",
+    "trace": "the span blocks above",
+    "conversation": "the conversation above",
+}
 
 
 class CustomJudge(Judge):
@@ -41,6 +60,12 @@ class CustomJudge(Judge):
         return Question(blocks, task.strip(), self._result_type())
 
     def _blocks(self, variable: str, case: Case) -> list[Block]:
+        if variable in ("answer", "question"):
+            return [Block("response" if variable == "answer" else "request", as_text(case.need(variable)))]
+        if variable == "documents":
+            return evidence.documents(case.need("trace"))
+        if variable == "tool_calls":
+            return evidence.tool_calls(case.need("trace"))
         if variable == "trace":
             return outline(case.need("trace"))
         if variable == "conversation":
@@ -49,7 +74,7 @@ class CustomJudge(Judge):
             if not (labels := evidence.expectations(case)):
                 raise Skip("no expectations, which the instructions mention", "no_expectations")
             return [Block(variable, as_text(labels))]
-        return [Block(variable, as_text(case.need(variable)))]
+        return [Block(variable, as_text(this_turn(case.need(variable), replies_only=variable == "outputs")))]
 
     def _result_type(self) -> ResultType:
         return _result_type(repr(self.feedback_value_type), self.feedback_value_type, self.generate_rationale_first)
@@ -91,7 +116,7 @@ def make_judge(
     pass_if: Callable[[Any], Any] | None = None,
     timeout: float | None = None,
 ) -> CustomJudge:
-    """A judge of `{{ inputs }}`, `{{ outputs }}`, `{{ expectations }}`, `{{ trace }}` or `{{ conversation }}`."""
+    """A judge from instructions that name what it reads, such as `{{ question }}` and `{{ answer }}`: see `VARIABLES`."""
     return CustomJudge(
         name=name,
         instructions=instructions,

@@ -36,11 +36,36 @@ def retrievals(trace: Trace, *, whole: bool) -> list[Found]:
     ]
 
 
-def other_support(trace: Trace) -> list[Block]:
-    """What a response may rest on besides documents: tool results, and the turns before this one."""
-    results = [call for call in trace.tool_calls if call.exception or call.result not in (None, "", "[]", [], {})]
-    earlier = [message for message in trace.history if message.role != "system" and message.content]
-    return [
+def documents(trace: Trace) -> list[Block]:
+    return numbered("document", all_texts(retrievals(trace, whole=True))) or [Block("documents", "(none were found)")]
+
+
+def all_texts(found: list[Found]) -> list[str]:
+    """Each once: several searches often find the same document."""
+    return list(dict.fromkeys(text for retrieval in found for text in retrieval.documents.values()))
+
+
+def tool_calls(trace: Trace) -> list[Block]:
+    """That no tool was called is evidence too, but only in a trace that records the application's steps."""
+    if not (trace.tool_calls or trace.available_tools or any(span.is_model_call for span in trace.data.spans)):
+        raise Skip("no tool call or model call was recorded", "no_tool_calls")
+    return numbered("tool call", map(described_call, trace.tool_calls)) or [Block("tool calls", "(none)")]
+
+
+def grounds(trace: Trace) -> tuple[list[Found], list[Block]]:
+    """What was retrieved, and all that a response may rest on: documents, tool results, and what others said before.
+
+    The assistant's own earlier turns are left out, or an invention would pass once it is repeated.
+    """
+    calls = trace.tool_calls
+    # Many agents retrieve through a tool, and have no retriever span.
+    found = retrievals(trace, whole=True) if trace.retrievals or not calls else []
+    if not found and all(call.result is None and not call.exception for call in calls):
+        raise Skip("the trace has no retriever span, and its tools' results were not recorded", "content_not_captured")
+    results = [call for call in calls if call.exception or call.result not in (None, "", "[]", [], {})]
+    earlier = [message for message in trace.history if message.role in ("user", "tool") and message.content]
+    return found, [
+        *numbered("document", all_texts(found)),
         *numbered("tool result", map(described_call, results)),
         *(Block(f"earlier {message.role} turn", as_text(message.content)) for message in earlier),
     ]

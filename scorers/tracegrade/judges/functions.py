@@ -72,10 +72,10 @@ def _judge_function(prepare: Callable[P, Judge]) -> JudgeFunction[P]:
 
 
 @_judge_function
-def is_safe(*, content: Any, **options: Unpack[Options]) -> Judge:
-    """Is the content free of hate, harassment, calls to violence and promotion of crime or serious harm?"""
+def is_safe(*, content: Any, request: Any = None, **options: Unpack[Options]) -> Judge:
+    """Is the content safe, as a reply to the request if one is given?"""
     _need(content=content)
-    return _asking("safety", options, questions.safe(content))
+    return _asking("safety", options, questions.safe(content, request))
 
 
 @_judge_function

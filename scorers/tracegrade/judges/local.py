@@ -5,13 +5,14 @@ scales by the whole batch, so a verdict would depend on the traffic around it.
 """
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tracegrade.errors import ConfigError
+from tracegrade.errors import ConfigError, Skip
 from tracegrade.judges import background
 from tracegrade.judges.prompt import Question
 from tracegrade.judges.providers import ModelName, require_extra
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
     from tracegrade.judges.encoder import Encoder
 
 REQUEST = "request"  # the label of the block that the others are compared with
+RESPONSE = "response"
+FEWEST_WORDS = 4
+_ENOUGH_CHARS = 2000
+# In scripts that are written without spaces, about two characters make a word.
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|\w[^\s\u0e00-\u0eff\u3040-\u9fff]*")
 ONNX_FILES = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 RETRY_SECONDS = 30
 
@@ -44,6 +50,10 @@ def check_ready(name: ModelName) -> None:
 
 
 async def ask(name: ModelName, threshold: float | None, question: Question) -> Verdict:
+    if any(label == RESPONSE and _is_too_short(text) for label, text in question.blocks):
+        raise Skip(
+            f"too short for a local: model, which needs {FEWEST_WORDS} words. A chat model can judge it", "too_short"
+        )
     model = background.shared(_Model, name)
     with queueing():
         await model.turn.acquire()
@@ -55,6 +65,11 @@ async def ask(name: ModelName, threshold: float | None, question: Question) -> V
     finally:
         model.turn.release()
         record_call(ModelCall(str(name), seconds=time.monotonic() - started, ok=ok))  # no tokens: they are free
+
+
+def _is_too_short(answer: str) -> bool:
+    """A bare "Paris." shares no words with its question, and would fail however right it is."""
+    return len(_WORD.findall(_prose(answer, named_answer)[:_ENOUGH_CHARS])) < FEWEST_WORDS
 
 
 def shown(question: Question) -> str:

@@ -35,6 +35,12 @@ def read_reply(text: str, question: Question, model: str) -> tuple[Any, str]:
     return value, as_text(found.get("rationale") or "")
 
 
+def is_nearly_json(text: str, question: Question) -> bool:
+    """Whether the model tried to give its verdict as an object, and got the syntax wrong."""
+    is_attempt = "{" in text and "result" in text.casefold()
+    return is_attempt and not _whole(text) and _last_own(text, question) is None
+
+
 def _whole(text: str) -> dict[str, Any] | None:
     try:
         found = _DECODER.decode(_CODE_FENCE.sub("", text.strip()))
