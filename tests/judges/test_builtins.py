@@ -223,11 +223,12 @@ def test_refusal_with_no_claims_is_a_skip(provider):
     assert (outcome.skip.code, list(outcome.feedbacks), len(outcome.calls)) == ("nothing_to_judge", [], 1)
 
 
-def test_groundedness_gives_one_verdict_over_all_searches_and_earlier_turns(provider):
+def test_groundedness_gives_one_verdict_over_all_searches_and_the_users_earlier_turns(provider):
     history = chat([("user", "EARLIER ASK"), ("assistant", "EARLIER REPLY"), ("user", "And now?")], "a")
     [feedback] = tg.RetrievalGroundedness()(trace=traced("And now?", "a", search(["ONE"]), search(["TWO"]), history))
     assert feedback.span_id is None
-    assert all(text in provider.calls[0].prompt for text in ("ONE", "TWO", "EARLIER ASK", "EARLIER REPLY"))
+    assert all(text in provider.calls[0].prompt for text in ("ONE", "TWO", "EARLIER ASK"))
+    assert "EARLIER REPLY" not in provider.calls[0].prompt
     single = traced("q", "a", search(["ONE"]))
     assert tg.RetrievalGroundedness()(trace=single)[0].span_id == single.retrievals[0].span.span_id
 

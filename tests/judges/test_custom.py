@@ -83,7 +83,7 @@ def test_other_types_fail_at_creation(kind):
         typed(kind)
 
 
-@pytest.mark.parametrize("instructions", ["Is it good?", "{{ question }}", "{{ conversation }} and {{ outputs }}"])
+@pytest.mark.parametrize("instructions", ["Is it good?", "{{ query }}", "{{ conversation }} and {{ outputs }}"])
 def test_wrong_template_variable_fails_at_creation(instructions):
     with pytest.raises(ValueError, match=r"\{\{ (outputs|conversation) \}\}"):
         tg.make_judge("j", instructions)

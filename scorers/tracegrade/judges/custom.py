@@ -116,7 +116,7 @@ def make_judge(
     pass_if: Callable[[Any], Any] | None = None,
     timeout: float | None = None,
 ) -> CustomJudge:
-    """A judge from instructions that name what it reads, such as `{{ question }}` and `{{ answer }}`: see `VARIABLES`."""
+    """A judge from instructions that name what it reads, such as `{{ question }}` and `{{ answer }}`."""
     return CustomJudge(
         name=name,
         instructions=instructions,

@@ -50,10 +50,6 @@ def check_ready(name: ModelName) -> None:
 
 
 async def ask(name: ModelName, threshold: float | None, question: Question) -> Verdict:
-    if any(label == RESPONSE and _is_too_short(text) for label, text in question.blocks):
-        raise Skip(
-            f"too short for a local: model, which needs {FEWEST_WORDS} words. A chat model can judge it", "too_short"
-        )
     model = background.shared(_Model, name)
     with queueing():
         await model.turn.acquire()
@@ -62,6 +58,9 @@ async def ask(name: ModelName, threshold: float | None, question: Question) -> V
         verdict = await asyncio.get_running_loop().run_in_executor(model.thread, model.judge, question, threshold)
         ok = True
         return verdict
+    except Skip:
+        ok = True
+        raise
     finally:
         model.turn.release()
         record_call(ModelCall(str(name), seconds=time.monotonic() - started, ok=ok))  # no tokens: they are free
@@ -99,6 +98,8 @@ class _Model:
 
     def judge(self, question: Question, threshold: float | None) -> Verdict:
         encoder = self._loaded()
+        if any(label == RESPONSE and _is_too_short(text) for label, text in question.blocks):
+            raise Skip(f"too short for a local: model, which needs {FEWEST_WORDS} words. Use a chat model", "too_short")
         scores, cut = encoder.scores(*_texts(question))
         verdicts = [encoder.verdict(score, threshold) for score in scores]
         return Verdict(verdicts, "", cut) if question.result.per_block else Verdict(*verdicts[0], cut)

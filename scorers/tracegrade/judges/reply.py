@@ -37,7 +37,11 @@ def read_reply(text: str, question: Question, model: str) -> tuple[Any, str]:
 
 def is_nearly_json(text: str, question: Question) -> bool:
     """Whether the model tried to give its verdict as an object, and got the syntax wrong."""
-    is_attempt = "{" in text and "result" in text.casefold()
+    prose, position = [], 0
+    for start, end, _ in _landmarks(text):
+        prose.append(text[position:start])
+        position = end
+    is_attempt = "{" in "".join(prose) + text[position:] and "result" in text.casefold()
     return is_attempt and not _whole(text) and _last_own(text, question) is None
 
 
