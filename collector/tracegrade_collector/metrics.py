@@ -72,7 +72,7 @@ class Metrics:
         )
         self.skips = Counter("Skips by reason.", "scorer", "reason")
         self.errors = Counter("Scorer errors by code.", "scorer", "reason")
-        self.score = Histogram("Assessment values; yes and true are 1.", _SCORES, "name", "service", *extra)
+        self.score = Histogram("Assessment values; yes, pass and true are 1.", _SCORES, "name", "service", *extra)
         distinct = ["attribute_category" if label == "category" else label for label in extra]
         self.categories = Counter("Assessments whose value is a category.", "name", "service", "category", *distinct)
         self.time_to_score_seconds = Histogram("From a trace's last span to a scorer's result.", _SECONDS, "scorer")

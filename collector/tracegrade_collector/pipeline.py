@@ -92,7 +92,7 @@ class Pipeline:
 
     def _lanes_with_room(self) -> list[str]:
         lanes: list[str] = [signal for signal in _SIDE_SIGNALS if self._router.has_room_for(signal)]
-        if self.sessions.takes_turns:
+        if self.sessions.ask_for_turns():
             lanes.append(TURNS)
         if self._pressure.may_read:
             lanes.append(Signal.TRACES)

@@ -82,6 +82,21 @@ groups:
         annotations:
           summary: "The backend takes no spans from {{ $labels.instance }}"
           description: They wait in the journal until it is full. The log names the cause.
+      # Also for what fails no export: a backend that hangs, or a collector that has stopped reading its journal.
+      - alert: TracegradeForwardingStuck
+        expr: 2 * 60 < tracegrade_forwarding_stuck_seconds
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has forwarded no span for {{ $value | humanizeDuration }}"
+          description: Spans wait in the journal. /readyz and the log say whether the backend or the collector is at fault.
+      # Not increase(): damage is mostly found at start-up, before the first scrape.
+      - alert: TracegradeDamageFound
+        expr: tracegrade_damaged_total > 0 unless tracegrade_damaged_total == tracegrade_damaged_total offset 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} found damaged data in its {{ $labels.store }} store"
+          description: It went on without that data. The log says what was lost and where it is. Check the disk.
       - alert: TracegradeBacklogGrowing
         expr: tracegrade_journal_lag_seconds > 2 * 60 and deriv(tracegrade_journal_lag_seconds[10m]) > 0
         for: 5m

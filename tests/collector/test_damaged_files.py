@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import random
 import shutil
+import sqlite3
 from functools import cache
 
 import pytest
 
+from tests.support.damage import overwrite
 from tracegrade_collector.journal import LANES, Integrity
 from tracegrade_collector.journal.schema import open_journal_database
 from tracegrade_collector.journal.sqlite import SqliteJournal
@@ -114,6 +116,23 @@ def test_the_log_is_read_although_the_main_file_is_empty(stored, tmp_path):
     files, payloads = stored(True)
     sound, _ = reopen(tmp_path / "data", files | {"journal.db": b""})
     assert set(payloads.values()) <= set(sound)
+
+
+def test_damage_is_repaired_while_the_journal_is_in_use(tmp_path):
+    payloads = [payload(number, 10**6) for number in range(30)]  # more than memory holds of it
+
+    async def run():
+        async with opened(tmp_path) as (journal, metrics):
+            for each in payloads:
+                await journal.append("traces", each)
+            with contextlib.closing(sqlite3.connect(tmp_path / "journal.db")) as db:
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                [(root,)] = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'records'")
+            overwrite(tmp_path / "journal.db", (root - 1) * PAGE, bytes(BLOCK))
+            await journal.append("traces", b"later")
+            return [record.payload for record in await read_all(journal)], metrics.damaged["journal",]
+
+    assert asyncio.run(run()) == ([*payloads, b"later"], 1)
 
 
 def test_a_commit_that_a_kill_cut_short_is_no_damage(stored, tmp_path):

@@ -50,6 +50,7 @@ class Fleet:
         from confluent_kafka.admin import AdminClient, NewTopic
 
         brokers = network.kafka(compose("compose.yaml", "compose.cluster.yaml")["kafka"])
+        self.brokers = brokers
         admin = AdminClient({"bootstrap.servers": brokers})
         [created] = admin.create_topics([NewTopic("tracegrade.spans", 2, config={"retention.ms": "20000"})]).values()
         created.result(60)
@@ -73,7 +74,12 @@ class Fleet:
         stack.callback(self.stop_sending)
 
     def break_down(self):
+        from confluent_kafka import Producer
+
         self.broken = True
+        producer = Producer({"bootstrap.servers": self.brokers})
+        producer.produce("tracegrade.spans", b"not OTLP")
+        producer.flush(30)
         self.provider.answer = lambda call: failure(401)
         self.fickle.answer = lambda attempt: Answer(503)
         self.picky.answer = lambda attempt: Answer(400) if any(one.name == "poison" for one in attempt.spans) else None
@@ -144,6 +150,8 @@ def test_alerts_are_silent_when_all_is_well_and_each_fires_for_its_fault(network
             ("TracegradeScorerFailing", "apps"),
             ("TracegradeSpansParked", "apps"),
             ("TracegradeExportFailing", "blocked"),
+            ("TracegradeForwardingStuck", "blocked"),
+            ("TracegradeDamageFound", "prod"),
             ("TracegradeBacklogGrowing", "blocked"),
             ("TracegradeJournalNearlyFull", "blocked"),
             ("TracegradeRefusingRequests", "blocked"),

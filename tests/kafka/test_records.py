@@ -10,39 +10,16 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from tests.kafka.support import CHECKS, PARTITIONS, flat, record, scores, trace_on
 from tests.support.backend import Answer, Backend
 from tests.support.kafka import otelcol
+from tests.support.logs import ANSWER, chat_with_its_answer_in_a_log, logs
 from tests.support.servers import wait_until
-from tests.support.spans import attributes, pairs, rag, request, span
+from tests.support.spans import attributes, rag, request, span
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.signals import Signal
-
-ANSWER = """
-@scorer
-def answer_length(outputs: str):
-    return len(outputs)
-"""
 
 
 def export(address, spans):
     with grpc.insecure_channel(address) as channel:
         channel.unary_unary(f"/{Signal.TRACES.grpc_service}/Export")(request(spans).SerializeToString(), 30)
-
-
-def logs(*records):
-    message = Signal.LOGS.request()
-    message.resource_logs.add().scope_logs.add(log_records=records)
-    return message
-
-
-def chat_with_its_answer_in_a_log():
-    chat = span("chat", None, {"gen_ai.operation.name": "chat"})
-    messages = json.dumps([{"role": "assistant", "parts": [{"type": "text", "content": "In 30 days."}]}])
-    details = LogRecord(
-        trace_id=chat.trace_id,
-        span_id=chat.span_id,
-        event_name="gen_ai.client.inference.operation.details",
-        attributes=pairs({"gen_ai.output.messages": messages}),
-    )
-    return chat, details
 
 
 def test_records_are_the_go_collectors_and_its_traces_are_scored(replicas, backend, tmp_path):

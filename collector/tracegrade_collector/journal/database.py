@@ -185,13 +185,15 @@ class Database:
     async def _reopen(self) -> sqlite3.Connection:
         if time.monotonic() < self._reopen_at or self._closing:
             raise sqlite3.OperationalError(self._damage or "it could not be opened")
+        db, damage = None, self._damage
         try:
-            db = await self._on_thread(partial(self.file.rebuild, self._damage) if self._damage else self.file.open)
+            db = await self._on_thread(partial(self.file.rebuild, damage) if damage else self.file.open)
         except ConfigError as error:
             warn_rarely(("open", self.file.path), "%s Trying again.", error)
             raise sqlite3.OperationalError(str(error.__cause__ or error)) from None
         finally:
-            self._reopen_at = time.monotonic() + _REOPEN_SECONDS
+            if damage or db is None:
+                self._reopen_at = time.monotonic() + _REOPEN_SECONDS
         self._damage = None
         try:
             self._adopt(db)

@@ -30,6 +30,7 @@ from tracegrade_collector.workers.protocol import Facts
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
 _UNSTORED_BYTES = 2 * 2**20
+_HALF_FULL = 0.5
 AT_ONCE = 256
 
 
@@ -53,6 +54,7 @@ class Sessions:
         self._scoring: dict[bytes, int] = {}  # the size of each session that is being scored
         self._tasks: dict[asyncio.Task[None], int] = {}  # with the partition that each works for
         self._unstored = 0  # bytes of turns on their way to disk
+        self._letting_go = False
         self.paused = False
 
     @property
@@ -60,13 +62,18 @@ class Sessions:
         """Whether there is nothing to wait for. What a broken store holds up stays in the journal."""
         return not self._tasks or self._store.trouble is not None
 
-    @property
-    def takes_turns(self) -> bool:
-        """While the store is slow or broken, turns wait in the journal, but not at the cost of spans."""
-        return self._unstored < _UNSTORED_BYTES or self._journal.crowded_by_turns
+    def ask_for_turns(self) -> bool:
+        """Whether to read more of them now.
+
+        While the store is slow or broken they wait in the journal. Once they crowd it, they are read only to be let go.
+        """
+        has_room = self._unstored < _UNSTORED_BYTES
+        no_relief = self._store.trouble is not None or self._journal.fullness > _HALF_FULL
+        self._letting_go = not has_room and no_relief and self._journal.crowded_by_turns
+        return has_room or self._letting_go
 
     def add(self, record: Record) -> None:
-        if self._unstored >= _UNSTORED_BYTES and self._journal.crowded_by_turns:
+        if self._letting_go:
             self.lose(record, Loss.NOT_STORED)
             return
 

@@ -18,6 +18,8 @@ env:
   TRACEGRADE_LOG_FORMAT: json
   TRACEGRADE_WORKERS: 2
   TRACEGRADE_WORKER_MEMORY_MB: 512
+  # The pods share one backend. Its outage must not take them all out of the Service while their journals have room.
+  TRACEGRADE_STUCK_SECONDS: 0
 # Variables that the chart keeps in a Secret, such as OPENAI_API_KEY, TRACEGRADE_AUTH_TOKEN,
 # TRACEGRADE_KAFKA_SASL_PASSWORD or OTEL_EXPORTER_OTLP_HEADERS.
 secrets: {}
