@@ -18,7 +18,7 @@ from tracegrade_collector.processors.log_events import LogEvents
 from tracegrade_collector.processors.score import Score
 from tracegrade_collector.processors.turns import RecordTurn
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.supervision import report, spawn
+from tracegrade_collector.supervision import contained, report, spawn
 
 
 class Chain:
@@ -29,6 +29,7 @@ class Chain:
         self.traces: set[LiveTrace] = set()  # every one that has not finished
         score = Score(grader, self.advance, ledger.partial)
         self.log_events = LogEvents(outbox) if settings.export_log_events else None
+        self._turns = RecordTurn(grader.plan, journal, ledger.partial, self.before_finish)
         thinning = settings.keep_rate < 1
         processors: list[Processor | None] = [
             score,
@@ -37,7 +38,7 @@ class Chain:
             Keep(settings.keep_rate, metrics, self.advance) if thinning else None,
             Annotate(score.will_score),
             self.log_events,
-            RecordTurn(grader.plan, journal, ledger.partial, self.before_finish),
+            self._turns,
         ]
         self._steps = [processor.process for processor in processors if processor]
 
@@ -72,15 +73,16 @@ class Chain:
         leaving = trace.leaving = list(dict.fromkeys([*trace.leaving, *trace.held]))
         trace.outgoing, trace.held, trace.carried = [(item.origin, item.raw) for item in leaving], [], []
         trace.waiting, trace.keep = False, True
+        if trace.reason:
+            with contained("processors"):
+                self._turns.give_up(trace)
 
     def before_finish(self, trace: LiveTrace, chore: Coroutine[Any, Any, None]) -> None:
         """Keep the trace in the journal until `chore` is done."""
 
         async def run() -> None:
-            try:
+            with contained("processors"):
                 await chore
-            except Exception as error:
-                report("processors", error)
             self._landed(trace, [], [])
 
         trace.in_flight += 1

@@ -51,6 +51,14 @@ class RecordTurn:
             turn = _stand_in(trace, Loss.UNREADABLE if grading.subject().is_complete else Loss.INCOMPLETE)
         else:
             return
+        self._send(trace, turn)
+
+    def give_up(self, trace: LiveTrace) -> None:
+        """For a trace that has closed, and will not pass this processor."""
+        if self._plan.session_rate and self not in trace.seen_by:
+            self._send(trace, _stand_in(trace, Loss.UNREADABLE))
+
+    def _send(self, trace: LiveTrace, turn: Turn | None) -> None:
         trace.seen_by += (self,)
         if turn and is_sampled(turn, self._plan):
             self._before_finish(trace, append_turn(self._journal, turn))

@@ -5,6 +5,7 @@ store is only an index of it, built again by whoever takes a partition.
 """
 
 import contextlib
+import time
 from collections.abc import Collection
 
 import msgspec
@@ -41,6 +42,8 @@ class SharedSessions(Sessions):
         self.roster.forget_stored()
         self._shared = journal
         self._drops = 0
+        self._builds = 1  # of the store, as last seen: the first is that of start-up
+        self._keep_all_until = 0.0
 
     async def drop(self, partitions: Collection[int]) -> None:
         await super().drop(partitions)
@@ -73,6 +76,12 @@ class SharedSessions(Sessions):
         # While a partition is read again, an old turn may be followed by one that keeps its session.
         if all(read.horizon for read in self._shared.turns_read()):
             await super()._expire()
+        # A rebuilt store may not know where a session began, and the next owner must still get all its turns.
+        if self._store.builds > self._builds:
+            self._builds = self._store.builds
+            self._keep_all_until = time.monotonic() + self._settings.session_ttl_seconds
+        if time.monotonic() < self._keep_all_until:
+            return
         drops = self._drops
         for read in self._shared.turns_read():
             first = await self._store.first_record(read.partition)
