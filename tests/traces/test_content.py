@@ -35,7 +35,7 @@ def test_no_content_of_a_capture_survives_and_its_outline_does(case):
         texts = [trace.question, trace.answer, *(item.page_content for item in trace.documents)]
         texts += [message.content for message in trace.history]
         for call in trace.tool_calls:
-            texts += [call.result, *(value for value in call.arguments.values() if value != "expert")]
+            texts += [call.result, *(value for value in (call.arguments or {}).values() if value != "expert")]
         for text in (text for text in texts if isinstance(text, str) and len(text) > 5):
             for piece in (text[:16], text[-16:]):
                 assert piece.encode() not in everything(after)

@@ -15,13 +15,17 @@ def outline(trace: Trace) -> list[Block]:
     if all(span.inputs is None and span.outputs is None and not span.output_messages for span in spans):
         raise trace.why_missing("outputs")
     numbers = {span.span_id: number for number, span in enumerate(spans, 1)}
+    # Some frameworks give every tool's span the same name.
+    tools = {call.span: call.name for call in trace.tool_calls if call.span}
     start = min(span.start_time_ns for span in spans)
     shown: dict[str, str] = {}
     blocks = []
     for number, span in enumerate(spans, 1):
         inside = f", inside span {numbers[span.parent_id]}" if span.parent_id in numbers else ""
         at, took = (span.start_time_ns - start) / 1e6, (span.end_time_ns - span.start_time_ns) / 1e6
-        lines = [f"{span.name} ({span.span_type}{inside}), at {at:.0f} ms for {took:.0f} ms"]
+        tool = tools.get(span, "")
+        name = span.name if tool in span.name else f"{span.name} {tool}"
+        lines = [f"{name} ({span.span_type}{inside}), at {at:.0f} ms for {took:.0f} ms"]
         for part, text in _content(span):
             if text not in shown or len(text) < WORTH_A_REFERENCE:
                 lines.append(f"{part}: {text}")

@@ -82,9 +82,9 @@ _ROLES = _table(
 # A part says what it is by its type or, in Gemini and Bedrock, by its one key.
 _PARTS = _table(
     text="text input_text output_text refusal",
-    call="tool_call tool_use tool-call function_call custom_tool_call functionCall toolUse mcp_call",
+    call="tool_call tool_use tool-call function_call custom_tool_call functionCall toolUse toolRequest mcp_call",
     result="tool_call_response tool_result tool-result function_call_output custom_tool_call_output "
-    "function_response functionResponse toolResult",
+    "function_response functionResponse toolResult toolResponse",
     image="image image_url input_image image-url image_file output_image",
     audio="audio input_audio output_audio audio_url audio-url",
     video="video video_url video-url",
@@ -95,7 +95,7 @@ _CONTAINER_KEYS = frozenset(
     ("role", "type", "kwargs", "messages", "contents", "choices", "generations", "candidates", "output", "message")
 )
 _CONTENT_KEYS = frozenset(("parts", "blocks", "tool_calls", "text"))
-_MEDIA_KEYS = ("modality", "mime_type", "mimeType", "media_type", "mediaType")
+_MEDIA_KEYS = ("modality", "mime_type", "mimeType", "media_type", "mediaType", "contentType")
 _SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt")
 _REASONING = re.compile(r"\s*<(think|thinking)>")
 _MAX_DEPTH = 6
@@ -337,7 +337,9 @@ def parse_tool_calls(value: Any) -> list[ToolCall]:
 
 
 def _call_id(item: dict[str, Any]) -> str | None:
-    return as_str(first_of(item, "call_id", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId", "id")) or None
+    return (
+        as_str(first_of(item, "call_id", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId", "ref", "id")) or None
+    )
 
 
 def _result_text(result: Any) -> str | None:

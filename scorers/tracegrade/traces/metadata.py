@@ -22,6 +22,8 @@ def app_metadata(spans: list[Span]) -> dict[str, str]:
 def _entries(span: Span) -> Iterator[tuple[str, Any]]:
     for prefix in declared("metadata_prefixes"):
         for key, value in span.under(prefix).items():
+            if (prefix + key).startswith(declared("internal_metadata")):
+                continue
             unquoted = from_json(value) if isinstance(value, str) and value.startswith('"') else None
             yield key, unquoted if isinstance(unquoted, str) else value
     for key in declared("metadata_keys"):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tracegrade.traces.logs import LogRecord
 
 _parse = SpanView.FromString
+_NEAR = 64
 
 
 class SpanStatusCode(StrEnum):
@@ -90,6 +91,13 @@ class Span:
         """In start order."""
         graph = self._graph and self._graph()
         return graph.children.get(self, []) if graph else []
+
+    @property
+    def preceding(self) -> "list[Span]":
+        """The siblings that started before it, nearest first. Only the nearest count, which keeps the time linear."""
+        siblings = self.parent.children if self.parent else []
+        place = bisect_left(siblings, self.view.start, key=lambda sibling: sibling.view.start)
+        return siblings[max(place - _NEAR, 0) : place][::-1]
 
     @property
     def start_time_ns(self) -> int:

@@ -53,7 +53,7 @@ class Dialect:
     # Where the app's own metadata is: attributes that hold a JSON object of it, and prefixes of one for each key.
     metadata_keys: tuple[str, ...] = ()
     metadata_prefixes: tuple[str, ...] = ()
-    # How the keys begin that the library itself adds to the metadata.
+    # How the keys begin that the library itself adds to the metadata, with or without its prefix.
     internal_metadata: tuple[str, ...] = ()
     # When content is stripped, a span with a key that starts with one of `namespaces` keeps only numbers and the text
     # that is known to be harmless. `content_keys` go from every span, as the input and output keys do. In both lists

@@ -57,8 +57,8 @@ class GenAi(Dialect):
         "apply_guardrail": SpanType.GUARDRAIL,
     }
     has_app_values = False
-    session_keys = ("gen_ai.conversation.id",)
-    user_keys = ("enduser.id", "llm.user", "gen_ai.request.user")
+    session_keys: tuple[str, ...] = ("gen_ai.conversation.id",)
+    user_keys: tuple[str, ...] = ("enduser.id", "llm.user", "gen_ai.request.user")
     capture_switch = f"set {CAPTURE}=span_only"
 
     def span_type(self, span: "Span") -> str:
@@ -88,7 +88,7 @@ class GenAi(Dialect):
         if (messages := self.structured(span, INPUT)) is not None:
             return messages
         sent = [self.event_message(_EVENT_ROLES[name], body) for name, body in _events(span) if name in _EVENT_ROLES]
-        return if_any_content(sent) or maybe_structure(_loose(span, "gen_ai.prompt", "input.value"))
+        return if_any_content(sent) or maybe_structure(loose_text(span, "gen_ai.prompt", "input.value"))
 
     def outputs(self, span: "Span") -> Any:
         if (result := span.get("gen_ai.tool.call.result")) is not None:
@@ -99,7 +99,7 @@ class GenAi(Dialect):
             return messages
         choices = [body for name, body in _events(span) if name == CHOICE and not body.get("index")]
         said = [self.event_message("assistant", choice) for choice in choices[-1:]]
-        return if_any_content(said) or maybe_structure(_loose(span, "gen_ai.completion", "output.value"))
+        return if_any_content(said) or maybe_structure(loose_text(span, "gen_ai.completion", "output.value"))
 
     def structured(self, span: "Span", key: str) -> Any:
         """The value of a span-mode key, from wherever it was sent. None if it has no content."""
@@ -120,7 +120,7 @@ class GenAi(Dialect):
         content = message.get("content")
         if isinstance(content, dict) and "parts" in content:  # Gemini's whole message
             return {"role": role} | content
-        fields: dict[str, Any] = {key: message[key] for key in ("tool_calls", "id") if key in message}
+        fields: dict[str, Any] = {key: message[key] for key in ("tool_calls", "tool_call_id", "id") if key in message}
         return {"role": role, "content": content, **fields}
 
     def input_messages(self, span: "Span") -> list[Message]:
@@ -160,9 +160,9 @@ def _events(span: "Span") -> Iterator[tuple[str, dict[str, Any]]]:
             yield log.name, as_dict(from_json(log.body))
 
 
-def _loose(span: "Span", key: str, other_key: str) -> Any:
+def loose_text(span: "Span", key: str, *other_keys: str) -> Any:
     """The earliest conventions had one text for each direction, on the span or on an event."""
-    value = span.get(key, other_key)
+    value = span.get(key, *other_keys)
     if value is None and span.view.events:
         return next((event.attributes[key] for event in span.events if key in event.attributes), None)
     return value

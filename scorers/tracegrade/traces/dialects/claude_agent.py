@@ -1,0 +1,166 @@
+"""The Claude Agent SDK: the spans of the program that it runs, and those of OpenInference around that program."""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import Dialect, costs, token_usage
+from tracegrade.traces.dialects.genai import GenAi
+from tracegrade.traces.dialects.openinference import OpenInference
+from tracegrade.traces.messages import Message, ToolCall
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import Cut, as_str, as_text, from_json, maybe_json, to_json
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+# How many of its siblings a span looks at, which keeps the time linear.
+_NEAR = 32
+_OUTPUT_TOOL = "StructuredOutput"
+_REPLY_LOG, _TOOL_LOG = "claude_code.assistant_response", "claude_code.tool_result"
+_INPUT_COUNTS = ("input_tokens", "cache_read_tokens", "cache_creation_tokens")
+# The other sources are subagents, and chores such as naming the session.
+_MAIN_SOURCES = ("sdk", "repl_main_thread")
+
+
+class ClaudeAgent(Dialect):
+    """The replies and the tools' arguments come as log records, or on the spans with detailed tracing."""
+
+    name = "Claude Agent SDK"
+    scopes = ("com.anthropic.claude_code",)
+    markers = ("span.type",)
+    type_key = "span.type"
+    types = {"interaction": SpanType.AGENT, "llm_request": SpanType.LLM, "tool": SpanType.TOOL}
+    tool_name_keys = ("tool_name",)
+    tool_id_keys = ("tool_use_id",)
+    log_names = (_REPLY_LOG, _TOOL_LOG)
+    has_app_values = False
+    # Each of its log records about a request has the prompt's id.
+    namespaces = ("prompt.id", "interaction.sequence", "llm_request.context", "tool_use_id")
+    content_keys = ("new_context", "prompt_text", "tool_parameters", "full_command", "system_reminders")
+    harmless_keys = ("tool_name", "query_source*")
+    capture_switch = "set OTEL_LOG_USER_PROMPTS=1 and OTEL_LOGS_EXPORTER=otlp, so that its logs come here as well"
+
+    def inputs(self, span: "Span") -> Any:
+        if span.span_type == SpanType.TOOL:
+            return from_json(_without_heading(_text(span, "tool_input")) or _logged_arguments(span))
+        return _text(span, "user_prompt")
+
+    def outputs(self, span: "Span") -> Any:
+        if span.span_type == SpanType.AGENT:
+            return _reply(span)
+        if span.span_type == SpanType.TOOL:
+            events = (event.attributes for event in span.events if event.name == "tool.output")
+            output = next((event.get("output", event.get("content")) for event in events), None)
+            return maybe_json(_without_heading(_text(span, "new_context")) if output is None else output)
+        return _text(span, "response.model_output")
+
+    def output_messages(self, span: "Span") -> list[Message]:
+        if not span.is_model_call or span.outputs is None:
+            return super().output_messages(span)
+        return [Message("assistant", None if _asks_for_tools(span) else as_text(span.outputs))]
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        call = super().tool_call(span)
+        failed = next((step for step in span.children if step.failed), None)
+        if call is not None and failed is not None:
+            call.exception = call.exception or failed.exception
+        return call
+
+    def is_output_tool(self, span: "Span", name: str) -> bool:
+        return name == _OUTPUT_TOOL
+
+    def opens_turn(self, span: "Span") -> bool:
+        # Separate queries are the steps of one pipeline, and each is the first of its own session.
+        if span.span_type != SpanType.AGENT or span.parent is None:
+            return False
+        return any(
+            other.get("interaction.sequence") not in (None, 1) for other in (span, *span.parent.children[:_NEAR])
+        )
+
+    def is_aside(self, span: "Span") -> bool:
+        return span.is_model_call and not _is_main(span.get("query_source", "query_source_safe"))
+
+    def hides_errors(self, span: "Span") -> bool:
+        return True
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        counts = [count for key in _INPUT_COUNTS if isinstance(count := span.get(key), int)]
+        return token_usage({"input": sum(counts), "output": span.get("output_tokens")}) if counts else None
+
+    def cost(self, span: "Span") -> dict[str, float] | None:
+        return costs({"total": span.get("cost_usd")})
+
+
+class ClaudeAgentOpenInference(OpenInference):
+    name = "Claude Agent SDK under OpenInference"
+    scopes = ("openinference.instrumentation.claude_agent_sdk", "@arizeai/openinference-instrumentation-claude-agent")
+
+    def is_output_tool(self, span: "Span", name: str) -> bool:
+        return name == _OUTPUT_TOOL
+
+    def opens_turn(self, span: "Span") -> bool:
+        return span.view.name.endswith(b".receive_response")
+
+
+class ClaudeAgentToolServer(GenAi):
+    """The SDK serves the app's tools over MCP, whose own span repeats each call under a shorter name."""
+
+    name = "Claude Agent SDK tool server"
+    scopes = ("mcp-python-sdk",)
+
+    def matches(self, span: "Span") -> bool:
+        near = [span.parent, *span.parent.children[:_NEAR]] if span.parent else []
+        return any(other.scope.startswith(ClaudeAgent.scopes + ClaudeAgentOpenInference.scopes) for other in near)
+
+    def tool_call(self, span: "Span") -> None:
+        return None
+
+
+def _text(span: "Span", key: str) -> str | Cut | None:
+    return _checked(span.get(key), bool(span.get(f"{key}_truncated")))
+
+
+def _checked(text: Any, is_cut: bool = False) -> str | Cut | None:
+    if not isinstance(text, str) or text == "<REDACTED>":
+        return None
+    is_cut = is_cut or "[TRUNCATED" in text[-100:]
+    return (
+        Cut(to_json(text), "The SDK records no more, so put the whole text on a span of the app's") if is_cut else text
+    )
+
+
+def _without_heading(text: str | Cut | None) -> str | Cut | None:
+    return text.partition("\n")[2] if isinstance(text, str) and text.startswith("[TOOL ") else text
+
+
+def _logged_arguments(tool: "Span") -> Any:
+    call_id = as_str(tool.get("tool_use_id"))
+    if not call_id or tool.parent is None:
+        return None
+    logs = (log.attributes for log in (*tool.logs, *tool.parent.logs) if call_id.encode() in log.raw)
+    return next((log.get("tool_input") for log in logs if log.get("tool_use_id") == call_id), None)
+
+
+def _reply(interaction: "Span") -> str | Cut | None:
+    """What the agent said last, unless it went on to a tool or failed."""
+    steps = interaction.children
+    for step in reversed(steps):
+        if step.get("tool_name") == _OUTPUT_TOOL and step.inputs is not None:
+            return as_text(step.inputs)
+    calls = [step for step in steps if step.is_model_call and not step.dialect.is_aside(step)]
+    if calls and (calls[-1].failed or _asks_for_tools(calls[-1])):
+        return None
+    if calls and calls[-1].recorded_outputs is not None:
+        return _text(calls[-1], "response.model_output")
+    # A reply is logged when its call ends. An earlier one only announced a tool.
+    since = calls[-1].view.start if calls else 0
+    logs = (log.attributes for log in reversed(interaction.logs) if log.body == _REPLY_LOG and log.view.time >= since)
+    reply = next((log for log in logs if _is_main(log.get("query_source"))), {})
+    return _checked(reply.get("response"))
+
+
+def _is_main(source: Any) -> bool:
+    return source is None or str(source).startswith(_MAIN_SOURCES)
+
+
+def _asks_for_tools(call: "Span") -> bool:
+    return call.get("stop_reason") == "tool_use" or call.get("response.has_tool_call") is True

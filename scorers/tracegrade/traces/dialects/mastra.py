@@ -1,0 +1,129 @@
+"""Mastra's OpenTelemetry exporter. An agent's run holds a generation, which holds a step for each model call."""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.genai import GenAi
+from tracegrade.traces.messages import Message, final_text, parse_messages, parse_tool_calls, user_text
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import Cut, as_dict, as_list, as_str, as_text, from_json_or_repr, maybe_json, to_json
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+_TYPE = "mastra.span.type"
+_METADATA = "mastra.metadata."
+_GENERATIONS = ("model_generation", "llm_generation")
+# How Mastra ends a text and a list that are over its limits.
+_CUT_TEXT, _CUT_LIST = "[truncated]", " more items]"
+
+
+class Mastra(GenAi):
+    name = "Mastra"
+    markers = (_TYPE,)
+    type_key = _TYPE
+    types = {
+        **dict.fromkeys(("tool_call", "mcp_tool_call", "client_tool_call", "provider_tool_call"), SpanType.TOOL),
+        **dict.fromkeys(("workflow_run", "workflow_step", "model_step", *_GENERATIONS), SpanType.CHAIN),
+        **dict.fromkeys(("scorer_run", "scorer_step"), SpanType.EVALUATOR),
+        "agent_run": SpanType.AGENT,
+        "model_inference": SpanType.LLM,
+        "processor_run": SpanType.GUARDRAIL,
+        "memory_operation": SpanType.MEMORY,
+        "rag_embedding": SpanType.EMBEDDING,
+    }
+    has_app_values = True
+    session_keys = (_METADATA + "threadId", _METADATA + "sessionId", "threadId")
+    user_keys = (_METADATA + "userId", _METADATA + "resourceId", "resourceId")
+    own_keys = ("threadId", "resourceId")
+    metadata_prefixes = (_METADATA,)
+    internal_metadata = tuple(
+        _METADATA + key for key in ("headers", "body", "modelMetadata", "providerMetadata", "toolCallId", "toolName")
+    )
+    namespaces = ("mastra.",)
+    # The telemetry of version 0 also wraps methods, and records their arguments and results.
+    content_keys = (
+        "*.argument.[0-9]",
+        *(f"{owner}.*.result" for owner in ("agent", "mastra", "memory", "storage", "vector", "workflow")),
+    )
+    capture_switch = "leave hideInput and hideOutput off in the call's tracingOptions"
+
+    def span_type(self, span: "Span") -> str:
+        kind = str(span.get(_TYPE))
+        # Before each call had a span of its own, the generation stood for them all.
+        if kind in _GENERATIONS and "gen_ai.request.model" in span.view.attributes:
+            return SpanType.LLM
+        return self.types.get(kind, SpanType.UNKNOWN)
+
+    def inputs(self, span: "Span") -> Any:
+        value = _recorded(span, "input")
+        value = super().inputs(span) if value is None else value
+        if span.span_type == SpanType.TOOL:
+            return value
+        last = next(reversed(as_list(as_dict(value).get("messages", value))), None)
+        asked = as_str(value) or user_text(parse_messages(value)) or ""
+        return _cut(asked) if asked.endswith(_CUT_TEXT) or (as_str(last) or "").endswith(_CUT_LIST) else value
+
+    def outputs(self, span: "Span") -> Any:
+        value = _recorded(span, "output")
+        value = super().outputs(span) if value is None else value
+        if span.span_type == SpanType.TOOL:
+            return value
+        if value is not None and (step := _last_of_steps(span)) is not None and step.outputs is None:
+            return step.recorded_outputs  # Without it, nothing says where the answer begins.
+        text = as_str(as_dict(value).get("text")) or final_text(parse_messages(value)) or ""
+        return _cut(text) if text.endswith(_CUT_TEXT) else value
+
+    def output_messages(self, span: "Span") -> list[Message]:
+        if not _is_generated(span) or span.outputs is None:
+            return super().output_messages(span)
+        reply = _reply(span.outputs) or super().output_messages(span)
+        if reply and reply[-1].content == "":  # what a call that failed leaves
+            reply[-1].content = None
+        step = _last_of_steps(span)
+        last = _reply(step.outputs) if step else []
+        # The text of a run is that of all its steps, joined, unless a processor has rewritten it.
+        if reply and last and (reply[-1].content or "").endswith(last[0].content or ""):
+            return last
+        return reply
+
+    def is_aside(self, span: "Span") -> bool:
+        """A run's second generation names its thread, and nobody waits for it."""
+        if span.get(_TYPE) not in _GENERATIONS or span.parent is None or span.view.end <= span.parent.view.end:
+            return False
+        return any(other.get(_TYPE) in _GENERATIONS for other in span.preceding)
+
+    def answer(self, span: "Span") -> str | None:
+        return final_text(span.output_messages) if _is_generated(span) else super().answer(span)
+
+
+def _is_generated(span: "Span") -> bool:
+    return span.get(_TYPE) in ("agent_run", "model_step", *_GENERATIONS)
+
+
+def _last_of_steps(span: "Span") -> "Span | None":
+    """The last step of a run or a generation that has several."""
+    if span.span_type == SpanType.AGENT:
+        span = next((child for child in span.children if child.get(_TYPE) in _GENERATIONS), span)
+    if span.get(_TYPE) not in _GENERATIONS:
+        return None
+    steps = [child for child in span.children if child.get(_TYPE) == "model_step"]
+    return steps[-1] if len(steps) > 1 else None
+
+
+def _recorded(span: "Span", side: str) -> Any:
+    value = span.get(f"mastra.{span.get(_TYPE)}.{side}", side)
+    return from_json_or_repr(value) if span.span_type == SpanType.TOOL else maybe_json(value)
+
+
+def _cut(text: str) -> Cut:
+    return Cut(to_json(text), "Raise the limits in the serializationOptions of Mastra's observability config")
+
+
+def _reply(output: Any) -> list[Message]:
+    """The message in the output of a run, a generation or a step."""
+    fields = as_dict(output)
+    text, structured = as_str(fields.get("text")), fields.get("object")
+    if structured is not None and maybe_json(text) != structured:
+        return [Message("assistant", as_text(structured))]
+    calls = parse_tool_calls(fields.get("toolCalls"))
+    return [Message("assistant", text or None, calls)] if text is not None or calls else []

@@ -1,0 +1,132 @@
+"""Semantic Kernel, and its successor Microsoft Agent Framework. Both mostly follow the GenAI conventions."""
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import token_usage
+from tracegrade.traces.dialects.genai import GenAi, if_any_content
+from tracegrade.traces.messages import final_text, parse_messages
+from tracegrade.traces.repr_fields import read_repr
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import as_dict, as_list, as_str, from_json, maybe_json
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+_MODEL = "gen_ai.request.model"
+_AGENT_INPUT, _AGENT_OUTPUT = "gen_ai.agent.invocation_input", "gen_ai.agent.invocation_output"
+_CONTENT_REPR = r"\[*\w+Content\("
+_TOOL_LOOP = b"AutoFunctionInvocationLoop"
+
+
+class AgentFramework(GenAi):
+    name = "Microsoft Agent Framework"
+    scopes = ("agent_framework", "Experimental.Microsoft.Agents", "Experimental.Microsoft.Extensions.AI")
+    capture_switch = "set ENABLE_SENSITIVE_DATA=true, or EnableSensitiveData in .NET"
+
+    def is_label(self, key: str, value: str) -> bool:
+        # With the Responses API, the conversation's id is that of the previous response, and so new on each call.
+        return not value.startswith("resp_")
+
+
+class SemanticKernel(GenAi):
+    name = "Semantic Kernel"
+    scopes = ("semantic_kernel", "Microsoft.SemanticKernel")
+    types = {
+        **GenAi.types,
+        **dict.fromkeys(("chat.completions", "chat.streaming_completions"), SpanType.LLM),
+        **dict.fromkeys(("text.completions", "text.streaming_completions", "text_completions"), SpanType.LLM),
+    }
+    content_keys = (_AGENT_INPUT, _AGENT_OUTPUT)
+    capture_switch = (
+        "set SEMANTICKERNEL_EXPERIMENTAL_GENAI_ENABLE_OTEL_DIAGNOSTICS_SENSITIVE=true and, in Python, "
+        "export the INFO records of the logger semantic_kernel here as well"
+    )
+
+    def inputs(self, span: "Span") -> Any:
+        return _messages(span.get(_AGENT_INPUT)) or super().inputs(span)
+
+    def outputs(self, span: "Span") -> Any:
+        if span.span_type != SpanType.AGENT:
+            return super().outputs(span)
+        # A streaming agent joins what the model said before its tools with the answer.
+        calls = _model_calls(span)
+        if calls and calls[-1].outputs is not None and not span.failed:
+            return calls[-1].outputs
+        messages = _messages(span.get(_AGENT_OUTPUT)) or super().outputs(span)
+        return None if final_text(parse_messages(messages)) == "" else messages
+
+    def event_message(self, role: str, body: dict[str, Any]) -> dict[str, Any]:
+        message = super().event_message(role, body)
+        # .NET lists a choice's calls beside its message.
+        return message | {"tool_calls": body["tool_calls"]} if body.get("tool_calls") else message
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        return super().usage(span) or token_usage(span.under("gen_ai.response."))
+
+
+class SemanticKernelPrompt(SemanticKernel):
+    """Every kernel function is recorded as a tool, also the prompt that the app itself invoked."""
+
+    name = "Semantic Kernel prompt"
+    markers = ("gen_ai.tool.name",)
+    has_app_values = True
+
+    def matches(self, span: "Span") -> bool:
+        return not _is_requested(span) and _runs_a_model(span)
+
+    def span_type(self, span: "Span") -> str:
+        return SpanType.CHAIN
+
+    def inputs(self, span: "Span") -> Any:
+        return from_json(span.get("gen_ai.tool.call.arguments")) or None
+
+    def outputs(self, span: "Span") -> Any:
+        result = maybe_json(span.get("gen_ai.tool.call.result"))
+        text = "".join(map(str, result)) if isinstance(result, list) else as_str(result)
+        if text is None or not re.match(_CONTENT_REPR, text):
+            return result
+        # Python writes the repr of the model's reply, which is needed only if its log record did not come.
+        calls = _model_calls(span)
+        if calls and calls[-1].outputs is not None:
+            return None
+        return "".join(_texts(read_repr(f"reply={text}").get("reply"))) or None
+
+
+def _texts(content: Any) -> Iterator[str]:
+    """The text in a message's fields, or in the lists of them that a stream gives."""
+    for inner in as_list(content):
+        yield from _texts(inner)
+    for item in map(as_dict, as_list(as_dict(content).get("items"))):
+        if item.get("content_type") == "text":
+            yield as_str(item.get("text")) or ""
+
+
+def _messages(recorded: Any) -> Any:
+    messages = from_json(recorded)
+    return if_any_content([messages] if as_dict(messages) else as_list(messages))
+
+
+def _steps(span: "Span") -> list["Span"]:
+    return [step for child in span.children for step in (child.children if child.view.name == _TOOL_LOOP else [child])]
+
+
+def _model_calls(span: "Span") -> list["Span"]:
+    return [step for step in _steps(span) if _MODEL in step.view.attributes]
+
+
+def _runs_a_model(function: "Span") -> bool:
+    """Itself, or through an agent or a function that it invokes."""
+    return any(_MODEL in step.view.attributes or _model_calls(step) for step in _steps(function))
+
+
+def _is_requested(function: "Span") -> bool:
+    """Whether a model asked for this function. Only Python records the call's id."""
+    if "gen_ai.tool.call.id" in function.view.attributes:
+        return True
+    parent = function.parent
+    if parent is None:
+        return False
+    first = parent.children[0]
+    return _MODEL in parent.view.attributes or _MODEL in first.view.attributes
