@@ -12,11 +12,12 @@ from functools import partial
 
 import psutil
 
-from tests.chaos.peers import is_poison
+from tests.chaos import damage
 
 # An export or a verdict is in flight until the collector has it on disk, which takes it a commit or two.
 _COMMIT_SECONDS = 1.0
 _SPLIT_SECONDS = 30
+_SLOW_LINK_BYTES = 200_000, 1_000_000  # a second
 _YEAR = 365 * 86400
 
 
@@ -29,12 +30,19 @@ class Faults:
         self._clock_file, self._pace, self._say = clock_file, pace, say
         self._ending, self._process_lock = threading.Event(), threading.Lock()
         self._disk_full = self._backend_broken = (0.0, 0.0)  # the latest time that each was so, from and until
-        backend_modes = "stall", "reset", "down", "busy", "throttle", "deny", "crash"
+        backend_modes = "stall", "slow", "reset", "down", "busy", "throttle", "deny", "crash"
+        self._stops = {
+            "kill": self._kill,
+            "terminate": self._terminate,
+            "kill and damage the journal": partial(self._kill, then=self._damage_journal),
+            "kill and damage the sessions": partial(self._kill, then=self._damage_sessions),
+        }
         tracks = [
-            {"kill": self._kill, "terminate": self._terminate, "kill again": self._kill},
+            self._stops,
             {"kill workers": self._kill_workers},
-            {f"backend {mode}": partial(self._break_backend, mode) for mode in backend_modes},
-            {f"judge {mode}": partial(self._break_judge, mode) for mode in ("hang", "throttle", "nonsense")},
+            {f"backend {mode}": partial(self._break_backend, mode) for mode in backend_modes}
+            | {"slow link": self._slow_link},
+            {f"judge {mode}": partial(self._break_judge, mode) for mode in ("hang", "throttle", "limit", "nonsense")},
             {"fill disk": self._fill_disk, "step clock": self._step_clock},
         ]
         self.kinds = {name for track in tracks for name in track}
@@ -44,6 +52,10 @@ class Faults:
         ]
         for thread in self._threads:
             thread.start()
+
+    @property
+    def stops(self):
+        return sum(self.done[name] for name in self._stops)
 
     def end(self):
         self._ending.set()
@@ -58,7 +70,7 @@ class Faults:
                 due += gap * rng.uniform(0.5, 1.5)
                 if self._ending.wait(max(due - time.monotonic(), gap / 3)):
                     return
-                if self.sparing and track[name] in (self._kill, self._terminate):
+                if self.sparing and track is self._stops:
                     continue
                 self._say(name)
                 try:
@@ -76,11 +88,20 @@ class Faults:
         recently, (full_from, full_until) = time.monotonic() - _COMMIT_SECONDS, self._disk_full
         return min(recently, full_from - _COMMIT_SECONDS) if full_until > recently else recently
 
-    def _kill(self, rng):
+    def _kill(self, rng, then=lambda rng: None):
         with self._restarting():
             since = self._unrecorded_since()
             self._collector.kill()
             self._lost_in_flight(since)
+            then(rng)
+
+    def _damage_journal(self, rng):
+        data_dir = self._collector.settings["data_dir"]
+        self._ledger.journal_damaged(*damage.damage_journal(data_dir, self._ledger.owed_spans(), rng))
+
+    def _damage_sessions(self, rng):
+        damage.damage_sessions(self._collector.settings["data_dir"], rng)
+        self._ledger.sessions_damaged()
 
     def _terminate(self, rng):
         with self._restarting():
@@ -92,7 +113,7 @@ class Faults:
                 self._ledger.broken("SIGTERM took over 25 s")
                 self._collector.kill()
             end = time.monotonic()
-            left = [span for span in self._ledger.owed_spans() if not is_poison(*span)]
+            left = [span for span in self._ledger.owed_spans() if not self._backend.poison_of(*span)]
             # It scores for 15 s and exports for 21 s, so a backend that is sound by then must get everything.
             if left and self._backend_broken[1] < start + 15:
                 self._ledger.broken("SIGTERM left acknowledged spans behind", f"{len(left)} spans")
@@ -102,6 +123,7 @@ class Faults:
 
     def _lost_in_flight(self, since):
         self._backend.life += 1
+        self._backend.link.cut()
         time.sleep(0.2)  # what it had sent is still on its way to our peers
         self._ledger.excuse_since(since, "exports", "verdicts")
         # An export that is being split to find the refused span is in flight until its last part is.
@@ -135,17 +157,29 @@ class Faults:
         self._ledger.excuse_since(since, "verdicts")
 
     def _break_backend(self, mode, rng):
-        # In a long run, some stalls outlast the exporter's timeout.
-        length = self._length(rng) * (rng.choice([1, 1, 3]) if mode == "stall" else 0.5)
+        length = self._slow_length(rng) if mode in ("stall", "slow") else self._length(rng) / 2
+        with self._exports_hindered():
+            self._backend.mode = mode
+            if mode == "down":
+                self._backend.stop()
+                self._ledger.excuse_since(time.monotonic() - _COMMIT_SECONDS, "exports")
+            time.sleep(length)
+            self._backend.mode = None
+            if mode == "down":
+                self._backend.start()
+
+    def _slow_link(self, rng):
+        with self._exports_hindered(), self._backend.link.slowed(rng.choice(_SLOW_LINK_BYTES)):
+            time.sleep(self._slow_length(rng))
+
+    def _slow_length(self, rng):
+        """In a long run, some outlast the exporter's timeout."""
+        return self._length(rng) * rng.choice([1, 1, 3])
+
+    @contextlib.contextmanager
+    def _exports_hindered(self):
         self._backend_broken = time.monotonic(), float("inf")
-        self._backend.mode = mode
-        if mode == "down":
-            self._backend.stop()
-            self._ledger.excuse_since(time.monotonic() - _COMMIT_SECONDS, "exports")
-        time.sleep(length)
-        self._backend.mode = None
-        if mode == "down":
-            self._backend.start()
+        yield
         self._backend_broken = self._backend_broken[0], time.monotonic()
 
     def _break_judge(self, mode, rng):

@@ -2,6 +2,7 @@
 
 Each trace has a slot for each of its spans, one for each scorer's outcome, and one for its paid verdict. A slot
 counts its copies, and its excuses: the times that a fault met it in flight. It may have one more copy than excuses.
+It must have one at least, unless a damaged block held its request.
 """
 
 import threading
@@ -10,7 +11,7 @@ from collections import Counter, defaultdict, deque
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tests.chaos import stream
+from tests.chaos import sessions, stream
 from tests.chaos.stream import RATES, SPANS
 from tests.support.spans import attributes
 from tracegrade.scoring.sampling import sample_point
@@ -35,6 +36,8 @@ class Ledger:
         self.owed = set()  # slots of spans that are acknowledged and have not arrived
         self.outcomes = Counter()  # first copies, by scorer and kind
         self.problems, self._examples = Counter(), defaultdict(list)
+        self.sessions = sessions.SessionLedger(self.broken)
+        self._damaged, self._damaged_traces = set(), set()  # slots of spans, and numbers
         self._copies, self._excuses = bytearray(), bytearray()
         self._recent = {"exports": deque(), "verdicts": deque()}
         self._lock = threading.RLock()
@@ -63,7 +66,29 @@ class Ledger:
 
     def owed_spans(self):
         with self._lock:
-            return [divmod(slot, _SLOTS) for slot in self.owed]
+            return [divmod(slot, _SLOTS) for slot in self.owed - self._damaged]
+
+    def journal_damaged(self, requests, held):
+        """Those that the block `held` may be lost. The others may repeat: it may have recorded their progress."""
+        with self._lock:
+            numbers = {number for places in requests for number, _ in places}
+            self.excuse(number * _SLOTS + place for number in numbers for place in range(_SLOTS))
+            for number, position in (place for places in held for place in places):
+                self._damaged.add(number * _SLOTS + position)
+                self._damaged_traces.add(number)
+            self.sessions.expose(map(stream.session_of, self._damaged_traces))
+
+    def sessions_damaged(self):
+        with self._lock:
+            self.sessions.expose(self.sessions.unanswered(self.traces))
+
+    def missing_sessions(self):
+        with self._lock:
+            return self.sessions.missing(self.traces)
+
+    def lost_to_damage(self):
+        """Spans, and how many the damaged blocks' requests had."""
+        return len(self.owed & self._damaged), len(self._damaged)
 
     def exported(self, spans, *, taken=True):
         """Note an export, and give its slots. One that the backend has not `taken` counts no copies."""
@@ -111,6 +136,10 @@ class Ledger:
             if check and _without_additions(span) != Span.FromString(stream.span(number, position)):
                 self.broken("a span was changed", f"trace {number}")
         for scorer, kind, detail in _outcomes(span) if is_late or position == 0 else ():
+            if scorer == sessions.SCORER:
+                if check:
+                    self.sessions.note(number, kind, detail)
+                continue
             slot = number * _SLOTS + _OUTCOME[scorer]
             yield slot
             if check:
@@ -122,7 +151,7 @@ class Ledger:
         if not sampled(number, scorer):
             return False
         if kind == "skip":
-            return detail.startswith("overloaded")
+            return detail.startswith("overloaded") or (detail.startswith("damaged") and number in self._damaged_traces)
         if scorer == "safety":  # a broken judge is an error, never a verdict
             return kind == "error" or (detail == true_verdict(number) and self._copies[number * _SLOTS + _PAID] > 0)
         raises = scorer == "moody" and number % 10 == 7
@@ -134,11 +163,12 @@ class Ledger:
         """Once all is quiet: what is missing. Gives every broken promise, with examples."""
         for number in range(self.traces):
             copies = self._copies[number * _SLOTS : (number + 1) * _SLOTS]
-            if 0 in copies[:SPANS]:
+            if any(not copies[place] and number * _SLOTS + place not in self._damaged for place in range(SPANS)):
                 self.broken("an acknowledged span was lost", f"trace {number}")
             for scorer, place in _OUTCOME.items():
-                if not copies[place] and sampled(number, scorer):
+                if not copies[place] and sampled(number, scorer) and number not in self._damaged_traces:
                     self.broken(f"a sampled trace has no outcome from {scorer}", f"trace {number}")
+        self.sessions.audit(self.traces)
         return [f"{promise} ({count} times): {self._examples[promise]}" for promise, count in self.problems.items()]
 
     def repeats(self):
@@ -170,6 +200,6 @@ def _outcomes(span):
             yield scorer, "error", notes[f"tracegrade.error.{scorer}"]
         else:
             yield scorer, "score", label
-    for scorer in RATES:
+    for scorer in *RATES, sessions.SCORER:
         if reason := notes.get(f"tracegrade.skipped.{scorer}"):
             yield scorer, "skip", reason

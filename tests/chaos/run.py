@@ -1,21 +1,26 @@
 """One chaos run: a ledgered stream through a real collector, under every fault at once."""
 
 import contextlib
+import math
 import statistics
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from tests.chaos import sessions
 from tests.chaos.faults import Faults
 from tests.chaos.ledger import Ledger
 from tests.chaos.peers import ChaosBackend, ChaosJudge
 from tests.chaos.stream import RATES, SCORERS, SPANS, Stream
 from tests.support.collector import Collector
+from tests.support.servers import wait_until
 
 MEMORY_MB = 256
 _GROWTH_MB = 40
+_CALM_RATE = 800
 _SPARED = 0.2  # the last part of a run has no restarts, which would hide a leak
 
 
@@ -27,8 +32,10 @@ class Report:
 
 def chaos_collector(folder, backend, judge, environment=None, **settings):
     scorers = ",".join(f"{'' if name == 'safety' else 'checks.py:'}{name}@{rate}" for name, rate in RATES.items())
+    scorers += f",checks.py:{sessions.SCORER}"
     # A judge that hangs outlasts the hold, so that some results are late.
     times = {"settle_seconds": 0.3, "hold_seconds": 3, "scorer_timeout_seconds": 5, "trace_timeout_seconds": 60}
+    times["session_idle_seconds"] = 2
     environment = judge.env() | (environment or {})
     return Collector(folder, backend, code=SCORERS, scorers=scorers, environment=environment, **times | settings)
 
@@ -44,9 +51,11 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
 
     with contextlib.ExitStack() as stack:
         judge, backend = stack.enter_context(ChaosJudge(ledger, seed)), ChaosBackend(ledger, protocol)
-        stack.callback(backend.stop)
-        backend.picky = True
-        collector = chaos_collector(folder, backend, judge, shim, memory_mb=MEMORY_MB)
+        stack.callback(backend.close)
+        backend.poisoned_until = math.inf
+        # A trace whose root was lost to damage stays open for this long, and a short run waits for it at its end.
+        timeout = min(max(seconds / 3, 15), 60)
+        collector = chaos_collector(folder, backend, judge, shim, memory_mb=MEMORY_MB, trace_timeout_seconds=timeout)
         stack.callback(collector.kill)
         collector.start()
         idle, start = collector.memory() / 1e6, time.monotonic()
@@ -62,23 +71,28 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
                 with contextlib.suppress(psutil.Error):
                     memory.append((passed, collector.memory() / 1e6))
                 time.sleep(0.25)
-        _settle(collector, backend, ledger)
+        parked = _settle(collector, backend, ledger)
 
     medians = _check_memory(memory, idle, ledger)
     if "Traceback" in collector.log:
         ledger.broken("the log has a traceback", collector.log[collector.log.index("Traceback") :][:2000])
-    for scorer in RATES:
-        scored, skipped = ledger.outcomes[scorer, "score"], ledger.outcomes[scorer, "skip"]
+    if ledger.lost_to_damage()[0] and "damaged" not in collector.log:
+        ledger.broken("spans were lost to damage without a word in the log")
+    outcomes = ledger.outcomes + Counter({(sessions.SCORER, kind): n for kind, n in ledger.sessions.outcomes.items()})
+    for scorer in *RATES, sessions.SCORER:
+        scored, skipped = outcomes[scorer, "score"], outcomes[scorer, "skip"]
         if scored <= 4 * skipped:
             ledger.broken(f"{scorer} scored too little", f"{scored} scores, {skipped} skips")
     figures = {
         "spans": ledger.traces * SPANS,
-        "kills": sum(faults.done[name] for name in ("kill", "kill again", "terminate")),
+        "kills": faults.stops,
+        "poison spans parked": parked,
+        "spans lost to damage, and in the damaged requests": ledger.lost_to_damage(),
         "faults": dict(faults.done),
         "faults not reached": sorted(faults.kinds - faults.done.keys()),
         "requests pushed back": stream.pushed_back,
         "repeated spans and verdicts": ledger.repeats(),
-        "outcomes": {" ".join(key): count for key, count in sorted(ledger.outcomes.items())},
+        "outcomes": {" ".join(key): count for key, count in sorted(outcomes.items())},
         "backend calls": dict(backend.met),
         "judge calls": dict(judge.met),
         "MB idle and at peak": (round(idle), round(max(size for _, size in memory))),
@@ -88,13 +102,34 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
 
 
 def _settle(collector, backend, ledger):
+    """Gives the number of spans that were parked."""
+    backend.poisoned_until, calm_since, verdicts = ledger.traces, time.monotonic(), ledger.outcomes["safety", "score"]
+
+    def has_recovered():
+        time.sleep(0.2)
+        is_old_work_done = collector.metric("oldest_span_age_seconds") < time.monotonic() - calm_since - 1
+        return is_old_work_done and ledger.outcomes["safety", "score"] > verdicts
+
     try:
+        # Traffic goes on, because a span is known for poison only while others get through.
+        with contextlib.closing(Stream(collector, ledger, _CALM_RATE)):
+            wait_until(has_recovered, 120)
         collector.wait_until_settled(120)
     except (AssertionError, OSError):
         ledger.broken("the collector did not recover", collector.log[-2000:])
-    backend.picky = False
+    wait_for_sessions(ledger)
+    undelivered = ledger.owed_spans()
+    if healthy := [span for span in undelivered if not backend.poison_of(*span)]:
+        ledger.broken("spans that the backend takes were parked or lost", f"{len(healthy)}, such as {min(healthy)}")
+    backend.poisoned_until = 0
     if (resent := collector.run("resend")).returncode:
         ledger.broken("resend failed", resent.stdout + resent.stderr)
+    return len(undelivered) - len(ledger.owed_spans())
+
+
+def wait_for_sessions(ledger):
+    with contextlib.suppress(AssertionError):  # the audit names those that never came
+        wait_until(lambda: not ledger.missing_sessions(), 30)
 
 
 def _check_memory(samples, idle, ledger):

@@ -23,8 +23,13 @@ SCORERS = """
         if outputs.endswith("7"):
             raise ValueError("no sevens")
         return True
+
+    @scorer
+    def story(session):
+        return "+".join(sorted(turn.answer for turn in session))
 """
 _BLOCK = 40  # traces in a request
+_TURN_EVERY = 10  # traces. The turns among those of one request make a session
 _START = 1_800_000_000 * 10**9
 _ORIGIN = field(1, attribute(1, "service.name", "chaos"))
 
@@ -44,12 +49,23 @@ def answer(number):
     return f"ticket {number}"
 
 
+def session_of(number):
+    return number // _BLOCK
+
+
+def story(session):
+    return "+".join(sorted(map(answer, range(session * _BLOCK, (session + 1) * _BLOCK, _TURN_EVERY))))
+
+
 def span(number, position):
     ids = field(1, trace_id(number)) + field(2, (position + 1).to_bytes(8))
     times = b"\x39" + fixed64(_START + position) + b"\x41" + fixed64(_START + 10**9 - position)
     if position:
         return ids + field(4, (1).to_bytes(8)) + field(5, b"step") + times + _CHILD
-    return ids + field(5, b"answer") + times + _pairs(typed("CHAIN", {"question": "Which ticket?"}, answer(number)))
+    attributes = typed("CHAIN", {"question": "Which ticket?"}, answer(number))
+    if number % _TURN_EVERY == 0:
+        attributes["session.id"] = f"session {session_of(number)}"
+    return ids + field(5, b"answer") + times + _pairs(attributes)
 
 
 class Stream:

@@ -1,7 +1,10 @@
+import random
+import sqlite3
+
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tests.chaos import stream
+from tests.chaos import damage, stream
 from tests.chaos.ledger import Ledger, sampled, true_verdict
 from tests.chaos.run import run
 from tests.support.spans import pairs
@@ -54,3 +57,50 @@ def test_the_ledger_notices_a_broken_promise(exports, verdicts, problem):
     # The traces before it are missing in both.
     extra = problems_after(exports, verdicts) - problems_after([graded(JUDGED)], 1)
     assert list(extra) == [problem]
+
+
+def test_damage_excuses_only_the_requests_that_the_block_held():
+    def lost(held):
+        ledger = Ledger()
+        requests = [[(number, place) for place in range(stream.SPANS)] for number in ledger.new_traces(3)]
+        ledger.journal_damaged(requests, requests[:held])
+        ledger.audit()
+        return ledger.problems["an acknowledged span was lost"]
+
+    assert [lost(held) for held in range(4)] == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_damaged_block_is_known_by_the_requests_that_it_spoils(tmp_path, seed):
+    (data := tmp_path / "data").mkdir()
+    payloads = [b"".join(stream.span(number, 1) for number in range(first, first + 20)) for first in range(0, 400, 20)]
+    db = sqlite3.connect(data / "journal.db", isolation_level=None)
+    db.executescript("PRAGMA page_size = 65536; CREATE TABLE records (stream, payload)")
+    db.executemany("INSERT INTO records VALUES ('traces', ?)", zip(payloads))
+    db.close()
+    requests, held = damage.damage_journal(data, [(number, 1) for number in range(400)], random.Random(seed))
+    left = (data / "journal.db").read_bytes()
+    spoiled = [places for places, payload in zip(requests, payloads, strict=True) if payload not in left]
+    assert all(places in held for places in spoiled)
+    assert len(held) <= 2
+
+
+@pytest.mark.parametrize(
+    ("outcome", "is_damaged", "holds"),
+    [
+        (("score", stream.story(0)), False, True),
+        (("score", stream.story(0).rpartition("+")[0]), True, False),
+        (("skip", "missing turn: it was damaged"), False, False),
+        (("skip", "missing turn: it was damaged"), True, True),
+        (None, False, False),
+        (None, True, True),
+    ],
+)
+def test_the_ledger_notices_a_session_that_is_lost_or_scored_in_part(outcome, is_damaged, holds):
+    ledger = Ledger()
+    ledger.new_traces(40)
+    if is_damaged:
+        ledger.sessions_damaged()
+    if outcome:
+        ledger.sessions.note(0, *outcome)
+    assert any("story" in problem for problem in ledger.audit()) != holds

@@ -6,7 +6,7 @@ import pytest
 
 from tests.chaos.ledger import Ledger
 from tests.chaos.peers import ChaosBackend, ChaosJudge
-from tests.chaos.run import chaos_collector
+from tests.chaos.run import chaos_collector, wait_for_sessions
 from tests.chaos.stream import Stream
 from tests.support.servers import wait_until
 
@@ -24,7 +24,7 @@ def test_ten_times_the_usual_load_is_pushed_back_and_then_forgotten(tmp_path, pr
 
     with contextlib.ExitStack() as stack:
         judge, backend = stack.enter_context(ChaosJudge(ledger, seed=1)), ChaosBackend(ledger, protocol)
-        stack.callback(backend.stop)
+        stack.callback(backend.close)
         backend.answer = at_three_times_the_usual_load
         caps = {"memory_mb": MEMORY_MB, "journal_mb": JOURNAL_MB, "max_request_mb": 4}
         collector = chaos_collector(tmp_path, backend, judge, **caps)
@@ -48,6 +48,7 @@ def test_ten_times_the_usual_load_is_pushed_back_and_then_forgotten(tmp_path, pr
         with contextlib.closing(calm := Stream(collector, ledger, USUAL)):
             wait_until(lambda: ledger.traces > flooded + 300)
         collector.wait_until_settled()
+        wait_for_sessions(ledger)
 
     assert calm.pushed_back == 0
     assert ledger.outcomes["whole", "score"] - scored == ledger.traces - flooded
