@@ -25,6 +25,7 @@ class Faults:
     def __init__(self, collector, backend, judge, ledger, clock_file, *, seed, pace, say):
         """`pace` is the mean seconds between the faults of one track."""
         self.done = Counter()
+        self.is_restarting = False
         self.sparing = False  # the collector's own process
         self._collector, self._backend, self._judge, self._ledger = collector, backend, judge, ledger
         self._clock_file, self._pace, self._say = clock_file, pace, say
@@ -135,10 +136,11 @@ class Faults:
         with self._process_lock:
             if self._collector.process.poll() is not None:
                 self._ledger.broken("the collector ended by itself", self._collector.log[-2000:])
-            workers = self._workers()
+            workers, self.is_restarting = self._workers(), True
             yield
             self._backend.splitting = []
             self._collector.start()
+            self.is_restarting = False
             for worker in filter(_is_alive, workers):
                 self._ledger.broken("a worker outlived its collector", worker.pid)
                 worker.kill()

@@ -69,7 +69,8 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
             while (passed := (time.monotonic() - start) / seconds) < 1:
                 faults.sparing = passed > 1 - _SPARED
                 with contextlib.suppress(psutil.Error):
-                    memory.append((passed, collector.memory() / 1e6))
+                    if not faults.is_restarting:  # half an interpreter would make any later size look like growth
+                        memory.append((passed, collector.memory() / 1e6))
                 time.sleep(0.25)
         parked = _settle(collector, backend, ledger)
 

@@ -13,7 +13,7 @@ from tests.support.spans import pairs
 @pytest.mark.timeout(400)
 def test_promises_hold_under_every_fault_at_once(tmp_path):
     report = run(tmp_path, seconds=50, seed=1, rate=1500)
-    assert report.problems == [], report.figures
+    assert not report.problems, "\n".join([*report.problems, str(report.figures)])
     assert report.figures["kills"] >= 2
     assert report.figures["spans"] > 20_000
     assert report.figures["outcomes"].keys() >= {"safety score", "safety error"}
