@@ -1,8 +1,6 @@
 """GenAI log records, which carry the messages of a span that has none of its own."""
 
-import re
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Iterable
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -42,24 +40,24 @@ def is_genai_log(record: bytes) -> bool:
     return _genai_record(record) is not None
 
 
+def may_hold_genai_log(encoded: bytes) -> bool:
+    """A quick look at a record or a whole request, which is False only if it has no GenAI record."""
+    return b"gen_ai." in encoded or any(name.encode() in encoded for name in declared("log_names"))
+
+
 def _genai_record(raw: bytes) -> LogRecord | None:
-    names = declared("log_names")
-    if b"gen_ai." not in raw and not _mentions(names)(raw):
+    if not may_hold_genai_log(raw):
         return None
     try:
         log = LogRecord(raw)
     except DecodeError:
         return None
-    if names and (log.name in names or log.body in names):
+    names = declared("log_names")
+    if log.name in names or log.body in names:
         return log
     if log.name.startswith("gen_ai."):
         return None if log.name == keys.EVENT else log
     return log if "gen_ai.input.messages" in log.attributes or "gen_ai.output.messages" in log.attributes else None
-
-
-@cache
-def _mentions(names: tuple[str, ...]) -> Callable[[bytes], object]:
-    return re.compile(b"|".join(re.escape(name.encode()) for name in names) or b"(?!)").search
 
 
 def read_logs(groups: Iterable[Group]) -> list[LogRecord]:
