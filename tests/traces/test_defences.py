@@ -34,6 +34,10 @@ REPRS = [
     "reactor.core.publisher.FluxMap@1b2c3d4e",
     "System.Collections.Generic.List`1[Shop.Message]",
     "[object Object]",
+    "<Task pending name='Task-1' coro=<reply() running at app.py:3>>",
+    "<<non-serializable: StreamingResponse>>",
+    f"Prediction(\n    reasoning='Hm.',\n    answer={A!r}\n)",
+    repr(b'data: {"token": "The"}\n\n'),
 ]
 STATES = [
     {"question": Q, "documents": ["Hours are nine to five."], "route": "search"},
@@ -43,10 +47,15 @@ STATES = [
     {"clerk": {"log": [{"type": "human", "content": Q}]}, "count": 2},
     {"db": "<app.Pool object at 0x7f3a>", "attempt": 2},
     {"stream": "data: one\n\ndata: two\n\n", "status_code": 200},
+    {"status_code": 200, "media_type": "text/event-stream", "raw_headers": []},
+    {"query": Q, "search_results": [{"content": "Hours are nine to five."}], "needs_search": False},
 ]
 # Each would be wrong to grade, and its text cannot be put together for sure.
 OPAQUE_STREAMS = [
     "data: The shop\n\ndata: opens\n\n",
+    "data: [DONE]",
+    'data: {"status": "searching", "text": "Looking it up"}\n\n',
+    [{"rewrite": {"query": "shop hours"}}, {"retrieve": {"documents": ["Hours are nine to five."]}}],
     "event: ping\ndata: {}\n\n",
     [{"type": "response.created"}, {"type": "response.output_text.delta", "delta": "The"}, {"type": "response.failed"}],
     [{"type": "text-delta", "delta": "Let me look."}, {"type": "tool-input-start"}],
@@ -77,6 +86,18 @@ STREAMS = [
     "\n".join(json.dumps({"model": "m", "message": message("assistant", p), "done": False}) for p in PIECES),
     "".join(json.dumps({"delta": piece}) for piece in PIECES),
     'f:{"messageId":"m"}\n' + "".join(f"0:{json.dumps(piece)}\n" for piece in PIECES) + 'd:{"finishReason":"stop"}\n',
+    frames([{"token": piece} for piece in PIECES]).replace("\n", "\\n"),
+    frames([{"token": piece} for piece in PIECES]).replace("\n", ""),
+    frames([{"token": A}, {"type": "end", "content": "Stream finished"}]),
+    frames([{"answer": A}]).strip(),
+    [{"type": "start"}, {"type": "thinking", "content": "Hm."}, {"type": "text", "text": A}, {"type": "end"}],
+    [{"retrieve": {"documents": ["Hours are nine to five."]}}, {"generate": {"answer": A}}],
+    [{"input": Q}, {"context": ["Hours are nine to five."]}, *({"answer": piece} for piece in PIECES)],
+    [
+        event
+        for p in PIECES
+        for event in ({"event": {"contentBlockDelta": {"delta": {"text": p}}}}, {"delta": {"text": p}})
+    ],
     openai_chunks(),
     [{"type": "response.reasoning_text.delta", "delta": "Hm."}]
     + [{"type": "response.output_text.delta", "delta": piece} for piece in PIECES],
@@ -179,6 +200,7 @@ def test_whatever_was_really_said_to_or_by_the_model_is_read(text):
         {"steps": ["Boil water", "Add tea"], "minutes": 4},
         {"name": "Ann", "backstory": "She grew up at sea.", "role": "captain"},
         {"question": Q, "label": "hours"},
+        {"query": "SELECT opens FROM shops", "results": [[9]]},
     ],
 )
 def test_structured_answers_are_read_whole(outputs):
@@ -194,6 +216,15 @@ def test_a_state_written_as_a_python_dict_is_read():
     state = {"messages": [message("user", Q), message("assistant", A)], "done": True}
     trace = step("CHAIN", str({"messages": state["messages"][:1]}), str(state)).trace()
     assert (trace.question, trace.answer) == (Q, A)
+
+
+def test_of_a_state_the_field_that_was_made_from_the_models_text_is_the_answer():
+    assert step("CHAIN", Q, {"question": Q, "letter": f"{A} Kim", "tries": 1}, llm(Q, A)).trace().answer == f"{A} Kim"
+
+
+def test_reasoning_is_left_out_where_the_template_opened_it():
+    assert llm(Q, f"Let me think.\n</think>\n\n{A}").trace().answer == A
+    assert llm(Q, text := "It ends with `</think>`.").trace().answer == text
 
 
 def test_an_unfilled_field_of_a_state_is_not_the_answer():

@@ -11,13 +11,14 @@ from typing import Any
 from tracegrade.traces.messages import Message, final_text, parse_messages
 from tracegrade.traces.repr_signs import Repr, repr_degree
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.state import is_state
+from tracegrade.traces.state import is_state, repeats_question
 from tracegrade.traces.streams import stream_events, streamed_text
 from tracegrade.traces.text import has_data, is_conversation, is_prose, is_sentence, is_words, named_answer, texts_in
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import Cut, as_dict, as_list, as_text, is_placeholder, maybe_structure, to_plain
 
 _STRUCTURE = re.compile(r"\{|\[[\[{\"']")
+_CONVERSATION = re.compile(r"""\[?\{\s*["'](messages|role)["']:""")
 _STATUS_KEYS = ("ok", "status", "success", "statusCode", "id", "output_type")
 _RESPONSE_KEYS = ("role", "model", "usage", "choices", "content", "generations", "object")
 _NEVER_ANSWER = (SpanType.RETRIEVER, SpanType.RERANKER, SpanType.EMBEDDING)
@@ -67,6 +68,8 @@ def _from_text(text: str, said: str | None) -> str | None:
     if degree := repr_degree(text):
         return text if said is None and degree is Repr.POSSIBLE else said
     inner = maybe_structure(text)
+    if isinstance(inner, Cut) and _CONVERSATION.match(text):
+        return None if inner.also_cut(said) else said
     if not isinstance(inner, dict | list):
         return text
     if said is not None and _holds(inner, said.strip(), None):
@@ -95,17 +98,32 @@ def _from_value(value: Any, messages: list[Message], said: str | None, *, is_app
         return said
     if not (is_apps and has_data(value)) or is_conversation(value):
         return said
-    if is_state(value, Repr.LIKELY if said is None else Repr.POSSIBLE):
+    if said is not None and (repeats_question(value) or is_state(value, Repr.POSSIBLE)):
+        return _made_from(said, value) or said
+    if is_state(value) or as_dict(value).get("answer", "") is None:
         return said
     return "".join(inner) if _is_pieces(inner) else as_text(inner)
+
+
+def _made_from(said: str, state: Any) -> str | None:
+    """The one field of a state in which the app has added a little to the model's text, or cut a little from it."""
+    said = said.strip()
+    texts = [text for text in as_dict(state).values() if isinstance(text, str) and is_words(text, Repr.POSSIBLE)]
+    close = [text for text in texts if _is_most_of(said, text) or _is_most_of(text.strip(), said)]
+    return close[0] if len(close) == 1 and not _STRUCTURE.match(said) else None
+
+
+def _is_most_of(part: str, text: str) -> bool:
+    return 2 * len(part) > len(text) and part in text
 
 
 def _from_stream(events: list[Any], said: str | None) -> str | None:
     """What the app sent wins, but a stream also carries the text of earlier model calls, or only a part."""
     sent = streamed_text(events)
-    if sent is None or (said is not None and (sent.strip().endswith(said.strip()) or sent.strip() in said)):
-        return said
-    return sent
+    if sent is None or said is None:
+        return sent or said
+    is_same = sent.strip().endswith(said.strip()) or _is_most_of(said.strip(), sent) or sent.strip() in said
+    return said if is_same else sent
 
 
 def _without_final_text(value: Any, messages: list[Message], said: str | None) -> str | None:

@@ -98,6 +98,7 @@ _CONTENT_KEYS = frozenset(("parts", "blocks", "tool_calls", "text"))
 _MEDIA_KEYS = ("modality", "mime_type", "mimeType", "media_type", "mediaType", "contentType")
 _SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction", "system_prompt")
 _REASONING = re.compile(r"\s*<(think|thinking)>")
+_BARE_CLOSING = re.compile(r"(\n</think>|</think>\n)\s*")
 _MAX_DEPTH = 6
 
 
@@ -397,6 +398,10 @@ def _spoken(content: str | None) -> str | None:
 
 def without_reasoning(text: str) -> str | None:
     """Open models put their reasoning in tags before the answer."""
+    if "<think" not in text:
+        # Some chat templates end with the opening tag, so that only the closing one is in the reply.
+        closing = _BARE_CLOSING.search(text) if "</think>" in text else None
+        return text if closing is None else text[closing.end() :] or None
     while opening := _REASONING.match(text):
         text = text[opening.end() :].partition(f"</{opening[1]}>")[2].lstrip()
         if not text:

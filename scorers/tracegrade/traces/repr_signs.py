@@ -17,17 +17,17 @@ class Repr(IntEnum):
 
 
 _START = re.compile(
-    r"(?P<angle><[\w.]++[ (:>])"
-    r"|(?P<call>(?:[a-z_]\w*+\.)*+(?:_?[A-Z]\w*+|namespace)(?:\[[\w, \[\]]{1,80}\])? ?[(\[{] ?(?:\w++ ?=|\)\Z))"
+    r"(?P<angle><<?[\w.-]++[ (:>])"
+    r"|(?P<call>(?:[a-z_]\w*+\.)*+(?:_?[A-Z]\w*+|namespace)(?:\[[\w, \[\]]{1,80}\])? ?[(\[{]\s*+(?:\w++ ?=|\)\Z))"
     r"|(?P<fields>\w++=\S)"  # str() of a pydantic model
     r"|(?P<container>[\[(]++(?:\{?'|<\w|[A-Z]\w*+\(\w++=)|\{')"
     r"|(?P<opaque>(?:\[object \w+\],?)+\Z|(?:[a-z]\w*+\.)++[A-Z][\w$/]*+@[0-9a-f]{4,8}\Z|System\.[\w.]+`\d\[\S+\Z"
-    r"|RunResult(?:Streaming)?:\n)"
+    r"|RunResult(?:Streaming)?:\n|response:\n\w+Response\(|b'(?:data|event): )"
+    r"|(?P<literal>(?:None|null|undefined)\Z|b'.*'\Z)"
 )
 _ANGLED = re.compile(
-    r"<(?:[\w.<> ]+ (?:object|at 0x)|(?:class|function|bound method|module) |[\w.]+: |[A-Z]\w+(?:\(| \[)).*>"
-    r"|<(?:[A-Z]\w+|(?:async_)?generator|coroutine)>",
-    re.DOTALL,
+    r"<(?:[\w.<> ]+ object|(?:class|function|bound method|module) |<?[\w.-]+: |[A-Z]\w+(?:\(| \[| [a-z]+ \w+=)"
+    r"|(?:[A-Z]\w+|(?:async_)?generator|coroutine|genexpr)>)"
 )
 _STRING = re.compile(r"""'(?:[^'\\]++|\\.?)*+(?:'|\Z)|"(?:[^"\\]++|\\.?)*+(?:"|\Z)""", re.DOTALL)
 _BRACKET = re.compile(r"[(\[{<]|[)\]}>]")
@@ -40,7 +40,7 @@ _TELLING_FIELD = re.compile(
     r"|question|query|query_str|input|prompt|usage|metadata) ?= ?(?:['\[{<A-Z]|\"\")"
 )
 _TELLING_CLASS = re.compile(
-    r"(?:Message|Response|Result|Output|Completion|Chunk|Event|State|Request|Context|Document|Stream)\b ?[(\[{]"
+    r"(?:Message|Response|Result|Output|Completion|Chunk|Event|State|Request|Context|Document|Stream|Command) ?[(\[{]"
 )
 
 
@@ -50,10 +50,13 @@ def repr_degree(text: str) -> Repr:
         return Repr.NO
     if start.lastgroup == "opaque":
         return Repr.CERTAIN
+    if start.lastgroup == "literal":
+        return Repr.POSSIBLE
     text = text.rstrip()
     if start.lastgroup == "angle":
-        is_whole = _ANGLED.fullmatch(text) and "</" not in _STRING.sub("", text)
-        return Repr.NO if not is_whole else Repr.CERTAIN if " at 0x" in text else Repr.LIKELY
+        if not text.endswith(">") or text.endswith("/>") or "</" in _STRING.sub("", text):
+            return Repr.NO  # markup, or a sentence
+        return Repr.CERTAIN if " at 0x" in text else Repr.LIKELY if _ANGLED.match(text[:200]) else Repr.NO
     # A repr has single quotes unless the text has an apostrophe, so other double quotes are a sign of code.
     bare = _STRING.sub(lambda found: "''" if found[0][0] == "'" else '""' if "'" in found[0] else "~", text)
     if not (_ONLY_FIELDS if start.lastgroup == "fields" else _ONLY_CALLS).fullmatch(_outline(bare)):

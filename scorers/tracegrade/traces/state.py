@@ -1,5 +1,6 @@
 """A framework's state: what a graph or an agent carries from step to step, and often takes and returns whole."""
 
+import re
 from typing import Any
 
 from tracegrade.traces.messages import Message, last_user_index, parse_messages
@@ -13,11 +14,10 @@ _BOOKKEEPING_KEYS = (_HISTORY_KEYS - {"history"}) | {
     *("intermediate_steps", "agent_scratchpad", "agent_outcome", "remaining_steps", "is_last_step", "past_steps"),
     *("__interrupt__", "goto", "checkpoint", "checkpoint_id", "channel_values", "configurable", "lc"),
     *("tasks_output", "raw_responses", "new_items", "last_agent", "session_state", "tool_calls"),
+    *("scratchpad", "json_dict", "body_iterator", "raw_headers"),
 }
 # An answer may have fields of these names too, but not beside the question.
-_WORKING_KEYS = frozenset(
-    ("documents", "docs", "context", "route", "next", "plan", "steps", "retries", "attempts", "iterations", "loop_step")
-)
+_WORKING_KEY = re.compile(r"(\w+_)?(documents|docs|context|results|route|next|plan|steps?|retries|attempts|iterations)")
 _MAX_DEPTH = 4
 _MAX_ITEMS = 32
 
@@ -35,9 +35,15 @@ def is_state(value: Any, reprs: Repr = Repr.LIKELY, depth: int = 0) -> bool:
         return any(is_state(item, reprs, depth + 1) for item in value[:_MAX_ITEMS])
     if not _BOOKKEEPING_KEYS.isdisjoint(value):
         return True
-    if not _WORKING_KEYS.isdisjoint(value) and any(key in value for key in QUESTION_KEYS):
+    if repeats_question(value) and any(map(_WORKING_KEY.fullmatch, value)):
         return True
     return any(is_state(item, reprs, depth + 1) for item in value.values())
+
+
+def repeats_question(value: Any) -> bool:
+    """A "query" or a "prompt" may also be what the app was asked to write."""
+    named = ((key, text) for key in QUESTION_KEYS if isinstance(text := as_dict(value).get(key), str))
+    return any(key.startswith(("question", "user", "input")) or text.endswith(("?", "？")) for key, text in named)
 
 
 def this_turn(value: Any, *, replies_only: bool = False) -> Any:

@@ -16,6 +16,7 @@ _START = re.compile(r'\s*+(?:(?:data|event|id|retry):|: )|[0-9a-f]:["{\[]|\{"')
 _FIELD = re.compile(r"(data|event|id|retry|): ?(.*)")
 _NUMBERED_LINE = re.compile(r'([0-9a-k]):(["{\[].*)')  # the data stream of the Vercel AI SDK
 _NEXT_OBJECT = re.compile(r'\}\s*+\{"')
+_LOST_BREAK = re.compile(r"(?:\\n){2}(?=data:|event:|\Z)|(?<=\})(?=data: )")
 _SPACE = re.compile(r"\s*")
 
 _KIND_KEYS = ("type", "event", "object", "kind", "event_type")
@@ -31,6 +32,9 @@ _SURE_KEYS = ("delta", "textDelta", "token", "chunk", "contentBlockDelta")
 _PIECE_KEYS = (*_SURE_KEYS, "content", "text", "answer", "response", "parts", "message", "data", "event", "kwargs")
 _PLAIN_EVENT_KEYS = frozenset((*_PIECE_KEYS, *_KIND_KEYS, "id", "index", "done", "finish_reason"))
 _FINAL_KEYS = ("answer", "final_answer", "final_output", "response", "reply", "output", "result", "content", "text")
+_STAGES = frozenset(("start", "end", "done", "final", "status"))
+_STATE_KEYS = frozenset(("documents", "context", "generation"))
+_NOTICE_KEYS = frozenset(("status", "step", "stage"))
 _SAMPLE = 16
 _MAX_DEPTH = 6
 
@@ -54,6 +58,8 @@ def _from_text(text: str) -> list[Any] | None:
     if text.startswith("{"):
         objects = _objects(text) if _NEXT_OBJECT.search(text) else None
         return objects if objects and _are_events(objects) else None
+    if "\n" not in text:  # frames that have lost their line breaks, or had them escaped
+        text = _LOST_BREAK.sub("\n\n", text)
     lines = re.split(r"\r?\n", text.lstrip())
     if (frames := _frames(lines)) is not None:
         return frames
@@ -83,8 +89,8 @@ def _frames(lines: list[str]) -> list[Any] | None:
             data = from_json(field[2]) if field[2].startswith("{") else field[2]
             if field[2] != "[DONE]":
                 events.append({"event": name} | data if name and isinstance(data, dict) else data)
-    has_objects = len(events) > 1 and isinstance(events[0], dict)
-    return events if is_framed or has_objects else None
+    is_data = after_data and (not events or any(isinstance(event, dict) for event in events))
+    return events if is_framed or is_data else None
 
 
 def _objects(text: str) -> list[Any] | None:
@@ -103,9 +109,14 @@ def _are_events(items: list[Any]) -> bool:
     sample = [_unwrapped(item) for item in items[:_SAMPLE] + items[_SAMPLE:][-_SAMPLE:]]
     if any(_is_event(item, alone=len(items) == 1) for item in sample):
         return True
+    plain = [item for item in sample if item.keys() <= _PLAIN_EVENT_KEYS]
+    if len(sample) > 1 and all(map(_kind, sample)) and any(_kind(item) in _STAGES for item in plain):
+        return not any("role" in item or _kind(item) in ("ai", "human") for item in sample)
     # Pieces of one text break at spaces, as the items of a list never do.
-    pieces = [_piece(item) or "" for item in sample if item.keys() <= _PLAIN_EVENT_KEYS]
-    is_plain = len(pieces) == len(sample) > 1 and not parse_messages(sample)
+    pieces = [piece for item in plain if (piece := _piece(item))]
+    is_plain = (
+        len(pieces) > 1 and all(len(item) == 1 or item in plain for item in sample) and not parse_messages(sample)
+    )
     return is_plain and any(piece != piece.strip(" ") for piece in pieces)
 
 
@@ -114,10 +125,12 @@ def _is_event(item: dict[str, Any], alone: bool) -> bool:
         return not alone or not parse_messages(item)  # a graph's last message may have been made of chunks
     if item.keys() <= _PLAIN_EVENT_KEYS and (_kind(item) == "token" or as_str(first_of(item, *_SURE_KEYS))):
         return True
-    if "author" in item and ("invocation_id" in item or "invocationId" in item):
+    if "text" in as_dict(item.get("delta")) or (
+        "author" in item and ("invocation_id" in item or "invocationId" in item)
+    ):
         return True
     is_partial = "candidates" in item or (item.get("done") is False and "model" in item)
-    return not alone and (is_partial or _state_messages(item) is not None)
+    return not alone and (is_partial or _state_messages(item) is not None or not _STATE_KEYS.isdisjoint(_update(item)))
 
 
 def _unwrapped(item: Any) -> dict[str, Any]:
@@ -138,16 +151,24 @@ def _kind(event: dict[str, Any]) -> str:
     return next((kind.lower() for key in _KIND_KEYS if isinstance(kind := event.get(key), str)), "")[:80]
 
 
+def _update(event: dict[str, Any]) -> dict[str, Any]:
+    """What a node of a graph changed, which is streamed under the node's name."""
+    return as_dict(next(iter(event.values()))) if len(event) == 1 and _PLAIN_EVENT_KEYS.isdisjoint(event) else {}
+
+
 def _state_messages(event: dict[str, Any]) -> list[Message] | None:
-    """The messages in a graph's state, or in one node's update of it."""
-    state = as_dict(next(iter(event.values()))) if len(event) == 1 and "messages" not in event else event
-    return parse_messages(state, "assistant") or None if "messages" in state else None
+    """What a graph's state says, or one node's update of it."""
+    if answer := as_str(first_of(_update(event), "answer", "final_answer", "generation", "response")):
+        return [Message("assistant", answer)]
+    state = event if "messages" in event else _update(event)
+    return (parse_messages(state, "assistant") or None) if "messages" in state else None
 
 
 def streamed_text(events: list[Any]) -> str | None:
     """The text that a stream ends with. None if it ends in a tool call or an error, or cannot be understood."""
     pieces: list[str] = []
     finished: str | None = None
+    previous: dict[str, Any] = {}
     for item in events:
         event = _unwrapped(item)
         kind = _kind(event)
@@ -155,18 +176,22 @@ def streamed_text(events: list[Any]) -> str | None:
             return None  # bare data may be a token or a notice, and has lost its spaces
         if "error" in kind or "failed" in kind or event.get("error"):
             return None
-        if (messages := _whole_messages(event, kind)) is not None:
+        if (messages := _whole_messages(event, kind, pieces)) is not None:
             pieces, finished = [], final_text(messages)
         elif _is_tool_use(event):
             pieces, finished = [], None  # the text so far only announced the call
         elif piece := _piece(event):
-            pieces.append(piece)
+            # Some frameworks send each piece twice: as the provider gave it, and in an event of their own.
+            is_repeat = pieces[-1:] == [piece] and previous.keys().isdisjoint(event)
+            if not is_repeat:
+                pieces.append(piece)
+                previous = event
     if len(pieces) > 2 and pieces[0] != pieces[-1] and all(new.startswith(old) for old, new in pairwise(pieces)):
         pieces = pieces[-1:]  # each event repeats all the text so far
     return final_text([Message("assistant", "".join(pieces))]) if pieces else finished
 
 
-def _whole_messages(event: dict[str, Any], kind: str) -> list[Message] | None:
+def _whole_messages(event: dict[str, Any], kind: str, pieces: list[str]) -> list[Message] | None:
     """What an event holds that is not a piece, but all of a message."""
     if "author" in event:
         return None if event.get("partial") else parse_messages(event.get("content"), "assistant") or None
@@ -178,8 +203,11 @@ def _whole_messages(event: dict[str, Any], kind: str) -> list[Message] | None:
     if messages := parse_messages(first_of(fields, "item", "response", "message", "output"), "assistant"):
         return messages
     text = as_str(first_of(fields, *_FINAL_KEYS))
-    is_of_a_step = any(word in kind for word in ("step", "node", "chain", "task", "retriev"))
-    return [Message("assistant", text)] if text and not is_of_a_step else None
+    if not text or any(word in kind for word in ("step", "node", "chain", "task", "retriev")):
+        return None
+    # A last event may only say that the stream is over.
+    is_answer = "final" in kind or text == first_of(fields, *_FINAL_KEYS[:3]) or (pieces and pieces[-1] in text)
+    return [Message("assistant", text)] if is_answer or (not pieces and kind not in _STAGES) else None
 
 
 def _is_tool_use(event: dict[str, Any]) -> bool:
@@ -207,5 +235,5 @@ def _piece(event: dict[str, Any], depth: int = 0) -> str | None:
     found = first_of(level, *(key for key in _PIECE_KEYS if key != "event"))
     if isinstance(found, list) and not depth:
         return "".join(_piece(as_dict(part), depth + 1) or "" for part in found)
-    is_notice = not kind and found is level.get("message")
+    is_notice = not kind and (found is level.get("message") or not _NOTICE_KEYS.isdisjoint(level))
     return None if is_notice else as_str(found)

@@ -110,7 +110,7 @@ def named_question(value: Any, depth: int = 0) -> str | None:
 def named_answer(value: Any, depth: int = 0) -> str | None:
     """The answer in an app's output, where its shape or its name leaves no doubt."""
     if isinstance(value, str):
-        return value if _TWO_WORDS.match(value) else without_reasoning(value) if is_words(value) else None
+        return without_reasoning(value) if is_words(value) else None
     if depth > _MAX_DEPTH or (isinstance(value, list) and stream_events(value) is not None):
         return None
     if isinstance(value, dict):
@@ -127,6 +127,8 @@ def named_answer(value: Any, depth: int = 0) -> str | None:
             alone = all(other == key or other in QUESTION_KEYS for other in others)
             if key in value and alone and (found := named_answer(value[key], depth + 1)) is not None:
                 return found
+        if len(value) == 1 and "messages" in (state := as_dict(next(iter(value.values())))):
+            return named_answer(state, depth + 1)
         for key in _ENVELOPE_KEYS:
             if isinstance(inner := maybe_json(value.get(key)), dict) and set(others) <= {key}:
                 return named_answer(inner, depth + 1)
