@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.chaos import stream
 
@@ -14,16 +15,25 @@ _ROW_HEAD = 128  # a row's own header is this close to the first trace id in it
 _TRACE_ID = re.compile(re.escape(stream.trace_id(0)[:8]) + b"(.{8})", re.DOTALL)
 
 
+class Damage(NamedTuple):
+    """Each request is a list of places: a trace's number, and a span's position in it."""
+
+    requests: list  # all that the journal had
+    held: list  # those that the block held a part of
+    is_traceable: bool = True  # the block held nothing but spans, so the journal still knows whose they were
+
+
 def damage_journal(data_dir, owed, rng):
-    """Gives all the journal's requests, and those of them that the block held, each as a list of places."""
-    requests = _requests(data_dir)
+    payloads = _payloads(data_dir)
+    requests = list(map(_places, payloads))
     blocks = _blocks(data_dir / "journal.db")
     # Most blocks are free or out of date, so mostly take one that matters.
     waiting = {number for number, _ in owed}
     wanted = [block for block, numbers in blocks.items() if numbers & waiting] if rng.random() < 0.75 else []
     block = rng.choice(wanted or list(blocks))
-    _spoil(*block, rng)
-    return requests, [places for places in requests if any(number in blocks[block] for number, _ in places)]
+    content = _spoil(*block, rng)
+    held = [places for places in requests if any(number in blocks[block] for number, _ in places)]
+    return Damage(requests, held, any(content in payload for payload in payloads))
 
 
 def damage_sessions(data_dir, rng):
@@ -44,19 +54,23 @@ def _blocks(database):
 
 
 def _spoil(file, start, rng):
+    """Gives what was there."""
     with file.open("r+b") as opened:
         opened.seek(start)
+        content = opened.read(BLOCK)
+        opened.seek(start)
         opened.write(rng.choice([bytes(BLOCK), rng.randbytes(BLOCK)]))
+    return content
 
 
-def _requests(data_dir):
+def _payloads(data_dir):
     """Read from a copy, since opening the journal would fold its log into it."""
     with tempfile.TemporaryDirectory(dir=data_dir.parent) as folder:
         for file in data_dir.glob("journal.db*"):
             shutil.copy(file, folder)
         with contextlib.closing(sqlite3.connect(Path(folder, "journal.db"))) as db:
-            payloads = db.execute("SELECT payload FROM records WHERE stream = 'traces'").fetchall()
-    return [_places(payload) for (payload,) in payloads]
+            rows = db.execute("SELECT CAST(payload AS BLOB) FROM records WHERE stream = 'traces'")
+            return [payload for (payload,) in rows]
 
 
 def _places(payload):

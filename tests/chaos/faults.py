@@ -98,7 +98,7 @@ class Faults:
 
     def _damage_journal(self, rng):
         data_dir = self._collector.settings["data_dir"]
-        self._ledger.journal_damaged(*damage.damage_journal(data_dir, self._ledger.owed_spans(), rng))
+        self._ledger.journal_damaged(damage.damage_journal(data_dir, self._ledger.owed_spans(), rng))
 
     def _damage_sessions(self, rng):
         damage.damage_sessions(self._collector.settings["data_dir"], rng)

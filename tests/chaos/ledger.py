@@ -38,6 +38,7 @@ class Ledger:
         self.problems, self._examples = Counter(), defaultdict(list)
         self.sessions = sessions.SessionLedger(self.broken)
         self._damaged, self._damaged_traces = set(), set()  # slots of spans, and numbers
+        self._untraceable = set()  # traces of which the collector cannot know that they lack a part
         self._copies, self._excuses = bytearray(), bytearray()
         self._recent = {"exports": deque(), "verdicts": deque()}
         self._lock = threading.RLock()
@@ -68,14 +69,16 @@ class Ledger:
         with self._lock:
             return [divmod(slot, _SLOTS) for slot in self.owed - self._damaged]
 
-    def journal_damaged(self, requests, held):
-        """Those that the block `held` may be lost. The others may repeat: it may have recorded their progress."""
+    def journal_damaged(self, damage):
+        """The requests that the block held may be lost. The others may repeat: it may have recorded their progress."""
         with self._lock:
-            numbers = {number for places in requests for number, _ in places}
+            numbers = {number for places in damage.requests for number, _ in places}
             self.excuse(number * _SLOTS + place for number in numbers for place in range(_SLOTS))
-            for number, position in (place for places in held for place in places):
+            for number, position in (place for places in damage.held for place in places):
                 self._damaged.add(number * _SLOTS + position)
                 self._damaged_traces.add(number)
+                if not damage.is_traceable:
+                    self._untraceable.add(number)
             self.sessions.expose(map(stream.session_of, self._damaged_traces))
 
     def sessions_damaged(self):
@@ -139,6 +142,8 @@ class Ledger:
             if scorer == sessions.SCORER:
                 if check:
                     self.sessions.note(number, kind, detail)
+                continue
+            if number in self._untraceable:
                 continue
             slot = number * _SLOTS + _OUTCOME[scorer]
             yield slot

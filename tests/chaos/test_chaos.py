@@ -63,7 +63,7 @@ def test_damage_excuses_only_the_requests_that_the_block_held():
     def lost(held):
         ledger = Ledger()
         requests = [[(number, place) for place in range(stream.SPANS)] for number in ledger.new_traces(3)]
-        ledger.journal_damaged(requests, requests[:held])
+        ledger.journal_damaged(damage.Damage(requests, requests[:held]))
         ledger.audit()
         return ledger.problems["an acknowledged span was lost"]
 
@@ -78,7 +78,7 @@ def test_a_damaged_block_is_known_by_the_requests_that_it_spoils(tmp_path, seed)
     db.executescript("PRAGMA page_size = 65536; CREATE TABLE records (stream, payload)")
     db.executemany("INSERT INTO records VALUES ('traces', ?)", zip(payloads))
     db.close()
-    requests, held = damage.damage_journal(data, [(number, 1) for number in range(400)], random.Random(seed))
+    requests, held, _ = damage.damage_journal(data, [(number, 1) for number in range(400)], random.Random(seed))
     left = (data / "journal.db").read_bytes()
     spoiled = [places for places, payload in zip(requests, payloads, strict=True) if payload not in left]
     assert all(places in held for places in spoiled)
