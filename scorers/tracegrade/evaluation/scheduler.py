@@ -204,8 +204,9 @@ class Scheduler:
             call.outcome = outcome
 
     def _time(self, call: _Call) -> None:
-        pace = self._pace.get(call.runner, call.seconds)
-        self._pace[call.runner] = 0.8 * pace + 0.2 * min(call.seconds, _PATIENCE)
+        # One long call proves little: on a busy machine any call may be held up.
+        seconds = min(call.seconds, 3 * _QUICK)
+        self._pace[call.runner] = 0.8 * self._pace.get(call.runner, seconds) + 0.2 * seconds
 
     def _deliver(self, call: _Call) -> None:
         runner, outcome = call.runner, call.outcome
