@@ -1,7 +1,6 @@
 """Everything that `evaluate()` takes as `data`, as one list of examples."""
 
 import contextlib
-import inspect
 import os
 import re
 import unicodedata
@@ -17,6 +16,7 @@ from tracegrade.evaluation.cells import structured
 from tracegrade.evaluation.columns import INPUT_NAMES, STEP_FIELDS, Columns
 from tracegrade.evaluation.grids import Record
 from tracegrade.evaluation.workbooks import workbook_records
+from tracegrade.introspection import signature_of
 from tracegrade.traces import Trace, parse_traces, read_traces
 from tracegrade.traces.values import as_text
 
@@ -195,7 +195,7 @@ def _file_rows(
 
 def _parameters(function: Callable[..., Any] | None) -> list[str]:
     try:
-        parameters = inspect.signature(function).parameters.values() if callable(function) else ()
+        parameters = signature_of(function).parameters.values() if callable(function) else ()
     except ValueError:  # a built-in
         return []
     return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

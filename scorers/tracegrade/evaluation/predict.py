@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.capture import Recorder
+from tracegrade.introspection import signature_of
 from tracegrade.scoring.threads import in_thread
 from tracegrade.traces import Trace
 
@@ -30,7 +31,7 @@ class Predictor:
     def check(self, all_inputs: Sequence[Any]) -> None:
         """Refuse inputs that the function cannot take, before any call is paid for."""
         try:
-            signature = inspect.signature(self._function)
+            signature = signature_of(self._function)
         except ValueError:  # a built-in
             return
         fitting = set()

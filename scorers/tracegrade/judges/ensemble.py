@@ -1,7 +1,6 @@
 """One result from several scorers."""
 
 import asyncio
-import inspect
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ import msgspec
 
 from tracegrade.assessments import AssessmentError, AssessmentSource, Feedback, as_number
 from tracegrade.errors import ConfigError
+from tracegrade.introspection import signature_of
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.previews import prompts_of
 from tracegrade.judges.prompt import as_text
@@ -180,7 +180,7 @@ def _described(feedback: Feedback) -> dict[str, Any]:
 
 def _parameters(function: Callable[..., Any]) -> list[str]:
     try:
-        return list(inspect.signature(function).parameters)
+        return list(signature_of(function).parameters)
     except ValueError:  # built-ins such as max have no signature
         return []
 

@@ -22,6 +22,7 @@ import msgspec
 
 import tracegrade.pii as pii
 from tracegrade.errors import ConfigError
+from tracegrade.introspection import annotations_as_text
 from tracegrade.registry.spec import Source
 from tracegrade.registry.user_code import explained, is_installed, loading
 from tracegrade.scoring import Scorer
@@ -138,7 +139,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if not hasattr(obj, "cache_parameters"):
                     raise pickle.PicklingError(f"{obj.__qualname__} exists only in this process")
                 return cached_function, (obj.__wrapped__, obj.cache_parameters())
-        return super().reducer_override(obj)
+        try:
+            return super().reducer_override(obj)
+        except NameError:  # in a function's annotations, which cloudpickle reads
+            obj.__annotations__ = annotations_as_text(obj)
+            return super().reducer_override(obj)
 
     def persistent_id(self, obj: Any) -> None:
         """The one hook that sees every object, plain strings included."""

@@ -1,11 +1,11 @@
 """Which of the five arguments a scorer declares, and how each is filled."""
 
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tracegrade.errors import ConfigError
+from tracegrade.introspection import signature_of
 from tracegrade.scoring.case import Case
 
 ARGUMENTS = ("inputs", "outputs", "expectations", "trace", "session")
@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
 def declared(function: Callable[..., Any], owner: str, *, method: bool = False) -> tuple[Parameter, ...]:
     """The scorer arguments of `function`. Raises if the runner could not call it."""
     found = []
-    for name, parameter in list(inspect.signature(function).parameters.items())[method:]:
+    for name, parameter in list(signature_of(function).parameters.items())[method:]:
         has_default = parameter.default is not parameter.empty
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue

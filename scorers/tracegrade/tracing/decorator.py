@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 from tracegrade.errors import ConfigError
+from tracegrade.introspection import signature_of
 from tracegrade.traces import SpanType
 from tracegrade.tracing.spans import LiveSpan, Scope, ending
 
@@ -84,7 +85,7 @@ _Begin = Callable[[tuple[Any, ...], dict[str, Any]], Scope]
 
 def _binder(func: _Function) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:
     try:
-        signature = inspect.signature(func)
+        signature = signature_of(func)
     except ValueError:  # a built-in
         signature = inspect.Signature()
 
