@@ -53,7 +53,9 @@ def late_work(graph: SpanGraph, calls: list[ModelCall]) -> set[Span]:
     late_calls = [call for call in calls if call.spans[0] in late]
     reply = _reply_before(graph, calls, late) if late else None
     if reply is None:
-        return set()
+        # The reply's text is lost, but the response was seen to end after a model had been called.
+        is_lost = any(call.spans[0] not in late and not call.reply for call in calls)
+        return late if is_lost and _sends(graph, request) else set()
     is_reply = _SENTENCE.search(reply) or (request.view.kind == _SERVER and " " in reply and not reply.endswith("?"))
     is_chore = all(_CHORE.search(text) for call in late_calls for text in _instructions(call, calls[0])[:1] or [""])
     return late if is_reply or is_chore else set()

@@ -30,6 +30,8 @@ def find_question(turn: Turn) -> str | None:
     question = span.dialect.question(span)
     if question is not None and not question.startswith(_STRUCTURES) and not repr_degree(question):
         return question
+    if span.dialect.has_several_requests(span):
+        return question
     prompted = _asked_of_model(turn, None)
     value = span.recorded_inputs
     if question is None:
@@ -48,7 +50,8 @@ def find_question(turn: Turn) -> str | None:
     if isinstance(value, Cut):
         # Without the app's record, nothing shows that a prompt built after a search is the bare question.
         is_bare = not turn.retrievals or prompted in _queries(turn)
-        return prompted if is_bare and value.is_structure and not value.also_cut(prompted) else None
+        sent = user_text(turn.first_call.prompt) if turn.first_call else None
+        return prompted if is_bare and value.is_structure and not value.also_cut(sent) else None
     if not span.dialect.has_app_values and value is span.recorded_inputs:
         return prompted
     texts = list(islice(texts_in(arguments), _MAX_CANDIDATES))

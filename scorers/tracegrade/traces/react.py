@@ -5,7 +5,9 @@ import re
 from tracegrade.traces.messages import Message, ToolCall
 from tracegrade.traces.values import from_json_or_repr, whole
 
-_STEP = r"(?m)^(?:Action|Function Name): *(.+)\n(?:Action|Function) Input:|^Final Answer:"
+# What a step is called whose action is code to run.
+INTERPRETER = "python_interpreter"
+_STEP = r"(?m)^(?:Action|Function Name): *(.+)\n(?:Action|Function) Input:|^(Final Answer:)|^<code>|^Code:\n```py"
 
 
 def read_react(message: Message) -> Message:
@@ -16,7 +18,18 @@ def read_react(message: Message) -> Message:
     if (step := re.search(_STEP, text)) is None:
         return message
     rest = text[step.end() :]
-    if step[1] is None:
+    if step[2]:
         return Message(message.role, rest.strip())
+    if step[1] is None:
+        return Message(message.role, text, [ToolCall(INTERPRETER)])
     arguments = whole(from_json_or_repr(rest.partition("\nObservation")[0].strip()))
     return Message(message.role, text[: step.start()], [ToolCall(step[1].strip(), arguments)])
+
+
+def with_observations(prompt: list[Message]) -> list[Message]:
+    """A prompt that ends in a step and its "Observation:", with the two as a request and its result."""
+    if not prompt or prompt[-1].role != "assistant":
+        return prompt
+    _, found, result = (prompt[-1].content or "").partition("\nObservation:")
+    step = read_react(prompt[-1])
+    return [*prompt[:-1], step, Message("tool", result.strip())] if found and step.tool_calls else prompt

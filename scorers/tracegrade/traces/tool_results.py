@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall
 from tracegrade.traces.messages import Message, ToolCall
+from tracegrade.traces.react import with_observations
 from tracegrade.traces.values import maybe_json, whole
 
 
@@ -57,7 +58,7 @@ class Results:
         """The result of each request of one reply, by the request's identity."""
         requests = [request for message in self._calls[number].reply for request in message.tool_calls]
         for later in self._later(number):
-            last = _last_round(self._calls[later].prompt)
+            last = _last_round(with_observations(self._calls[later].prompt))
             # A server that keeps the conversation is sent only the results.
             if last.results and (_repeats(last.requests, requests) if last.requests else later == number + 1):
                 return _pair(requests, last)

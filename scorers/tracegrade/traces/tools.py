@@ -87,7 +87,9 @@ def _keys(call: ToolCall) -> tuple[tuple[str, ...], ...]:
 def _requested(call: ModelCall) -> list[ToolCall]:
     span = call.replier
     asked = (request for message in call.reply for request in message.tool_calls)
-    return [request for request in asked if not span.dialect.is_output_tool(span, request.name)]
+    # The model's span may be a client library's, and only the agent above it knows which tool ends its run.
+    knowing = [span] if span.parent is None else [span, span.parent]
+    return [request for request in asked if not any(one.dialect.is_output_tool(one, request.name) for one in knowing)]
 
 
 def _executed(graph: SpanGraph) -> list[ToolCall]:

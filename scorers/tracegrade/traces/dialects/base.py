@@ -157,6 +157,10 @@ class Dialect:
         """Whether this root is marked as successful whatever happens below it."""
         return False
 
+    def has_several_requests(self, span: "Span") -> bool:
+        """Whether the steps below this span were asked different things, so that no prompt is its question."""
+        return False
+
     def is_aside(self, span: "Span") -> bool:
         """Whether this span, with all below it, is a chore of the framework's that answers nobody."""
         return False

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import Dialect, costs, nested, template_question, token_usage, unflatten
 from tracegrade.traces.documents import Document, parse_documents
-from tracegrade.traces.messages import Message, ToolCall, parse_messages, user_text
+from tracegrade.traces.messages import Message, parse_messages, user_text
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import Cut, as_dict, as_list, from_json, is_placeholder, maybe_structure
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
+_SCOPE = "openinference.instrumentation."
 _PROMPT, _REPLY = "llm.input_messages.", "llm.output_messages."
 
 
@@ -33,9 +34,6 @@ class OpenInference(Dialect):
         if not isinstance(kind, str):
             return SpanType.LLM if "llm.model_name" in span.view.attributes else SpanType.UNKNOWN
         return SpanType.CHAIN if kind == "PROMPT" else kind.upper()
-
-    def hides_errors(self, span: "Span") -> bool:
-        return span.scope.endswith(".openai_agents")
 
     def inputs(self, span: "Span") -> Any:
         value = _value(span, "input.value", "input.mime_type")
@@ -90,11 +88,6 @@ class OpenInference(Dialect):
             ]
         )
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
-        if span.name.startswith("handoff") and "tool.name" not in span.view.attributes:
-            return None  # The model's request names the call, and this span does not.
-        return super().tool_call(span)
-
     def tools(self, span: "Span") -> Any:
         return [row.get("tool.json_schema") for row in unflatten(span.under("llm.tools."))] or super().tools(span)
 
@@ -114,6 +107,21 @@ class UntypedOpenInference(OpenInference):
     name = "OpenInference without a span kind"
     precedence = 5
     markers = ("input.value", "output.value", "llm.model_name")
+
+
+class _Framework(OpenInference):
+    """The base of a framework whose objects OpenInference records in that framework's own shapes."""
+
+    markers = OpenInference.markers + UntypedOpenInference.markers
+    # The end of the scope's name.
+    package = ""
+    # Bytes that give its spans away where a backend's export has lost the scope.
+    fingerprints: tuple[bytes, ...] = ()
+
+    def matches(self, span: "Span") -> bool:
+        if (scope := span.scope).startswith(_SCOPE):
+            return scope.startswith(self.package, len(_SCOPE))
+        return "openinference.span.kind" in span.view.attributes and any(mark in span.raw for mark in self.fingerprints)
 
 
 def _value(span: "Span", key: str, type_key: str) -> Any:

@@ -1,0 +1,301 @@
+"""CrewAI, as OpenInference, OpenLLMetry, OpenLIT and MLflow record it.
+
+A crew takes no message. It has tasks, whose descriptions are templates, and inputs that fill them. Its question is
+the input that is one, or else the descriptions of its tasks. Its answer is the `raw` text of its result.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import Dialect, token_usage
+from tracegrade.traces.dialects.genai import TRACELOOP_SWITCH
+from tracegrade.traces.dialects.mlflow import MLflow
+from tracegrade.traces.dialects.openinference import _Framework
+from tracegrade.traces.dialects.openlit import OpenLit
+from tracegrade.traces.messages import Message, ToolCall, parse_tool_calls
+from tracegrade.traces.repr_fields import read_repr
+from tracegrade.traces.repr_signs import repr_degree
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.text import named_answer, named_question
+from tracegrade.traces.values import Cut, as_dict, as_list, as_str, from_json, maybe_structure, whole
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+_VARIABLE = r"\{([A-Za-z_][\w-]*)\}"
+_CRITERIA = r"\n\nThis is the expect(?:ed)? criteria for your final answer"
+_TASK_PROMPT = rf"\s*Current Task: (.*?)(?:{_CRITERIA}|\n\nBegin! This is VERY|\n\nProvide your complete response:|\Z)"
+
+
+class _Crew(Dialect):
+    """What holds for a crew's span, whoever recorded it."""
+
+    def is_crew(self, span: "Span") -> bool:
+        raise NotImplementedError
+
+    def has_several_requests(self, span: "Span") -> bool:
+        return self.is_crew(span) and len(_tasks_below(span)) > 1
+
+
+class CrewAi(_Crew, _Framework):
+    name = "OpenInference for CrewAI"
+    package = "crewai"
+    fingerprints = (b"crew_key", b"crew_tasks", b"task_key", b"task_description", b"._execute_core", b'"tool_string"')
+    namespaces = ("crew_",)
+    content_keys = ("crew_inputs", "crew_tasks", "flow_inputs", "task_description", "task_expected_output")
+    harmless_keys = ("crew_key", "task_key", "flow.node.name", "flow.node.type")
+    has_app_values = False
+    prompt_frames = (_TASK_PROMPT,)
+
+    def is_crew(self, span: "Span") -> bool:
+        if "crew_tasks" in span.view.attributes:
+            return True
+        is_run = span.span_type == SpanType.CHAIN and span.name.endswith(".kickoff") and b"flow_" not in span.raw
+        return is_run and any(child.span_type == SpanType.AGENT for child in span.children)
+
+    def inputs(self, span: "Span") -> Any:
+        value = super().inputs(span)
+        if self.is_crew(span):
+            given = value or maybe_structure(span.get("crew_inputs"))
+            return given or self._tasks(span, {} if given == "" else None) or _unknown_inputs(span)
+        if span.view.name.endswith(b"._execute_core"):  # the recorded input is the agent's settings
+            return as_dict(span.outputs).get("description")
+        is_prompt = span.span_type == SpanType.AGENT and isinstance(value, str)
+        return span.get("task_description") or (re.split(_CRITERIA, value)[0] if is_prompt else value)
+
+    def outputs(self, span: "Span") -> Any:
+        value = super().outputs(span)
+        return None if value == "None" and span.span_type == SpanType.CHAIN else value  # a flow that returns nothing
+
+    def question(self, span: "Span") -> str | None:
+        if span.span_type == SpanType.TOOL:
+            return None
+        if not self.is_crew(span) or isinstance(span.inputs, str):
+            return super().question(span) or _question_among(span.inputs)
+        return _question_among(span.inputs) or self._tasks(span, span.inputs)
+
+    def _tasks(self, span: "Span", inputs: Any) -> str | None:
+        planned = from_json(span.get("crew_tasks"))
+        done = _descriptions(as_dict(span.outputs).get("tasks_output")) or _asked_below(span, planned)
+        return _joined(done or _filled(_descriptions(planned), inputs))
+
+    def answer(self, span: "Span") -> str | None:
+        if span.span_type == SpanType.TOOL:
+            return None
+        return _raw(span.outputs) if _is_result(span.outputs) else super().answer(span)
+
+    def arguments(self, span: "Span") -> Any:
+        # Before native tool calls, the span is that of the method which runs a tool, and has its arguments.
+        calling = as_dict(span.inputs).get("calling") if "tool_string" in as_dict(span.inputs) else None
+        return read_repr(calling).get("arguments") if isinstance(calling, str) else super().arguments(span)
+
+    def output_messages(self, span: "Span") -> list[Message]:
+        # The event listener records a request for tools without the message around it.
+        if span.is_model_call and (calls := parse_tool_calls(as_list(span.outputs))):
+            return [Message("assistant", None, calls)]
+        return super().output_messages(span)
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        call = super().tool_call(span)
+        # Versions that rename their tools for the model say so in the description.
+        if call is not None and f"Tool Name: {_name_for_models(call.name)}\n" in str(span.get("tool.description")):
+            call.name = _name_for_models(call.name)
+        return call
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        if span.is_model_call:
+            return super().usage(span)
+        return _usage(span.outputs) or super().usage(span)
+
+    def harmless_name(self, span: "Span") -> str | None:
+        return "task.execute" if "task_description" in span.view.attributes else None
+
+
+class TraceloopCrewAi(_Crew):
+    """OpenLLMetry's spans of a crew and of its tasks, which have `str()` of each field and lack the crew's inputs."""
+
+    name = "OpenLLMetry for CrewAI"
+    precedence = 55
+    markers = ("crewai.crew.tasks", "crewai.crew.id", "crewai.task.description", "crewai.task.id")
+    namespaces = ("crewai.",)
+    output_keys = ("crewai.crew.result", "traceloop.entity.output")
+    capture_switch = TRACELOOP_SWITCH
+
+    def span_type(self, span: "Span") -> str:
+        return SpanType.CHAIN
+
+    def is_crew(self, span: "Span") -> bool:
+        return not span.name.endswith(".task")
+
+    def inputs(self, span: "Span") -> Any:
+        if not self.is_crew(span):
+            return span.get("crewai.task.description")
+        planned = from_json(span.get("crewai.crew.tasks"))
+        is_cut = isinstance(planned, Cut) and not planned.text.endswith("]")
+        return _joined(self._done(span)) or (planned if is_cut else _unknown_inputs(span))
+
+    def outputs(self, span: "Span") -> Any:
+        # A structured result is written as Python prints it, and only the tasks' outputs have its JSON.
+        last = as_dict(next(reversed(_listed(span.get("crewai.crew.tasks_output"))), None))
+        printed = as_str(span.get(*self.output_keys))
+        return last.get("raw") or (None if printed is None or repr_degree(printed) else printed)
+
+    def question(self, span: "Span") -> str | None:
+        inputs: dict[str, str] = {}
+        for template, text in zip(
+            _descriptions(_listed(span.get("crewai.crew.tasks"))), self._done(span), strict=False
+        ):
+            inputs |= _variables(template, text)
+        return _question_among(inputs) or super().question(span)
+
+    def _done(self, span: "Span") -> list[str]:
+        done = _descriptions(_listed(span.get("crewai.crew.tasks_output")))
+        return done or _asked_below(span, from_json(span.get("crewai.crew.tasks")))
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        return token_usage(read_repr(as_str(span.get("crewai.crew.token_usage")) or ""))
+
+    def harmless_name(self, span: "Span") -> str | None:
+        return "crewai.task" if span.name.endswith(".task") else None
+
+
+class OpenLitCrewAi(_Crew, OpenLit):
+    name = "OpenLIT for CrewAI"
+    scopes = ("openlit.instrumentation.crewai",)
+
+    def is_crew(self, span: "Span") -> bool:
+        return "gen_ai.crewai.crew.task_count" in span.view.attributes
+
+    def inputs(self, span: "Span") -> Any:
+        if not self.is_crew(span):
+            return super().inputs(span)
+        return _joined(_asked_below(span, None)) or _unknown_inputs(span)
+
+    def outputs(self, span: "Span") -> Any:
+        # CrewAI runs each agent as a flow of its own, whose result is a status.
+        return None if span.get("gen_ai.workflow.name") == "AgentExecutor" else super().outputs(span)
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        call = super().tool_call(span)
+        if call is not None:
+            call.name = _name_for_models(call.name)
+        return call
+
+
+class MLflowCrewAi(_Crew, MLflow):
+    """MLflow's spans of a crew and of its tools."""
+
+    name = "MLflow for CrewAI"
+    scopes = ("mlflow",)
+
+    def matches(self, span: "Span") -> bool:
+        return self.is_crew(span) or (b'"tool_args"' in span.raw and _is_tool_run(self.inputs(span)))
+
+    def is_crew(self, span: "Span") -> bool:
+        return span.view.name == b"Crew.kickoff"
+
+    def question(self, span: "Span") -> str | None:
+        inputs = None if span.inputs is None else as_dict(as_dict(span.inputs).get("inputs"))
+        done = _descriptions(as_dict(span.outputs).get("tasks_output"))
+        planned = _descriptions(_listed(span.get_attribute("tasks")))
+        return _question_among(inputs) or _joined(done or _filled(planned, inputs))
+
+    def answer(self, span: "Span") -> str | None:
+        return _raw(span.outputs) if _is_result(span.outputs) else super().answer(span)
+
+    def arguments(self, span: "Span") -> Any:
+        return span.inputs["tool_args"] if _is_tool_run(span.inputs) else super().arguments(span)
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        call = super().tool_call(span)
+        if call is not None and as_dict(call.result).keys() == {"result"}:
+            call.result = call.result["result"]
+        return call
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        return _usage(span.outputs) or super().usage(span)
+
+
+def _question_among(inputs: Any) -> str | None:
+    """A topic or a document to work on is no question: only the task says what is wanted of it."""
+    texts = (value for value in as_dict(inputs).values() if isinstance(value, str))
+    asking = [text for text in texts if text.rstrip().endswith(("?", "？"))]
+    return named_question(as_dict(inputs)) or (asking[0] if len(asking) == 1 else None)
+
+
+def _descriptions(tasks: Any) -> list[str]:
+    return [text for task in as_list(tasks) if (text := as_str(as_dict(task).get("description")))]
+
+
+def _joined(descriptions: Iterable[str]) -> str | None:
+    # A task that is tried again has a span for each attempt.
+    return "\n\n".join(dict.fromkeys(text.strip() for text in descriptions)) or None
+
+
+def _tasks_below(crew: "Span") -> list["Span"]:
+    return [child for child in crew.children if child.span_type in (SpanType.AGENT, SpanType.CHAIN)]
+
+
+def _asked_below(crew: "Span", planned: Any) -> list[str]:
+    """The descriptions on the spans of a crew's tasks: all of them whole, or none."""
+    tasks = _tasks_below(crew)
+    texts = [text for task in tasks if (text := named_question(task.inputs))]
+    is_cut = isinstance(planned, Cut) and any(map(planned.also_cut, texts))
+    return texts if len(texts) == len(tasks) and not is_cut else []
+
+
+def _unknown_inputs(crew: "Span") -> dict[str, Any] | None:
+    """A lone task's span may speak for its crew. The first of several may not, so the crew keeps that place."""
+    return {} if len(_tasks_below(crew)) > 1 else None
+
+
+def _filled(templates: list[str], inputs: Any) -> list[str]:
+    """The descriptions of tasks that never finished, if the inputs that fill them are known."""
+    names = {name for template in templates for name in re.findall(_VARIABLE, template)}
+    # A crew that has run before shows its tasks as that run filled them, with no variables left.
+    if not isinstance(inputs, dict) or not names <= inputs.keys() or (inputs and not names):
+        return []
+    return [re.sub(_VARIABLE, lambda found: str(inputs[found[1]]), template) for template in templates]
+
+
+def _variables(template: str, text: str) -> dict[str, str]:
+    """The inputs that made `text` out of `template`, if only one choice of them does."""
+    head, *parts = re.split(_VARIABLE, template)
+    if not parts or not text.startswith(head) or not text.endswith(parts[-1]):
+        return {}
+    rest = text[len(head) : len(text) - len(parts[-1])]
+    variables = {}
+    for name, separator in zip(parts[:-2:2], parts[1:-2:2], strict=True):
+        if not separator or rest.count(separator) != 1:
+            return {}
+        variables[name], _, rest = rest.partition(separator)
+    return variables | {parts[-2]: rest}
+
+
+def _listed(value: Any) -> list[Any]:
+    """A list that is written as JSON or as its repr."""
+    return as_list(whole(from_json(value))) or as_list(read_repr(f"items={value}").get("items"))
+
+
+def _is_result(value: Any) -> bool:
+    return {"raw", "pydantic"} <= as_dict(value).keys()
+
+
+def _raw(result: dict[str, Any]) -> str | None:
+    return named_answer(result["raw"])
+
+
+def _usage(result: Any) -> dict[str, int] | None:
+    fields = as_dict(result)
+    return token_usage(fields.get("token_usage") or fields.get("usage_metrics"))
+
+
+def _is_tool_run(inputs: Any) -> bool:
+    return as_dict(inputs).keys() == {"tool_name", "tool_args"}
+
+
+def _name_for_models(name: str) -> str:
+    """A model knows the tool "Read file" as read_file, and its request would count as a second call."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+    return "_".join(re.findall(r"[a-z0-9]+", re.sub("['\"]", "", words))) or name

@@ -1,0 +1,69 @@
+"""The OpenAI Agents SDK, under each library that records it. Its root span never fails."""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.genai import GenAi
+from tracegrade.traces.dialects.openinference import _Framework
+from tracegrade.traces.dialects.openlit import OpenLit
+from tracegrade.traces.dialects.traceloop import Traceloop
+from tracegrade.traces.messages import ToolCall
+from tracegrade.traces.values import as_dict
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+_TRACELOOP_SCOPE = "opentelemetry.instrumentation.openai_agents"
+
+
+class OpenAiAgents(_Framework):
+    name = "OpenInference for OpenAI Agents"
+    package = "openai_agents"
+    fingerprints = (b"handoff", b"__fake_id__")
+
+    def hides_errors(self, span: "Span") -> bool:
+        return span.scope.endswith(self.package)
+
+    def outputs(self, span: "Span") -> Any:
+        value = super().outputs(span)
+        # A streamed chat completion is recorded as a list that holds one response of the Responses API.
+        is_wrapped = isinstance(value, list) and len(value) == 1 and as_dict(value[0]).get("object") == "response"
+        return value[0] if is_wrapped else value
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        if span.name.startswith("handoff") and "tool.name" not in span.view.attributes:
+            return None  # The model's request names the call, and this span does not.
+        return super().tool_call(span)
+
+
+class TraceloopOpenAiAgents(Traceloop):
+    name = "OpenLLMetry for OpenAI Agents"
+    scopes = (_TRACELOOP_SCOPE,)
+
+    def hides_errors(self, span: "Span") -> bool:
+        return True
+
+
+class TraceloopOpenAiAgentsModel(GenAi):
+    name = "OpenLLMetry for OpenAI Agents' models"
+    scopes = (_TRACELOOP_SCOPE,)
+
+    def switch(self, span: "Span") -> str:
+        if span.inputs is None:
+            return super().switch(span)
+        return "add OpenLLMetry's OpenAI instrumentation, since that of the Agents SDK drops chat completions"
+
+
+class OpenLitOpenAiAgents(OpenLit):
+    name = "OpenLIT for OpenAI Agents"
+    scopes = ("openlit.instrumentation.openai_agents",)
+
+    def hides_errors(self, span: "Span") -> bool:
+        return True
+
+
+class GenAiOpenAiAgents(GenAi):
+    name = "OpenTelemetry GenAI for OpenAI Agents"
+    scopes = ("opentelemetry.instrumentation.genai.openai_agents",)
+
+    def hides_errors(self, span: "Span") -> bool:
+        return True
