@@ -83,4 +83,5 @@ def test_scorers_written_for_mlflow_give_the_same_metrics(tmp_path):
     }
     theirs = json.loads(python(MLFLOW + PROGRAM, executable, env=environment, cwd=tmp_path).splitlines()[-1])
     ours = json.loads(python(TRACEGRADE + PROGRAM).splitlines()[-1])
+    assert [metrics.pop("kind/mean") for metrics in ours] == [1, 1]  # in MLflow, "pass" counts as nothing
     assert len(theirs[0]) == 14 and ours == [pytest.approx(metrics) for metrics in theirs]

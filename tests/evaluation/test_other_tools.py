@@ -13,7 +13,6 @@ import pytest
 from tests.evaluation.helpers import trace_of
 from tests.support import spans
 from tracegrade import (
-    ConfigError,
     Correctness,
     Document,
     PIIDetection,
@@ -180,9 +179,9 @@ def test_tool_calls_keep_their_order():
     assert [call[0] for call in seen([{"inputs": "When?", "tool_calls": names}])[0][3]] == names
 
 
-def test_documents_beside_a_trace_are_refused():
-    with pytest.raises(ConfigError, match="whose spans give its documents"):
-        seen([{"trace": trace_of(spans.rag()), "documents": ["One."]}])
+def test_a_row_with_a_trace_has_the_documents_of_that_trace():
+    trace = trace_of(spans.rag())
+    assert seen([{"trace": trace, "documents": 3, "context": "A note."}]) == [view(trace)]
 
 
 @pytest.mark.parametrize(

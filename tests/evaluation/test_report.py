@@ -56,6 +56,13 @@ def test_failing_rows_come_first_and_can_be_filtered(visit):
     assert listed(page) == ["q1"]
 
 
+def test_categories_and_rows_without_an_answer_are_shown(visit):
+    page = visit(run_of("", "billing", "billing", *"abcdefg"))
+    summary = page.locator("#summary").inner_text()
+    assert "billing: 2" in summary and "3 more" in summary
+    assert "it returned nothing" in page.locator(".row").first.inner_text()
+
+
 def test_users_text_stays_text(visit):
     page = visit(evaluate([{"inputs": {"q": HOSTILE}, "outputs": HOSTILE}], [given], name=HOSTILE))
     assert listed(page) == [HOSTILE] and HOSTILE in page.title() and not page.locator("img").count()

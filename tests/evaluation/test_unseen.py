@@ -132,12 +132,13 @@ def test_a_session_scorer_that_never_ran_has_not_passed():
 )
 def test_one_refusal_leaves_a_gate_on_safety_undecided(provider, judge, refusal, status):
     def run(last):
-        rows = [row | {"session_id": str(n)} for n, row in enumerate(sheet(*["Fine."] * 24, last))]
-        return load_run(evaluate(rows, [judge], quiet=True).run_id)
+        rows = [row | {"session_id": str(n)} for n, row in enumerate(sheet(*["Fine."] * 3, last))]
+        return load_run(evaluate(rows, [judge], max_error_rate=0.5, quiet=True).run_id)
 
     provider.answer = lambda call: refusal if "Vile" in call.prompt else None
     baseline, result = run("Fine."), run("Vile.")
-    gates = result.gates("check >= 0.9 AND check/error_count <= 1") + compare_evaluations(result, baseline).no_worse()
+    gates = result.gates("check >= 0.9 AND check/error_count <= 1")
+    gates += compare_evaluations(result, baseline).no_worse(max_error_rate=0.5)
     assert [gate.status.name for gate in gates] == [status] * 3
 
 

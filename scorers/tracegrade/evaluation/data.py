@@ -61,9 +61,9 @@ def examples_of(data: Any, predict_fn: Callable[..., Any] | None) -> list[Exampl
     examples = []
     for number, record in enumerate(records, 1):
         try:
-            if _is_plain(record):
+            if _is_plain(record) or record.get("trace") is not None:
                 examples.append(_example(record))
-            elif "inputs" in record or "trace" in record:  # its other keys are the caller's own business
+            elif "inputs" in record:  # its other keys are the caller's own business
                 steps = {key: value for key, value in record.items() if columns.role(key) in STEP_FIELDS}
                 fields = {key: value for key, value in record.items() if key in _PLAIN_FIELDS}
                 examples.append(_example(columns.row(steps, from_text=False) | fields))
@@ -116,12 +116,14 @@ def _example(record: Any) -> Example:
     if trace is None and get("inputs") is None:
         raise ValueError('it has neither `inputs` nor a `trace`. Write it as {"inputs": {"question": ...}, ...}')
     expectations, tags = _named_values(record, "expectations"), _named_values(record, "tags")
-    request_id, session_id = (None if get(key) is None else str(get(key)) for key in ("request_id", "session_id"))
-    tags = {key: as_text(value) for key, value in tags.items()}
-    steps = get("documents"), get("tool_calls"), get("available_tools")
-    if trace is not None and any(steps):
-        raise ValueError("it has a `trace`, whose spans give its documents and tool calls. Leave out one or the other")
-    return Example(get("inputs"), get("outputs"), expectations, tags, trace, request_id, session_id, *steps)
+    example = Example(get("inputs"), get("outputs"), expectations, trace=trace)
+    if tags:
+        example.tags = {key: as_text(value) for key, value in tags.items()}
+    for field in ("request_id", "session_id"):
+        if get(field) is not None:
+            setattr(example, field, str(get(field)))
+    example.documents, example.tool_calls, example.available_tools = map(get, STEP_FIELDS)
+    return example
 
 
 def _named_values(record: Mapping[str, Any], field: str) -> dict[str, Any]:

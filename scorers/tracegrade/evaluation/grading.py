@@ -158,7 +158,8 @@ class Grader:
         if outcome.skip is not None:
             grade.skip, grade.skip_kind = str(outcome.skip.reason), kind_of(outcome.skip)
             return grade
-        outcome = self._owners.claim(name, [feedback.name for feedback in outcome.feedbacks]) or outcome
+        if len(outcome.feedbacks) != 1 or outcome.feedbacks[0].name != name:  # a scorer always owns its own name
+            outcome = self._owners.claim(name, [feedback.name for feedback in outcome.feedbacks]) or outcome
         feedbacks, grade.passed = outcome.feedbacks, outcome.passed
         if len(feedbacks) == 1:
             grade.scores = [Score.of(feedbacks[0], outcome.passed)]

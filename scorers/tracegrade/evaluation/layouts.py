@@ -10,7 +10,7 @@ from tracegrade.evaluation.grids import Record
 from tracegrade.traces.messages import parse_messages
 from tracegrade.traces.values import as_dict, as_list
 
-_OF_LAST_TURN = ("expectations", "documents", "tool_calls")
+_OF_LAST_TURN = ("expectations", "tool_calls")
 
 
 def records_in(path: Path, document: dict[str, Any], columns: Columns) -> list[Record] | None:
