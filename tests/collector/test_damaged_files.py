@@ -17,6 +17,7 @@ from tracegrade_collector.metrics import Metrics
 
 BLOCK, PAGE = 4096, 65536
 HEADS, OTHERS = 8, 4
+LAST = b"each of the last two commits holds only this"
 
 
 @contextlib.asynccontextmanager
@@ -55,7 +56,7 @@ def stored(tmp_path_factory):
                 record.marks = bytearray()
                 journal.update([record])
             for _ in range(2):
-                await journal.append("traces", b"so that the last commit holds nothing that is looked for")
+                await journal.append("traces", LAST)
             files = {file.name: file.read_bytes() for file in folder.iterdir()}
         files = files if killed else {file.name: file.read_bytes() for file in folder.iterdir()}
         return files, {n: payloads[n] for n in range(10, 45)}
@@ -135,9 +136,18 @@ def test_damage_is_repaired_while_the_journal_is_in_use(tmp_path):
     assert asyncio.run(run()) == ([*payloads, b"later"], 1)
 
 
+@pytest.mark.parametrize("back", [PAGE + 24, PAGE // 2], ids=["its header", "its page"])
+def test_damage_to_the_last_frame_of_the_log_does_not_undo_its_commit(stored, tmp_path, back):
+    files, _ = stored(True)
+    log = bytearray(files["journal.db-wal"])
+    log[-back : -back + 24] = b"?" * 24
+    sound, counted = reopen(tmp_path / "data", files | {"journal.db-wal": bytes(log)})
+    assert counted and sound[-1] == sound[-2] == LAST
+
+
 def test_a_commit_that_a_kill_cut_short_is_no_damage(stored, tmp_path):
     files, payloads = stored(True)
     log = files["journal.db-wal"]
     for unfinished in log[:-100], log[:-100] + b"what an older frame left".ljust(100):
-        sound, counted = reopen(tmp_path / "data", files | {"journal.db-wal": unfinished})
+        sound, counted = reopen(tmp_path / "data", {"journal.db": files["journal.db"], "journal.db-wal": unfinished})
         assert (sound[:-1], counted) == (list(payloads.values()), 0)

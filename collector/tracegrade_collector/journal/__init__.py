@@ -33,11 +33,6 @@ def lane_of(stream: str) -> str:
     return _LANE_OF.get(stream, stream)
 
 
-def may_join_traces(logs: bytes) -> bool:
-    """False for a request that has no GenAI log record."""
-    return b"gen_ai." in logs
-
-
 class Unavailable(Exception):
     """The journal cannot take this now. Senders get the message, with a retryable status."""
 

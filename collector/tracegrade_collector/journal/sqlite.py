@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tracegrade.otlp.signals import Signal
+from tracegrade.traces.logs import may_hold_genai_log
 from tracegrade_collector.journal import (
     LANES,
     SETTLED,
@@ -19,7 +20,6 @@ from tracegrade_collector.journal import (
     Record,
     Unavailable,
     lane_of,
-    may_join_traces,
 )
 from tracegrade_collector.journal.database import MAX_UPTIME, Database, Uptime
 from tracegrade_collector.journal.file import checksum
@@ -99,7 +99,7 @@ class SqliteJournal:
     async def append(
         self, stream: str, payload: bytes, *, trace_ids: Sequence[bytes] | None = None, key: bytes | None = None
     ) -> None:
-        streams = [stream, TRACE_LOGS] if stream == Signal.LOGS and may_join_traces(payload) else [stream]
+        streams = [stream, TRACE_LOGS] if stream == Signal.LOGS and may_hold_genai_log(payload) else [stream]
         size = len(payload) + _ROW_BYTES
         for each in streams:
             self._check_room(self._lanes[lane_of(each)], size)

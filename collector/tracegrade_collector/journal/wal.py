@@ -13,7 +13,8 @@ from typing import NamedTuple
 _HEADER_BYTES = 32
 _FRAME = struct.Struct(">II8sII")  # page, size of the database if this frame commits, salt, and two checksums
 _BIG_ENDIAN_MAGIC = b"\x37\x7f\x06\x83"
-_SALT_AT, _FRAMES_IN_INDEX_AT = 16, 16
+_SALT_AT = 16
+_INDEX = struct.Struct("=16xI12x8s")  # of the index's header: the number of frames, and their salt
 _MAX_PAGE = 2**26  # random bytes in a frame's header rarely give a page number below this
 
 
@@ -34,7 +35,7 @@ def index_of(path: Path) -> Path:
 def committed_frames(path: Path, page_size: int) -> list[Frame]:
     """The frames up to the last commit, whatever their checksums."""
     frames: list[Frame] = []
-    committed = 0
+    committed, indexed = 0, _frames_in_index(path)
     with contextlib.suppress(FileNotFoundError), log_of(path).open("rb") as log:
         header_salt = log.read(_HEADER_BYTES)[_SALT_AT : _SALT_AT + 8]
         headers = []
@@ -46,23 +47,39 @@ def committed_frames(path: Path, page_size: int) -> list[Frame]:
         current = header_salt if header_salt in salts else next(iter(salts), None)
         for number, (start, page, commits, salt) in enumerate(headers, 1):
             frames.append(Frame(number, page if salt == current else 0, start + _FRAME.size))
-            if frames[-1].page and commits:
+            if (frames[-1].page and commits) or number == indexed:
                 committed = number
     return frames[:committed]
 
 
 def hides_commits(path: Path, page_size: int) -> bool:
     """Whether SQLite would stop short in the log. Ask while this process has no connection to the database."""
-    if not (frames := committed_frames(path, page_size)):
+    frames, indexed = committed_frames(path, page_size), _frames_in_index(path)
+    if indexed > len(frames) or (frames and not frames[-1].page):
+        return True
+    if not frames:
         return False
     # A connection that can write would delete the log as it closes.
     with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
         db.execute("PRAGMA user_version")
-        [accepted] = struct.unpack_from("=I", index_of(path).read_bytes(), _FRAMES_IN_INDEX_AT)
+        accepted = _frames_in_index(path)  # which connecting has built again
+    if accepted < indexed:
+        return True
     if accepted >= frames[-1].number:
         return False
     # A process that is killed in a commit leaves only its very last frame unfinished.
     return not _checksums_hold(path, page_size, range(accepted + 1, frames[-1].number))
+
+
+def _frames_in_index(path: Path) -> int:
+    """A process that is killed leaves its index of the log, which counts only whole commits. 0 if there is none."""
+    try:
+        with index_of(path).open("rb") as index, log_of(path).open("rb") as log:
+            header, salt = index.read(_INDEX.size), log.read(_HEADER_BYTES)[_SALT_AT : _SALT_AT + 8]
+        frames, indexed_salt = _INDEX.unpack(header)
+    except (FileNotFoundError, struct.error):
+        return 0
+    return int(frames) if indexed_salt == salt else 0
 
 
 def _checksums_hold(path: Path, page_size: int, numbers: range) -> bool:

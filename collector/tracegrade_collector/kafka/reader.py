@@ -11,8 +11,9 @@ from confluent_kafka import KafkaError
 from google.protobuf.message import DecodeError
 
 from tracegrade.otlp.signals import Signal
+from tracegrade.traces.logs import may_hold_genai_log
 from tracegrade_collector.exporter.batches import count_items
-from tracegrade_collector.journal import SCORED, SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity, may_join_traces
+from tracegrade_collector.journal import SCORED, SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity
 from tracegrade_collector.kafka.cluster import Cluster
 from tracegrade_collector.kafka.partition import Batch, Cursor
 from tracegrade_collector.kafka.records import HEADER, Label, key_of, label_of, partition_of, trace_id_in
@@ -218,7 +219,7 @@ class Reader:
         cluster = self._cluster
         movable = len(checked.payload) <= cluster.max_value
         if signal is not Signal.TRACES:
-            return None if signal is Signal.LOGS and movable and may_join_traces(checked.payload) else 0
+            return None if signal is Signal.LOGS and movable and may_hold_genai_log(checked.payload) else 0
         trace_id, *others = set(checked.trace_ids or ())
         key, given = key_of(trace_id), message.key() or b""
         if others or not (given.lower() == key or given == trace_id):

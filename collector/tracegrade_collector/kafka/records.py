@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tracegrade.otlp.groups import Origin, join, regroup, split
 from tracegrade.otlp.views_pb2 import LogHead
 from tracegrade.traces import is_genai_log
-from tracegrade_collector.journal import may_join_traces
+from tracegrade.traces.logs import may_hold_genai_log
 from tracegrade_collector.settings import Settings
 
 HEADER = "tracegrade"
@@ -88,7 +88,7 @@ def spans_by_trace(payload: bytes, trace_ids: Sequence[bytes]) -> Iterator[tuple
 def genai_logs_by_trace(payload: bytes) -> Iterator[tuple[bytes, bytes, int]]:
     """The same for the log records that scorers read."""
     traces: dict[bytes, list[tuple[Origin, bytes]]] = {}
-    for origin, group in split(payload) if may_join_traces(payload) else ():
+    for origin, group in split(payload) if may_hold_genai_log(payload) else ():
         for raw in filter(is_genai_log, group):
             if len(trace_id := LogHead.FromString(raw).trace_id) == 16 and any(trace_id):
                 traces.setdefault(trace_id, []).append((origin, raw))

@@ -90,10 +90,11 @@ class SessionStore:
 
         False if the store `may_have_forgotten`, since the turn would then start its session afresh.
         """
-        key = turn.session_key
+        key, taken = turn.session_key, False
 
         def write(db: sqlite3.Connection) -> list[Loss]:
-            if self.may_have_forgotten:
+            nonlocal taken
+            if not (taken := not self.may_have_forgotten):
                 return []
             same = "SELECT length(turn) FROM turns WHERE session = ? AND trace_id = ?"
             [known] = db.execute(same, (key, turn.trace_id)).fetchone() or [0]
@@ -113,7 +114,7 @@ class SessionStore:
 
         await self._write(write)
         self.in_use = True
-        return not self.may_have_forgotten
+        return taken
 
     async def lose(self, keys: Iterable[bytes], loss: Loss, *, only_unknown: bool = False) -> None:
         """These sessions lack a turn. With `only_unknown`, those that are stored do not."""
