@@ -147,3 +147,23 @@ def test_claudes_chores_do_not_answer():
     reply = claude("llm_request", {"query_source": "sdk", "response.model_output": SAID})
     chore = claude("llm_request", {"query_source": "prompt_suggestion", "response.model_output": "And the gym?"})
     assert claude("interaction", {"user_prompt": ASKED}, reply, chore).trace().answer == SAID
+
+
+@pytest.mark.parametrize("operation", ["chat", "invoke_agent"])
+def test_a_span_around_a_whole_tool_loop_gives_its_calls_with_their_results(operation):
+    def message(role, **part):
+        return {"role": role, "parts": [part]}
+
+    loop = [
+        message("assistant", type="tool_call", id="1", name="hours", arguments={"place": "pool"}),
+        message("tool", type="tool_call_response", id="1", response="07:00-21:00"),
+        message("assistant", type="text", content=SAID),
+    ]
+    attributes = {
+        "gen_ai.operation.name": operation,
+        "gen_ai.input.messages": json.dumps([message("user", type="text", content=ASKED)]),
+        "gen_ai.output.messages": json.dumps(loop),
+    }
+    trace = Node(attributes, scope="Experimental.Microsoft.Agents.AI").trace()
+    calls = [(call.name, call.arguments, call.result) for call in trace.tool_calls]
+    assert (trace.question, trace.answer, calls) == (ASKED, SAID, [("hours", {"place": "pool"}, "07:00-21:00")])

@@ -27,6 +27,7 @@ class Results:
         self._calls = calls
         self._uses = Counter(request.id for request in requests)
         self._by_id: dict[int, dict[str | None, Message]] = {}
+        self._own: dict[int, dict[str | None, Message]] = {}
         self._by_place: dict[int, dict[int, Message]] = {}
 
     def of(self, request: ToolCall, number: int) -> Any:
@@ -52,7 +53,14 @@ class Results:
         return self._by_id[number]
 
     def _with_id(self, call_id: str | None, number: int) -> Message | None:
-        return next(filter(None, (self._in_prompt(later).get(call_id) for later in self._later(number))), None)
+        found = next(filter(None, (self._in_prompt(later).get(call_id) for later in self._later(number))), None)
+        return found or self._in_reply(number).get(call_id)
+
+    def _in_reply(self, number: int) -> dict[str | None, Message]:
+        """A span around a whole tool loop has the results in its own output."""
+        if number not in self._own:
+            self._own[number] = {item.tool_call_id: item for item in self._calls[number].reply if item.role == "tool"}
+        return self._own[number]
 
     def _in_round(self, number: int) -> dict[int, Message]:
         """The result of each request of one reply, by the request's identity."""

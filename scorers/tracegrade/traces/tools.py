@@ -22,7 +22,7 @@ _LEVELS = 4  # of `_keys`
 
 def tool_calls(turn: Turn) -> list[ToolCall]:
     """Each call once, in the order in which the model asked for them."""
-    calls, executed = turn.calls, _executed(turn.graph)
+    calls, executed = turn.calls or _untraced_loop(turn), _executed(turn.graph)
     if (executed or len(calls) > 1) and turn.outside:
         calls = [call for call in calls if call.spans[0] not in turn.outside]
         executed = [call for call in executed if call.span not in turn.outside]
@@ -68,6 +68,15 @@ def tool_calls(turn: Turn) -> list[ToolCall]:
             placed.append((place, replace(request, result=result)))
     handovers = {call.name for call in executed if call.span and call.span.dialect.is_output_tool(call.span, call.name)}
     return [call for _, call in sorted(placed, key=lambda entry: entry[0]) if call.name not in handovers]
+
+
+def _untraced_loop(turn: Turn) -> list[ModelCall]:
+    """An agent whose model calls have no spans may list this turn's steps as its output."""
+    span = turn.output_span
+    if span is None or span.span_type != SpanType.AGENT or span.dialect.has_app_values:
+        return []
+    is_this_turn = all(message.role != "user" for message in span.output_messages)
+    return [ModelCall([span])] if is_this_turn else []
 
 
 def _start(call: ToolCall) -> int:
