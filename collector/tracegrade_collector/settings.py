@@ -163,7 +163,12 @@ class Settings(BaseSettings):
     parked_mb: float = _setting(
         "Storage", 256, "The cap on what the backend refused for good. At it, senders get a retryable refusal.", gt=0
     )
-    sessions_mb: float = _setting("Storage", 4096, "The cap on stored sessions. The longest idle go first.", gt=0)
+    sessions_mb: float = _setting(
+        "Storage",
+        4096,
+        "The cap on the stored turns of sessions. A giant session goes first, then the longest idle.",
+        gt=0,
+    )
     memory_mb: float = _setting(
         "Storage", 1024, "Memory for traces that wait. Near it, traces are forwarded with a skip.", gt=0
     )

@@ -100,6 +100,8 @@ class Line(Generic[T]):
             self._excused_until = now
             self._start_afresh()
             return []
+        if self._has_room and self._window <= self.in_flight < self._ceiling:
+            return []  # only our own caution holds the line up, so its pace says nothing yet
         self._busy_seconds = self._busy_seconds * fading + elapsed
         self._finished *= fading
         if self._busy_seconds < _GRACE_SECONDS:
