@@ -64,6 +64,24 @@ def test_an_ensemble_of_paid_judges_is_held_to_the_budget_although_the_default_m
     assert all("expectations" in build.attributes(root)["tracegrade.skipped.tool_call_correctness"] for root in roots)
 
 
+def test_judges_on_a_scorers_own_threads_are_charged_and_stay_stopped_after_a_restart(serve, backend, provider):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        pool = ThreadPoolExecutor(2)
+
+        @scorer
+        def both(outputs):
+            return all(pool.map(lambda judge: judge(outputs=outputs).value == "yes", [Safety(), Fluency()]))
+    """
+    collector = serve(backend, environment=provider.env(), code=code, budget="100 tokens/month")
+    roots_after(collector, backend, 1)
+    assert collector.metric("budget_spent", scorer="both") > 100
+    assert collector.stop() == 0
+    [root] = roots_after(collector.start(), backend, 1)
+    assert build.attributes(root)["tracegrade.skipped.both"].startswith("over budget")
+    assert len(provider.calls) == 2
+
+
 def test_a_damaged_record_of_spending_does_not_stop_start_up(serve, backend, tmp_path):
     collector = serve(backend, budget="100 tokens/month")
     assert collector.stop() == 0
