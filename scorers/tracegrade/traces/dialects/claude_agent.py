@@ -37,7 +37,10 @@ class ClaudeAgent(Dialect):
     namespaces = ("prompt.id", "interaction.sequence", "llm_request.context", "tool_use_id")
     content_keys = ("new_context", "prompt_text", "tool_parameters", "full_command", "system_reminders")
     harmless_keys = ("tool_name", "query_source*")
-    capture_switch = "set OTEL_LOG_USER_PROMPTS=1 and OTEL_LOGS_EXPORTER=otlp, so that its logs come here as well"
+    capture_switch = (
+        "set OTEL_LOG_USER_PROMPTS=1 and OTEL_LOGS_EXPORTER=otlp, so that its logs come here as well. "
+        "Older versions of the SDK do not log replies"
+    )
 
     def inputs(self, span: "Span") -> Any:
         if span.span_type == SpanType.TOOL:
