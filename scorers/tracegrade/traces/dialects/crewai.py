@@ -41,7 +41,15 @@ class _Crew(Dialect):
 class CrewAi(_Crew, _Framework):
     name = "OpenInference for CrewAI"
     package = "crewai"
-    fingerprints = (b"crew_key", b"crew_tasks", b"task_key", b"task_description", b"._execute_core", b'"tool_string"')
+    fingerprints = (
+        b"crew_key",
+        b"crew_tasks",
+        b"task_key",
+        b"task_description",
+        b"._execute_core",
+        b'"tool_string"',
+        b"tool.result_as_answer",
+    )
     namespaces = ("crew_",)
     content_keys = ("crew_inputs", "crew_tasks", "flow_inputs", "task_description", "task_expected_output")
     harmless_keys = ("crew_key", "task_key", "flow.node.name", "flow.node.type")
@@ -83,7 +91,11 @@ class CrewAi(_Crew, _Framework):
     def answer(self, span: "Span") -> str | None:
         if span.span_type == SpanType.TOOL:
             return None
-        return _raw(span.outputs) if _is_result(span.outputs) else super().answer(span)
+        if _is_result(span.outputs):
+            return _raw(span.outputs)
+        # Older versions record a structured result without the object around it.
+        is_structured = self.is_crew(span) and isinstance(span.outputs, dict)
+        return super().answer(span) or (as_str(span.get("output.value")) if is_structured else None)
 
     def arguments(self, span: "Span") -> Any:
         # Before native tool calls, the span is that of the method which runs a tool, and has its arguments.
