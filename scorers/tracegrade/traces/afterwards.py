@@ -26,7 +26,7 @@ _TITLE_LENGTH = 100
 def may_have_late_work(graph: SpanGraph) -> bool:
     """A quick look that clears the usual trace."""
     root, spans = graph.root, graph.spans
-    if root is None or len(spans) < 3:
+    if root is None or len(spans) < 2:
         return False
     end = root.view.end
     if spans[1].view.start > end:  # nothing came before

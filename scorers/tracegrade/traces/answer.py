@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from tracegrade.traces.messages import Message, final_text, parse_messages
-from tracegrade.traces.repr_signs import Repr, repr_degree
+from tracegrade.traces.repr_signs import Repr, is_dump, repr_degree
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.state import is_state, repeats_question
 from tracegrade.traces.streams import stream_events, streamed_text
@@ -131,7 +131,7 @@ def _without_final_text(value: Any, messages: list[Message], said: str | None) -
     if (structured := as_dict(value).get("structured_response")) is not None:
         return named_answer(structured) or as_text(structured)
     last = messages[-1]
-    return said if last.role == "unknown" or repr_degree(last.content or "") is Repr.CERTAIN else None
+    return said if last.role == "unknown" or is_dump(last.content or "") else None
 
 
 def _is_pieces(value: Any) -> bool:

@@ -6,7 +6,6 @@ apart.
 """
 
 from collections import deque
-from collections.abc import Iterable
 from typing import Any
 
 from tracegrade.traces.graph import SpanGraph, start_order
@@ -36,24 +35,25 @@ class ModelCall:
     @lazy
     def asker(self) -> Span:
         """The span that best recorded what the model was sent."""
-        return self._best(span for span in self._innermost_first if user_text(span.input_messages)) or self.spans[0]
+        if len(self.spans) == 1:
+            return self.spans[0]
+        return next((span for span in self._innermost_first if user_text(span.input_messages)), self.spans[0])
 
     @lazy
     def replier(self) -> Span:
         """The span that best recorded what the model said."""
+        if len(self.spans) == 1:
+            return self.spans[0]
         replied = (
             span
             for span in self._innermost_first
             if any(message.content is not None or message.tool_calls for message in span.output_messages)
         )
-        return self._best(replied) or self.spans[0]
+        return next(replied, self.spans[0])
 
     @property
     def _innermost_first(self) -> list[Span]:
         return self.spans[::-1]
-
-    def _best(self, candidates: Iterable[Span]) -> Span | None:
-        return next(iter(candidates), None) if len(self.spans) > 1 else None
 
     @property
     def prompt(self) -> list[Message]:
@@ -80,9 +80,9 @@ class ModelCall:
         if span.dialect.is_sequel(span):
             own = self.spans[0]
             return own.origin == span.origin and not self.reply and own.input_messages == span.input_messages
-        if any(own.origin.scope == other.origin.scope for own in self.spans for other in later.spans):
+        if self.spans[0].view.end < span.view.start or not overlap(self.spans[0], span):
             return False
-        if not overlap(self.spans[0], span):
+        if any(own.origin.scope == other.origin.scope for own in self.spans for other in later.spans):
             return False
         (own_id, own_tokens, own_model), (other_id, other_tokens, other_model) = self._identity, later._identity
         if own_id and own_id == other_id:

@@ -72,7 +72,8 @@ class SpanGraph:
 
     @lazy
     def _by_start(self) -> list[Span]:
-        return sorted(self.by_id.values(), key=start_order)
+        spans = list(self.by_id.values())
+        return sorted(spans, key=start_order) if len(spans) > 1 else spans
 
     @lazy
     def parents(self) -> dict[Span, Span | None]:

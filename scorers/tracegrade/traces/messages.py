@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tracegrade.traces.repr_signs import Repr, repr_degree
+from tracegrade.traces.repr_signs import is_dump
 from tracegrade.traces.values import (
     as_dict,
     as_list,
@@ -380,27 +380,26 @@ def last_user_index(messages: list[Message]) -> int | None:
 
 def user_text(messages: list[Message]) -> str | None:
     index = last_user_index(messages)
-    return None if index is None else _spoken(messages[index].content)
+    text = None if index is None else messages[index].content
+    return None if text and is_dump(text) else text
 
 
 def final_text(messages: list[Message]) -> str | None:
     """The text that ends these messages, unless they end in a tool call or in somebody else's turn."""
     last = messages[-1] if messages else None
-    if last is None or last.role != "assistant" or last.tool_calls or (text := _spoken(last.content)) is None:
+    if last is None or last.role != "assistant" or last.tool_calls or last.content is None:
         return None
-    return without_reasoning(text)
-
-
-def _spoken(content: str | None) -> str | None:
-    """A library may put an object's repr where a message's text belongs."""
-    return None if content is None or repr_degree(content) is Repr.CERTAIN else content
+    # A library may put an object's repr where a message's text belongs.
+    return None if is_dump(last.content) else without_reasoning(last.content)
 
 
 def without_reasoning(text: str) -> str | None:
     """Open models put their reasoning in tags before the answer."""
+    if "<" not in text:
+        return text
     if "<think" not in text:
         # Some chat templates end with the opening tag, so that only the closing one is in the reply.
-        closing = _BARE_CLOSING.search(text) if "</think>" in text else None
+        closing = _BARE_CLOSING.search(text)
         return text if closing is None else text[closing.end() :] or None
     while opening := _REASONING.match(text):
         text = text[opening.end() :].partition(f"</{opening[1]}>")[2].lstrip()

@@ -102,7 +102,10 @@ def _in_prompt(turn: Turn, span: Span | None) -> str | None:
     text = user_text(span.input_messages if span else call.prompt if call else [])
     if text is None or call is None:
         return text
-    return next((bare for bare in _bare_questions(turn, call, text) if bare and bare in text), text)
+    for bare in _bare_questions(turn, call, text):
+        if bare and bare in text:
+            return bare
+    return text
 
 
 def _bare_questions(turn: Turn, call: ModelCall, prompt: str) -> Iterator[str | None]:

@@ -17,13 +17,14 @@ class Repr(IntEnum):
 
 
 _START = re.compile(
+    r"(?!\w++,? \w)(?:"  # clears a sentence at once
     r"(?P<angle><<?[\w.-]++[ (:>])"
     r"|(?P<call>(?:[a-z_]\w*+\.)*+(?:_?[A-Z]\w*+|namespace)(?:\[[\w, \[\]]{1,80}\])? ?[(\[{]\s*+(?:\w++ ?=|\)\Z))"
     r"|(?P<fields>\w++=\S)"  # str() of a pydantic model
     r"|(?P<container>[\[(]++(?:\{?'|<\w|[A-Z]\w*+\(\w++=)|\{')"
     r"|(?P<opaque>(?:\[object \w+\],?)+\Z|(?:[a-z]\w*+\.)++[A-Z][\w$/]*+@[0-9a-f]{4,8}\Z|System\.[\w.]+`\d\[\S+\Z"
     r"|RunResult(?:Streaming)?:\n|response:\n\w+Response\(|b'(?:data|event): )"
-    r"|(?P<literal>(?:None|null|undefined)\Z|b'.*'\Z)"
+    r"|(?P<literal>(?:None|null|undefined)\Z|b'.*'\Z))"
 )
 _ANGLED = re.compile(
     r"<(?:[\w.<> ]+ object|(?:class|function|bound method|module) |<?[\w.-]+: |[A-Z]\w+(?:\(| \[| [a-z]+ \w+=)"
@@ -70,6 +71,11 @@ def repr_degree(text: str) -> Repr:
     if start.lastgroup == "fields":
         return Repr.LIKELY if _OBJECT.search(bare) else Repr.POSSIBLE if "''" in bare else Repr.NO
     return Repr.POSSIBLE
+
+
+def is_dump(text: str) -> bool:
+    """Whether this is a repr beyond doubt."""
+    return _START.match(text) is not None and repr_degree(text) is Repr.CERTAIN
 
 
 def _outline(code: str) -> str:

@@ -40,6 +40,8 @@ class Turn:
     @lazy
     def outside(self) -> set[Span]:
         """The spans that are no part of this turn: earlier turns, and work that followed the reply."""
+        if len(self.graph.by_id) < 3:
+            return set()
         earlier = _earlier_turns(self.graph)
         if not may_have_late_work(self.graph):
             return earlier
@@ -67,9 +69,9 @@ class Turn:
 
     @lazy
     def _main_calls(self) -> list[ModelCall]:
-        if len(self.graph.by_id) == 1:
+        if len(self.graph.by_id) == 1 or not (aside := self._side_steps):
             return self.calls
-        return [call for call in self.calls if self._side_steps.isdisjoint(call.spans)]
+        return [call for call in self.calls if aside.isdisjoint(call.spans)]
 
     @lazy
     def first_call(self) -> ModelCall | None:

@@ -62,7 +62,7 @@ def decode(encoded: bytes) -> Any:
 
 
 def decode_pairs(pairs: Iterable[Pair]) -> dict[str, Any]:
-    return {pair.key.decode(errors="replace"): decode(pair.value) for pair in pairs}
+    return {pair.key.decode("utf-8", "replace"): decode(pair.value) for pair in pairs}
 
 
 def readable(view: Any, encoded: Iterable[bytes]) -> list[Any]:
@@ -79,9 +79,9 @@ def readable(view: Any, encoded: Iterable[bytes]) -> list[Any]:
 def _plain(value: Value) -> Any:
     kind = value.WhichOneof("kind")
     if kind == "text":
-        return value.text.decode(errors="replace")
+        return value.text.decode("utf-8", "replace")
     if kind == "entries":
-        return {entry.key.decode(errors="replace"): _plain(entry.value) for entry in value.entries.values}
+        return {entry.key.decode("utf-8", "replace"): _plain(entry.value) for entry in value.entries.values}
     if kind == "items":
         return [_plain(item) for item in value.items.values]
     return getattr(value, kind) if kind else None
@@ -90,7 +90,7 @@ def _plain(value: Value) -> Any:
 def from_json(value: Any) -> Any:
     """Read a value that a library always writes as JSON text. Text that never was JSON stays as it is."""
     if not isinstance(value, str):
-        return from_json(value.decode(errors="replace")) if isinstance(value, bytes) else value
+        return from_json(value.decode("utf-8", "replace")) if isinstance(value, bytes) else value
     try:
         return _decode(value)
     except _BAD_JSON:
@@ -110,7 +110,7 @@ def from_json(value: Any) -> Any:
 def maybe_json(value: Any) -> Any:
     """Read a value that is plain text, or JSON text when it is an object or a list."""
     if isinstance(value, bytes):
-        value = value.decode(errors="replace")
+        value = value.decode("utf-8", "replace")
     if not isinstance(value, str) or not value.startswith(("{", "[")):
         return value
     parsed = from_json(value)
