@@ -50,6 +50,7 @@ def test_a_title_is_not_the_answer_even_before_the_reply():
         ([llm(f"Route this: {Q}", "hours", times=(10, 90))], {"kind": SERVER}),
         ([llm(Q, [("1", "hours", {})], times=(10, 90))], {"kind": SERVER}),
         ([llm(f"Rewrite: {Q}", "shop opening hours", times=(10, 90))], {}),
+        ([llm(f"Rewrite: {Q}", "shop opening hours", times=(10, 90))], {"kind": SERVER}),
     ],
 )
 def test_an_answer_may_come_after_the_handler_has_returned(before, options):

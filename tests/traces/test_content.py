@@ -7,7 +7,7 @@ from tests.support.corpus import cases
 from tests.traces.building import Node, plain, step
 from tracegrade import keys
 from tracegrade.otlp.wire import any_value, attribute, field
-from tracegrade.traces import Trace, read_traces
+from tracegrade.traces import Dialect, Trace, dialects, read_traces, register_dialect
 from tracegrade.traces.content import strip_log, strip_span
 
 
@@ -81,6 +81,25 @@ def test_a_genai_span_loses_unknown_text_and_an_ordinary_one_keeps_it():
     assert b"SECRET" not in everything(after)
     assert after.data.spans[1].attributes == database.attributes
     assert (after.info.state, after.info.token_usage["input_tokens"]) == ("ERROR", 9)
+
+
+def test_a_dialect_says_which_of_its_keys_hold_content():
+    node = Node(
+        {"acme.step": "model", "acme.note": "SECRET", "acme.vector.0": 0.5, "acme.region": "north"}, scope="acme"
+    )
+    elsewhere = Node({"acme.step": "model"})
+    before = dialects.registered()
+    try:
+
+        @register_dialect
+        class Acme(Dialect):
+            scopes, namespaces = ("acme",), ("acme.",)
+            content_keys, harmless_keys = ("acme.vector.*",), ("acme.step", "acme.region")
+
+        assert stripped(node.trace()).root.attributes == {"acme.step": "model", "acme.region": "north"}
+        assert (node.trace().is_genai, elsewhere.trace().is_genai) == (True, False)
+    finally:
+        dialects._use(before)
 
 
 def test_an_ordinary_log_keeps_its_body():

@@ -96,6 +96,13 @@ def test_langfuse_counts_each_token_under_one_name(counts):
     assert span.trace().info.token_usage == {"input_tokens": 1000, "output_tokens": 50, "total_tokens": 1050}
 
 
+@pytest.mark.parametrize("recorded", [700, 1000])
+def test_anthropics_own_response_shows_whether_the_cache_was_left_out(recorded):
+    response = {"usage": {"input_tokens": 700, "cache_read_input_tokens": 300, "output_tokens": 50}}
+    span = step("LLM", Q, response, more={"mlflow.chat.tokenUsage": {"input_tokens": recorded, "output_tokens": 50}})
+    assert span.trace().info.token_usage == {"input_tokens": 1000, "output_tokens": 50, "total_tokens": 1050}
+
+
 METADATA = {"tier": "pro", "seats": 4, "user_id": "u7", "langgraph_step": 1}
 
 

@@ -46,7 +46,8 @@ def late_work(graph: SpanGraph, calls: list[ModelCall]) -> set[Span]:
         return set()
     if isinstance(request.outputs, str) and is_repr(request.outputs):  # it returned a stream
         return set()
-    sent = max((span.view.end for span in _sends(graph, request)), default=request.view.end)
+    sends = _sends(graph, request)
+    sent = max((span.view.end for span in sends), default=request.view.end)
     # Below a client span that ended in time, a late time is only another machine's clock.
     inside = graph.walk([request], lambda span: span.view.kind != _CLIENT or span.view.end > sent)
     late = set(graph.walk(span for span in inside if _is_late(span, sent) and _is_top(graph, span, sent)))
@@ -55,10 +56,17 @@ def late_work(graph: SpanGraph, calls: list[ModelCall]) -> set[Span]:
     if reply is None:
         # The reply's text is lost, but the response was seen to end after a model had been called.
         is_lost = any(call.spans[0] not in late and not call.reply for call in calls)
-        return late if is_lost and _sends(graph, request) else set()
-    is_reply = _SENTENCE.search(reply) or (request.view.kind == _SERVER and " " in reply and not reply.endswith("?"))
-    is_chore = all(_CHORE.search(text) for call in late_calls for text in _instructions(call, calls[0])[:1] or [""])
-    return late if is_reply or is_chore else set()
+        return late if is_lost and sends else set()
+    if (sends and " " in reply) or _SENTENCE.search(reply) or all(_is_chore(call, calls[0]) for call in late_calls):
+        return late
+    # Some servers' spans end when a stream begins. A few words before a whole sentence were then only a search query.
+    is_answered_late = any(_SENTENCE.search((call.text or "").strip()) for call in late_calls)
+    is_reply = request.view.kind == _SERVER and " " in reply and not reply.endswith("?")
+    return late if is_reply and not is_answered_late else set()
+
+
+def _is_chore(call: ModelCall, other: ModelCall) -> bool:
+    return _CHORE.search(_instruction(call, other)) is not None
 
 
 def _sends(graph: SpanGraph, request: Span) -> list[Span]:
@@ -95,11 +103,12 @@ def gives_title(call: ModelCall, other: ModelCall) -> bool:
     text = call.text
     if text is None or len(text) > _TITLE_LENGTH or _SENTENCE.search(text[-12:]) or not other.text:
         return False
-    return any(_TITLE.search(asked) and _CHAT.search(asked) for asked in _instructions(call, other)[:1])
+    asked = _instruction(call, other)
+    return bool(_TITLE.search(asked) and _CHAT.search(asked))
 
 
-def _instructions(call: ModelCall, other: ModelCall) -> list[str]:
-    """How a call's messages begin, but for those that another call got too: the user's words and the app's persona."""
+def _instruction(call: ModelCall, other: ModelCall) -> str:
+    """How a call's prompt begins, apart from what another call got too: the user's words and the app's persona."""
     shared = "\n".join(message.content or "" for message in other.prompt)
     texts = (message.content for message in call.prompt if message.content and message.role in ("system", "user"))
-    return [text[:_INSTRUCTION_LENGTH] for text in texts if text not in shared]
+    return next((text[:_INSTRUCTION_LENGTH] for text in texts if text not in shared), "")

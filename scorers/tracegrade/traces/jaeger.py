@@ -11,7 +11,7 @@ from tracegrade.traces.values import from_json, whole
 
 _KINDS = {"internal": 1, "server": 2, "client": 3, "producer": 4, "consumer": 5}
 # Jaeger writes an attribute that is a list as JSON text.
-_LISTS = ("ai.prompt.tools", "gen_ai.response.finish_reasons")
+_LISTS = ("gen_ai.response.finish_reasons",)
 
 
 def jaeger_groups(trace: dict[str, Any]) -> Iterator[Group]:

@@ -14,6 +14,7 @@ from tracegrade.traces.origins import resource_attributes, scope_name
 from tracegrade.traces.react import read_react
 from tracegrade.traces.span_types import MODEL_CALLS, SpanType
 from tracegrade.traces.streams import stream_events, streamed_text
+from tracegrade.traces.tokens import with_cache_of
 from tracegrade.traces.values import decode, decode_pairs, is_placeholder, readable, whole
 from tracegrade.traces.views_pb2 import EventView, LinkView, SpanPairs, SpanView
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from tracegrade.traces.graph import SpanGraph
     from tracegrade.traces.logs import LogRecord
 
+_CACHE_READ = b"cache_read_input_tokens"
 _parse = SpanView.FromString
 _NEAR = 64
 
@@ -185,7 +187,10 @@ class Span:
 
     @property
     def token_usage(self) -> dict[str, int] | None:
-        return self.dialect.usage(self)
+        usage = self.dialect.usage(self)
+        if usage is None or _CACHE_READ not in self.raw:
+            return usage
+        return with_cache_of(self.outputs, usage)
 
     @property
     def llm_cost(self) -> dict[str, float] | None:

@@ -44,6 +44,13 @@ def token_usage(counts: Any, *, cache_apart: bool = False) -> dict[str, int] | N
     return {"input_tokens": read, "output_tokens": written, "total_tokens": max(total, read + written)}
 
 
+def with_cache_of(response: Any, usage: dict[str, int]) -> dict[str, int]:
+    """Anthropic's `input_tokens` leaves cached tokens out. Its response shows whether a library only copied that."""
+    counts = as_dict(as_dict(response).get("usage"))
+    is_copied = "cache_read_input_tokens" in counts and counts.get("input_tokens") == usage["input_tokens"]
+    return (is_copied and token_usage(counts, cache_apart=True)) or usage
+
+
 def _details(counts: dict[str, Any]) -> dict[str, int]:
     """The largest figure of each kind, since libraries write one under several names, or also in parts."""
     found: dict[str, int] = {}

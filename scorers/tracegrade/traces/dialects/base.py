@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.traces import dialects
 from tracegrade.traces.documents import Document, parse_documents
 from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_prompt, parse_reply, tool_result
 from tracegrade.traces.span_types import SpanType
@@ -61,6 +62,9 @@ class Dialect:
     namespaces: tuple[str, ...] = ()
     content_keys: tuple[str, ...] = ()
     harmless_keys: tuple[str, ...] = ()
+    # Also looked for on every span: the arguments of an HTTP handler as JSON, and what a model call cost.
+    request_keys: tuple[str, ...] = ()
+    cost_keys: tuple[str, ...] = ("gen_ai.usage.cost",)
     # The log records that carry content, other than the conventions' own: their event name, or else their body.
     log_names: tuple[str, ...] = ()
     # Patterns for the words that a framework puts around the user's text in a prompt. Group 1 is that text.
@@ -120,7 +124,7 @@ class Dialect:
 
     def question_hints(self, span: "Span") -> Iterable[str | None]:
         """Texts on this span that a prompt below it may have been made from, such as a template's variables."""
-        if (request := span.get("fastapi.arguments.values")) is not None:
+        if (request := span.get(*dialects.declared("request_keys"))) is not None:
             request = whole(from_json(request))
             prose = list(filter(is_prose, texts_in(request)))
             yield named_question(request) or (prose[0] if len(prose) == 1 else None)
@@ -188,7 +192,7 @@ class Dialect:
         return token_usage(span.under("gen_ai.usage."))
 
     def cost(self, span: "Span") -> dict[str, float] | None:
-        return costs(span.under("gen_ai.cost.") or {"total": span.get("operation.cost", "gen_ai.usage.cost")})
+        return costs(span.under("gen_ai.cost.") or {"total": span.get(*dialects.declared("cost_keys"))})
 
     def switch(self, span: "Span") -> str:
         """How to make the library that wrote this span record content."""

@@ -34,6 +34,7 @@ class Langfuse(Dialect):
     user_keys = ("langfuse.user.id",)
     metadata_keys = ("langfuse.trace.metadata", "langfuse.observation.metadata")
     metadata_prefixes = ("langfuse.trace.metadata.", "langfuse.observation.metadata.")
+    internal_metadata = ("is_langchain_root",)
     namespaces = ("langfuse.",)
     harmless_keys = (
         *("langfuse.environment", "langfuse.release", "langfuse.observation.level"),

@@ -29,7 +29,7 @@ class LangSmith(Dialect):
     user_keys = ("langsmith.metadata.user_id",)
     metadata_prefixes = ("langsmith.metadata.",)
     # LangChain and LangGraph add these, whichever library records them.
-    internal_metadata = ("ls_", "lc_", "langgraph_", "checkpoint_", "LANGSMITH_", "LANGCHAIN_")
+    internal_metadata = ("ls_", "lc_", "langgraph_", "checkpoint_", "LANGSMITH_", "LANGCHAIN_", "usage_metadata")
     namespaces = ("langsmith.",)
     harmless_keys = ("langsmith.trace.name", "langsmith.trace.session_name")
     capture_switch = "unset LANGSMITH_HIDE_INPUTS and LANGSMITH_HIDE_OUTPUTS"

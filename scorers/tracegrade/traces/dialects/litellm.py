@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class LiteLLM(GenAi):
     name = "LiteLLM"
     precedence = 45
+    metadata_keys = ("metadata.requester_metadata",)
     namespaces = ("litellm",)
     markers = ("litellm.call_id",)
     capture_switch = f"leave litellm.turn_off_message_logging off, and set {CAPTURE}=span_only"

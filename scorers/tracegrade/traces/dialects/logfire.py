@@ -17,6 +17,8 @@ class Logfire(GenAi):
     namespaces = ("logfire.json_schema",)
     content_keys = ("logfire.msg", "logfire.scrubbed")
     harmless_keys = ("logfire.span_type", "logfire.msg_template", "operation.cost")
+    request_keys = ("fastapi.arguments.values",)
+    cost_keys = ("operation.cost",)
     capture_switch = "let the messages through Logfire's scrubbing, with ScrubbingOptions(callback=...)"
 
     def matches(self, span: "Span") -> bool:

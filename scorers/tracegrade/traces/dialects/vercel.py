@@ -73,7 +73,7 @@ class Vercel(Dialect):
         return super().answer(span) if messages and messages[0].content and not messages[0].tool_calls else None
 
     def tools(self, span: "Span") -> Any:
-        return span.get("ai.prompt.tools")
+        return from_json(span.get("ai.prompt.tools"))  # Jaeger writes a list as JSON text
 
     def usage(self, span: "Span") -> dict[str, int] | None:
         return token_usage(span.under("ai.usage.")) or super().usage(span)
