@@ -75,9 +75,8 @@ class ClaudeAgent(Dialect):
         # Separate queries are the steps of one pipeline, and each is the first of its own session.
         if span.span_type != SpanType.AGENT or span.parent is None:
             return False
-        return any(
-            other.get("interaction.sequence") not in (None, 1) for other in (span, *span.parent.children[:_NEAR])
-        )
+        near = (span, *span.parent.children[:_NEAR])
+        return any(other.get("interaction.sequence") not in (None, 1) for other in near)
 
     def is_aside(self, span: "Span") -> bool:
         return span.is_model_call and not _is_main(span.get("query_source", "query_source_safe"))
@@ -125,10 +124,9 @@ def _text(span: "Span", key: str) -> str | Cut | None:
 def _checked(text: Any, is_cut: bool = False) -> str | Cut | None:
     if not isinstance(text, str) or text == "<REDACTED>":
         return None
-    is_cut = is_cut or "[TRUNCATED" in text[-100:]
-    return (
-        Cut(to_json(text), "The SDK records no more, so put the whole text on a span of the app's") if is_cut else text
-    )
+    if is_cut or "[TRUNCATED" in text[-100:]:
+        return Cut(to_json(text), "The SDK records no more, so put the whole text on a span of the app's")
+    return text
 
 
 def _without_heading(text: str | Cut | None) -> str | Cut | None:

@@ -32,7 +32,6 @@ _SWITCHES = {
     "opentelemetry.instrumentation.openai_v2": f"set {CAPTURE}=true and export the app's logs here as well",
     "opentelemetry.instrumentation.genai": f"set {CAPTURE}=span_only",
     "opentelemetry.instrumentation.": f"{TRACELOOP_SWITCH} (OpenLLMetry) or {CAPTURE}=span_only (OpenTelemetry)",
-    "mlflow": "unset MLFLOW_ENABLE_OTEL_GENAI_SEMCONV, which drops the content of all but model and tool spans",
 }
 
 

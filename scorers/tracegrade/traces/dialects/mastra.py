@@ -79,7 +79,7 @@ class Mastra(GenAi):
         reply = _reply(span.outputs) or super().output_messages(span)
         if reply and reply[-1].content == "":  # what a call that failed leaves
             reply[-1].content = None
-        step = _last_of_steps(span)
+        step = None if "object" in as_dict(span.outputs) else _last_of_steps(span)
         last = _reply(step.outputs) if step else []
         # The text of a run is that of all its steps, joined, unless a processor has rewritten it.
         if reply and last and (reply[-1].content or "").endswith(last[0].content or ""):

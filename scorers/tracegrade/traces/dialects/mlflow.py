@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import Dialect, costs, token_usage
+from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.messages import ToolCall
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import Cut, as_str, decode, from_json, to_json, whole
@@ -81,6 +82,14 @@ class MLflow(Dialect):
 @lru_cache(maxsize=256)
 def _span_type(encoded: bytes) -> str:
     return as_str(from_json(decode(encoded))) or SpanType.UNKNOWN
+
+
+class MLflowConventions(GenAi):
+    """MLflow's own translation of its spans to the GenAI conventions."""
+
+    name = "MLflow in the GenAI conventions"
+    scopes = ("mlflow",)
+    capture_switch = "unset MLFLOW_ENABLE_OTEL_GENAI_SEMCONV, which drops the content of all but model and tool spans"
 
 
 def encode_attribute(key: str, value: Any) -> Any:
