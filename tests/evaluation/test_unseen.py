@@ -65,6 +65,7 @@ def test_the_command_fails_an_application_that_forgot_to_return(cli, tmp_path):
     options = "--predict", "forgetful_app.py:answer", "--require", "pii_detection>=0.99", "--html", "report.html"
     done = cli("evaluate", "data.json", "--scorers", "pii_detection", *options)
     assert done.exit_code == 1 and "19 x it returned None" in done.output
+    assert "skips: 19 x the application returned None" in done.output
     assert '"noAnswer":"it returned None"' in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 

@@ -203,3 +203,8 @@ class _PredictedCase(_GivenCase):
     def answer(self) -> str | None:
         returned = super().answer
         return self.trace.answer if returned is None and self.trace else returned
+
+    def need(self, what: str) -> Any:
+        if what in ("outputs", "answer") and self._outputs is None and getattr(self, what) is None:
+            raise Skip("the application returned None", "no_answer")  # its trace would blame the instrumentation
+        return super().need(what)
