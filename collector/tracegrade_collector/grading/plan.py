@@ -39,6 +39,7 @@ class Plan:
         self._problems: dict[Source, str] = {}  # why each of these does not run
         self._tried: set[Source] = set()
         self._is_starting = True
+        self._first_try: float = _FIRST_TRY_SECONDS
         self._is_slow = False  # a source may have failed only for want of time
         self._published: dict[Source, Standing] | None = None
         self.pools: list[Pool] = []  # the last is in force; the others finish what they have
@@ -87,8 +88,8 @@ class Plan:
         failed = set(self._problems)
         interrupted = self._tried.difference(self._in_force)
         self._tried, self._is_slow = set(wanted), False
-        await self._change_to(self._without(wanted, failed | interrupted), _FIRST_TRY_SECONDS)
-        await self._change_to(self._without(wanted, self._problems), _FIRST_TRY_SECONDS)
+        await self._change_to(self._without(wanted, failed | interrupted), self._first_try)
+        await self._change_to(self._without(wanted, self._problems), self._first_try)
         if failed or self._is_slow:
             await self._change_to(wanted, LOAD_SECONDS)
 
@@ -123,7 +124,11 @@ class Plan:
     async def _problems_of(self, pool: Pool, registered_seconds: float) -> dict[Source, str]:
         sources, started = pool.setup.sources, time.monotonic()
         broken = dict(await pool.load(registered_seconds))
-        self._is_slow |= bool(broken) and time.monotonic() - started >= registered_seconds
+        seconds = time.monotonic() - started
+        if broken and seconds >= registered_seconds:
+            self._is_slow = True
+        else:  # a scorer that is known to be slow must not drop out at each change
+            self._first_try = max(_FIRST_TRY_SECONDS, 2 * seconds)
         for info in pool.scorers.values():
             try:
                 self._check([info])
