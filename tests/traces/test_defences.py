@@ -88,7 +88,7 @@ STREAMS = [
     'f:{"messageId":"m"}\n' + "".join(f"0:{json.dumps(piece)}\n" for piece in PIECES) + 'd:{"finishReason":"stop"}\n',
     frames([{"token": piece} for piece in PIECES]).replace("\n", "\\n"),
     frames([{"token": piece} for piece in PIECES]).replace("\n", ""),
-    frames([{"token": A}, {"type": "end", "content": "Stream finished"}]),
+    frames([{"token": A}, {"type": "end", "content": "Stream finished."}]),
     frames([{"answer": A}]).strip(),
     [{"type": "start"}, {"type": "thinking", "content": "Hm."}, {"type": "text", "text": A}, {"type": "end"}],
     [{"retrieve": {"documents": ["Hours are nine to five."]}}, {"generate": {"answer": A}}],

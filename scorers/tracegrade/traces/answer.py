@@ -61,7 +61,7 @@ def _is_plain(text: str) -> bool:
 
 def _from_text(text: str, said: str | None) -> str | None:
     """Either the answer looks like code or JSON, or a library wrote an object, a stream or the app's state as text."""
-    if said is not None and text.strip() in said:
+    if said is not None and (text.strip() == said.strip() or (not text.isalpha() and text.strip() in said)):
         return text
     if (events := stream_events(text)) is not None:
         return _from_stream(events, said)
@@ -74,12 +74,11 @@ def _from_text(text: str, said: str | None) -> str | None:
         return text
     if said is not None and _holds(inner, said.strip(), None):
         return said
-    if is_state(inner) or parse_messages(inner) or not text.startswith(('{"', '[{"', "{\n", "[\n")):
-        # The app's own JSON is its answer as a whole. In anything else, the answer is a part.
-        if (named := named_answer(inner)) is not None:
-            return named
-        return _from_value(inner, [], said, is_apps=False) if is_state(inner) else text
-    return text
+    if is_state(inner):
+        return named_answer(inner) or _from_value(inner, [], said, is_apps=False)
+    # The app's own JSON is its answer as a whole. Of a response or of a dict's repr, the answer is a part.
+    is_wrapper = parse_messages(inner) or text.lstrip("[{").startswith("'")
+    return (is_wrapper and named_answer(inner)) or text
 
 
 def _from_value(value: Any, messages: list[Message], said: str | None, *, is_apps: bool) -> str | None:
@@ -120,7 +119,7 @@ def _is_most_of(part: str, text: str) -> bool:
 def _from_stream(events: list[Any], said: str | None) -> str | None:
     """What the app sent wins, but a stream also carries the text of earlier model calls, or only a part."""
     sent = streamed_text(events)
-    if sent is None or said is None:
+    if not sent or not said:
         return sent or said
     is_same = sent.strip().endswith(said.strip()) or _is_most_of(said.strip(), sent) or sent.strip() in said
     return said if is_same else sent

@@ -20,5 +20,6 @@ else:
         def __get__(self, instance: Any, owner: type | None = None) -> Any:
             if instance is None:
                 return self
-            value = instance.__dict__[self.name] = self.compute(instance)
+            value = self.compute(instance)
+            setattr(instance, self.name, value)  # quicker than through `__dict__`, which Python would have to build
             return value

@@ -135,10 +135,6 @@ class Span:
 
     @lazy
     def span_type(self) -> str:
-        # Most spans are first asked for their type, so the dialect is worked out here without a second lazy look-up.
-        known = self.__dict__
-        if "dialect" not in known:
-            known["dialect"] = dialects.recognise(self)
         return self.dialect.span_type(self)
 
     @property

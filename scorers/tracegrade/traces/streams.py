@@ -17,7 +17,7 @@ _FIELD = re.compile(r"(data|event|id|retry|): ?(.*)")
 _NUMBERED_LINE = re.compile(r'([0-9a-k]):(["{\[].*)')  # the data stream of the Vercel AI SDK
 _NEXT_OBJECT = re.compile(r'\}\s*+\{"')
 _LOST_BREAK = re.compile(r"(?:\\n){2}(?=data:|event:|\Z)|(?<=\})(?=data: )")
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 _KIND_KEYS = ("type", "event", "object", "kind", "event_type")
 _EVENT_KIND = re.compile(
@@ -31,7 +31,8 @@ _FINAL_KIND = re.compile("final|done|complete|finish|result|(^|[._-])end$")
 _SURE_KEYS = ("delta", "textDelta", "token", "chunk", "contentBlockDelta")
 _PIECE_KEYS = (*_SURE_KEYS, "content", "text", "answer", "response", "parts", "message", "data", "event", "kwargs")
 _PLAIN_EVENT_KEYS = frozenset((*_PIECE_KEYS, *_KIND_KEYS, "id", "index", "done", "finish_reason"))
-_FINAL_KEYS = ("answer", "final_answer", "final_output", "response", "reply", "output", "result", "content", "text")
+_NAMED_ANSWER_KEYS = ("answer", "final_answer", "final_output", "response", "reply")
+_FINAL_KEYS = (*_NAMED_ANSWER_KEYS, "output", "result", "content", "text")
 _STAGES = frozenset(("start", "end", "done", "final", "status"))
 _STATE_KEYS = frozenset(("documents", "context", "generation"))
 _NOTICE_KEYS = frozenset(("status", "step", "stage"))
@@ -99,7 +100,7 @@ def _objects(text: str) -> list[Any] | None:
         while position < len(text):
             found, position = decoder.raw_decode(text, position)
             objects.append(found)
-            position += len(_SPACE.match(text, position)[0])  # type: ignore[index]
+            position = following.start() if (following := _NOT_SPACE.search(text, position)) else len(text)
     except (ValueError, RecursionError):
         return None
     return objects if len(objects) > 1 else None
@@ -114,10 +115,9 @@ def _are_events(items: list[Any]) -> bool:
         return not any("role" in item or _kind(item) in ("ai", "human") for item in sample)
     # Pieces of one text break at spaces, as the items of a list never do.
     pieces = [piece for item in plain if (piece := _piece(item))]
-    is_plain = (
-        len(pieces) > 1 and all(len(item) == 1 or item in plain for item in sample) and not parse_messages(sample)
-    )
-    return is_plain and any(piece != piece.strip(" ") for piece in pieces)
+    if len(pieces) < 2 or parse_messages(sample) or any(len(item) > 1 and item not in plain for item in sample):
+        return False
+    return any(piece != piece.strip(" ") for piece in pieces)
 
 
 def _is_event(item: dict[str, Any], alone: bool) -> bool:
@@ -125,9 +125,8 @@ def _is_event(item: dict[str, Any], alone: bool) -> bool:
         return not alone or not parse_messages(item)  # a graph's last message may have been made of chunks
     if item.keys() <= _PLAIN_EVENT_KEYS and (_kind(item) == "token" or as_str(first_of(item, *_SURE_KEYS))):
         return True
-    if "text" in as_dict(item.get("delta")) or (
-        "author" in item and ("invocation_id" in item or "invocationId" in item)
-    ):
+    is_agents_event = "author" in item and ("invocation_id" in item or "invocationId" in item)
+    if is_agents_event or "text" in as_dict(item.get("delta")):
         return True
     is_partial = "candidates" in item or (item.get("done") is False and "model" in item)
     return not alone and (is_partial or _state_messages(item) is not None or not _STATE_KEYS.isdisjoint(_update(item)))
@@ -147,7 +146,8 @@ def _first(items: Any) -> dict[str, Any]:
 
 def _kind(event: dict[str, Any]) -> str:
     if event.get("type") == "constructor":
-        return str(as_list(event.get("id"))[-1:]).strip("[']").lower()
+        path = as_list(event.get("id"))  # LangChain's serialised form names the class
+        return str(path[-1]).lower() if path else ""
     return next((kind.lower() for key in _KIND_KEYS if isinstance(kind := event.get(key), str)), "")[:80]
 
 
@@ -206,7 +206,8 @@ def _whole_messages(event: dict[str, Any], kind: str, pieces: list[str]) -> list
     if not text or any(word in kind for word in ("step", "node", "chain", "task", "retriev")):
         return None
     # A last event may only say that the stream is over.
-    is_answer = "final" in kind or text == first_of(fields, *_FINAL_KEYS[:3]) or (pieces and pieces[-1] in text)
+    repeats_pieces = pieces and "".join(pieces[-8:]).strip() in text
+    is_answer = "final" in kind or text == first_of(fields, *_NAMED_ANSWER_KEYS) or repeats_pieces
     return [Message("assistant", text)] if is_answer or (not pieces and kind not in _STAGES) else None
 
 
