@@ -107,7 +107,7 @@ class _Candidates:
 
     def __init__(self, envelope: bytes) -> None:
         scope = scope_name(envelope)
-        self.dialects = [dialect for dialect in registered() if not dialect.scopes or scope.startswith(dialect.scopes)]
+        self.dialects = [dialect for dialect in registered() if dialect.reads_scope(scope)]
         tests = [(marker, dialect) for dialect in self.dialects for marker in dialect.markers or ("",)]
         self.first_tests = tests[:_FIRST_TESTS]
         self.markers = frozenset(marker for marker, _ in tests)

@@ -21,6 +21,8 @@ from tracegrade.traces.values import Cut, as_dict, as_list, as_str, as_text
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
+_REFERENCES = "\n\nUse the following references from the knowledge base"
+
 
 class _Failures(Dialect):
     """Often only the span of the last model call shows that a run failed."""
@@ -40,7 +42,6 @@ class Agno(_Failures, _Framework):
     namespaces = ("agno.",)
     harmless_keys = ("agno.agent", "agno.team", "agno.tools")
     has_app_values = False
-    prompt_frames = (r"(.*?)\n\nUse the following references from the knowledge base",)
 
     def question(self, span: "Span") -> str | None:
         # A list of messages is recorded as one text, with a line feed after each. The prompt has them apart.
@@ -58,8 +59,13 @@ class Agno(_Failures, _Framework):
     def input_messages(self, span: "Span") -> list[Message]:
         items = as_list(as_dict(span.inputs).get("messages"))
         if items and all(isinstance(item, str) and item.startswith(("role=", "id=")) for item in items):
-            return parse_messages([read_repr(item) for item in items])
-        return super().input_messages(span)
+            messages = parse_messages([read_repr(item) for item in items])
+        else:
+            messages = super().input_messages(span)
+        for message in messages:
+            if message.role == "user" and message.content:
+                message.content = message.content.partition(_REFERENCES)[0]
+        return messages
 
     def usage(self, span: "Span") -> dict[str, int] | None:
         return super().usage(span) or token_usage(as_dict(span.outputs).get("usage"))

@@ -77,6 +77,10 @@ class Dialect:
     # Whether a span with several model calls below it may hold the content of any one of them.
     may_be_stale = False
 
+    def reads_scope(self, scope: str) -> bool:
+        """Whether any span of this instrumentation scope can be in this dialect. Asked once for each scope."""
+        return not self.scopes or scope.startswith(self.scopes)
+
     def matches(self, span: "Span") -> bool:
         """A closer look at a span that has one of the markers. Without markers, at every span."""
         return True

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import Dialect, token_usage
 from tracegrade.traces.dialects.genai import TRACELOOP_SWITCH
-from tracegrade.traces.dialects.mlflow import MLflow
+from tracegrade.traces.dialects.mlflow import TYPE, MLflow
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
 from tracegrade.traces.messages import Message, ToolCall, parse_tool_calls
@@ -200,6 +200,7 @@ class MLflowCrewAi(_Crew, MLflow):
 
     name = "MLflow for CrewAI"
     scopes = ("mlflow",)
+    markers = (TYPE,)
 
     def matches(self, span: "Span") -> bool:
         return self.is_crew(span) or (b'"tool_args"' in span.raw and _is_tool_run(self.inputs(span)))

@@ -27,7 +27,7 @@ _NOT_JSON = (TAG_PREFIX, "tracegrade.", "eval.")
 class MLflow(Dialect):
     name = "MLflow"
     precedence = 100
-    markers = (TYPE, INPUTS, OUTPUTS)
+    markers: tuple[str, ...] = (TYPE, INPUTS, OUTPUTS)
     model_keys = ("mlflow.llm.model", "model", *Dialect.model_keys)
     session_keys = ("mlflow.trace.session", TAG_PREFIX + "mlflow.trace.session")
     user_keys = ("mlflow.trace.user", TAG_PREFIX + "mlflow.trace.user")

@@ -118,9 +118,12 @@ class _Framework(OpenInference):
     # Bytes that give its spans away where a backend's export has lost the scope.
     fingerprints: tuple[bytes, ...] = ()
 
+    def reads_scope(self, scope: str) -> bool:
+        return scope.startswith(_SCOPE + self.package) or not scope.startswith(_SCOPE)
+
     def matches(self, span: "Span") -> bool:
-        if (scope := span.scope).startswith(_SCOPE):
-            return scope.startswith(self.package, len(_SCOPE))
+        if span.scope.startswith(_SCOPE):
+            return True
         return "openinference.span.kind" in span.view.attributes and any(mark in span.raw for mark in self.fingerprints)
 
 

@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.genai import GenAi
-from tracegrade.traces.dialects.mlflow import MLflow
+from tracegrade.traces.dialects.mlflow import TYPE, MLflow
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
 from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_tool_calls
@@ -116,10 +116,12 @@ class OpenLitSmolagents(OpenLit, GenAiSmolagents):
 class MLflowSmolagents(MLflow):
     name = "MLflow for smolagents"
     scopes = ("mlflow",)
+    markers = (TYPE,)
 
     def matches(self, span: "Span") -> bool:
-        is_tool = span.view.name.endswith(b"Tool.__call__") and b"sanitize_inputs_outputs" in span.raw
-        return is_tool or "final_answer_checks" in span.view.attributes
+        if not span.view.name.endswith((b"Agent.run", b"Tool.__call__")):
+            return False
+        return b"sanitize_inputs_outputs" in span.raw or "final_answer_checks" in span.view.attributes
 
     def outputs(self, span: "Span") -> Any:
         value = super().outputs(span)
