@@ -195,6 +195,19 @@ class OpenLitCrewAi(_Crew, OpenLit):
         return call
 
 
+class OpenLitCrewAiTask(Dialect):
+    """Older OpenLIT has a span for each task, and none for the crew."""
+
+    name = "OpenLIT for CrewAI's tasks"
+    markers = ("gen_ai.agent.task.id", "gen_ai.agent.actual_output")
+    input_keys = ("gen_ai.agent.task",)
+    output_keys = ("gen_ai.agent.actual_output",)
+    capture_switch = OpenLit.capture_switch
+
+    def span_type(self, span: "Span") -> str:
+        return SpanType.AGENT
+
+
 class MLflowCrewAi(_Crew, MLflow):
     """MLflow's spans of a crew and of its tools."""
 
