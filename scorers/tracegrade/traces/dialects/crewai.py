@@ -1,4 +1,4 @@
-"""CrewAI, as OpenInference, OpenLLMetry, OpenLIT and MLflow record it.
+"""CrewAI, as OpenInference, OpenLLMetry, Langtrace, OpenLIT and MLflow record it.
 
 A crew takes no message. It has tasks, whose descriptions are templates, and inputs that fill them. Its question is
 the input that is one, or else the descriptions of its tasks. Its answer is the `raw` text of its result.
@@ -125,20 +125,20 @@ class CrewAi(_Crew, _Framework):
 
 
 class TraceloopCrewAi(_Crew):
-    """OpenLLMetry's spans of a crew and of its tasks, which have `str()` of each field and lack the crew's inputs."""
+    """OpenLLMetry's and Langtrace's spans of a crew and its tasks. They have `str()` of each field, and no inputs."""
 
     name = "OpenLLMetry for CrewAI"
     precedence = 55
     markers = ("crewai.crew.tasks", "crewai.crew.id", "crewai.task.description", "crewai.task.id")
     namespaces = ("crewai.",)
-    output_keys = ("crewai.crew.result", "traceloop.entity.output")
+    output_keys = ("crewai.crew.result", "crewai.task.result", "traceloop.entity.output")
     capture_switch = TRACELOOP_SWITCH
 
     def span_type(self, span: "Span") -> str:
         return SpanType.CHAIN
 
     def is_crew(self, span: "Span") -> bool:
-        return not span.name.endswith(".task")
+        return not span.name.endswith((".task", "Task.execute"))
 
     def inputs(self, span: "Span") -> Any:
         if not self.is_crew(span):
