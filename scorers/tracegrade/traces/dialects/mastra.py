@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.genai import GenAi
+from tracegrade.traces.dialects.openinference import OpenInference
 from tracegrade.traces.messages import Message, final_text, parse_messages, parse_tool_calls, user_text
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import Cut, as_dict, as_list, as_str, as_text, from_json_or_repr, maybe_json, to_json
@@ -94,6 +95,17 @@ class Mastra(GenAi):
 
     def answer(self, span: "Span") -> str | None:
         return final_text(span.output_messages) if _is_generated(span) else super().answer(span)
+
+
+class MastraRun(Mastra):
+    """Mastra's exporter for Phoenix adds OpenInference's keys, in which a run's text is not split into its steps."""
+
+    name = "Mastra run"
+    precedence = OpenInference.precedence + 1
+
+    def matches(self, span: "Span") -> bool:
+        attributes = span.view.attributes
+        return _is_generated(span) and "openinference.span.kind" in attributes and "llm.model_name" not in attributes
 
 
 def _is_generated(span: "Span") -> bool:
