@@ -1,8 +1,11 @@
 """OpenInference (Arize Phoenix). Lists are flattened into one attribute for each field."""
 
+import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.traces.dialects import declared
 from tracegrade.traces.dialects.base import Dialect, costs, nested, template_question, token_usage, unflatten
 from tracegrade.traces.documents import Document, parse_documents
 from tracegrade.traces.messages import Message, parse_messages, user_text
@@ -13,6 +16,9 @@ if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
 _SCOPE = "openinference.instrumentation."
+# Instrumentation names a span after a class and its method, or with one of a few words.
+_FRAMEWORKS_NAME = re.compile(rb"[.(]|[a-z][A-Z]|^(handoff|generation|response|beeai|Step )")
+_LONGEST = 200
 _PROMPT, _REPLY = "llm.input_messages.", "llm.output_messages."
 
 
@@ -125,6 +131,23 @@ class _Framework(OpenInference):
         if span.scope.startswith(_SCOPE):
             return True
         return "openinference.span.kind" in span.view.attributes and any(mark in span.raw for mark in self.fingerprints)
+
+
+class HandWritten(OpenInference):
+    """Claims an app's own steps before the frameworks search their bytes for fingerprints, which is slow."""
+
+    precedence = 91
+
+    def reads_scope(self, scope: str) -> bool:
+        return not scope.startswith((_SCOPE, *declared("scopes")))
+
+    def matches(self, span: "Span") -> bool:
+        return _is_plain_step(span.view.name[:_LONGEST], span.view.attributes["openinference.span.kind"][:_LONGEST])
+
+
+@lru_cache(maxsize=1024)
+def _is_plain_step(name: bytes, kind: bytes) -> bool:
+    return not kind.endswith((b"TOOL", b"AGENT")) and _FRAMEWORKS_NAME.search(name) is None
 
 
 def _value(span: "Span", key: str, type_key: str) -> Any:
