@@ -56,8 +56,10 @@ EXPECTATIONS = {
 def provider(release, tmp_path, monkeypatch):
     restore(release / "scorers", tmp_path / "data")
     monkeypatch.syspath_prepend(APP)
+    monkeypatch.delitem(sys.modules, "shop_checks", raising=False)  # other tests have a module of this name
     with Provider() as server:
         yield server.use(monkeypatch)
+    sys.modules.pop("shop_checks", None)
 
 
 @pytest.fixture
