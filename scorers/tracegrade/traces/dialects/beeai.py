@@ -73,7 +73,8 @@ class BeeAi(_Framework):
     def output_messages(self, span: "Span") -> list[Message]:
         messages = super().output_messages(span)
         if span.is_model_call and len(messages) > 1:  # one for each chunk of a stream
-            text = "".join(message.content or "" for message in messages) or None
+            is_whole = all(message.content is not None or message.tool_calls for message in messages)
+            text = "".join(message.content or "" for message in messages) if is_whole else None
             messages = [Message("assistant", text, [call for message in messages for call in message.tool_calls])]
         calls = messages[-1].tool_calls if messages else []
         if [call.name for call in calls] != [_FINAL] or (arguments := calls[0].arguments) is None:

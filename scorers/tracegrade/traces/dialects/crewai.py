@@ -129,7 +129,7 @@ class TraceloopCrewAi(_Crew):
 
     name = "OpenLLMetry for CrewAI"
     precedence = 55
-    markers = ("crewai.crew.tasks", "crewai.crew.id", "crewai.task.description", "crewai.task.id")
+    markers = ("crewai.crew.tasks", "crewai.crew.process", "crewai.task.description", "crewai.task.async_execution")
     namespaces = ("crewai.",)
     output_keys = ("crewai.crew.result", "crewai.task.result", "traceloop.entity.output")
     capture_switch = TRACELOOP_SWITCH
