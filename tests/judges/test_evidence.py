@@ -23,6 +23,13 @@ def test_a_repeated_invention_is_not_its_own_evidence(provider):
     assert "KETTLE" in prompt and "POLICY" in prompt and "VOUCHER" not in prompt
 
 
+def test_nor_is_it_in_a_row_whose_inputs_are_a_conversation(provider):
+    turns = [("user", "Any gift?"), ("assistant", "You get a VOUCHER."), ("user", "REALLY?")]
+    inputs = {"messages": [{"role": role, "content": text} for role, text in turns]}
+    tg.evaluate(data=[{"inputs": inputs, "outputs": "Yes.", "documents": ["A."]}], scorers=[tg.RetrievalGroundedness()])
+    assert "REALLY?" in provider.calls[0].prompt and "VOUCHER" not in provider.calls[0].prompt
+
+
 def test_without_a_retriever_tool_results_are_the_evidence(provider):
     judge = tg.RetrievalGroundedness()
     assert value(score(judge, traced("When?", "At seven.", tool("search", {"q": "hours"}, "OPENS AT 7")))) == "yes"

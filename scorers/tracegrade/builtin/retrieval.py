@@ -24,7 +24,8 @@ class RetrievalGroundedness(YesNoJudge):
 
     def plan(self, case: Case) -> Plan:
         found, support = evidence.grounds(case.need("trace"))
-        plan = groundedness_plan(self, case.need("question"), case.need("answer"), support, span_id=_only_span(found))
+        request = evidence.latest_request(case.need("question"))
+        plan = groundedness_plan(self, request, case.need("answer"), support, span_id=_only_span(found))
         return Plan(plan.questions, lambda verdicts: [plan.conclude(verdicts)])
 
 
