@@ -131,6 +131,7 @@ class TraceloopCrewAi(_Crew):
     precedence = 55
     markers = ("crewai.crew.tasks", "crewai.crew.process", "crewai.task.description", "crewai.task.async_execution")
     namespaces = ("crewai.",)
+    harmless_keys = ("crewai.crew.process", "crewai.task.async_execution")
     output_keys = ("crewai.crew.result", "crewai.task.result", "traceloop.entity.output")
     capture_switch = TRACELOOP_SWITCH
 
