@@ -23,6 +23,7 @@ from tracegrade_collector.transforms.cpu_limit import Overrun, within
 Transform = Callable[[Signal, bytes], bytes]
 
 _LOOP_BYTES, _VERY_LARGE_BYTES = 128 * 2**10, 8 * 2**20
+_UNTIMED_BYTES = 2 * 2**10  # our own code is never slow on so little, and a timer would cost more than the work
 # CPU seconds: for any payload, and for each of its bytes.
 _ON_LOOP, _IN_HELPER = (0.005, 200e-9), (0.05, 500e-9)
 # After an overrun, only tiny payloads are tried on the loop, for so many times as long as the overrun took.
@@ -39,11 +40,14 @@ class Offloaded:
 
     def __init__(self, transform: Transform, rationed: Transform | None = None) -> None:
         self._transform, self._last_resort = transform, rationed or transform
+        self._untimed_bytes = 0 if rationed else _UNTIMED_BYTES
         self._wary_until = 0.0
         self._ordinary, self._slow, self._large = _Helper(), _Helper(), _Helper()
 
     async def __call__(self, signal: Signal, payload: bytes) -> bytes:
         size = len(payload)
+        if size <= self._untimed_bytes:
+            return self._transform(signal, payload)
         started = time.monotonic()
         if size <= (_LOOP_BYTES if started > self._wary_until else _WARY_BYTES):
             try:

@@ -6,7 +6,6 @@ grown too much while messages were arriving, most of them are given up, and thei
 """
 
 import asyncio
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +20,13 @@ _WATCH_SECONDS = 0.02
 _SPARED, _SPARED_SECONDS = 2, 5
 
 
-@dataclass(slots=True, eq=False)
-class _Read:
-    started: float
-    least_memory: float = math.inf  # of the process, since the read was first seen
+_Task = asyncio.Task[Any]
+
+
+@dataclass(slots=True)
+class _Seen:
+    since: float
+    least_memory: int  # of the process, since then
 
 
 class GrpcReads:
@@ -32,47 +34,44 @@ class GrpcReads:
 
     def __init__(self, room: float) -> None:
         self._room = room
-        self._reads: dict[asyncio.Timeout, _Read] = {}  # the oldest first
+        # Both have the oldest first. A read is usually over before the next look, and then costs only an entry here.
+        self._reading: dict[_Task, None] = {}
+        self._seen: dict[_Task, _Seen] = {}
         self._loop, self._process = asyncio.get_running_loop(), psutil.Process()
-        self._watching = False
+        self._next_look: asyncio.TimerHandle | None = None
 
     async def read(self, context: Any) -> bytes:
-        if not self._watching:
-            self._watching = True
-            self._loop.call_later(_WATCH_SECONDS, self._watch)
+        if self._next_look is None:
+            self._next_look = self._loop.call_later(_WATCH_SECONDS, self._watch)
+        task: Any = asyncio.current_task(self._loop)
+        self._reading[task] = None
         try:
-            async with asyncio.timeout(None) as deadline:
-                self._reads[deadline] = _Read(self._loop.time())
-                message = await context.read()
-        except TimeoutError:
+            message = await context.read()
+        except asyncio.CancelledError:  # as `asyncio.timeout` does it, which is too slow for every small call
+            if task in self._reading or task.uncancel():
+                raise
             raise too_slow() from None
         finally:
-            self._reads.pop(deadline, None)
+            self._reading.pop(task, None)
         if not isinstance(message, bytes):
             raise Refusal(Status.BAD_REQUEST, "the call carried no message")
         return message
 
     def _watch(self) -> None:
-        self._watching = bool(self._reads)
-        if not self._watching:
-            return
-        self._loop.call_later(_WATCH_SECONDS, self._watch)
-        now, memory = self._loop.time(), self._process.memory_info().rss
-        # A read that is seen for the first time is most likely a small message that is about to be handed over.
-        lasting = [deadline for deadline, read in self._reads.items() if read.least_memory < math.inf]
-        for read in self._reads.values():
-            read.least_memory = min(read.least_memory, memory)
-        if not lasting:
-            return
-        if memory - self._reads[lasting[0]].least_memory > self._room:
-            spared = self._younger(lasting, now - _SPARED_SECONDS)[:_SPARED]
+        self._next_look = None
+        now, memory = self._loop.time(), self._process.memory_info().rss if self._reading else 0
+        lasting = {task: seen for task, seen in self._seen.items() if task in self._reading}
+        for seen in lasting.values():
+            seen.least_memory = min(seen.least_memory, memory)
+        if any(memory - seen.least_memory > self._room for seen in lasting.values()):
+            spared = [task for task, seen in lasting.items() if now - seen.since < _SPARED_SECONDS][:_SPARED]
         else:
-            spared = self._younger(lasting, now - UPLOAD_SECONDS)
-        if len(spared) < len(lasting):
-            for deadline in set(lasting).difference(spared):
-                del self._reads[deadline]
-                deadline.reschedule(now)
+            spared = [task for task, seen in lasting.items() if now - seen.since < UPLOAD_SECONDS]
+        if given_up := lasting.keys() - spared:
+            for task in given_up:
+                del self._reading[task]
+                task.cancel()
             self._loop.call_later(_WATCH_SECONDS, release_memory)
-
-    def _younger(self, deadlines: list[asyncio.Timeout], moment: float) -> list[asyncio.Timeout]:
-        return [deadline for deadline in deadlines if self._reads[deadline].started > moment]
+        self._seen = {task: lasting.get(task) or _Seen(now, memory) for task in self._reading}
+        if self._reading:
+            self._next_look = self._loop.call_later(_WATCH_SECONDS, self._watch)
