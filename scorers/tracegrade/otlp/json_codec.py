@@ -141,7 +141,7 @@ def _value_encoder(entry: Any) -> Encoder:
     if kind == FieldDescriptor.TYPE_STRING:
         return lambda value: field(number, value.encode())
     if kind == FieldDescriptor.TYPE_BYTES:
-        decode = bytes.fromhex if entry.json_name in _ID_KEYS else _base64
+        decode = bytes.fromhex if entry.json_name in _ID_KEYS else from_base64
         return lambda value: field(number, decode(value))
     if kind == FieldDescriptor.TYPE_DOUBLE:
         return _fixed_encoder(number, 1, "<d", float)
@@ -201,5 +201,6 @@ def _integer(value: Any) -> int:
     return number
 
 
-def _base64(value: str) -> bytes:
-    return base64.urlsafe_b64decode(value + "==")
+def from_base64(text: str) -> bytes:
+    """In either alphabet, with or without padding."""
+    return base64.b64decode(text.replace("-", "+").replace("_", "/") + "==")

@@ -3,8 +3,9 @@
 It works on text, JSON included, so it does not matter which field of which library held the bytes.
 """
 
-import base64
 import re
+
+from tracegrade.otlp.json_codec import from_base64
 
 _SHORTEST = 256
 _LINE = 60  # of base64 that is broken into lines
@@ -53,7 +54,7 @@ def _for_base64(found: re.Match[str]) -> str:
     if len(run) < _SHORTEST:
         return run
     digits = re.sub(r"\\+[rn]|[\\\s=]", "", run[:1024])
-    head = base64.urlsafe_b64decode(digits[: len(digits) // 4 * 4])
+    head = from_base64(digits[: len(digits) // 4 * 4])
     if medium := _medium(head):
         return f"[{medium}]"
     # One case alone is a number or a rule of dashes, a few letters are a gene or a filler, and zero bytes are all "A".

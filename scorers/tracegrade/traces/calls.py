@@ -12,7 +12,7 @@ from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message, final_text, user_text
 from tracegrade.traces.span import Span
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.span_types import MODEL_CALLS, SpanType
 
 # Twins start within moments of each other. Looking no further back keeps the time linear.
 TWIN_WINDOW = 32
@@ -30,7 +30,7 @@ class ModelCall:
 
     @property
     def end(self) -> int:
-        return max(span.view.end for span in self.spans)
+        return self.spans[0].view.end if len(self.spans) == 1 else max(span.view.end for span in self.spans)
 
     @lazy
     def asker(self) -> Span:
@@ -105,18 +105,20 @@ def overlap(earlier: Span, later: Span) -> bool:
 
 def model_calls(graph: SpanGraph) -> list[ModelCall]:
     """In start order."""
-    spans = [span for span in graph.spans if span.is_model_call]
+    spans = [span for span in graph.spans if span.span_type in MODEL_CALLS and span.is_model_call]
     if len(spans) < 2:
         return [ModelCall(spans)] if spans else []
     # The model span that each span lies in, with no tool between them.
     around: dict[Span | None, Span | None] = {None: None}
     inner: dict[Span | None, list[Span]] = {}
+    parents, models = graph.parents, set(spans)
     for span in graph.walk(graph.tops):
-        outer = around[graph.parents[span]]
-        if span.is_model_call:
+        outer = around[parents[span]]
+        if span in models:
             inner.setdefault(outer, []).append(span)
             # A span that stays open while its tools run has the next call inside it, not a copy of itself.
-            runs_tools = any(child.span_type == SpanType.TOOL for child in graph.children.get(span, ()))
+            children = graph.children.get(span)
+            runs_tools = children and any(child.span_type == SpanType.TOOL for child in children)
             outer = None if runs_tools and any(message.tool_calls for message in span.output_messages) else span
         around[span] = None if span.span_type == SpanType.TOOL else outer
     nests = []
@@ -125,7 +127,7 @@ def model_calls(graph: SpanGraph) -> list[ModelCall]:
         nest = [pending.pop()]
         while len(below := inner.get(nest[-1], [])) == 1:
             nest.append(below[0])
-        if any(span.recorded_inputs is not None or span.recorded_outputs is not None for span in below):
+        if below and any(span.recorded_inputs is not None or span.recorded_outputs is not None for span in below):
             pending += below  # a step that made several calls, and is not one itself
         else:
             nests.append(nest + below)

@@ -4,9 +4,10 @@ Tempo has the field names of OTLP before 1.0 and leaves out an id's leading zero
 base64. A sender's request is held to the protocol. A file is read in any of these forms.
 """
 
-import base64
 import re
 from typing import Any
+
+from tracegrade.otlp.json_codec import from_base64
 
 _ID_SIZES = {"traceId": 16, "trace_id": 16, "spanId": 8, "span_id": 8, "parentSpanId": 8, "parent_span_id": 8}
 _HEX = re.compile("[0-9a-fA-F]*")
@@ -64,7 +65,7 @@ def _hex(key: str, text: str) -> str:
     if _HEX.fullmatch(digits):
         return digits.zfill(max(2 * size, len(digits) + len(digits) % 2))
     try:
-        decoded = base64.urlsafe_b64decode(text + "==")
+        decoded = from_base64(text)
     except ValueError:
         decoded = b""
     if len(decoded) != size:

@@ -77,8 +77,9 @@ class Turn:
     def first_call(self) -> ModelCall | None:
         """The first call with any content, even content that cannot be read."""
         calls = self._main_calls
-        prompted = (call for call in calls if call.asker.recorded_inputs is not None or call.reply)
-        return next(prompted, calls[0]) if len(calls) > 1 else calls[0] if calls else None
+        if len(calls) < 2:
+            return calls[0] if calls else None
+        return next((call for call in calls if call.asker.recorded_inputs is not None or call.reply), calls[0])
 
     @lazy
     def last_call(self) -> ModelCall | None:
@@ -112,8 +113,10 @@ class Turn:
             candidates += [retrieval.span for retrieval in self.retrievals]
         else:
             candidates = self.graph.path_to(call.spans[0]) + call.spans
-        holders = (span for span in candidates if span.recorded_inputs is not None)
-        return next((span for span in holders if not self._is_stale(span, "first_call")), None)
+        for span in candidates:
+            if span.recorded_inputs is not None and not self._is_stale(span, "first_call"):
+                return span
+        return None
 
     @lazy
     def output_span(self) -> Span | None:
