@@ -227,6 +227,13 @@ def test_reasoning_is_left_out_where_the_template_opened_it():
     assert llm(Q, text := "It ends with `</think>`.").trace().answer == text
 
 
+def test_a_workers_reply_is_the_answer_even_as_a_users_message():
+    state = {"messages": [message("user", Q), message("user", A)]}
+    finish = llm(A, [("1", "route", {"next": "FINISH"})])
+    assert step("CHAIN", Q, state, llm(Q, A), finish).trace().answer == A
+    assert step("CHAIN", Q, state, finish).trace().answer is None
+
+
 def test_an_unfilled_field_of_a_state_is_not_the_answer():
     assert step("CHAIN", Q, {"response": "", "messages": [message("user", Q), message("ai", A)]}).trace().answer == A
 

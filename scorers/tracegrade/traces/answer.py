@@ -8,6 +8,7 @@ stream's events and a framework's state are not readable.
 import re
 from typing import Any
 
+from tracegrade.traces.calls import TWIN_WINDOW
 from tracegrade.traces.messages import Message, final_text, parse_messages
 from tracegrade.traces.repr_signs import Repr, is_dump, repr_degree
 from tracegrade.traces.span_types import SpanType
@@ -44,7 +45,17 @@ def find_answer(turn: Turn) -> str | None:
     if turn.last_call and isinstance(value, dict) and _is_receipt(value) and not span.output_messages:
         return said
     is_response = span.is_model_call and not (isinstance(value, dict) and value.keys().isdisjoint(_RESPONSE_KEYS))
-    return _from_value(value, span.output_messages, said, is_apps=span.dialect.has_app_values and not is_response)
+    is_apps = span.dialect.has_app_values and not is_response
+    answer = _from_value(value, span.output_messages, said, is_apps=is_apps)
+    return _handed_back(turn, span.output_messages) if answer is None and call else answer
+
+
+def _handed_back(turn: Turn, messages: list[Message]) -> str | None:
+    """A worker often gives its reply to a supervisor as a user's message, and the supervisor then only ends the run."""
+    text = messages[-1].content if len(messages) > 1 and messages[-1].role == "user" else None
+    if not text or text.rstrip().endswith(("?", "？")):  # a rewritten question
+        return None
+    return text if any((call.text or "").strip() == text.strip() for call in turn.calls[-TWIN_WINDOW:]) else None
 
 
 def row_answer(outputs: Any) -> str | None:
