@@ -7,6 +7,7 @@ import pytest
 from tests.support.corpus import case
 from tests.traces.building import Node, plain
 from tracegrade.traces import read_traces
+from tracegrade.traces.content import strip_span
 
 ASKED, SAID = "When does the pool open?", "It opens at seven."
 
@@ -167,3 +168,27 @@ def test_a_span_around_a_whole_tool_loop_gives_its_calls_with_their_results(oper
     trace = Node(attributes, scope="Experimental.Microsoft.Agents.AI").trace()
     calls = [(call.name, call.arguments, call.result) for call in trace.tool_calls]
     assert (trace.question, trace.answer, calls) == (ASKED, SAID, [("hours", {"place": "pool"}, "07:00-21:00")])
+
+
+def test_pydantic_ais_first_format_is_read_and_stripped():
+    asked = {"event.name": "gen_ai.user.message", "role": "user", "content": ASKED}
+    choice = {"event.name": "gen_ai.choice", "index": 0, "message": {"role": "assistant", "content": SAID}}
+    chat = Node({"gen_ai.operation.name": "chat", "events": json.dumps([asked, choice])}, scope="pydantic-ai")
+    trace = Node({"all_messages_events": json.dumps([asked])}, chat, scope="pydantic-ai").trace()
+    assert (trace.question, trace.answer) == (ASKED, SAID)
+    assert not any(b"open" in strip_span(span, origin) for origin, spans in trace.groups() for span in spans)
+
+
+def test_the_state_around_an_old_genkit_flow_is_not_its_answer():
+    flow = {"genkit:type": "flow", "genkit:input": json.dumps(ASKED), "genkit:output": json.dumps(SAID)}
+    wrapper = {"genkit:type": "action", "genkit:metadata:flow:wrapperAction": "true"}
+    wrapper["genkit:output"] = json.dumps({"flowId": "7", "name": "ask", "input": ASKED})
+    trace = Node(wrapper, Node(flow)).trace()
+    assert (trace.question, trace.answer) == (ASKED, SAID)
+
+
+def test_copilots_notification_is_not_the_question():
+    texts = ASKED, "<system_notification>The agent has finished.</system_notification>"
+    messages = json.dumps([{"role": "user", "content": text} for text in texts])
+    run = Node({"gen_ai.operation.name": "invoke_agent", "gen_ai.input.messages": messages}, scope="github.copilot")
+    assert run.trace().question == ASKED

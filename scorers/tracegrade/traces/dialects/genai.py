@@ -86,7 +86,8 @@ class GenAi(Dialect):
             return query
         if (messages := self.structured(span, INPUT)) is not None:
             return messages
-        sent = [self.event_message(_EVENT_ROLES[name], body) for name, body in _events(span) if name in _EVENT_ROLES]
+        events = self.message_events(span)
+        sent = [self.event_message(_EVENT_ROLES[name], body) for name, body in events if name in _EVENT_ROLES]
         return if_any_content(sent) or maybe_structure(loose_text(span, "gen_ai.prompt", "input.value"))
 
     def outputs(self, span: "Span") -> Any:
@@ -96,7 +97,7 @@ class GenAi(Dialect):
             return from_json(documents)
         if (messages := self.structured(span, OUTPUT)) is not None:
             return messages
-        choices = [body for name, body in _events(span) if name == CHOICE and not body.get("index")]
+        choices = [body for name, body in self.message_events(span) if name == CHOICE and not body.get("index")]
         said = [self.event_message("assistant", choice) for choice in choices[-1:]]
         return if_any_content(said) or maybe_structure(loose_text(span, "gen_ai.completion", "output.value"))
 
@@ -112,6 +113,15 @@ class GenAi(Dialect):
         if key in (INPUT, OUTPUT) and isinstance(value, list):
             return if_any_content(value)
         return value
+
+    def message_events(self, span: "Span") -> Iterator[tuple[str, dict[str, Any]]]:
+        """The name and body of each per-message event. A library that sends them both ways is read once."""
+        if span.view.events and (events := [e for e in span.events if e.name in _EVENT_ROLES or e.name == CHOICE]):
+            for event in events:
+                yield event.name, as_dict(from_json(event.attributes.get("gen_ai.event.content"))) or event.attributes
+        else:
+            for log in span.logs:
+                yield log.name, as_dict(from_json(log.body))
 
     def event_message(self, role: str, body: dict[str, Any]) -> dict[str, Any]:
         """The message in the body of a per-message event."""
@@ -147,16 +157,6 @@ class GenAi(Dialect):
 
     def switch(self, span: "Span") -> str:
         return next((how for scope, how in _SWITCHES.items() if span.scope.startswith(scope)), self.capture_switch)
-
-
-def _events(span: "Span") -> Iterator[tuple[str, dict[str, Any]]]:
-    """The name and body of each per-message event. A library that sends them both ways is read once."""
-    if span.view.events and (events := [e for e in span.events if e.name in _EVENT_ROLES or e.name == CHOICE]):
-        for event in events:
-            yield event.name, as_dict(from_json(event.attributes.get("gen_ai.event.content"))) or event.attributes
-    else:
-        for log in span.logs:
-            yield log.name, as_dict(from_json(log.body))
 
 
 def loose_text(span: "Span", key: str, *other_keys: str) -> Any:

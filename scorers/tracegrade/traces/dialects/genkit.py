@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
 _NAME = "genkit:name"
+# Version 0.5 runs each flow inside an action that takes and returns the flow's state.
+_WRAPPER = "genkit:metadata:flow:wrapperAction"
 
 
 class Genkit(Dialect):
@@ -41,10 +43,10 @@ class Genkit(Dialect):
         return self.types.get(str(span.get(self.type_key)), SpanType.CHAIN)
 
     def inputs(self, span: "Span") -> Any:
-        return from_json(span.get(*self.input_keys))
+        return None if _WRAPPER in span.view.attributes else from_json(span.get(*self.input_keys))
 
     def outputs(self, span: "Span") -> Any:
-        return from_json(span.get(*self.output_keys))
+        return None if _WRAPPER in span.view.attributes else from_json(span.get(*self.output_keys))
 
     def arguments(self, span: "Span") -> Any:
         request = span.inputs

@@ -1,10 +1,11 @@
 """pydantic-ai. A run has keys of its own, and its model and tool spans follow the GenAI conventions."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.genai import GenAi, if_any_content
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import as_dict, as_text, from_json, from_json_or_repr, maybe_json
+from tracegrade.traces.values import as_dict, as_list, as_text, from_json, from_json_or_repr, maybe_json
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
@@ -15,6 +16,12 @@ class PydanticAiStep(GenAi):
     scopes: tuple[str, ...] = ("pydantic-ai",)
     capture_switch = "leave include_content on in InstrumentationSettings"
 
+    def message_events(self, span: "Span") -> Iterator[tuple[str, dict[str, Any]]]:
+        # Instrumentation version 1 lists them in one attribute.
+        for event in map(as_dict, as_list(from_json(span.get("events")))):
+            yield str(event.get("event.name")), event
+        yield from super().message_events(span)
+
     def is_output_tool(self, span: "Span", name: str) -> bool:
         return name.startswith("final_result")
 
@@ -22,12 +29,12 @@ class PydanticAiStep(GenAi):
 class PydanticAi(PydanticAiStep):
     name = "pydantic-ai"
     scopes = ()
-    namespaces = ("pydantic_ai.",)
+    namespaces = ("pydantic_ai.", "all_messages_events")
     content_keys = ("final_result",)
-    markers = ("pydantic_ai.all_messages", "tool_arguments")
+    markers = ("pydantic_ai.all_messages", "all_messages_events", "tool_arguments")
 
     def matches(self, span: "Span") -> bool:
-        return "pydantic_ai.all_messages" in span.view.attributes or "gen_ai.tool.name" in span.view.attributes
+        return "tool_arguments" not in span.view.attributes or "gen_ai.tool.name" in span.view.attributes
 
     def span_type(self, span: "Span") -> str:
         return SpanType.TOOL if "tool_arguments" in span.view.attributes else SpanType.AGENT
