@@ -80,3 +80,15 @@ def test_haystack_without_content_names_its_switch():
     generator = Node({"haystack.component.type": "OpenAIChatGenerator"}, name="haystack.component.run")
     trace = Node({"haystack.pipeline.max_runs_per_component": 100}, generator, name="haystack.pipeline.run").trace()
     assert "HAYSTACK_CONTENT_TRACING_ENABLED=true" in trace.why_missing("outputs").reason
+
+
+def test_an_agent_that_writes_code_is_read_from_its_clients_spans_alone():
+    plan = (
+        "You are a world expert at analyzing a situation.\nHere is your task:\n```\nWhen?\n```\nFirst in part 1, look."
+    )
+    step = "Thought: I look.\n<code>\nprint(hours())\n</code>"
+    final = 'Thought: Done.\nCode:\n```python\nfinal_answer("""At\nseven.""")\n```<end_code>'
+    trace = plain(llm(plan, "1. Look."), llm("New task:\nWhen?", step), llm("Observation:\n07:00", final)).trace()
+    assert (trace.question, trace.answer) == ("When?", "At\nseven.")
+    assert [(call.name, call.result) for call in trace.tool_calls] == [("python_interpreter", "07:00")]
+    assert llm("When?", "Thought: Done.\n<code>\nfinal_answer(hour)\n</code>").trace().answer is None

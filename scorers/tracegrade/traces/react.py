@@ -3,11 +3,11 @@
 import re
 
 from tracegrade.traces.messages import Message, ToolCall
-from tracegrade.traces.values import from_json_or_repr, whole
+from tracegrade.traces.values import as_list, as_str, from_json_or_repr, from_repr, whole
 
 # What a step is called whose action is code to run.
 INTERPRETER = "python_interpreter"
-_STEP = r"(?m)^(?:Action|Function Name): *(.+)\n(?:Action|Function) Input:|^(Final Answer:)|^<code>|^Code:\n```py"
+_STEP = r"(?m)^(?:Action|Function Name): *(.+)\n(?:Action|Function) Input:|^(Final Answer:)|^<code>|^Code:\n```py\w*"
 
 
 def read_react(message: Message) -> Message:
@@ -21,13 +21,27 @@ def read_react(message: Message) -> Message:
     if step[2]:
         return Message(message.role, rest.strip())
     if step[1] is None:
-        return Message(message.role, text, [ToolCall(INTERPRETER)])
+        answer = _literal_answer(rest)
+        return Message(message.role, text, [ToolCall(INTERPRETER)]) if answer is None else Message(message.role, answer)
     arguments = whole(from_json_or_repr(rest.partition("\nObservation")[0].strip()))
     return Message(message.role, text[: step.start()], [ToolCall(step[1].strip(), arguments)])
 
 
+def _literal_answer(code: str) -> str | None:
+    """The text in code that does nothing but call `final_answer` with it."""
+    code = code.strip()
+    for closer in ("<end_code>", "</code>", "```"):
+        code = code.removesuffix(closer).rstrip()
+    if not (code.startswith("final_answer(") and code.endswith(")")):
+        return None
+    arguments = as_list(from_repr(f"[{code.removeprefix('final_answer(')[:-1]}]"))
+    return as_str(arguments[0]) if len(arguments) == 1 else None
+
+
 def with_observations(prompt: list[Message]) -> list[Message]:
     """A prompt that ends in a step and its "Observation:", with the two as a request and its result."""
+    if prompt and prompt[-1].role == "user" and (text := prompt[-1].content or "").startswith("Observation:\n"):
+        return [Message("tool", text.partition("\n")[2])]
     if not prompt or prompt[-1].role != "assistant":
         return prompt
     _, found, result = (prompt[-1].content or "").partition("\nObservation:")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _FINAL = "final_answer"
 _GAVE_UP = "Error in generating final LLM output"
 _EVENTS = r"(ChatMessageStreamDelta|ToolCall|ToolOutput|ActionOutput|ActionStep|PlanningStep)\("
+_PLANNING_PROMPT = r"You are a world expert at analyzing (?>.*?Here is your task:\n```\n)(.*)\n```\nFirst in part 1"
 _CODE = r"<code>|```py"
 
 
@@ -30,7 +31,7 @@ class Smolagents(_Framework):
     namespaces = ("smolagents.",)
     harmless_keys = ("smolagents.tools_names",)
     has_app_values = False
-    prompt_frames = (r"New task:\n(.*)",)
+    prompt_frames = (r"New task:\n(.*)", _PLANNING_PROMPT)
 
     def inputs(self, span: "Span") -> Any:
         value = super().inputs(span)
