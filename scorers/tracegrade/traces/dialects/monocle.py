@@ -1,0 +1,115 @@
+"""Monocle, which puts a span's content in the events `data.input` and `data.output`, and its tokens in `metadata`."""
+
+from typing import TYPE_CHECKING, Any
+
+from tracegrade.traces.dialects.base import Dialect, token_usage, unflatten
+from tracegrade.traces.messages import ToolCall
+from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.values import Cut, as_dict, as_list, as_str, first_of, from_json_or_repr, maybe_structure
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+_ROLES = frozenset(("system", "developer", "user", "human", "assistant", "ai", "model", "tool"))
+_PREVIEW = "Monocle keeps only their first 100 characters. Record them on a retriever span of your own"
+
+
+class Monocle(Dialect):
+    name = "Monocle"
+    markers = ("monocle_apptrace.version",)
+    type_key = "span.type"
+    types = {
+        **dict.fromkeys(("inference", "inference.framework"), SpanType.LLM),
+        **dict.fromkeys(("agentic.turn", "agentic.request", "agentic.invocation"), SpanType.AGENT),
+        **dict.fromkeys(("agentic.tool.invocation", "agentic.mcp.invocation"), SpanType.TOOL),
+        "retrieval": SpanType.RETRIEVER,
+        "embedding": SpanType.EMBEDDING,
+        "workflow": SpanType.CHAIN,
+    }
+    session_keys = ("scope.agentic.session",)
+    namespaces = ("monocle_apptrace.",)
+    harmless_keys = ("entity.*.name", "entity.*.type", "span.subtype", "workflow.name")
+    capture_switch = "leave the events data.input and data.output on the spans that the app exports"
+
+    def inputs(self, span: "Span") -> Any:
+        value = _content(span, "data.input")
+        if span.is_model_call:
+            items = maybe_structure(value)
+            return [_message(item, "user") for item in as_list(items) or [items]] if value else None
+        if (
+            not value and span.get("entity.0.type", "entity.1.type") == "agent.crewai"
+        ):  # a crew without inputs is asked its tasks
+            agents = (child for child in span.children if child.span_type == SpanType.AGENT)
+            tasks = (as_str(_content(agent, "data.input")) for agent in agents)
+            return "\n\n".join(filter(None, tasks)) or None
+        if span.span_type == SpanType.TOOL and isinstance(value, str):
+            return from_json_or_repr(value.removeprefix("input: "))
+        return maybe_structure(value) or None
+
+    def outputs(self, span: "Span") -> Any:
+        value = _content(span, "data.output")
+        if not value:
+            return None
+        if span.span_type == SpanType.RETRIEVER and isinstance(value, str) and value.endswith("..."):
+            return Cut(value, _PREVIEW)
+        return [_message(value, "assistant")] if span.is_model_call else maybe_structure(value)
+
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        # A tool that an MCP server runs has a span for the tool, and one inside it for the request.
+        is_request = span.get(self.type_key) == "agentic.mcp.invocation"
+        if is_request and span.parent is not None and span.parent.span_type == SpanType.TOOL:
+            return None
+        call = super().tool_call(span)
+        if call is not None:
+            call.name = _entity(span, "tool.") or call.name
+            # Only the model's request has the names of positional arguments. CrewAI adds its `security_context`.
+            named = {key: value for key, value in as_dict(call.arguments).items() if key != "security_context"}
+            call.arguments = named if isinstance(call.arguments, dict) else None
+        return call
+
+    def model(self, span: "Span") -> str | None:
+        return _entity(span, "model.")
+
+    def usage(self, span: "Span") -> dict[str, int] | None:
+        return token_usage(_event(span, "metadata"))
+
+
+def _entity(span: "Span", kind: str) -> str | None:
+    """The name of the tool or the model, among the numbered things that a span is about."""
+    entities = unflatten(span.under("entity."))
+    return next((as_str(one.get("name")) for one in entities if str(one.get("type")).startswith(kind)), None)
+
+
+def _event(span: "Span", name: str) -> dict[str, Any]:
+    return next((event.attributes for event in span.events if event.name == name), {})
+
+
+def _content(span: "Span", name: str) -> Any:
+    value = first_of(_event(span, name), "input", "query", "response", "output")
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _message(recorded: Any, role: str) -> dict[str, Any]:
+    """A message is written as `{role: content}`. One that cannot be read keeps its place, without content."""
+    value = maybe_structure(recorded)
+    if isinstance(value, str):
+        return {"role": role, "content": None if value.startswith(("{", "[{")) else value}
+    fields = as_dict(value)
+    if isinstance(fields.get("tools"), list):
+        return {"role": role, "content": None, "tool_calls": list(map(_request, fields["tools"]))}
+    if len(fields) != 1 or not fields.keys() <= _ROLES:
+        return {"role": role, "content": None}
+    [(role, content)] = fields.items()
+    inner = maybe_structure(content)
+    calls = [item for item in as_list(inner) or [inner] if as_dict(item).get("type") in ("tool_call", "tool_use")]
+    if calls:
+        return {"role": role, "content": None, "tool_calls": list(map(_request, calls))}
+    return {"role": role, "content": content}
+
+
+def _request(recorded: Any) -> dict[str, Any]:
+    fields = as_dict(recorded)
+    return {
+        "name": first_of(fields, "name", "tool_name"),
+        "arguments": first_of(fields, "args", "input", "tool_arguments"),
+    }
