@@ -34,13 +34,16 @@ class CatchUp:
         self._trial: tuple[float, Backlog] | None = None  # from when it must shrink
         self._lagged_at: float | None = None
         self._admitted_before: Mapping[str, int] = {}
-        self._read_bytes = 0.0
+        self._read_bytes = self._outage_seconds = 0.0
 
     def update(self, now: float, backlog: Backlog, *, outage: bool, backend_behind: bool) -> None:
         then, last = self._last or (now, backlog)
         self._last = now, backlog
         has_jumped = backlog.lag - last.lag > now - then + _BACKLOG_SECONDS  # with a new partition
-        if has_jumped or (outage and backlog.lag > _BACKLOG_SECONDS):
+        self._outage_seconds = self._outage_seconds + now - then if outage else 0
+        # One failed request in the middle of a backlog is no new outage, and gives no scorer another trial.
+        is_new_outage = outage and (not self.is_on or self._outage_seconds > self._trial_seconds)
+        if has_jumped or (is_new_outage and backlog.lag > _BACKLOG_SECONDS):
             if not self.is_on:
                 self._admitted_before, self._read_bytes = backlog.admitted, 0.0
             self.is_on, self.too_slow, self._trial, self._lagged_at = True, set(), None, now
@@ -51,8 +54,12 @@ class CatchUp:
             self._lagged_at = now
         if now - self._lagged_at > self._closing_seconds:
             self.is_on = False
-        elif self._trial is None or backend_behind:
+        elif self._trial is None:
             self._trial = now, backlog
+        elif backend_behind:  # this time, and what came in it, count against no scorer
+            since, before = self._trial
+            unread = before.unread_bytes + backlog.unread_bytes - last.unread_bytes
+            self._trial = since + now - then, before._replace(unread_bytes=unread)
         elif backlog.behind and now - self._trial[0] > self._trial_seconds:
             self.too_slow.update(name for name in backlog.behind if not self._shrank(name, self._trial[1], backlog))
             self._trial = now, backlog

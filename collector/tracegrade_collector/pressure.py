@@ -103,6 +103,8 @@ class Pressure:
             behind=self._scorers_behind(),
         )
         catch_up.update(now, backlog, outage=self._outbox.failing, backend_behind=backend_behind)
+        for replaced in self._grader.plan.pools[:-1]:
+            replaced.patient = set(replaced.patient) - catch_up.too_slow if catch_up.is_on else ()
         pool.patient = pool.scorers.keys() - catch_up.too_slow if catch_up.is_on else ()
 
     def _give_up(self, room: float, *, stalled_only: bool) -> None:

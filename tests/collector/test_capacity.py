@@ -155,6 +155,27 @@ def test_a_scorer_that_blocks_its_loop_costs_its_neighbours_nothing(serve, backe
         wait_until(lambda: collector.metric("results_total", scorer="healthy", verdict="pass") == sent)  # noqa: B023
 
 
+def test_hung_threads_take_no_others_and_end_with_their_worker(serve, backend):
+    code = """
+    import asyncio, os, time
+
+    @scorer(timeout=1)
+    async def hangs():
+        open("pid", "w").write(str(os.getpid()))
+        await asyncio.gather(*(asyncio.to_thread(time.sleep, 600) for _ in range(40)))
+
+    @scorer(timeout=10)
+    async def healthy():
+        await asyncio.sleep(0.3)
+        return await asyncio.to_thread(bool, 1)
+    """
+    collector = serve(backend, code=code)
+    collector.send(roots := distinct(1))
+    got = attributes(backend.wait_for(roots[0]))
+    assert got["eval.healthy"] is True and "timed out" in got["tracegrade.error.hangs"]
+    wait_until(lambda: not psutil.pid_exists(int((collector.folder / "pid").read_text())))
+
+
 def test_a_filter_whose_pattern_never_ends_costs_its_own_scorer(serve, backend):
     code = """
     @scorer
@@ -181,7 +202,7 @@ os.environ["OPENAI_API_KEY"] = "set-by-the-file"
 
 @register_dialect
 class Acme(Dialect):
-    markers = ("acme.step",)
+    markers = {"acme.step"}
     type_key, types = "acme.step", {"request": "CHAIN"}
     input_keys, output_keys = ("acme.asked",), ("acme.said",)
 
@@ -202,6 +223,6 @@ def test_a_files_dialect_and_variables_reach_other_workers_and_stripping(serve, 
 
 
 def test_a_dialect_that_cannot_be_stripped_stops_start_up(serve, backend):
-    code = ACME.replace('markers = ("acme.step",)', "def matches(self, span): return span.name == 'chat'")
+    code = ACME.replace('markers = {"acme.step"}', "def matches(self, span): return span.name == 'chat'")
     done = serve(backend, code=code, strip_content=True, start=False).run("serve")
     assert done.returncode == 2 and "cannot strip the dialect Acme" in done.stderr

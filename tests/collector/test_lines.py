@@ -92,3 +92,21 @@ def test_lag_that_no_outage_left_is_not_paced():
     assert not catch_up.is_on
     catch_up.update(30, Backlog(27, 1e6, 0, {}, {}, ()), outage=True, backend_behind=True)
     assert catch_up.is_on
+
+
+def test_a_backend_that_fails_now_and_then_gives_a_hung_judge_no_new_trial():
+    catch_up = CatchUp(60, 6, inherited=True)
+    for second in range(40):
+        backlog = Backlog(second + 2, 1e6 + second * 1000, 0, {"judge": 100}, {"judge": 50}, {"judge"})
+        catch_up.update(second, backlog, outage=second % 5 == 4, backend_behind=second % 5 == 4)
+        assert second < 22 or catch_up.too_slow == {"judge"}
+
+
+def test_a_call_that_never_gets_room_is_given_up():
+    line = Line(8, timeout=120, patience=60)
+    line.calls.append(Call(0, "judge", 0.5, since=0))
+    stays = []
+    for now in 10, 70, 80:
+        line.overflow(now, excused=False)
+        stays.append(line.had_no_room(line.take(), now))
+    assert stays == [True, True, False] and not line.calls and not line.in_flight

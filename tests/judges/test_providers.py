@@ -231,6 +231,11 @@ def test_attempts_are_bounded(provider, problem, code, attempts):
     assert len(provider.calls) == attempts
 
 
+def test_request_that_is_larger_than_a_minutes_tokens_is_cut(provider):
+    provider.script(failure(429, "Request too large for m on tokens per min (TPM): Limit 3000, Requested 5000."))
+    assert tg.Safety()(outputs="word " * 4000).metadata["truncated"] == "true"
+
+
 def test_closed_port_is_an_error_that_names_the_address(provider):
     url = f"http://127.0.0.1:{free_port()}/v1"
     outcome = score(tg.Safety(base_url=url, timeout=0.5), outputs="a")

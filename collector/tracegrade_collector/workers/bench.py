@@ -2,7 +2,7 @@
 
 import socket
 from functools import cache
-from time import perf_counter, thread_time
+from time import perf_counter
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,7 +16,6 @@ from tracegrade.traces import Trace
 from tracegrade_collector.workers.filter_limit import SlowFilter, has_pattern, limited
 from tracegrade_collector.workers.loading import load_sources, memory_in_use
 from tracegrade_collector.workers.protocol import HEADER, Facts, Job, Loaded, ScorerInfo, Setup, frame
-from tracegrade_collector.workers.timed_loop import current_cost
 from tracegrade_collector.workers.triage import is_due, is_our_own
 
 T = TypeVar("T")
@@ -31,17 +30,6 @@ class TimedRunner(Runner):
         seconds = self.seconds = perf_counter() - start
         if self.timeout and seconds > self.timeout:
             return _in_place_of(outcome, Outcome.timed_out(self.name, self.timeout))
-        return outcome
-
-
-class CostedRunner(TimedRunner):
-    """Adds the CPU time of a sync call's thread to the call's cost."""
-
-    def score(self, case: Case) -> Outcome:
-        start = thread_time()
-        outcome = super().score(case)
-        if cost := current_cost.get():
-            cost.cpu += thread_time() - start
         return outcome
 
 
@@ -68,8 +56,7 @@ class Bench:
 
     def load(self, setup: Setup) -> Loaded:
         self.scorers, loaded = load_sources(setup, self.board)
-        kind = CostedRunner if setup.slow else TimedRunner
-        self.runners = {name: kind(live.scorer, setup.timeout) for name, live in self.scorers.items()}
+        self.runners = {name: TimedRunner(live.scorer, setup.timeout) for name, live in self.scorers.items()}
         self.infos = {info.name: info for info in setup.scorers or loaded.scorers}
         self._patterned = {name for name, info in self.infos.items() if has_pattern(info.filter_string)}
         self._labels = setup.labels

@@ -125,6 +125,9 @@ class FastLane(Lane):
             self._requeue(worker)
             worker.jobs[job] = task, {}
             self._stragglers[worker] = scorer
+        elif scorer is not None:  # its partition has gone, so nobody waits for this call
+            self._pool.move(scorer, Habit.WAITS)
+            self._requeue(worker)
         elif still > _READ_SECONDS:
             worker.kill(f"was still reading the trace after {_READ_SECONDS} s")
 

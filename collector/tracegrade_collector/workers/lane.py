@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _IDLE_SECONDS = 300
 _BUSY_SECONDS = 0.5  # of queueing, before another worker is started
-_SURPLUS_SECONDS = 60  # for which a busy worker may hold scorers that have left its lane
+_SURPLUS_SECONDS = 60  # for which a worker may hold scorers that have left its lane
 _START_ATTEMPTS = 3
 _MOST_RETIRED = 2
 
@@ -116,16 +116,20 @@ class Lane:
     def _renew(self, working: list[Worker], now: float) -> None:
         """Replace workers whose scorers are no longer the lane's. They serve until the new one has loaded."""
         scorers = list(self._scorers())
+        if self.is_slow and not scorers:
+            for worker in working:  # not at once, since a scorer may come back
+                worker.retired = now - worker.last_used > _SURPLUS_SECONDS
+            return
         wanted = self._pool.sources_of(scorers)
         lacking = [worker for worker in working if not wanted <= worker.sources]
         stale = lacking or [
             worker
             for worker in working
             if self._pool.are_heavy(worker.sources - wanted)
-            and (not worker.jobs or now - worker.started_at > _SURPLUS_SECONDS)
+            and (now - worker.started_at > _SURPLUS_SECONDS or not (self.is_slow or worker.jobs))
         ]
-        if len(stale) < len(working) or (self.is_slow and not scorers):
-            for worker in stale if scorers or not self.is_slow else working:
+        if len(stale) < len(working):
+            for worker in stale:
                 worker.retired = True
         elif lacking or not self._failed_starts:
             self.start_worker()

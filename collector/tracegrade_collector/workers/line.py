@@ -18,6 +18,7 @@ _FIRST_WINDOW = 8
 _GRACE_SECONDS = 2  # before a line's pace means anything
 _LASTING_SECONDS = 5  # of giving up calls, after which it is no burst
 _LASTING_WAIT = 8  # a longer line would then give later verdicts, and no more of them
+_MOST_RETURNS = 3
 _MOST_HELD_SECONDS = 5
 _MEMORY_SECONDS = 60
 
@@ -31,6 +32,7 @@ class Call(Generic[T]):
     draw: float
     since: float
     share: float = 1.0
+    returns: int = 0  # how often it has come back from a worker without a result
 
 
 class Line(Generic[T]):
@@ -75,12 +77,16 @@ class Line(Generic[T]):
             self._window = min(self._window + 1, self._ceiling)
         self._held += (held - self._held) * (0.5 if held > self._held else 0.2)
 
-    def had_no_room(self, call: Call[T], now: float) -> None:
-        """The call's model could not take it, and nothing was paid."""
+    def had_no_room(self, call: Call[T], now: float) -> bool:
+        """The call's model could not take it, and nothing was paid. Whether it is back in the line."""
         self.in_flight -= 1
+        call.returns += 1
+        if call.returns >= _MOST_RETURNS and now - max(call.since, self._excused_until) > self._patience:
+            return False  # a provider may refuse one prompt for ever, and take all others
         self.calls.appendleft(call)
         self._window = min(self.in_flight + 2, self._ceiling)
         self._rest_until = now + 0.25
+        return True
 
     def adjust(self, running: int, queued: int) -> None:
         """Of the `running` calls that a worker has, `queued` only wait for their model or the CPU."""
@@ -97,7 +103,7 @@ class Line(Generic[T]):
         fading = math.exp(-elapsed / _MEMORY_SECONDS)
         self.used *= fading
         if excused or not self.calls:
-            self._excused_until = now
+            self._excused_until = now if excused else self._excused_until
             self._start_afresh()
             return []
         if self._has_room and self._window <= self.in_flight < self._ceiling:

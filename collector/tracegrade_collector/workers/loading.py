@@ -77,7 +77,7 @@ def _note_dialect(dialect: Dialect, source: int, setup: Setup, loaded: Loaded) -
     fields: dict[str, str | list[str]] = {
         name: value if isinstance(value, str) else list(value)
         for name, value in values.items()
-        if isinstance(value, str | tuple | list)
+        if isinstance(value, str | tuple | list | set | frozenset)
     }
     loaded.dialects.append(DialectKeys(source, dialect.name, fields))
     if setup.strips_content and not (dialect.markers or dialect.scopes):

@@ -3,7 +3,7 @@
 from tracegrade_collector.workers.protocol import Habit
 
 _STRIKE, _STRIKES_TO_MOVE = 10, 25  # each call that does not block takes one away
-_IN_A_ROW = 3
+_IN_A_ROW, _IN_A_ROW_TO_WAIT = 3, 10
 _IN_A_ROW_TO_RETURN = 200
 
 
@@ -25,6 +25,6 @@ class Placement:
         elif habit is Habit.QUICK or self.habit is Habit.BLOCKS:
             moves = self._streak >= _IN_A_ROW_TO_RETURN
         else:
-            moves = self._streak >= _IN_A_ROW
+            moves = self._streak >= (_IN_A_ROW if habit is Habit.COMPUTES else _IN_A_ROW_TO_WAIT)
         if moves:
             self.move(habit)

@@ -25,6 +25,7 @@ from tracegrade_collector.workers.slow_lane import SlowLane
 LOAD_SECONDS = 300
 _MOST_WORKERS = 8
 _FEW = 8
+_TRIES_AMONG_JUDGES = 3
 _HEAVY_SOURCES = 24 * MIB
 _THIN_SECONDS = 0.25
 
@@ -182,8 +183,11 @@ class Pool:
 
     def retry(self, calls: list[Call[Task]], company: float) -> None:
         """Run calls again that failed among this many, among fewer."""
-        lane = self._alone if company <= _FEW else self._few
         for call in calls:
+            call.returns += 1
+            # A judge is unlikely to have ended its worker, so at first it keeps clear of users' code.
+            is_cleared = self.scorers[call.scorer].ours and call.returns < _TRIES_AMONG_JUDGES
+            lane = self._judges if is_cleared else self._alone if company <= _FEW else self._few
             lane.line_of(call.scorer).calls.append(call)
         self.dispatch_soon()
 

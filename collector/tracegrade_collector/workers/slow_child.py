@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import os
 from collections import defaultdict
 from contextvars import copy_context
 from dataclasses import dataclass, field
@@ -76,10 +77,11 @@ class SlowWorker:
 
     def _accept(self, job: Job) -> None:
         [name] = job.rates
-        calls, call = self._scorers[name].calls, _Call(Cost(job.id), Progress(math.inf))
+        calls, call = self._scorers[name].calls, _Call(Cost(job.id, name), Progress(math.inf))
         task = asyncio.create_task(self._run(job, call))
         calls[task] = call
         task.add_done_callback(calls.pop)
+        task.add_done_callback(_exit_if_unanswered)
 
     def _beat(self, last: float, last_cpu: float, interval: float) -> None:
         """The collector sends only what can be served, and kills a worker whose loop has stopped turning."""
@@ -152,7 +154,8 @@ class SlowWorker:
         is_ours = bench.infos[name].ours
         overran = runner.timeout is not None and seconds >= runner.timeout
         # Only the end of the process stops such a call, or a thread.
-        is_stuck = not has_ended or (overran and not runner.is_async)
+        is_stuck = not has_ended or bool(outcome.error and call.progress.threads)
+        cost.cpu += call.progress.thread_cpu
         self._spent |= is_stuck or bench.leaking
         reply = Reply(job.id, seconds=seconds, held=0 if is_ours else max(cost.cpu, cost.on_loop))
         crowded = self._crowded_seconds - crowded_before - cost.on_loop
@@ -185,6 +188,12 @@ class SlowWorker:
         if scoring.cancelled() or scoring.exception():
             return Outcome.failed(runner.name, "it cancelled its own task, or raised KeyboardInterrupt"), True
         return scoring.result(), True
+
+
+def _exit_if_unanswered(task: asyncio.Task[None]) -> None:
+    """A scorer can break the worker itself, say by using up its files. The collector then runs its calls again."""
+    if task.cancelled() or task.exception():
+        os._exit(1)
 
 
 def _habit(cost: Cost, seconds: float, *, calls_model: bool) -> Habit:

@@ -87,7 +87,8 @@ class SlowLane(Lane):
     def _hear(self, call: Call[Task], reply: Reply) -> None:
         line = self.lines[call.scorer]
         if reply.returned is Returned.NO_ROOM:
-            line.had_no_room(call, time.monotonic())
+            if not line.had_no_room(call, time.monotonic()):
+                self._pool.give_up([call])
         elif reply.returned is Returned.UNSTARTED:
             self._run_again([call])
         elif reply.returned is Returned.CROWDED_OUT:
@@ -96,7 +97,7 @@ class SlowLane(Lane):
             self._pool.retry([call], self.width)
         else:
             line.finished(reply.seconds, reply.held)
-            if reply.spent and reply.habit is Habit.BLOCKS and self._protects:
+            if reply.spent and reply.habit is Habit.BLOCKS:
                 self._pool.move(call.scorer, Habit.BLOCKS)
             else:
                 self._pool.observe(call.scorer, reply.habit)
@@ -134,10 +135,7 @@ class SlowLane(Lane):
             self.lines[call.scorer].in_flight -= 1
         if self.width == 1 or (worker.hung and len(calls) == 1):
             [call] = calls
-            if self._elastic:
-                self._pool.observe(call.scorer, Habit.BLOCKS)
-            else:
-                self._pool.move(call.scorer, Habit.BLOCKS)
+            self._pool.move(call.scorer, Habit.BLOCKS)
             self._fail(call, worker.cause if worker.hung else f"its worker process {worker.cause}")
         else:
             self._pool.retry(calls, len(calls))

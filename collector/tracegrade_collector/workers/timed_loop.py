@@ -1,25 +1,30 @@
 """An event loop that knows whose code it is running, so that a scorer that holds it up has a name."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter, thread_time
 from typing import Any
 
+from tracegrade.scoring.progress import progress, tracked
 from tracegrade_collector.workers.protocol import JOB, TICKS
 
 
 @dataclass(slots=True)
 class Cost:
-    """What one call has used so far, in seconds."""
+    """What one call has used of the event loop so far, in seconds."""
 
     job: int
+    scorer: str
     cpu: float = 0.0
     on_loop: float = 0.0
 
 
-# Set for a call's task, and so for each task and thread that it starts.
+# Set for a call's task, and so for each task that it starts.
 current_cost: ContextVar[Cost | None] = ContextVar("tracegrade_cost", default=None)
 
 
@@ -27,6 +32,13 @@ class TimedLoop(asyncio.SelectorEventLoop):
     def __init__(self, board: "memoryview[int]") -> None:
         super().__init__()
         self._board = board
+        self._executors: defaultdict[str, ThreadPoolExecutor] = defaultdict(ThreadPoolExecutor)
+
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override,unused-ignore]
+        """`to_thread` and host look-ups come here. Each scorer has its own threads, so none can use up another's."""
+        if executor is not None or (cost := current_cost.get()) is None:
+            return super().run_in_executor(executor, func, *args)
+        return super().run_in_executor(self._executors[cost.scorer], tracked, progress.get(), partial(func, *args))
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override,unused-ignore]
         """Each step of a task comes through here, with the task's context."""

@@ -258,9 +258,10 @@ def _meaning(status: int, kind: str, said: str) -> tuple[str, str]:
         return failures.QUOTA, " Check the account's credit and limits."
     if status in (401, 403):
         return failures.AUTH, " Check the provider's key."
-    if status == 429:
+    is_over_a_window = status == 429 and "request too large" in said.lower()  # larger than a minute's tokens
+    if status == 429 and not is_over_a_window:
         return failures.RATE_LIMITED, " Lower the sample rate, or set TRACEGRADE_JUDGE_RATE_LIMITS."
-    if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(f"{kind} {said}")):
+    if status == 413 or is_over_a_window or (status in (400, 422, 500) and _TOO_LONG.search(f"{kind} {said}")):
         return failures.TOO_LONG, " Use a model with a larger window."
     if status in (408, 409) or status >= 500:
         return failures.UNAVAILABLE, ""

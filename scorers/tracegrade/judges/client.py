@@ -35,6 +35,7 @@ from tracegrade.scoring.progress import Progress, progress, queueing
 from tracegrade.scoring.usage import ModelCall, record_call
 
 ATTEMPTS = 5
+REFUSALS = 12  # after which it is likelier the prompt than bad luck
 FIRST_BACKOFF = 0.25
 LONGEST_RETRY_AFTER = 60
 LONGEST_REQUEST = 600
@@ -182,7 +183,7 @@ class _Call:
     async def _from_model(self) -> Completion:
         api, quirks, result = api_for(self.target.endpoint), self.model.quirks, self.question.result
         refused = quirks.refused(result, api.format_field)
-        attempt, failed_at = 0, math.inf
+        attempt, refusals, failed_at = 0, 0, math.inf
         while True:
             body = api.body(self.target.name.model, self.prompt, result, mark_cache=CACHE_MARKS not in refused)
             body = without(body | dict(self.target.params), refused)
@@ -195,7 +196,8 @@ class _Call:
                     refused.add(name)
                     continue
                 # Being refused while others are answered is waiting one's turn, not failing.
-                others_served = _is_overload(problem) and self.health.answered_at > failed_at
+                refusals += 1
+                others_served = _is_overload(problem) and self.health.answered_at > failed_at and refusals < REFUSALS
                 attempt, failed_at = 1 if others_served else attempt + 1, time.monotonic()
                 delay = self._retry_delay(problem, attempt)
                 if delay is None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import TypeVar
 
+from tracegrade.scoring.progress import progress, tracked
+
 T = TypeVar("T")
 
 
@@ -18,7 +20,7 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
     def run() -> None:
         with contextlib.suppress(InvalidStateError):  # the caller gave up waiting
             try:
-                future.set_result(context.run(function))
+                future.set_result(context.run(tracked, context.get(progress), function))
             except BaseException as error:
                 future.set_exception(error)
 
