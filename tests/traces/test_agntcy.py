@@ -1,0 +1,31 @@
+"""The spans of AGNTCY's decorators."""
+
+import json
+
+from tests.traces.building import Node, llm
+
+Q, A = "When does the pool open?", "It opens at seven."
+OBJECT = {"__class__": "Desk", "__module__": "app", "attributes": {"sign": "Ask us anything here."}}
+
+
+def observed(kind, inputs, outputs, *children):
+    content = {"ioa_observe.entity.input": json.dumps(inputs), "ioa_observe.entity.output": json.dumps(outputs)}
+    return Node({"ioa_observe.span.kind": kind, "ioa_observe.entity.name": "hours"} | content, *children)
+
+
+def test_an_agent_and_its_tool_are_read():
+    tool = observed("tool", {"args": [], "kwargs": {"place": "pool"}}, "7 to 21")
+    trace = observed("agent", {"args": [], "kwargs": {"question": Q}}, {"answer": A}, tool).trace()
+    assert (trace.question, trace.answer) == (Q, A)
+    assert [(call.name, call.arguments) for call in trace.tool_calls] == [("hours", {"place": "pool"})]
+
+
+def test_an_objects_fields_are_neither_question_nor_answer():
+    arguments = {"args": [OBJECT], "kwargs": {}}
+    alone, asking = (observed("agent", arguments, OBJECT, *below).trace() for below in ([], [llm(Q, A)]))
+    assert (alone.question, alone.answer) == (None, None)
+    assert (asking.question, asking.answer) == (Q, A)
+
+
+def test_building_the_graph_is_no_request():
+    assert not observed("graph", {"args": [], "kwargs": {}}, "CompiledStateGraph").trace().is_genai
