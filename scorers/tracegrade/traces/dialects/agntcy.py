@@ -24,4 +24,4 @@ class Agntcy(Dialect):
     has_app_values = False
 
     def matches(self, span: "Span") -> bool:
-        return span.get(self.type_key) != "graph"  # the function that builds the app, and answers nobody
+        return str(span.get(self.type_key)) != "graph"  # the function that builds the app, and answers nobody
