@@ -234,6 +234,16 @@ def test_a_workers_reply_is_the_answer_even_as_a_users_message():
     assert step("CHAIN", Q, state, finish).trace().answer is None
 
 
+def test_a_flow_that_fills_an_index_answers_nothing():
+    trace = step("CHAIN", "hours.html", None, step("CHAIN", "hours.html", A), step("CHAIN", {"chunks": [A]})).trace()
+    assert (trace.answer, trace.why_missing("outputs").code) == (None, "no_answer")
+
+
+def test_one_field_of_a_form_is_not_the_whole_request():
+    prompt = "Write a vegan recipe with rice and beans."
+    assert step("CHAIN", {"foods": "rice and beans", "diet": "vegan"}, A, llm(prompt, A)).trace().question == prompt
+
+
 def test_an_unfilled_field_of_a_state_is_not_the_answer():
     assert step("CHAIN", Q, {"response": "", "messages": [message("user", Q), message("ai", A)]}).trace().answer == A
 

@@ -64,8 +64,14 @@ def _outputs(turn: Turn) -> Skip:
         if any(message.tool_calls for message in span.output_messages[-1:]):
             return Skip("the trace ends with a tool call, not with an answer", "no_answer")
         return _limits(span, None, "output") or without_answer(span.outputs, _named(span))
+    if span is None and not turn.calls and any(_is_main_step_with_output(turn, one) for one in turn.graph.spans):
+        return Skip("the trace has no model call, and its last step returned nothing", "no_answer")
     span = span or (turn.last_call.spans[0] if turn.last_call else None)
     return _not_recorded(turn, span, span and span.recorded_outputs, "output")
+
+
+def _is_main_step_with_output(turn: Turn, span: Span) -> bool:
+    return span.recorded_outputs is not None and not turn.is_side_step(span)
 
 
 def without_answer(outputs: Any, whose: str) -> Skip:

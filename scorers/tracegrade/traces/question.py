@@ -61,7 +61,11 @@ def find_question(turn: Turn) -> str | None:
             return prompted
         used = [text for text in prose if text in prompted] or _reworded(turn, prose)
         asking = [text for text in used if _is_asking(text)]
-        return (asking or used)[-1] if len(used) == 1 or asking else prompted
+        if asking:
+            return asking[-1]
+        # A prompt that was filled with several of the inputs says more than any one of them.
+        is_form = not turn.retrievals and any(_is_filled_in(text, prompted, used) for text in texts)
+        return used[0] if len(used) == 1 and not is_form else prompted
     if parse_messages(value) or is_conversation(value) or (span.is_model_call and isinstance(value, list)):
         return None
     if turn.first_call is not None and not prose:  # the question was in the prompt, which is lost
@@ -82,6 +86,10 @@ def _reworded(turn: Turn, prose: list[str]) -> list[str]:
     prompt = turn.first_call.prompt if turn.first_call else []
     is_persona = any(message.role == "system" and text in (message.content or "") for message in prompt)
     return [] if is_persona or (text.istitle() and text.count(" ") < 3) else prose
+
+
+def _is_filled_in(word: str, prompt: str, used: list[str]) -> bool:
+    return len(word) > 2 and word.isalpha() and word in prompt and not any(word in text for text in used)
 
 
 def _is_asking(text: str) -> bool:

@@ -13,7 +13,7 @@ from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.retrievals import Retrieval, retrievals
 from tracegrade.traces.span import Span
-from tracegrade.traces.span_types import SIDE_STEPS
+from tracegrade.traces.span_types import SIDE_STEPS, SpanType
 from tracegrade.traces.values import as_dict, maybe_json
 
 _VERDICT = re.compile(
@@ -133,9 +133,14 @@ class Turn:
         if _ends_search(root):
             return root
         # With no model call to go by, the step that ended last gave the result.
-        outermost = self.graph.walk(self.graph.tops, lambda span: not _ends_search(span))
+        outermost = list(self.graph.walk(self.graph.tops, lambda span: not _ends_search(span)))
         ends = [span for span in outermost if span not in self._side_steps and span.dialect.is_genai]
-        return max(filter(_ends_search, ends), key=lambda span: (span.view.end, start_order(span)), default=None)
+        last = max(filter(_ends_search, ends), key=lambda span: (span.view.end, start_order(span)), default=None)
+        # A flow that goes on to another step and returns nothing, as one that fills an index does, has no answer.
+        steps = ends + [span for span in outermost if span.span_type == SpanType.MEMORY]
+        if last is not None and root.dialect.is_genai and any(_is_sink(span, last) for span in steps):
+            return None
+        return last
 
     def _is_stale(self, span: Span, end: str) -> bool:
         if not span.dialect.may_be_stale or len(self.graph.children.get(span, ())) < 2:
@@ -177,6 +182,10 @@ def _ends_search(span: Span) -> bool:
     if span.recorded_outputs is not None or span.failed:
         return True
     return span.view.dropped_attributes_count > 0 and span.dialect.is_genai
+
+
+def _is_sink(span: Span, earlier: Span) -> bool:
+    return span.view.start >= earlier.view.end and span.recorded_inputs is not None and span.recorded_outputs is None
 
 
 def _asks_for_tools(call: ModelCall) -> bool:
