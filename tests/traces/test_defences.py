@@ -272,6 +272,8 @@ def test_content_under_an_unknown_key_is_not_called_uncaptured(lacking):
 def test_other_reasons_for_a_skip_are_true_too():
     assert plain(step("TOOL", Q, "nine", llm(Q, A))).trace().why_missing("outputs").code == "no_answer"
     assert "recorded its input but no output" in llm(Q, None).trace().why_missing("outputs").reason
+    answered = llm([message("user", Q), message("assistant", A)], "Anything else?").trace()
+    assert "only of earlier turns" in answered.why_missing("inputs").reason
     odd = plain(step("RETRIEVER", Q, [{"absatz": "Hours are nine to five."}])).trace()
     assert odd.why_missing("documents").code == "content_unreadable"
 

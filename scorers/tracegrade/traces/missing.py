@@ -48,6 +48,8 @@ def _inputs(turn: Turn) -> Skip:
     if span is not None and span.inputs is not None:
         unreadable = _unreadable(span.inputs, f"the input of {_named(span)}", "question")
         skip = _limits(span, span.recorded_inputs, "input") or unreadable
+        if skip is None and any(message.role == "user" and message.content for message in span.input_messages):
+            return Skip(f"the input of {_named(span)} has user messages only of earlier turns")
         return skip or Skip(f"the input of {_named(span)} has no user message")
     span = span or (turn.first_call.spans[0] if turn.first_call else None)
     return _not_recorded(turn, span, span and span.recorded_inputs, "input")
