@@ -8,6 +8,9 @@ from tests.support.servers import Jaeger
 
 _OUTSIDE = ("TRACEGRADE_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_")
 
+# Tests start hundreds of processes, and compiling their imports afresh would triple the time that each takes to start.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch, tmp_path):
