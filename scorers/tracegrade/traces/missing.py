@@ -45,6 +45,8 @@ def why_missing(turn: Turn, what: str) -> Skip:
 
 def _inputs(turn: Turn) -> Skip:
     span = turn.input_span
+    if skip := _gap(span, "input"):
+        return skip
     if span is not None and span.inputs is not None:
         unreadable = _unreadable(span.inputs, f"the input of {_named(span)}", "question")
         skip = _limits(span, span.recorded_inputs, "input") or unreadable
@@ -69,7 +71,12 @@ def _outputs(turn: Turn) -> Skip:
     if span is None and not turn.calls and any(_is_main_step_with_output(turn, one) for one in turn.graph.spans):
         return Skip("the trace has no model call, and its last step returned nothing", "no_answer")
     span = span or (turn.last_call.spans[0] if turn.last_call else None)
-    return _not_recorded(turn, span, span and span.recorded_outputs, "output")
+    return _gap(span, "output") or _not_recorded(turn, span, span and span.recorded_outputs, "output")
+
+
+def _gap(span: Span | None, what: str) -> Skip | None:
+    reason = None if span is None else span.dialect.gap(span, what)
+    return None if reason is None else Skip(reason, NOT_CAPTURED)
 
 
 def _is_main_step_with_output(turn: Turn, span: Span) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tracegrade.otlp.groups import Origin
 from tracegrade.traces import dialects
+from tracegrade.traces.answer_tools import handed_over
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message
 from tracegrade.traces.origins import resource_attributes, scope_name
@@ -175,7 +176,9 @@ class Span:
         if not is_read and (events := stream_events(value)) is not None:
             text = streamed_text(events)
             messages = [one for one in messages if one.tool_calls] if text is None else [Message("assistant", text)]
-        return [read_react(messages[0])] if len(messages) == 1 and self.is_model_call else messages
+        if len(messages) != 1 or not self.is_model_call:
+            return messages
+        return [handed_over(self, messages[0]) if messages[0].tool_calls else read_react(messages[0])]
 
     @property
     def model_name(self) -> str | None:

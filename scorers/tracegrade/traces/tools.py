@@ -64,7 +64,8 @@ def tool_calls(turn: Turn) -> list[ToolCall]:
     for place, number, request in (entry for entry, _ in keyed) if executed else requests:
         result = results.of(request, number)
         # Beside tool spans, a request without one counts only if its tool is not traced and it got a result.
-        if not executed or (result is not None and request.name not in spanned):
+        is_untraced = result is not None and request.name not in spanned
+        if not executed or is_untraced or calls[number].replier.dialect.loses_tool_spans:
             placed.append((place, replace(request, result=result)))
     handovers = {call.name for call in executed if call.span and call.span.dialect.is_output_tool(call.span, call.name)}
     return [call for _, call in sorted(placed, key=lambda entry: entry[0]) if call.name not in handovers]

@@ -69,6 +69,9 @@ class Dialect:
     log_names: tuple[str, ...] = ()
     # Patterns for the words that a framework puts around the user's text in a prompt. Group 1 is that text.
     prompt_frames: tuple[str, ...] = ()
+    # The tools whose one argument is an agent's answer, and how the framework describes them to the model.
+    answer_tools: tuple[str, ...] = ()
+    answer_tool_descriptions: tuple[str, ...] = ()
     # Completes the sentence "To record it, ...".
     capture_switch = "turn on content capture in the instrumentation library"
     is_genai = True
@@ -76,6 +79,8 @@ class Dialect:
     has_app_values = True
     # Whether a span with several model calls below it may hold the content of any one of them.
     may_be_stale = False
+    # Whether a tool that ran may lack a span although others have one.
+    loses_tool_spans = False
 
     def reads_scope(self, scope: str) -> bool:
         """Whether any span of this instrumentation scope can be in this dialect. Asked once for each scope."""
@@ -168,6 +173,10 @@ class Dialect:
     def has_several_requests(self, span: "Span") -> bool:
         """Whether the steps below this span were asked different things, so that no prompt is its question."""
         return False
+
+    def gap(self, span: "Span", what: str) -> str | None:
+        """Why the "input" or "output" cannot be told from what the library did record, and the remedy."""
+        return None
 
     def is_aside(self, span: "Span") -> bool:
         """Whether this span, with all below it, is a chore of the framework's that answers nobody."""
