@@ -1,9 +1,12 @@
 """any-agent, which writes the same spans over whichever framework it runs. Only a run's first call has its prompt."""
 
+from bisect import bisect_right
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.messages import Message, ToolCall, parse_tool_calls
+from tracegrade.traces.react import INTERPRETER
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, as_text, from_json_or_repr, maybe_json
 
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
 _OUTPUT = "gen_ai.output"
 # Some of the frameworks end a run by calling one of these with the answer.
 _OUTPUT_TOOLS = ("final_answer", "final_output")
+_MAX_ROUND = 64  # keeps the time linear
 
 
 class AnyAgent(GenAi):
@@ -21,6 +25,7 @@ class AnyAgent(GenAi):
     types = {**GenAi.types, "call_llm": SpanType.LLM}
     output_keys = (_OUTPUT,)
     capture_switch = "leave any-agent's span callbacks in place"
+    loses_tool_spans = True
 
     def outputs(self, span: "Span") -> Any:
         value = span.get(_OUTPUT)
@@ -41,6 +46,12 @@ class AnyAgent(GenAi):
         answer = Message("assistant", as_text(as_dict(last.arguments).get("answer", last.arguments)))
         return [Message("assistant", None, earlier), answer] if earlier else [answer]
 
+    def tool_call(self, span: "Span") -> ToolCall | None:
+        call = super().tool_call(span)
+        if call is not None and not _ran_alone(span, call):
+            call.result = call.exception = None
+        return call
+
     def is_output_tool(self, span: "Span", name: str) -> bool:
         return name in _OUTPUT_TOOLS
 
@@ -55,6 +66,31 @@ class AnyAgentWithoutOutput(AnyAgent):
     name = "any-agent without an output"
     scopes = ("any_agent",)
     markers = (GenAi.type_key,)
+
+
+def _ran_alone(tool: "Span", call: ToolCall) -> bool:
+    """Of tools that run at the same time, only the last to start has a span, with the result of the first to end."""
+    asker = next((other for other in tool.preceding if other.is_model_call), None)
+    if asker is None:
+        return True
+    requests = [request for message in asker.output_messages for request in message.tool_calls]
+    if any(request.name == INTERPRETER for request in requests):  # code calls its tools one by one
+        return True
+    spans = _count_tools_after(asker)
+    # Over some frameworks only a reply's text or its first request is recorded, so a lone span must be that request's.
+    return spans >= len(requests) and (spans > 1 or any(_is_same(request, call) for request in requests))
+
+
+def _count_tools_after(asker: "Span") -> int:
+    siblings = asker.parent.children if asker.parent else []
+    place = bisect_right(siblings, asker.view.start, key=lambda sibling: sibling.view.start)
+    steps = takewhile(lambda step: not step.is_model_call, siblings[place : place + _MAX_ROUND])
+    return sum(step.span_type == SpanType.TOOL for step in steps)
+
+
+def _is_same(request: ToolCall, call: ToolCall) -> bool:
+    asked, given = as_dict(request.arguments), as_dict(call.arguments)
+    return request.name == call.name and all(asked[key] == given[key] for key in asked.keys() & given.keys())
 
 
 def _requested(output: Any) -> list[ToolCall]:

@@ -8,12 +8,13 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.traces.below import outermost_below
 from tracegrade.traces.dialects.base import Dialect, token_usage
 from tracegrade.traces.dialects.genai import TRACELOOP_SWITCH
 from tracegrade.traces.dialects.mlflow import TYPE, MLflow
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
-from tracegrade.traces.messages import Message, ToolCall, parse_tool_calls
+from tracegrade.traces.messages import Message, ToolCall, parse_tool_calls, user_text
 from tracegrade.traces.repr_fields import read_repr
 from tracegrade.traces.repr_signs import repr_degree
 from tracegrade.traces.span_types import SpanType
@@ -23,6 +24,8 @@ from tracegrade.traces.values import Cut, as_dict, as_list, as_str, from_json, m
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
+# CrewAI runs each agent as a flow of its own, whose result is a status.
+_AGENT_FLOW = "AgentExecutor"
 _VARIABLE = r"\{([A-Za-z_][\w-]*)\}"
 _CRITERIA = r"\n\nThis is the expect(?:ed)? criteria for your final answer"
 _TASK_PROMPT = rf"\s*Current Task: (.*?)(?:{_CRITERIA}|\n\nBegin! This is VERY|\n\nProvide your complete response:|\Z)"
@@ -181,13 +184,38 @@ class OpenLitCrewAi(_Crew, OpenLit):
         return "gen_ai.crewai.crew.task_count" in span.view.attributes
 
     def inputs(self, span: "Span") -> Any:
-        if not self.is_crew(span):
-            return super().inputs(span)
-        return _joined(_asked_below(span, None)) or _unknown_inputs(span)
+        if self.is_crew(span):
+            return _joined(_asked_below(span, None)) or _unknown_inputs(span)
+        # The empty inputs keep the first of a flow's prompts from standing in for them.
+        return {} if self._is_unclear_flow(span) else super().inputs(span)
+
+    def _is_unclear_flow(self, span: "Span") -> bool:
+        """Whether this is a flow without inputs, whose steps were asked different things."""
+        is_flow = span.get("gen_ai.workflow.name") not in (None, _AGENT_FLOW) and not self.is_crew(span)
+        return is_flow and super().inputs(span) is None and len(_requests_below(span)) > 1
+
+    def has_several_requests(self, span: "Span") -> bool:
+        return super().has_several_requests(span) or self._is_unclear_flow(span)
+
+    def question(self, span: "Span") -> str | None:
+        if not self._is_unclear_flow(span):
+            return super().question(span)
+        requests = _requests_below(span)
+        hints = [] if span.parent is None else span.parent.dialect.question_hints(span.parent)
+        # The bare question is a text that all the steps quote.
+        texts = filter(None, [*hints, min(requests, key=len)])
+        return next((text for text in texts if all(text in request for request in requests)), None)
+
+    def gap(self, span: "Span", what: str) -> str | None:
+        if what != "input" or not self._is_unclear_flow(span):
+            return None
+        return (
+            "OpenLIT does not record a flow's inputs, and the flow's steps were asked different things. "
+            "Record the question on a span around the flow, or use OpenInference"
+        )
 
     def outputs(self, span: "Span") -> Any:
-        # CrewAI runs each agent as a flow of its own, whose result is a status.
-        return None if span.get("gen_ai.workflow.name") == "AgentExecutor" else super().outputs(span)
+        return None if span.get("gen_ai.workflow.name") == _AGENT_FLOW else super().outputs(span)
 
     def tool_call(self, span: "Span") -> ToolCall | None:
         call = super().tool_call(span)
@@ -207,6 +235,12 @@ class OpenLitCrewAiTask(Dialect):
 
     def span_type(self, span: "Span") -> str:
         return SpanType.AGENT
+
+    def question(self, span: "Span") -> str | None:
+        """The tasks below one span of the app's are a crew, whose answer is that of the last."""
+        siblings = span.parent.children if span.parent else [span]
+        texts = [as_str(task.inputs) for task in siblings if task.dialect is self]
+        return _joined(filter(None, texts)) if len(texts) > 1 else super().question(span)
 
 
 class MLflowCrewAi(_Crew, MLflow):
@@ -270,6 +304,13 @@ def _asked_below(crew: "Span", planned: Any) -> list[str]:
     texts = [text for task in tasks if (text := named_question(task.inputs))]
     is_cut = isinstance(planned, Cut) and any(map(planned.also_cut, texts))
     return texts if len(texts) == len(tasks) and not is_cut else []
+
+
+def _requests_below(flow: "Span") -> list[str]:
+    """The different things that a flow's crews, agents and model calls were asked."""
+    steps = outermost_below(flow, lambda step: bool(step.inputs))
+    texts = (user_text(step.input_messages) or named_question(step.inputs) for step in steps)
+    return list(dict.fromkeys(filter(None, texts)))
 
 
 def _unknown_inputs(crew: "Span") -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.traces.below import outermost_below
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.openinference import OpenInference
 from tracegrade.traces.messages import Message, final_text, parse_messages, parse_tool_calls, user_text
@@ -58,6 +59,9 @@ class Mastra(GenAi):
     def inputs(self, span: "Span") -> Any:
         value = _recorded(span, "input")
         value = super().inputs(span) if value is None else value
+        if value is None and self.has_several_requests(span):
+            # The first step is given the workflow's input. Empty inputs keep a later step's from standing in.
+            value = _workflow_steps(span)[0].recorded_inputs or {}
         if span.span_type == SpanType.TOOL:
             return value
         last = next(reversed(as_list(as_dict(value).get("messages", value))), None)
@@ -87,6 +91,21 @@ class Mastra(GenAi):
             return last
         return reply
 
+    def has_several_requests(self, span: "Span") -> bool:
+        """Whether a workflow and its first prompt have lost their input, while a later step has kept its own."""
+        if span.get(_TYPE) != "workflow_run" or _recorded(span, "input") is not None:
+            return False
+        steps = _workflow_steps(span)
+        call = next(outermost_below(span, lambda step: step.is_model_call), None)
+        if len(steps) < 2 or super().inputs(span) is not None or (call is not None and _has_input(call)):
+            return False
+        return any(_has_input(step) or any(outermost_below(step, _has_input)) for step in steps[1:])
+
+    def gap(self, span: "Span", what: str) -> str | None:
+        if what != "input" or span.inputs != {} or not self.has_several_requests(span):
+            return None
+        return f"only later steps of the workflow have their input. To record the workflow's, {self.capture_switch}"
+
     def is_aside(self, span: "Span") -> bool:
         """A run's second generation names its thread, and nobody waits for it."""
         if span.get(_TYPE) not in _GENERATIONS or span.parent is None or span.view.end <= span.parent.view.end:
@@ -110,6 +129,14 @@ class MastraRun(Mastra):
 
 def _is_generated(span: "Span") -> bool:
     return span.get(_TYPE) in ("agent_run", "model_step", *_GENERATIONS)
+
+
+def _workflow_steps(workflow: "Span") -> list["Span"]:
+    return [child for child in workflow.children if str(child.get(_TYPE)).startswith("workflow_")]
+
+
+def _has_input(span: "Span") -> bool:
+    return span.recorded_inputs is not None
 
 
 def _last_of_steps(span: "Span") -> "Span | None":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import token_usage
-from tracegrade.traces.dialects.genai import GenAi, if_any_content
+from tracegrade.traces.dialects.genai import OUTPUT, GenAi, if_any_content
 from tracegrade.traces.messages import final_text, parse_messages
 from tracegrade.traces.repr_fields import read_repr
 from tracegrade.traces.span_types import SpanType
@@ -16,8 +16,11 @@ if TYPE_CHECKING:
 
 _MODEL = "gen_ai.request.model"
 _AGENT_INPUT, _AGENT_OUTPUT = "gen_ai.agent.invocation_input", "gen_ai.agent.invocation_output"
+_ARGUMENTS = "gen_ai.tool.call.arguments"
 _CONTENT_REPR = r"\[*\w+Content\("
 _TOOL_LOOP = b"AutoFunctionInvocationLoop"
+# Where one reply ends and the next begins with no space between them.
+_SEAM = r"[a-z][.!?:…]+(?:[A-Z][a-z' ]|\d+[ :]|#+ |\*\*\w)"
 
 
 class AgentFramework(GenAi):
@@ -55,7 +58,20 @@ class SemanticKernel(GenAi):
         if calls and calls[-1].outputs is not None and not span.failed:
             return calls[-1].outputs
         messages = _messages(span.get(_AGENT_OUTPUT)) or super().outputs(span)
-        return None if final_text(parse_messages(messages)) == "" else messages
+        text = final_text(parse_messages(messages))
+        return None if text == "" or _is_joined(span, text) else messages
+
+    def gap(self, span: "Span", what: str) -> str | None:
+        loop = span.parent
+        agent = loop.parent if loop is not None and loop.view.name == _TOOL_LOOP else None
+        if what != "output" or agent is None:
+            return None
+        if not _is_joined(agent, final_text(parse_messages(_messages(agent.get(_AGENT_OUTPUT, OUTPUT))))):
+            return None
+        return (
+            "the agent's output seems to join what the model said before its tools with the answer, as a stream's "
+            "does. To tell them apart, export the INFO records of the logger semantic_kernel here as well"
+        )
 
     def event_message(self, role: str, body: dict[str, Any]) -> dict[str, Any]:
         message = super().event_message(role, body)
@@ -80,7 +96,23 @@ class SemanticKernelPrompt(SemanticKernel):
         return SpanType.CHAIN
 
     def inputs(self, span: "Span") -> Any:
-        return from_json(span.get("gen_ai.tool.call.arguments")) or None
+        # The empty inputs keep the filled template below from standing in for them.
+        return from_json(span.get(_ARGUMENTS)) or ({} if self.has_several_requests(span) else None)
+
+    def has_several_requests(self, span: "Span") -> bool:
+        """Whether the arguments are unknown, and the template has put the results of functions into the prompt."""
+        if _ARGUMENTS in span.view.attributes or not (calls := _model_calls(span)) or calls[0].inputs is None:
+            return False
+        first = span.children[0]
+        return "gen_ai.tool.name" in first.view.attributes and first.view.start < calls[0].view.start
+
+    def gap(self, span: "Span", what: str) -> str | None:
+        if what != "input" or not self.has_several_requests(span):
+            return None
+        return (
+            "Semantic Kernel recorded the filled template, but not the arguments of the prompt, so the question "
+            "cannot be told. Upgrade it, or record the question on a span around the call"
+        )
 
     def outputs(self, span: "Span") -> Any:
         result = maybe_json(span.get("gen_ai.tool.call.result"))
@@ -91,16 +123,23 @@ class SemanticKernelPrompt(SemanticKernel):
         calls = _model_calls(span)
         if calls and calls[-1].outputs is not None:
             return None
-        return "".join(_texts(read_repr(f"reply={text}").get("reply"))) or None
+        pieces = list(_texts(read_repr(f"reply={text}").get("reply")))
+        return "".join(piece for attempt, piece in pieces if attempt == pieces[-1][0]) or None
 
 
-def _texts(content: Any) -> Iterator[str]:
-    """The text in a message's fields, or in the lists of them that a stream gives."""
+def _texts(content: Any) -> Iterator[tuple[Any, str]]:
+    """The text in a message's fields, or in the lists of them that a stream gives, with its round of the tool loop."""
     for inner in as_list(content):
         yield from _texts(inner)
-    for item in map(as_dict, as_list(as_dict(content).get("items"))):
+    fields = as_dict(content)
+    for item in map(as_dict, as_list(fields.get("items"))):
         if item.get("content_type") == "text":
-            yield as_str(item.get("text")) or ""
+            yield fields.get("function_invoke_attempt"), as_str(item.get("text")) or ""
+
+
+def _is_joined(agent: "Span", text: str | None) -> bool:
+    """Nothing in the spans says that an agent streamed, so only its text can show it."""
+    return text is not None and len(_model_calls(agent)) > 1 and re.search(_SEAM, text) is not None
 
 
 def _messages(recorded: Any) -> Any:

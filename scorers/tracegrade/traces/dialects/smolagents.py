@@ -32,6 +32,8 @@ class Smolagents(_Framework):
     harmless_keys = ("smolagents.tools_names",)
     has_app_values = False
     prompt_frames = (r"New task:\n(.*)", _PLANNING_PROMPT)
+    answer_tools = (_FINAL,)
+    answer_tool_descriptions = ("Provides a final answer to the given problem.",)
 
     def inputs(self, span: "Span") -> Any:
         value = super().inputs(span)

@@ -1,0 +1,136 @@
+"""Where a framework records too little, a text is right or absent, and the reason says what is lacking."""
+
+import json
+
+import pytest
+
+from tests.traces.building import Node, llm, plain, step
+
+ASKED, SAID = "When does the pool open?", "It opens at seven."
+
+
+def any_agent_run(reply, *ran):
+    def span(operation, more):
+        return Node({"gen_ai.operation.name": operation} | more, scope="any_agent")
+
+    if not isinstance(reply, str):
+        reply = json.dumps([{"tool.name": "hours", "tool.args": json.dumps({"place": place})} for place in reply])
+    tools = [
+        {"gen_ai.tool.name": "hours", "gen_ai.tool.args": json.dumps({"place": place}), "gen_ai.output": result}
+        for place, result in ran
+    ]
+    prompt = json.dumps([{"role": "user", "content": ASKED}])
+    first = span("call_llm", {"gen_ai.input.messages": prompt, "gen_ai.output": reply})
+    last = span("call_llm", {"gen_ai.output": SAID})
+    trace = plain(first, *(span("execute_tool", tool) for tool in tools), last).trace()
+    return [(call.arguments["place"], call.result) for call in trace.tool_calls]
+
+
+@pytest.mark.parametrize(
+    ("reply", "places"),
+    [(["pool", "sauna"], ["pool", "sauna"]), (["pool"], ["sauna"]), ("Let me look.", ["sauna"])],
+    ids=["all requests recorded", "only the first", "only the text"],
+)
+def test_any_agents_parallel_tool_is_not_given_anothers_result(reply, places):
+    assert any_agent_run(reply, ("sauna", "The pool: at seven")) == [(place, None) for place in places]
+
+
+@pytest.mark.parametrize("reply", [["pool", "sauna"], ["pool"], "Let me look."])
+def test_any_agents_tools_that_ran_in_turn_keep_their_results(reply):
+    ran = [("pool", "at seven"), ("sauna", "at noon")]
+    assert any_agent_run(reply, *ran) == ran
+
+
+def kernel(operation, more, *children, **options):
+    return Node({"gen_ai.operation.name": operation} | more, *children, scope="semantic_kernel", **options)
+
+
+def kernel_tool_loop():
+    call, tool = {"gen_ai.request.model": "small"}, {"gen_ai.tool.name": "hours", "gen_ai.tool.call.id": "1"}
+    steps = kernel("chat", call), kernel("execute_tool", tool), kernel("chat", call)
+    return Node({}, *steps, name="AutoFunctionInvocationLoop", scope="semantic_kernel")
+
+
+def test_a_template_that_semantic_kernel_filled_from_a_function_is_not_the_question():
+    events = [
+        (0, "gen_ai.user.message", {"content": f"Rules:\nNo diving.\nGuest: {ASKED}"}),
+        (0, "gen_ai.choice", {"content": SAID}),
+    ]
+    chat = kernel("chat.completions", {"gen_ai.request.model": "small"}, events=events)
+    search = kernel("execute_tool", {"gen_ai.tool.name": "rules-search"})
+    trace = kernel("execute_tool", {"gen_ai.tool.name": "desk-answer"}, search, chat).trace()
+    assert (trace.question, trace.answer) == (None, SAID)
+    assert "filled template" in trace.why_missing("inputs").reason
+
+
+def test_a_semantic_kernel_agents_joined_stream_is_not_the_answer():
+    def run(text):
+        output = {"gen_ai.output.messages": json.dumps([{"role": "assistant", "content": text}])}
+        return kernel("invoke_agent", output, kernel_tool_loop()).trace()
+
+    joined = run(f"Let me look.{SAID}")
+    assert joined.answer is None
+    assert "said before its tools" in joined.why_missing("outputs").reason
+    assert run(f"**Pool:** {SAID} See pool.example.").answer == f"**Pool:** {SAID} See pool.example."
+
+
+def test_a_streamed_semantic_kernel_prompt_answers_with_its_last_round():
+    chunks = ", ".join(
+        f"[StreamingChatMessageContent(items=[StreamingTextContent(content_type='text', text={text!r})], "
+        f"function_invoke_attempt={attempt})]"
+        for attempt, text in [(0, "Let me look."), (1, "It opens "), (1, "at seven.")]
+    )
+    function = {"gen_ai.tool.name": "ask", "gen_ai.tool.call.result": json.dumps([f"[{chunks}]"])}
+    assert kernel("execute_tool", function, kernel_tool_loop()).trace().answer == SAID
+
+
+def test_smolagents_final_answer_is_known_from_its_clients_spans_alone():
+    def final(system, answer):
+        prompt = [{"role": "system", "content": system}, {"role": "user", "content": f"New task:\n{ASKED}"}]
+        return llm(prompt, [("1", "final_answer", {"answer": answer})])
+
+    described = "- final_answer: Provides a final answer to the given problem."
+    trace = plain(final(described, "From 07:00."), final(described, SAID)).trace()
+    assert (trace.question, trace.answer, trace.tool_calls) == (ASKED, SAID, [])
+    assert [call.name for call in final("Mark the quiz.", SAID).trace().tool_calls] == ["final_answer"]
+
+
+def test_the_tasks_of_a_crew_without_a_span_are_one_question():
+    def task(description, output):
+        attributes = {"gen_ai.agent.task": description, "gen_ai.agent.actual_output": output}
+        return Node(attributes, llm(f"Current Task: {description}", output), scope="openlit.otel.tracing")
+
+    trace = plain(task("Find the hours.", "07:00"), task("Write a notice.", SAID)).trace()
+    assert (trace.question, trace.answer) == ("Find the hours.\n\nWrite a notice.", SAID)
+
+
+def openlit_flow(*prompts):
+    attributes = {"gen_ai.operation.name": "invoke_workflow", "gen_ai.workflow.name": "Desk"}
+    return Node(attributes, *(llm(prompt, SAID) for prompt in prompts), scope="openlit.instrumentation.crewai")
+
+
+def test_the_first_prompt_of_a_flow_under_openlit_is_not_its_question():
+    flow = openlit_flow(f"Name the topic of: {ASKED}", f"Answer this question about hours: {ASKED}")
+    trace = flow.trace()
+    assert (trace.question, trace.answer) == (None, SAID)
+    assert "flow's inputs" in trace.why_missing("inputs").reason
+    assert step("CHAIN", {"question": ASKED}, None, flow).trace().question == ASKED
+    assert Node({"app.question": ASKED}, flow).trace().question == ASKED
+
+
+@pytest.mark.parametrize("prompts", [[ASKED], [f"Name the topic of: {ASKED}", ASKED]])
+def test_a_flow_under_openlit_has_the_question_that_all_its_steps_quote(prompts):
+    assert openlit_flow(*prompts).trace().question == ASKED
+
+
+@pytest.mark.parametrize("first_input", [None, ASKED])
+def test_a_later_step_of_a_mastra_workflow_does_not_give_its_question(first_input):
+    def workflow_step(text, call):
+        given = {"mastra.workflow_step.input": text} if text else {}
+        return Node({"mastra.span.type": "workflow_step"} | given, call)
+
+    draft = workflow_step(first_input, Node({"mastra.span.type": "model_inference"}))
+    edit = workflow_step("At seven, I think.", llm("Improve: At seven, I think.", SAID))
+    trace = Node({"mastra.span.type": "workflow_run"}, draft, edit).trace()
+    assert (trace.question, trace.answer) == (first_input, SAID)
+    assert first_input or "only later steps" in trace.why_missing("inputs").reason
