@@ -187,6 +187,37 @@ def test_the_state_around_an_old_genkit_flow_is_not_its_answer():
     assert (trace.question, trace.answer) == (ASKED, SAID)
 
 
+def test_a_genkit_prompt_that_failed_before_the_model_keeps_its_question():
+    rendered = json.dumps({"messages": [{"role": "user", "content": [{"text": ASKED}]}]})
+    render = Node({"genkit:type": "promptTemplate", "genkit:output": rendered})
+    trace = Node({"genkit:type": "action", "genkit:input": '{"city": ""}'}, render, status=2).trace()
+    assert (trace.question, trace.why_missing("outputs").code) == (ASKED, "trace_failed")
+
+
+def test_langchains_record_of_a_tool_run_is_not_taken_for_its_arguments():
+    message = {"lc": 1, "kwargs": {"content": "07:00", "tool_call_id": "1"}}
+    tool = {
+        "traceloop.span.kind": "tool",
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.call.arguments": json.dumps({"input_str": "{'day': 1}", "tags": [], "inputs": {"day": 1}}),
+        "gen_ai.tool.call.result": json.dumps({"output": message, "kwargs": {}}),
+    }
+    [call] = Node(tool).trace().tool_calls
+    assert (call.arguments, call.result) == ({"day": 1}, "07:00")
+
+
+def test_openllmetrys_keys_are_read_on_a_span_without_a_kind():
+    values = {"traceloop.entity.input": {"prompt": ASKED}, "traceloop.entity.output": {"response": SAID}}
+    trace = Node({key: json.dumps(value) for key, value in values.items()}).trace()
+    assert (trace.question, trace.answer) == (ASKED, SAID)
+
+
+def test_a_tool_result_that_is_a_printed_list_of_dicts_is_kept():
+    found = [{"place": "pool", "open": True}]
+    [call] = Node({"gen_ai.tool.name": "search", "gen_ai.tool.call.result": str(found)}).trace().tool_calls
+    assert call.result == found
+
+
 def test_copilots_notification_is_not_the_question():
     texts = ASKED, "<system_notification>The agent has finished.</system_notification>"
     messages = json.dumps([{"role": "user", "content": text} for text in texts])

@@ -82,3 +82,9 @@ def test_the_record_stays_with_its_trace_and_is_stripped():
     record = moved(strands("chat"), [("user", {"content": blocks(Q)})], [])
     assert is_genai_log(record)
     assert b"pool" not in strip_log(record)
+
+
+def test_spans_without_their_records_name_the_logs_as_the_remedy():
+    skip = strands("chat", more={"aws.local.service": "desk"}).trace().why_missing("outputs")
+    assert skip.code == "content_not_captured"
+    assert "export the app's logs" in str(skip)

@@ -71,6 +71,17 @@ def test_steps_in_text_are_tool_calls_and_only_the_final_answer_answers():
     assert llm([asked], step).trace().why_missing("outputs").code == "no_answer"
 
 
+@pytest.mark.parametrize("answer", ["At seven.", "Run:\n```\nhours pool\n```"])
+def test_steps_in_a_code_block_are_read_like_the_others(answer):
+    asked = {"role": "user", "content": "When?"}
+    step = '```\nThought: I look.\nAction: hours\nAction Input: {"place": "pool"}\n```'
+    observed_step = {"role": "assistant", "content": step + "\nObservation: 07:00"}
+    last = llm([asked, observed_step], f"```\nThought: Done.\nFinal Answer: {answer}\n```")
+    trace = plain(llm([asked], step), last).trace()
+    assert trace.answer == answer
+    assert [(call.arguments, call.result) for call in trace.tool_calls] == [({"place": "pool"}, "07:00")]
+
+
 @pytest.mark.parametrize("text", ["Thought: pools are fun.", "Action: swim daily.", "Write Final Answer: on the form."])
 def test_an_answer_that_only_looks_like_a_step_is_kept(text):
     assert llm("Any advice?", text).trace().answer == text

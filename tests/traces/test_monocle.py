@@ -37,6 +37,22 @@ def test_an_agents_run_is_read():
     assert calls == [("hours", {"place": "pool", "day": "Monday"}, "7 to 21")]
 
 
+def test_the_one_recorded_request_pairs_with_its_own_run_among_parallel_ones():
+    request = {"type": "tool_call", "name": "hours", "args": {"place": "pool"}}
+    entities = {"entity.0.type": "tool.langgraph", "entity.0.name": "hours"}
+    runs = [monocle("agentic.tool.invocation", [place], f"{place}: 7", more=entities) for place in ("gym", "pool")]
+    trace = monocle("agentic.turn", Q, A, model(request), *runs, model(A)).trace()
+    arguments = {call.result: call.arguments for call in trace.tool_calls}
+    assert arguments == {"gym: 7": ["gym"], "pool: 7": {"place": "pool"}}
+
+
+def test_a_hand_off_counts_although_it_has_no_span():
+    hand_off = model({"type": "tool_call", "name": "handoff", "args": {"to_agent": "desk"}})
+    tool = monocle("agentic.tool.invocation", ["pool"], "7", more={"entity.0.type": "tool.x", "entity.0.name": "hours"})
+    trace = monocle("agentic.turn", Q, A, hand_off, tool, model(A)).trace()
+    assert [call.name for call in trace.tool_calls] == ["handoff", "hours"]
+
+
 def test_a_lone_model_call_is_read():
     trace = monocle("workflow", None, None, model(A)).trace()
     assert (trace.question, trace.answer) == (Q, A)

@@ -7,24 +7,36 @@ from tracegrade.traces.values import as_list, as_str, from_json_or_repr, from_re
 
 # What a step is called whose action is code to run.
 INTERPRETER = "python_interpreter"
+_FENCE = "```"
 _STEP = r"(?m)^(?:Action|Function Name): *(.+)\n(?:Action|Function) Input:|^(Final Answer:)|^<code>|^Code:\n```py\w*"
 
 
 def read_react(message: Message) -> Message:
     """The tool call or the final answer that follows a thought. Any other message stays as it is."""
     text = message.content
-    if not text or message.tool_calls or not text.startswith(("Thought:", "Action:", "Final Answer:")):
+    if not text or message.tool_calls:
+        return message
+    # Prompts show the format in a code block, and models copy the block with it.
+    is_fenced = text.startswith(f"{_FENCE}\nThought:")
+    text = text.partition("\n")[2] if is_fenced else text
+    if not text.startswith(("Thought:", "Action:", "Final Answer:")):
         return message
     if (step := re.search(_STEP, text)) is None:
         return message
     rest = text[step.end() :]
     if step[2]:
-        return Message(message.role, rest.strip())
+        return Message(message.role, _unfenced(rest) if is_fenced else rest.strip())
     if step[1] is None:
         answer = _literal_answer(rest)
         return Message(message.role, text, [ToolCall(INTERPRETER)]) if answer is None else Message(message.role, answer)
-    arguments = whole(from_json_or_repr(rest.partition("\nObservation")[0].strip()))
+    arguments = whole(from_json_or_repr(_unfenced(rest.partition("\nObservation")[0])))
     return Message(message.role, text[: step.start()], [ToolCall(step[1].strip(), arguments)])
+
+
+def _unfenced(text: str) -> str:
+    """The text without a closing fence that it did not open itself."""
+    text = text.strip()
+    return text.removesuffix(_FENCE).rstrip() if text.count(_FENCE) % 2 else text
 
 
 def _literal_answer(code: str) -> str | None:

@@ -17,7 +17,7 @@ from tracegrade.traces.tool_results import Results
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr, to_json
 
-_LEVELS = 4  # of `_keys`
+_LEVELS = 5  # of `_keys`
 
 
 def tool_calls(turn: Turn) -> list[ToolCall]:
@@ -90,8 +90,14 @@ def _keys(call: ToolCall) -> tuple[tuple[str, ...], ...]:
         sorted(arguments.items(), key=lambda item: str(item[0])) if isinstance(arguments, dict) else arguments
     )
     name, call_id = call.name, call.id or ""
-    # Some servers give every call the same id, so the id alone comes second.
-    return ("both", name, call_id, text), ("id", name, call_id), ("arguments", name, text), ("name", name)
+    values = arguments.values() if isinstance(arguments, dict) else as_list(arguments)
+    return (
+        ("both", name, call_id, text),
+        ("id", name, call_id),  # second, since some servers give every call the same id
+        ("arguments", name, text),
+        ("values", name, *map(str, values)),  # a span may have the arguments without their names
+        ("name", name),
+    )
 
 
 def _requested(call: ModelCall) -> list[ToolCall]:

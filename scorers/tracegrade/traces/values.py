@@ -128,10 +128,10 @@ def _is_unfinished(text: str) -> bool:
 
 
 def from_json_or_repr(value: Any) -> Any:
-    """Read tool arguments or results, which come as a value, as JSON text, or as the repr of a dict."""
+    """Read tool arguments or results, which come as a value, as JSON text, or as the repr of dicts."""
     if not isinstance(value, str):
         return value
-    if value.startswith("{'"):
+    if value.startswith(("{'", "[{'")):
         return from_repr(value)
     if value.startswith('"') and isinstance(inner := from_json(value), str):
         value = inner

@@ -42,6 +42,15 @@ class AgentCoreStrands(_Moved, Strands):
         return reply["message"] if span.span_type == SpanType.AGENT else [self.event_message("assistant", reply)]
 
 
+class AgentCoreStrandsWithoutLogs(Strands):
+    name = "Strands on AgentCore, without its log records"
+    scopes = AgentCoreStrands.scopes
+    capture_switch = "export the app's logs here as well, since AWS's distribution moves content to log records"
+
+    def matches(self, span: "Span") -> bool:
+        return "aws.local.service" in span.view.attributes and not span.logs and not span.view.events
+
+
 class AgentCoreTraceloop(_Moved, Traceloop):
     name = "OpenLLMetry on AgentCore"
     scopes = log_names = ("opentelemetry.instrumentation.langchain",)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import Dialect, token_usage
 from tracegrade.traces.documents import Document, parse_documents
-from tracegrade.traces.messages import ToolCall, from_parts
+from tracegrade.traces.messages import ToolCall, from_parts, parse_messages, user_text
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, as_str, from_json
 
@@ -58,7 +58,7 @@ class Genkit(Dialect):
         if span.span_type in (SpanType.RETRIEVER, SpanType.RERANKER):
             query = as_dict(span.inputs).get("query")
             return as_str(query) or _text_of(query)
-        return super().question(span)
+        return super().question(span) or _rendered_only(span)
 
     def documents(self, span: "Span") -> list[Document] | None:
         found = as_dict(span.recorded_outputs).get("documents")
@@ -78,6 +78,13 @@ class Genkit(Dialect):
     def usage(self, span: "Span") -> dict[str, int] | None:
         # The spans above a model repeat the response of their last call.
         return token_usage(as_dict(span.outputs).get("usage")) if span.is_model_call else None
+
+
+def _rendered_only(span: "Span") -> str | None:
+    """The user's message in a prompt that failed after it was rendered, before any model was called."""
+    if not span.failed or [child.get("genkit:type") for child in span.children] != ["promptTemplate"]:
+        return None
+    return user_text(parse_messages(span.children[0].outputs))
 
 
 def _as_written(message: Any) -> Any:

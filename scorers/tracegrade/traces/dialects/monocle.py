@@ -29,6 +29,7 @@ class Monocle(Dialect):
     session_keys = ("scope.agentic.session",)
     namespaces = ("monocle_apptrace.",)
     harmless_keys = ("entity.*.name", "entity.*.type", "span.subtype", "workflow.name")
+    loses_tool_spans = True  # hand-offs have none
     capture_switch = "leave the events data.input and data.output on the spans that the app exports"
 
     def inputs(self, span: "Span") -> Any:
@@ -64,7 +65,8 @@ class Monocle(Dialect):
             call.name = _entity(span, "tool.") or call.name
             # Only the model's request has the names of positional arguments. CrewAI adds its `security_context`.
             named = {key: value for key, value in as_dict(call.arguments).items() if key != "security_context"}
-            call.arguments = named if isinstance(call.arguments, dict) else None
+            positional = as_list(_event(span, "data.input").get("input")) or None
+            call.arguments = named if isinstance(call.arguments, dict) else positional
         return call
 
     def model(self, span: "Span") -> str | None:

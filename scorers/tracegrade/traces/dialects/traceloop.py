@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
 _PROPERTIES = "traceloop.association.properties."
+_INPUT, _OUTPUT = "traceloop.entity.input", "traceloop.entity.output"
+_ARGUMENTS, _RESULT = "gen_ai.tool.call.arguments", "gen_ai.tool.call.result"
 
 
 class Traceloop(Dialect):
@@ -26,7 +28,7 @@ class Traceloop(Dialect):
         "llm.request.type",
         "llm.usage.*",
     )
-    markers = ("traceloop.span.kind",)
+    markers: tuple[str, ...] = ("traceloop.span.kind",)
     type_key = "traceloop.span.kind"
     types = {
         "workflow": SpanType.CHAIN,
@@ -43,7 +45,10 @@ class Traceloop(Dialect):
 
     def matches(self, span: "Span") -> bool:
         attributes = span.view.attributes
-        return "traceloop.entity.input" in attributes or not any(key in attributes for key in _MODEL_MARKERS)
+        if _INPUT in attributes or not any(key in attributes for key in _MODEL_MARKERS):
+            return True
+        # Some versions put LangChain's record of a tool run under the conventions' keys, as if it were the arguments.
+        return _ARGUMENTS in attributes and b'{"input_str": ' in span.raw
 
     def span_type(self, span: "Span") -> str:
         if span.get("gen_ai.operation.name") in ("vector_db_retrieve", "retrieval"):
@@ -53,17 +58,17 @@ class Traceloop(Dialect):
         return super().span_type(span)
 
     def inputs(self, span: "Span") -> Any:
-        value = from_json(span.get("traceloop.entity.input"))
+        value = from_json(span.get(_INPUT, _ARGUMENTS))
         # LangChain's callbacks add their tags and metadata around the value.
         if not isinstance(value, dict) or "tags" not in value or value.get("inputs") is None:
             return value
         if value["inputs"] == {"input": ""}:  # a streamed chain learns its input only at the end
-            end = from_json(span.get("traceloop.entity.output"))
+            end = from_json(span.get(_OUTPUT))
             return end if isinstance(end, Cut) else as_dict(as_dict(end).get("kwargs")).get("inputs")
         return value["inputs"]
 
     def outputs(self, span: "Span") -> Any:
-        value = from_json(span.get("traceloop.entity.output"))
+        value = from_json(span.get(_OUTPUT, _RESULT))
         if isinstance(value, dict) and "kwargs" in value and len(value) == 2:
             return value.get("outputs", value.get("output", value))
         return value
@@ -75,9 +80,20 @@ class Traceloop(Dialect):
         return call
 
 
+class TraceloopByHand(Traceloop):
+    """A span on which the app set OpenLLMetry's input and output itself, and no kind."""
+
+    name = "OpenLLMetry's keys by hand"
+    precedence = 5
+    markers = (_INPUT, _OUTPUT)
+
+    def span_type(self, span: "Span") -> str:
+        return SpanType.CHAIN
+
+
 # A long conversation pushes the first attributes out, and leaves these.
 _COMPLETION = ("gen_ai.completion.0.role", "gen_ai.completion.0.content")
-_MODEL_MARKERS = ("gen_ai.input.messages", "gen_ai.prompt.0.role", "gen_ai.tool.call.arguments")
+_MODEL_MARKERS = ("gen_ai.input.messages", "gen_ai.prompt.0.role", _ARGUMENTS)
 
 
 class IndexedMessages(GenAi):
