@@ -81,7 +81,8 @@ class Fleet:
         producer.produce("tracegrade.spans", b"not OTLP")
         producer.flush(30)
         self.provider.answer = lambda call: failure(401)
-        self.fickle.answer = lambda attempt: Answer(503)
+        # The rules' windows are seconds here, so tries must come more often than the longest backoff.
+        self.fickle.answer = lambda attempt: Answer(503, retry_after=1)
         self.picky.answer = lambda attempt: Answer(400) if any(one.name == "poison" for one in attempt.spans) else None
         root, *children = rag()
         root.name = "poison"

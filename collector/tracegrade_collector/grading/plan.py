@@ -34,7 +34,6 @@ class Plan:
     ) -> None:
         """`check` raises ConfigError for scorers that must not run."""
         self._settings, self._metrics, self._listener, self._check = settings, metrics, listener, check
-        check([])
         self._wanted = WantedSources(settings, self._report)
         self._problems: dict[Source, str] = {}  # why each of these does not run
         self._tried: set[Source] = set()
@@ -68,6 +67,7 @@ class Plan:
             log.warning("The scorers are slow to load, so the registered ones will join once they have.")
             await self._switch(self._pool_of(named), _FIRST_TRY_SECONDS)
             self._is_slow = True
+        self._check([])  # last, since a scorer's own problem is the clearer message
         self._is_starting = False
 
     async def follow(self) -> None:
