@@ -61,7 +61,7 @@ class Pipeline:
 
     @property
     def stalled_seconds(self) -> float:
-        """How long spans have waited unread although the outbox had room."""
+        """How long spans have waited unread although the outbox had room, and no backlog was being paced."""
         return time.monotonic() - self._moved_at if self._journal.lag else 0.0
 
     async def run(self) -> None:
@@ -141,7 +141,7 @@ class Pipeline:
     def _tick(self) -> None:
         for partition in self._tracker.assemblers.keys() - self._leaving:
             self._close_due(partition, self._journal.clock(partition))
-        if self._outbox.full or not self._journal.lag:
+        if self._outbox.full or not self._journal.lag or self._pressure.scorers_behind():
             self._moved_at = time.monotonic()
         self._pressure.update()
         self._router.count_unsampled()

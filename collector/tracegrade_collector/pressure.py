@@ -42,9 +42,9 @@ class Pressure:
     def may_read(self) -> bool:
         if self._outbox.full:
             return False
-        return self._tracker.shedding or not (self._workers_behind or self._scorers_behind())
+        return self._tracker.shedding or not (self._workers_behind or self.scorers_behind())
 
-    def _scorers_behind(self) -> set[str]:
+    def scorers_behind(self) -> set[str]:
         """The slow scorers that the reading of a backlog waits for."""
         grader, patient = self._grader, self._grader.plan.pool.patient
         return {
@@ -100,7 +100,7 @@ class Pressure:
             fullness=journal.fullness,
             admitted=self._grader.admitted.copy(),
             queued=queued,
-            behind=self._scorers_behind(),
+            behind=self.scorers_behind(),
         )
         catch_up.update(now, backlog, outage=self._outbox.failing, backend_behind=backend_behind)
         for replaced in self._grader.plan.pools[:-1]:
