@@ -136,13 +136,15 @@ def test_at_the_parking_cap_senders_are_pushed_back_until_it_is_emptied(serve, b
 @both_protocols
 def test_batches_stay_under_4_mib_and_a_larger_span_travels_alone(serve, backend):
     collector = serve(backend)
-    spans = [*(large(0.9) for _ in range(6)), large(6, "huge"), *(large(0.9) for _ in range(6))]
-    collector.export(request(spans))
-    backend.wait_for_all(spans)
-    over = [attempt.spans for attempt in backend.attempts if attempt.request.ByteSize() > 4 * 2**20]
-    assert [[one.name for one in batch] for batch in over] == [["huge"]]
-    opening, *rest = [len(attempt.spans) for attempt in backend.attempts]
-    assert opening == 1 and len(rest) <= 5  # the first request measures the backend
+    for _ in range(3):  # batches start small, and grow as replies show what the backend takes
+        before = len(backend.attempts)
+        spans = [*(large(0.9) for _ in range(6)), large(6, "huge"), *(large(0.9) for _ in range(6))]
+        collector.export(request(spans))
+        backend.wait_for_all(spans)
+        attempts = backend.attempts[before:]
+        over = [attempt.spans for attempt in attempts if attempt.request.ByteSize() > 4 * 2**20]
+        assert [[one.name for one in batch] for batch in over] == [["huge"]]
+    assert len(backend.attempts[0].spans) == 1 and len(attempts) <= 5
 
 
 @both_protocols
