@@ -14,7 +14,16 @@ from tracegrade.traces.repr_signs import Repr, is_dump, repr_degree
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.state import is_state, repeats_question
 from tracegrade.traces.streams import stream_events, streamed_text
-from tracegrade.traces.text import has_data, is_conversation, is_prose, is_sentence, is_words, named_answer, texts_in
+from tracegrade.traces.text import (
+    has_data,
+    is_asking,
+    is_conversation,
+    is_prose,
+    is_sentence,
+    is_words,
+    named_answer,
+    texts_in,
+)
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import Cut, as_dict, as_list, as_text, is_placeholder, maybe_structure, to_plain
 
@@ -53,7 +62,7 @@ def find_answer(turn: Turn) -> str | None:
 def _handed_back(turn: Turn, messages: list[Message]) -> str | None:
     """A worker often gives its reply to a supervisor as a user's message, and the supervisor then only ends the run."""
     text = messages[-1].content if len(messages) > 1 and messages[-1].role == "user" else None
-    if not text or text.rstrip().endswith(("?", "？")):  # a rewritten question
+    if not text or is_asking(text):  # a rewritten question
         return None
     return text if any((call.text or "").strip() == text.strip() for call in turn.calls[-TWIN_WINDOW:]) else None
 

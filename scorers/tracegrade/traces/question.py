@@ -15,7 +15,7 @@ from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType
 from tracegrade.traces.state import is_state
-from tracegrade.traces.text import has_data, is_conversation, is_prose, named_question, texts_in
+from tracegrade.traces.text import has_data, is_asking, is_conversation, is_prose, named_question, texts_in
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import Cut, as_text, maybe_structure
 
@@ -60,7 +60,7 @@ def find_question(turn: Turn) -> str | None:
         if prompted in texts:
             return prompted
         used = [text for text in prose if text in prompted] or _reworded(turn, prose)
-        asking = [text for text in used if _is_asking(text)]
+        asking = [text for text in used if is_asking(text)]
         if asking:
             return asking[-1]
         # A prompt that was filled with several of the inputs says more than any one of them.
@@ -73,7 +73,7 @@ def find_question(turn: Turn) -> str | None:
     if searched := next((query for query in _queries(turn) if query in texts), None):
         return prose[0] if len(prose) == 1 else searched
     if is_state(value):
-        return prose[0] if len(prose) == 1 and _is_asking(prose[0]) else None
+        return prose[0] if len(prose) == 1 and is_asking(prose[0]) else None
     if len(prose or texts) == 1:
         return (prose or texts)[0]
     return (question or as_text(value)) if has_data(value) else None
@@ -81,7 +81,7 @@ def find_question(turn: Turn) -> str | None:
 
 def _reworded(turn: Turn, prose: list[str]) -> list[str]:
     """The app's one text, which the prompt has in other words. A name is none, and nor is the agent's persona."""
-    if len(prose) != 1 or _is_asking(text := prose[0]) or text in _queries(turn):
+    if len(prose) != 1 or is_asking(text := prose[0]) or text in _queries(turn):
         return prose if len(prose) == 1 else []
     prompt = turn.first_call.prompt if turn.first_call else []
     is_persona = any(message.role == "system" and text in (message.content or "") for message in prompt)
@@ -90,10 +90,6 @@ def _reworded(turn: Turn, prose: list[str]) -> list[str]:
 
 def _is_filled_in(word: str, prompt: str, used: list[str]) -> bool:
     return len(word) > 2 and word.isalpha() and word in prompt and not any(word in text for text in used)
-
-
-def _is_asking(text: str) -> bool:
-    return text.rstrip().endswith(("?", "？"))
 
 
 def _asked_of_model(turn: Turn, span: Span | None) -> str | None:

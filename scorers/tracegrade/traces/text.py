@@ -74,6 +74,10 @@ def is_words(text: str, reprs: Repr = Repr.LIKELY) -> bool:
     return not is_placeholder(text) and repr_degree(text) < reprs and stream_events(text) is None
 
 
+def is_asking(text: str) -> bool:
+    return text.rstrip().endswith(("?", "？"))
+
+
 def is_prose(text: str) -> bool:
     """Whether this could be something a person said, as opposed to an id, a code or a setting."""
     return " " in text or not text.isascii()

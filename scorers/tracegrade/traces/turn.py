@@ -14,6 +14,7 @@ from tracegrade.traces.lazy import lazy
 from tracegrade.traces.retrievals import Retrieval, retrievals
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType
+from tracegrade.traces.text import is_asking
 from tracegrade.traces.values import as_dict, maybe_json
 
 _VERDICT = re.compile(
@@ -203,7 +204,7 @@ def _judges(judge: ModelCall, other: ModelCall) -> bool:
     """Whether a call was shown another's answer in order to rule on it, or ran beside it."""
     answer = other.text
     # A call that ends in a question mark rewrote the question, and its successor may well answer "Yes."
-    if not answer or _is_verdict(answer) or answer.rstrip().endswith(("?", "？")):
+    if not answer or _is_verdict(answer) or is_asking(answer):
         return False
     if judge.start < other.end:
         return True

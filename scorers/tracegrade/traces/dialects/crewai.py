@@ -18,7 +18,7 @@ from tracegrade.traces.messages import Message, ToolCall, parse_tool_calls, user
 from tracegrade.traces.repr_fields import read_repr
 from tracegrade.traces.repr_signs import repr_degree
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.text import named_answer, named_question
+from tracegrade.traces.text import is_asking, named_answer, named_question
 from tracegrade.traces.values import Cut, as_dict, as_list, as_str, from_json, maybe_structure, whole
 
 if TYPE_CHECKING:
@@ -281,7 +281,7 @@ class MLflowCrewAi(_Crew, MLflow):
 def _question_among(inputs: Any) -> str | None:
     """A topic or a document to work on is no question: only the task says what is wanted of it."""
     texts = (value for value in as_dict(inputs).values() if isinstance(value, str))
-    asking = [text for text in texts if text.rstrip().endswith(("?", "？"))]
+    asking = [text for text in texts if is_asking(text)]
     return named_question(as_dict(inputs)) or (asking[0] if len(asking) == 1 else None)
 
 

@@ -14,7 +14,7 @@ from tracegrade.traces.dialects.traceloop import IndexedMessages, Traceloop
 from tracegrade.traces.messages import Message, ToolCall, parse_reply
 from tracegrade.traces.repr_fields import read_repr
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.text import is_prose, named_answer, named_question, texts_in
+from tracegrade.traces.text import is_asking, is_prose, named_answer, named_question, texts_in
 from tracegrade.traces.values import as_dict, as_list, as_str, first_of, from_json, maybe_json
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ def _question(inputs: Any) -> str | None:
         return question
     # Under a name of the app's choosing, it is the text that asks, or that several components are given.
     counts = Counter(filter(is_prose, texts_in(inputs)))
-    likely = [text for text, count in counts.items() if count > 1 or text.rstrip().endswith(("?", "？"))]
+    likely = [text for text, count in counts.items() if count > 1 or is_asking(text)]
     return likely[0] if len(likely) == 1 else None
 
 
