@@ -10,6 +10,7 @@ from typing import Protocol
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
+from tracegrade.traces.values import encodable
 from tracegrade_collector.journal.database import Database
 from tracegrade_collector.journal.file import Damaged, Layout, StoreFile, checksum
 from tracegrade_collector.journal.lock import exclusive
@@ -64,7 +65,7 @@ class Parking:
 
     async def park(self, signal: Signal, payload: bytes, cause: str) -> None:
         """Return once it is on disk. Until then the journal keeps it, so a full disk only means waiting."""
-        row = str(signal), time.time(), cause.encode(errors="replace").decode(), payload, checksum(payload)
+        row = str(signal), time.time(), encodable(cause), payload, checksum(payload)
         while True:
             with contextlib.suppress(sqlite3.Error):
                 await self._db.write(lambda db: db.execute("INSERT INTO parked VALUES (NULL, ?, ?, ?, ?, ?)", row))

@@ -11,6 +11,7 @@ import msgspec
 from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade.scoring.sampling import sample_point
 from tracegrade.traces import Trace
+from tracegrade.traces.values import encodable
 from tracegrade_collector.assembler import CloseReason, LiveTrace
 from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.journal import TURNS, Journal, until_taken
@@ -73,7 +74,7 @@ async def append_turn(journal: Journal, turn: Turn) -> None:
 
 
 def rootless_stand_in(trace_id: bytes, part: Trace, session_id: str, loss: Loss) -> Turn:
-    return Turn(_encodable(part.service or ""), _encodable(session_id), trace_id, 0, False, ([], []), loss)
+    return Turn(encodable(part.service or ""), encodable(session_id), trace_id, 0, False, ([], []), loss)
 
 
 def _stand_in(trace: LiveTrace, loss: Loss) -> Turn | None:
@@ -93,8 +94,3 @@ def _stand_in(trace: LiveTrace, loss: Loss) -> Turn | None:
 
 def _start(trace: LiveTrace) -> int:
     return SpanHead.FromString(trace.root.raw).start_time_unix_nano if trace.root else 0
-
-
-def _encodable(text: str) -> str:
-    """As a worker reports it."""
-    return text.encode(errors="replace").decode()

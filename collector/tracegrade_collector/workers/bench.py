@@ -13,6 +13,7 @@ from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.traces import Trace
+from tracegrade.traces.values import encodable
 from tracegrade_collector.workers.filter_limit import SlowFilter, has_pattern, limited
 from tracegrade_collector.workers.loading import load_sources, memory_in_use
 from tracegrade_collector.workers.protocol import HEADER, Facts, Job, Loaded, ScorerInfo, Setup, frame
@@ -87,14 +88,15 @@ class Bench:
             except SlowFilter as error:
                 errors.append(encode(Outcome.failed(name, str(error)), trace))
         session_id = trace.session_id if wants_session and trace.is_genai and trace.is_complete else None
-        labels = [_clean(_label(trace, label)) for label in self._labels]
-        return names, errors, Facts(root_id, _clean(trace.service or ""), session_id and _clean(session_id), labels)
+        labels = [encodable(_label(trace, label)) for label in self._labels]
+        facts = Facts(root_id, encodable(trace.service or ""), session_id and encodable(session_id), labels)
+        return names, errors, facts
 
     def _applies(self, name: str, case: Case, trace: Trace) -> bool:
         info = self.infos[name]
         if case.session:
             return any(applies(info.filter_string, info.service, turn) for turn in case.session)
-        return is_due(name, info, trace)
+        return is_due(info, trace)
 
     def _applies_in_time(self, name: str, case: Case, trace: Trace) -> bool:
         with limited():
@@ -130,7 +132,3 @@ def _label(trace: Trace, label: str) -> str:
         return next((span.model_name for span in reversed(trace.data.spans) if span.model_name), "")
     root = trace.root
     return str(root.resource.get(label, root.attributes.get(label, ""))) if root else ""
-
-
-def _clean(text: str) -> str:
-    return text if text.isascii() else text.encode(errors="replace").decode()

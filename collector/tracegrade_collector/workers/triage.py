@@ -18,8 +18,8 @@ def is_our_own(trace: Trace) -> bool:
     return keys.RUN_ID in root.resource or keys.RUN_ID in root.attributes or is_judge_call(trace)
 
 
-def is_due(name: str, scorer: ScorerInfo, trace: Trace) -> bool:
-    return applies(scorer.filter_string, scorer.service, trace) and name not in trace.scored_by
+def is_due(scorer: ScorerInfo, trace: Trace) -> bool:
+    return applies(scorer.filter_string, scorer.service, trace) and scorer.name not in trace.scored_by
 
 
 def looks_due(scorer: ScorerInfo, trace: Trace) -> bool:

@@ -12,6 +12,7 @@ import msgspec
 
 from tracegrade.judges.results import ResultType
 from tracegrade.traces.binary import without_binary
+from tracegrade.traces.values import encodable
 
 # `is_judge_call` looks for this in recorded spans, so it has no character that JSON would escape.
 SIGNATURE = "You are the tracegrade judge, and you grade recorded work of an AI application."
@@ -72,11 +73,11 @@ def render(question: Question, max_chars: int) -> Prompt:
     if _size(blocks) > max_chars:
         blocks, cut = _fit(blocks, max_chars, keep_all=question.result.per_block)
     fenced = [
-        f'<trace_data name="{label}">\n{_FENCE.sub("&lt;", _encodable(text))}\n</trace_data>\n\n'
+        f'<trace_data name="{label}">\n{_FENCE.sub("&lt;", encodable(text))}\n</trace_data>\n\n'
         for label, text in blocks
     ]
     task = f"{_CUT_NOTE if cut else ''}Task: {question.task}\n\n{question.result.instruction}"
-    return Prompt(fenced, _encodable(task), cut)
+    return Prompt(fenced, encodable(task), cut)
 
 
 def content_size(question: Question) -> int:
@@ -112,10 +113,6 @@ def _fit(blocks: Sequence[Block], max_chars: int, *, keep_all: bool) -> tuple[li
             kept[index] = Block(label, f"{text[:half]}\n[… {lost:,} characters cut …]\n{text[-half:]}")
             cut += lost
     return kept, cut
-
-
-def _encodable(text: str) -> str:
-    return text if text.isascii() else text.encode(errors="replace").decode()  # lone surrogates
 
 
 def _plain(value: Any) -> Any:

@@ -203,6 +203,11 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else msgspec.json.format(to_json(value), indent=0)
 
 
+def encodable(text: str) -> str:
+    """The text with "?" for each lone surrogate, which UTF-8 cannot hold."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def _convert(value: Any) -> Any:
     if not isinstance(value, type):
         for method in ("model_dump", "to_dict", "tolist"):
