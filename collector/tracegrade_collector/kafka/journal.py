@@ -98,7 +98,7 @@ class KafkaJournal:
         if not (inboxes := [inbox for inbox in inboxes if inbox]):
             return []
         # They stay in the inbox meanwhile, where a rebalance can still take them away.
-        redacted = await self._reader.redact(chain.from_iterable(inbox[0] for inbox in inboxes), self._topics)
+        redacted = await self._reader.redact(chain.from_iterable(inbox[0] for inbox in inboxes))
         messages = chain.from_iterable(inbox.popleft() for inbox in inboxes)
         ready, misplaced = self._reader.take(messages, self._cursors, redacted)
         self._measure()

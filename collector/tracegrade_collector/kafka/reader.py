@@ -49,14 +49,13 @@ class Reader:
         topics = cluster.topics
         self._signal_of = {topics.spans: Signal.TRACES, topics.logs: Signal.LOGS, topics.metrics: Signal.METRICS}
 
-    async def redact(self, messages: Iterable[Any], topics: Mapping[str, str]) -> Redacted:
+    async def redact(self, messages: Iterable[Any]) -> Redacted:
         """For `take`: the records that have not been through our redaction. Those that are invalid are left out."""
         redacted: Redacted = {}
         if not self._redact:
             return redacted
-        signals = {topics[signal]: signal for signal in Signal}
         for message in list(messages):
-            if message.error() is not None or not (signal := signals.get(message.topic())):
+            if message.error() is not None or not (signal := self._signal_of.get(message.topic())):
                 continue
             if (label := _label(message)) and label.stream in _SIGNALS:
                 if label.redaction == self._redaction:
