@@ -68,6 +68,7 @@ class SqliteJournal:
         self._open: dict[int, float] = {}  # the arrival of each record that is read and unsettled
         self._writing: deque[list[Record]] = deque()
         self._last_id = 0
+        self._has_turns = False
         self._now = Uptime(self._find_backlog(database.connection))
         self._last_arrival = self._now()
         metrics.gauge("journal_bytes", "Size of what is acknowledged and not yet settled.", self._size)
@@ -101,6 +102,7 @@ class SqliteJournal:
     ) -> None:
         streams = [stream, TRACE_LOGS] if stream == Signal.LOGS and may_hold_genai_log(payload) else [stream]
         size = len(payload) + _ROW_BYTES
+        self._has_turns |= stream == TURNS
         for each in streams:
             self._check_room(self._lanes[lane_of(each)], size)
         arrival = self._last_arrival = self._now()
@@ -122,7 +124,7 @@ class SqliteJournal:
 
     def _check_room(self, lane: Lane, size: int) -> None:
         used = self._size()
-        full = used and used + size > self._max_bytes
+        full = used and used + size > self._room()
         if lane is self._spans:
             if full and lane.first_unread is not None:
                 # The rest of a trace may be what we are refusing, so this time must not count as quiet.
@@ -268,7 +270,7 @@ class SqliteJournal:
 
     @property
     def fullness(self) -> float:
-        return self._size() / self._max_bytes
+        return self._size() / self._room()
 
     @property
     def crowded_by_turns(self) -> bool:
@@ -277,6 +279,11 @@ class SqliteJournal:
     @property
     def trouble(self) -> str | None:
         return self._db.trouble
+
+    def _room(self) -> float:
+        """The size at which senders are refused. Turns never are, so what is left of their share is kept for them."""
+        kept = self._max_bytes * _TURNS_SHARE - self._lanes[TURNS].size if self._has_turns else 0
+        return self._max_bytes - max(kept, 0)
 
     def _size(self) -> int:
         return sum([lane.size for lane in self._lanes.values()])
