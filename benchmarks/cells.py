@@ -11,7 +11,8 @@ _DURABLE = GoCollector("file queue")
 _HEADLINE = Traffic()
 # The rest of the grid runs with --all, or by name.
 _USUAL = """rag-512-grpc rag-512-grpc-gzip rag-512-http rag-512-http-gzip rag-512-json rag-512-json-gzip
-    rag-1-grpc rag-1-http rag-1-json small-512-grpc small-512-json-gzip agent-512-grpc agent-512-http-gzip"""
+    rag-1-grpc rag-1-http rag-1-json small-512-grpc small-512-json small-512-json-gzip
+    agent-512-grpc agent-512-http-gzip"""
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ SESSIONS = Cell("sessions", Traffic("turn"), 100_000, (_KEEPING,), seconds=600, 
 CELLS = [
     *(_relay(Traffic(*choice)) for choice in _GRID),
     SCORED,
+    Cell("mixed", Traffic("mixed"), 200_000, (_three(), _DURABLE, Rotel()), seconds=4),
     Cell("sampled", _HEADLINE, 100_000, (_twenty(), _REDACTING, _DURABLE), seconds=3),
     LATENCY,
     Cell("scaling", _HEADLINE, 40_000, (_heavy("1 worker", 1), _heavy("2 workers", 2))),

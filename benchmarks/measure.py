@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.cells import LATENCY, SESSIONS, Cell
 from benchmarks.load import Failed, Sent, Sink, connect, send
 from benchmarks.processes import Processes
-from benchmarks.shapes import MAIL_DOMAIN, MARK
+from benchmarks.shapes import MAIL_DOMAIN, MARK, ORDINARY_ROOT
 from benchmarks.subjects import Mlflow, Site, Subject, Tracegrade, clean_environment
 from tests.support.servers import get
 from tracegrade.otlp.signals import Signal
@@ -96,7 +96,7 @@ def _expect(found: int, wanted: int, what: str) -> None:
 
 
 def _check_results(subject: Tracegrade, sink: Sink, sent: Sent) -> list[float]:
-    """Every sampled root carries all its scores, and no other any. Gives the seconds that each root took."""
+    """Every sampled GenAI root carries all its scores, and no other any. Gives the seconds that each root took."""
     delays, wrong, example = [], 0, ""
     for arrival, body in sink.bodies:
         if "redact" in subject.settings and MAIL_DOMAIN.encode() in body:
@@ -105,7 +105,8 @@ def _check_results(subject: Tracegrade, sink: Sink, sent: Sent) -> list[float]:
         for span in (span for each in resources for scope in each.scope_spans for span in scope.spans):
             if not span.parent_span_id:
                 scores = sum(any(pair.key in _SCORE_KEYS for pair in event.attributes) for event in span.events)
-                if scores != (subject.results if sample_point(span.trace_id) < subject.rate else 0):
+                is_due = span.name != ORDINARY_ROOT and sample_point(span.trace_id) < subject.rate
+                if scores != (subject.results if is_due else 0):
                     notes = [f"{p.key}={p.value.string_value}" for p in span.attributes if "tracegrade." in p.key]
                     wrong, example = wrong + 1, f"{scores} scores {notes[:2]}"
                 delays.append(arrival - sent.at[span.trace_id[: len(MARK)]])

@@ -9,6 +9,7 @@ from typing import Any
 
 Shape = list[tuple[str, dict[str, Any]]]
 MARK = b"\xa7\xf1\xc9\xe3\xb5\xd2"  # stands in every id, until a request is stamped
+ORDINARY_ROOT = "GET /orders/:id"  # the name of the root of each trace that is not GenAI
 MAIL_DOMAIN = "@mail.example.com"
 # Drawn with repeats, so that words are as frequent as they are in English prose.
 _WORDS = re.findall(r"(?<= )[a-z]{1,12},?(?= )", " ".join(topics.values()))
@@ -111,11 +112,16 @@ def small(rng: random.Random) -> Shape:
     request = {"http.request.method": "GET", "url.path": f"/orders/{rng.randrange(10**7)}", "http.route": "/orders/:id"}
     query = {"db.system.name": "postgresql", "db.query.text": "SELECT * FROM orders WHERE id = $1", "server.port": 5432}
     return [
-        ("GET /orders/:id", request | {"http.response.status_code": 200}),
+        (ORDINARY_ROOT, request | {"http.response.status_code": 200}),
         ("SELECT orders", query),
         ("GET", {"db.system.name": "redis", "db.query.text": f"GET cart:{rng.randrange(10**7)}", "server.port": 6379}),
         ("POST", {"http.request.method": "POST", "url.full": f"http://stock/items/{rng.randrange(10**5)}/reserve"}),
     ]
+
+
+def mixed(rng: random.Random) -> Shape:
+    """What a whole product sends: one trace in twenty is GenAI."""
+    return rag(rng) if rng.random() < 0.05 else small(rng)
 
 
 def turn(rng: random.Random) -> Shape:
@@ -124,4 +130,6 @@ def turn(rng: random.Random) -> Shape:
     return [("chat", _openinference("CHAIN", prose(rng, 150), prose(rng, 600)) | {"session.id": session})]
 
 
-SHAPES: dict[str, Callable[[random.Random], Shape]] = {each.__name__: each for each in (rag, small, agent, turn)}
+SHAPES: dict[str, Callable[[random.Random], Shape]] = {
+    shape.__name__: shape for shape in (rag, small, mixed, agent, turn)
+}

@@ -64,8 +64,11 @@ def _templates(shape: str, batch: int, as_json: bool) -> list[list[Request]]:
     rng, templates, size = random.Random(shape), [], 0
     while size < _TEMPLATE_BYTES and len(templates) < _TEMPLATES:
         spans = _encoded(SHAPES[shape](rng), 0, rng)
-        for _ in range(0 if shape == "agent" else batch // len(spans) - 1):
-            spans += _encoded(SHAPES[shape](rng), len(spans), rng)
+        while shape != "agent" and len(spans) < batch:
+            trace = _encoded(SHAPES[shape](rng), len(spans), rng)
+            if len(spans) + len(trace) > batch:
+                break
+            spans += trace
         size += sum(map(len, spans))
         parts = [spans[start : start + batch] for start in range(0, len(spans), batch)]
         templates.append([Request(MARK, _request(part, as_json), len(part)) for part in parts])
