@@ -32,7 +32,7 @@ from benchmarks.load import Failed
 from benchmarks.measure import measure
 from benchmarks.results import Results
 from benchmarks.subjects import US, Subject, Tracegrade, clean_environment
-from tracegrade_collector.tuning import tune_allocator
+from tracegrade_collector.system.tuning import tune_allocator
 
 # Benchmarks with a report of their own, and the arguments that keep them short.
 _SCRIPTS = {

@@ -17,14 +17,14 @@ from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.journal import SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity, Journal, Record, lane_of
 from tracegrade_collector.journal.quarantine import Quarantine
 from tracegrade_collector.ledger import Ledger
-from tracegrade_collector.logs import warn_rarely
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.processors.turns import append_turn, is_sampled, rootless_stand_in
 from tracegrade_collector.receiver.validation import check
 from tracegrade_collector.sessions.gatherer import Sessions
 from tracegrade_collector.sessions.turn import DECODER, SCORED_DECODER, Loss, Turn
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.supervision import report, spawn
+from tracegrade_collector.telemetry.logs import warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
 
 _LENGTH = rb"([\x80-\xff]{0,4}[\x00-\x7f])"
 # A span in its scope, as far as its trace id and the tag of its own id.

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.logs import log, warn_rarely
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.pipeline import Pipeline
+from tracegrade_collector.telemetry.logs import log, warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
 
 _NOTICE_SECONDS = 30
 _STALLED_SECONDS = 60  # of the collector's own faults, before it is not ready

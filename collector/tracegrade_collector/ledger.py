@@ -12,8 +12,8 @@ from functools import partial
 
 import msgspec
 
+from tracegrade.otlp.groups import Packed
 from tracegrade_collector.assembler import Closed, ClosedTraces, CloseReason, Item, LiveTrace
-from tracegrade_collector.assembler.trace import Packed
 from tracegrade_collector.grading.receipts import Receipts
 from tracegrade_collector.journal import SCORED, SENT, SETTLED, Journal, Record
 from tracegrade_collector.journal.database import Database

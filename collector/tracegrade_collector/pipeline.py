@@ -10,7 +10,6 @@ from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.journal import TRACE_LOGS, TURNS, Integrity, Journal, Record, SharedJournal, lane_of
 from tracegrade_collector.ledger import Ledger
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.pressure import Pressure
 from tracegrade_collector.processors.chain import Chain
 from tracegrade_collector.router import Router
@@ -18,8 +17,9 @@ from tracegrade_collector.sessions.gatherer import Sessions
 from tracegrade_collector.sessions.shared import SharedSessions
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.supervision import contained, report
+from tracegrade_collector.system.tuning import release_memory
+from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.tracker import Tracker
-from tracegrade_collector.tuning import release_memory
 
 _TICK = 0.05
 _PAUSE = 0.005  # between looks at whether spans may be read again
@@ -157,7 +157,7 @@ class Pipeline:
         awaited: dict[int, float] = {}
         for trace in self._chain.traces if self._grader.plan.session_rate else ():
             grading = trace.grading
-            if grading and (grading.facts is None or trace.keep is None or trace.in_flight):
+            if grading and (grading.summary is None or trace.keep is None or trace.in_flight):
                 awaited[trace.partition] = min(trace.last_seen, awaited.get(trace.partition, trace.last_seen))
         return awaited
 

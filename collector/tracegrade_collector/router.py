@@ -15,9 +15,9 @@ from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.journal import SCORED, SENT, SETTLED, Record
 from tracegrade_collector.ledger import Ledger
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.receiver.validation import trace_ids_of
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.tracker import Tracker
 
 _MAX_FORWARDING = 2048

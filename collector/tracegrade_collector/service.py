@@ -24,13 +24,13 @@ from tracegrade_collector.journal.quarantine import Quarantine
 from tracegrade_collector.journal.schema import open_journal_database, stored_salt
 from tracegrade_collector.journal.sqlite import SqliteJournal
 from tracegrade_collector.ledger import Ledger
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.pipeline import Pipeline
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.supervision import Supervisor, keep_running
-from tracegrade_collector.tuning import tune_allocator, tune_scheduler
+from tracegrade_collector.system.tuning import tune_allocator, tune_scheduler
+from tracegrade_collector.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
     from tracegrade_collector.kafka.replica import Replica
@@ -178,7 +178,7 @@ class _Collector:
         settings = self._settings
         if not (settings.redact or settings.redact_patterns):
             return None
-        from tracegrade_collector.transforms.redact import Redactor
+        from tracegrade_collector.privacy.redact import Redactor
 
         # A masked session id must be the same across restarts and replicas, and not open to guessing.
         salt = self._cluster.id.encode() if self._cluster else stored_salt(self._database)
@@ -207,6 +207,6 @@ class _Collector:
 def _stripper(settings: Settings, grader: Grader) -> Transform | None:
     if not settings.strip_content:
         return None
-    from tracegrade_collector.transforms.strip import strip_content
+    from tracegrade_collector.privacy.strip import strip_content
 
     return partial(strip_content, dialects=grader.dialects)

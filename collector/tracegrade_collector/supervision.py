@@ -14,8 +14,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tracegrade_collector.logs import warn_rarely
-from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.telemetry.logs import warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
 
 T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0

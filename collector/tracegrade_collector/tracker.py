@@ -7,10 +7,10 @@ from tracegrade_collector.assembler import Assembler, Closed, CloseReason, Item,
 from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.journal import Record
 from tracegrade_collector.ledger import Ledger
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.processors.chain import Chain
 from tracegrade_collector.processors.score import GIVEN_UP
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.telemetry.metrics import Metrics
 
 
 class Tracker:

@@ -13,7 +13,7 @@ from tests.support.damage import overwrite
 from tracegrade_collector.journal import LANES, Integrity
 from tracegrade_collector.journal.schema import open_journal_database
 from tracegrade_collector.journal.sqlite import SqliteJournal
-from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.telemetry.metrics import Metrics
 
 BLOCK, PAGE = 4096, 65536
 HEADS, OTHERS = 8, 4

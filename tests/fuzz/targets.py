@@ -19,9 +19,9 @@ from tracegrade.otlp.groups import split
 from tracegrade.otlp.signals import Signal
 from tracegrade.registry.filter_syntax import FilterError
 from tracegrade.registry.filters import Filter
+from tracegrade_collector.privacy.redact import Redactor
+from tracegrade_collector.privacy.strip import strip_content
 from tracegrade_collector.receiver.validation import BadRequest, check
-from tracegrade_collector.transforms.redact import Redactor
-from tracegrade_collector.transforms.strip import strip_content
 
 _REDACT = Redactor(["all"], [])
 

@@ -16,7 +16,7 @@ from tracegrade.otlp.signals import Signal
 from tracegrade.pii import KINDS
 from tracegrade.traces.dialects import label_keys
 from tracegrade.traces.trace import traces_from_groups
-from tracegrade_collector.transforms.redact import Redactor
+from tracegrade_collector.privacy.redact import Redactor
 
 EVERYTHING = Redactor(KINDS, [])
 DIGEST = re.compile(rb":[a-p]{16}\]")

@@ -8,7 +8,7 @@ from tests.production.test_redaction import EVERYTHING, redacted
 from tests.support import spans as build
 from tracegrade.otlp.signals import Signal
 from tracegrade.pii import find
-from tracegrade_collector.transforms.redact import Redactor
+from tracegrade_collector.privacy.redact import Redactor
 
 SECRETS = Redactor(["secret"], [])
 V, MASK = "Zq8fK2mPx7Lw9Rt4", "[REDACTED:secret]"

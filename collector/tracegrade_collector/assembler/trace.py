@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from tracegrade.otlp.groups import Group, Origin
+from tracegrade.otlp.groups import Group, Origin, Packed
 from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade_collector.journal import Record
 
@@ -19,8 +19,6 @@ ITEM_BYTES, TRACE_BYTES = 350, 1500
 _PARENT_KNOWN, _PARENT_REMOTE = 0x100, 0x200
 _SERVER, _CONSUMER = 2, 5
 _NO_PARENT = (b"", bytes(8))
-
-Packed = tuple[list[Group], list[Group]]  # spans and log records
 
 
 class CloseReason(StrEnum):

@@ -60,7 +60,7 @@ async def _resend(stores: list[Parked], discard: bool) -> tuple[int, list[str]]:
 async def _refusal_of(sender: OneOff, signal: Signal, payload: bytes, parked_for: str) -> str | None:
     """Why the backend still refuses it, or None once it is accepted."""
     if parked_for == NOT_STRIPPED:
-        from tracegrade_collector.transforms.strip import strip_content
+        from tracegrade_collector.privacy.strip import strip_content
 
         try:
             payload = strip_content(signal, payload)

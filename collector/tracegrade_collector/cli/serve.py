@@ -16,8 +16,9 @@ def command() -> None:
         OTEL_EXPORTER_OTLP_ENDPOINT=http://localhost:14317 \\
         TRACEGRADE_SCORERS=pii_detection,checks.py@0.5 tracegrade serve
     """
-    from tracegrade_collector import logs, service
+    from tracegrade_collector import service
     from tracegrade_collector.settings import load_settings
+    from tracegrade_collector.telemetry import logs
 
     settings = load_settings()
     logs.configure(settings.log_format, settings.log_level)

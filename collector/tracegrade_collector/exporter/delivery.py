@@ -10,10 +10,10 @@ from tracegrade_collector.exporter.connection import Connection
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.suspects import Piece
 from tracegrade_collector.exporter.transport import Denied, ExportError, Misconfigured, NotServed, Refused
-from tracegrade_collector.logs import log, warn_rarely
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.supervision import report
+from tracegrade_collector.telemetry.logs import log, warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
 
 Park = Callable[[Signal, bytes, str], Awaitable[None]]
 NOT_STRIPPED = "its content could not be stripped"  # such a span is parked as it came

@@ -9,8 +9,8 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.logs import log
 from tracegrade_collector.settings import Address
+from tracegrade_collector.telemetry.logs import log
 
 PROTOCOLS = ("grpc", "http/protobuf", "http/json")
 _PREFIX = "OTEL_EXPORTER_OTLP_"

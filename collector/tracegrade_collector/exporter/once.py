@@ -15,7 +15,7 @@ from tracegrade_collector.exporter.parcels import Parcel
 from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.transport import ExportError, Throttled, connect
-from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.telemetry.metrics import Metrics
 
 _ROUNDS = 4  # of failure, before it gives up on a backend that takes nothing
 # With nothing accepted: how long it looks for an item that gets through, and how long it waits for a rate limit

@@ -11,8 +11,8 @@ from tracegrade_collector.exporter.batches import Item, count_items, pack
 from tracegrade_collector.exporter.delivery import call_each
 from tracegrade_collector.exporter.parcels import Parcel
 from tracegrade_collector.exporter.queue import ExportQueue
-from tracegrade_collector.logs import warn_rarely
-from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.telemetry.logs import warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
 
 Done = Callable[[], None]
 Progress = Callable[[range], None]

@@ -15,9 +15,9 @@ from tracegrade_collector.journal.database import Database
 from tracegrade_collector.journal.file import Damaged, Layout, StoreFile, checksum
 from tracegrade_collector.journal.lock import exclusive
 from tracegrade_collector.journal.quarantine import Quarantine
-from tracegrade_collector.logs import log
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.receiver.validation import check
+from tracegrade_collector.telemetry.logs import log
+from tracegrade_collector.telemetry.metrics import Metrics
 
 FORMAT = 2
 _SCHEMA = """CREATE TABLE IF NOT EXISTS parked (

@@ -13,11 +13,11 @@ from tracegrade_collector.exporter.parking import ParkingLot
 from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.transport import Transport, connect
-from tracegrade_collector.logs import warn_rarely
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.receiver.listeners import is_loopback, reaches
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.telemetry.logs import warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
 
 
 def checked_destinations(settings: Settings) -> dict[Signal, Destination]:

@@ -8,22 +8,22 @@ from typing import Any
 
 from tracegrade.annotation import Result, encode
 from tracegrade.errors import Skip
+from tracegrade.otlp.groups import Packed
 from tracegrade.scoring.outcome import NameOwners, Outcome
 from tracegrade.scoring.sampling import sample_point
 from tracegrade.scoring.usage import ModelCall
 from tracegrade.traces import Trace
-from tracegrade_collector.assembler.trace import Packed
 from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.grading.receipts import Receipts
 from tracegrade_collector.grading.spending import Spending
 from tracegrade_collector.grading.tally import labels_of, tally
 from tracegrade_collector.journal.database import Database
-from tracegrade_collector.logs import warn_rarely
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import MIB, Settings
-from tracegrade_collector.workers.lane import Task
+from tracegrade_collector.telemetry.logs import warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
+from tracegrade_collector.workers.group import Task
 from tracegrade_collector.workers.pool import Pool
-from tracegrade_collector.workers.protocol import DialectKeys, Facts, ScorerInfo
+from tracegrade_collector.workers.protocol import DialectKeys, ScorerInfo, TraceSummary
 
 OVERLOADED = Skip("overloaded: the collector shed scoring to keep spans moving", "overloaded")
 NO_CAPACITY = Skip("overloaded: the scorer or its model cannot keep up, so it scores a random share", "overloaded")
@@ -45,7 +45,7 @@ class Grading(Task):
 
     @property
     def done(self) -> bool:
-        return not self.rates and self.facts is not None
+        return not self.rates and self.summary is not None
 
     def subject(self) -> Trace:
         return Trace.from_groups(*self.traces[-1])
@@ -108,9 +108,9 @@ class Grader:
         grading.pool.fast.put(grading)
         grading.pool.dispatch_soon()
 
-    def skip(self, grading: Grading, skip: Skip, facts: Facts) -> None:
+    def skip(self, grading: Grading, skip: Skip, summary: TraceSummary) -> None:
         """Give every scorer this skip, without a worker."""
-        grading.facts = facts
+        grading.summary = summary
         for name in list(grading.rates):
             self._record(grading, Outcome(name, skip=skip))
         self.on_progress(grading)
@@ -187,17 +187,17 @@ class Grader:
         self._record(task, Outcome(scorer, skip=NO_CAPACITY))
 
     def on_progress(self, task: Grading) -> None:
-        if task.facts is None:
+        if task.summary is None:
             return
         if task.counted < len(task.results):
-            labels, seconds = labels_of(self._metrics, task.facts), time.monotonic() - task.since
+            labels, seconds = labels_of(self._metrics, task.summary), time.monotonic() - task.since
             for result in task.results[task.counted :]:
                 tally(self._metrics, result, labels, task.trace_id, seconds)
             task.counted = len(task.results)
         if not task.rates and (on_done := task.on_done):
             task.on_done = None
             on_done()
-        elif task.facts.session_id and task.on_done and not task.session:
+        elif task.summary.session_id and task.on_done and not task.session:
             task.on_done()  # the trace is a turn, and its session must not wait for its judges
 
     def _record(self, task: Grading, outcome: Outcome) -> None:

@@ -13,10 +13,10 @@ from tracegrade.registry import standing
 from tracegrade.registry.spec import Source
 from tracegrade.registry.standing import Standing
 from tracegrade_collector.grading.wanted import WantedSources
-from tracegrade_collector.logs import log, warn_rarely
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.workers.lane import Listener
+from tracegrade_collector.telemetry.logs import log, warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
+from tracegrade_collector.workers.group import Listener
 from tracegrade_collector.workers.pool import LOAD_SECONDS, Pool
 from tracegrade_collector.workers.protocol import ScorerInfo
 

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import msgspec
 
 from tracegrade.scoring.usage import ModelCall
-from tracegrade_collector.budget import Budget, parse_budget, parse_prices
-from tracegrade_collector.budget_terms import is_paid
+from tracegrade_collector.budget import Budget, is_paid, parse_budget, parse_prices
 from tracegrade_collector.journal.database import Database
-from tracegrade_collector.logs import log
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.telemetry.logs import log
+from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.protocol import ScorerInfo
 
 

@@ -3,19 +3,19 @@
 import math
 
 from tracegrade.annotation import Result
-from tracegrade_collector.logs import warn_rarely
-from tracegrade_collector.metrics import Metrics
-from tracegrade_collector.workers.protocol import Facts
+from tracegrade_collector.telemetry.logs import warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
+from tracegrade_collector.workers.protocol import TraceSummary
 
 _VERDICTS = {True: "pass", False: "fail", None: "neutral"}
 
 
-def labels_of(metrics: Metrics, facts: Facts) -> tuple[str, ...]:
+def labels_of(metrics: Metrics, summary: TraceSummary) -> tuple[str, ...]:
     """The service, then the user's own labels."""
-    service = metrics.bounded("service", facts.service)
+    service = metrics.bounded("service", summary.service)
     if not metrics.extra_labels:
         return (service,)
-    values = facts.labels or [""] * len(metrics.extra_labels)
+    values = summary.labels or [""] * len(metrics.extra_labels)
     return service, *map(metrics.bounded, metrics.extra_labels, values)
 
 

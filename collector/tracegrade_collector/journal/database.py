@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 
 from tracegrade.errors import ConfigError
 from tracegrade_collector.journal.file import StoreFile, is_damage
-from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.supervision import report, spawn
+from tracegrade_collector.telemetry.logs import warn_rarely
 
 T = TypeVar("T")
 Step = Callable[[sqlite3.Connection], T]

@@ -15,8 +15,8 @@ from tracegrade.sqlite import open_store, refuse_newer
 from tracegrade_collector.journal import wal
 from tracegrade_collector.journal.quarantine import Quarantine
 from tracegrade_collector.journal.salvage import FILE_HEADER_BYTES, Row, Wreck, page_size_in
-from tracegrade_collector.logs import log, warn_rarely
-from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.telemetry.logs import log, warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
 
 # The plain SQLITE_ERROR is what a missing table or a garbled schema gives.
 _DAMAGE_CODES = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR

@@ -8,7 +8,7 @@ from pathlib import Path
 from tracegrade_collector.journal import TRACE_LOGS
 from tracegrade_collector.journal.database import Database
 from tracegrade_collector.journal.file import Layout, StoreFile
-from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.telemetry.metrics import Metrics
 
 FORMAT = 2
 

@@ -24,8 +24,8 @@ from tracegrade_collector.journal import (
 from tracegrade_collector.journal.database import MAX_UPTIME, Database, Uptime
 from tracegrade_collector.journal.file import checksum
 from tracegrade_collector.journal.lane import READ_BYTES, Lane
-from tracegrade_collector.logs import log
-from tracegrade_collector.metrics import Metrics
+from tracegrade_collector.telemetry.logs import log
+from tracegrade_collector.telemetry.metrics import Metrics
 
 _FRESH_BYTES, _SIDE_FRESH_BYTES = 8 * 2**20, 2 * 2**20
 _ROW_BYTES = 100

@@ -11,8 +11,8 @@ from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, Me
 from confluent_kafka.admin import AdminClient, ConfigResource, NewPartitions, NewTopic  # type: ignore[attr-defined]
 
 from tracegrade.errors import ConfigError
-from tracegrade_collector.logs import log
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.telemetry.logs import log
 
 _PATIENCE = 10
 _FRAMING = 512  # of a record and its batch, with the key and our header

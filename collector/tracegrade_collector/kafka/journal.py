@@ -21,11 +21,11 @@ from tracegrade_collector.kafka.records import key_of, partition_of, redaction_o
 from tracegrade_collector.kafka.state import Legacy
 from tracegrade_collector.kafka.watch import Watch
 from tracegrade_collector.kafka.writer import Writer
-from tracegrade_collector.logs import log, warn_rarely
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.supervision import spawn
+from tracegrade_collector.telemetry.logs import log, warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
 
 # After a crash, what left in the last checkpoint's time repeats.
 _CHECKPOINT_SECONDS, _COMMIT_SECONDS = 0.2, 0.5

@@ -13,7 +13,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 from tracegrade_collector.kafka.cluster import Cluster, cause_of
 from tracegrade_collector.kafka.inheritance import inherit
 from tracegrade_collector.kafka.state import Legacy
-from tracegrade_collector.logs import warn_rarely
+from tracegrade_collector.telemetry.logs import warn_rarely
 
 T = TypeVar("T")
 _CONFIG = {

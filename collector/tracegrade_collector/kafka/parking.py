@@ -13,7 +13,7 @@ from tracegrade_collector.kafka.cluster import Cluster, cause_of
 from tracegrade_collector.kafka.records import Joiner
 from tracegrade_collector.kafka.state import FORMAT
 from tracegrade_collector.kafka.writer import Writer, producer_for
-from tracegrade_collector.logs import log
+from tracegrade_collector.telemetry.logs import log
 
 
 class _Parked(msgspec.Struct):

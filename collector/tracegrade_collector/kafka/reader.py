@@ -17,11 +17,11 @@ from tracegrade_collector.journal import SCORED, SCORED_SESSIONS, TRACE_LOGS, TU
 from tracegrade_collector.kafka.cluster import Cluster
 from tracegrade_collector.kafka.partition import Batch, Cursor
 from tracegrade_collector.kafka.records import HEADER, Label, key_of, label_of, partition_of, trace_id_in
-from tracegrade_collector.logs import warn_rarely
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.receiver.validation import BadRequest, Checked, TooDense, check, trace_ids_of
 from tracegrade_collector.supervision import report
+from tracegrade_collector.telemetry.logs import warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
 
 # Records that are this close count as one arrival. It spreads the pipeline's cost for a record over many traces.
 _BATCH_SECONDS, _BATCH_BYTES = 0.05, 2**20

@@ -6,10 +6,10 @@ from tracegrade_collector.kafka.cluster import Cluster
 from tracegrade_collector.kafka.journal import KafkaJournal
 from tracegrade_collector.kafka.ledger import SharedLedger, SharedReceipts
 from tracegrade_collector.kafka.parking import KafkaParking
-from tracegrade_collector.logs import log
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.telemetry.logs import log
+from tracegrade_collector.telemetry.metrics import Metrics
 
 
 class Replica:

@@ -11,7 +11,7 @@ from confluent_kafka import KafkaException, TopicPartition
 from tracegrade.errors import ConfigError
 from tracegrade_collector.kafka.cluster import Cluster, cause_of, checked, ends
 from tracegrade_collector.kafka.state import Bookmark
-from tracegrade_collector.logs import log, warn_rarely
+from tracegrade_collector.telemetry.logs import log, warn_rarely
 
 _TIMEOUT = 2
 _LONGEST_CREDIT = 0.4  # a slow answer may hide a short outage

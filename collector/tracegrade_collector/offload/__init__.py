@@ -16,9 +16,9 @@ from collections.abc import Callable
 from functools import partial
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.offload.helper import HEADER, Job, Reply
-from tracegrade_collector.transforms.cpu_limit import Overrun, within
+from tracegrade_collector.system.cpu_limit import Overrun, within
+from tracegrade_collector.telemetry.logs import warn_rarely
 
 Transform = Callable[[Signal, bytes], bytes]
 

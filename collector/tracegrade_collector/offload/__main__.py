@@ -4,7 +4,7 @@ import contextlib
 import socket
 
 from tracegrade_collector.offload.helper import serve
-from tracegrade_collector.tuning import follow_collector, tune_allocator
+from tracegrade_collector.system.tuning import follow_collector, tune_allocator
 
 follow_collector()
 tune_allocator()

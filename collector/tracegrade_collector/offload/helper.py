@@ -9,8 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.transforms import TransformWarning
-from tracegrade_collector.transforms.cpu_limit import Overrun, die_after, within
+from tracegrade_collector.privacy import TransformWarning
+from tracegrade_collector.system.cpu_limit import Overrun, die_after, within
 
 HEADER = struct.Struct("<II")
 _GRACE_SECONDS = 0.25

@@ -34,8 +34,8 @@ class Annotate:
         grading, root, spans = trace.grading, trace.root, trace.spans
         if root is None:
             return {}, []
-        facts = grading and grading.facts
-        root_id = facts.root_id if facts and facts.root_id in spans else root.span_id
+        summary = grading and grading.summary
+        root_id = summary.root_id if summary and summary.root_id in spans else root.span_id
         marks: dict[bytes, bytes] = {}
         for result in grading.results if grading else ():
             for target, mark in result.marks.items():
@@ -53,7 +53,7 @@ class Annotate:
             # Even if the scorers had nothing to say: whoever read `pending` is waiting for this span.
             marks.setdefault(trace.promised, b"")
         if root_id in marks or spans[root_id].place is Place.LEAVING:
-            undecided = trace.reason is None or (grading is not None and facts is None)
+            undecided = trace.reason is None or (grading is not None and summary is None)
             pending = self._will_score(trace) if undecided else bool(grading and grading.rates)
             if overall := verdict(grading.results if grading else (), pending):
                 marks[root_id] = marks.get(root_id, b"") + additions((), overall)[ROOT]

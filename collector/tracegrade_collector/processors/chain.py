@@ -9,7 +9,6 @@ from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.journal import Journal
 from tracegrade_collector.ledger import Ledger
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.processors import Processor
 from tracegrade_collector.processors.annotate import Annotate
 from tracegrade_collector.processors.hold import Hold
@@ -19,6 +18,7 @@ from tracegrade_collector.processors.score import Score
 from tracegrade_collector.processors.turns import RecordTurn
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.supervision import contained, report, spawn
+from tracegrade_collector.telemetry.metrics import Metrics
 
 
 class Chain:

@@ -4,9 +4,9 @@ from tracegrade.annotation import verdict
 from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade.scoring.sampling import sample_point
 from tracegrade_collector.assembler import LiveTrace
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.processors import Resume
 from tracegrade_collector.processors.score import GIVEN_UP
+from tracegrade_collector.telemetry.metrics import Metrics
 
 _STATUS_ERROR = 2
 

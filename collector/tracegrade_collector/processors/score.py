@@ -9,8 +9,8 @@ from tracegrade_collector.assembler import CloseReason, LiveTrace
 from tracegrade_collector.assembler.assembler import MAX_BYTES, MAX_SPANS
 from tracegrade_collector.grading.grader import OVERLOADED, Grader, Grading
 from tracegrade_collector.processors import Resume
-from tracegrade_collector.workers.protocol import Facts
-from tracegrade_collector.workers.triage import is_our_own, looks_due
+from tracegrade_collector.workers.applicability import is_our_own, looks_due
+from tracegrade_collector.workers.protocol import TraceSummary
 
 GIVEN_UP = {
     CloseReason.OVERLOADED: OVERLOADED,
@@ -45,7 +45,7 @@ class Score:
             view = grading.subject()
             if not (view.is_genai or (trace.memory and trace.memory.genai)):
                 rates.clear()
-            grader.skip(grading, skip, Facts(root_id, view.service or ""))
+            grader.skip(grading, skip, TraceSummary(root_id, view.service or ""))
         else:
             grader.begin(grading, partial(self._resume, trace))
             trace.delivered = frozenset(grading.delivered or ())

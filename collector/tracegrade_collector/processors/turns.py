@@ -16,7 +16,7 @@ from tracegrade_collector.assembler import CloseReason, LiveTrace
 from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.journal import TURNS, Journal, until_taken
 from tracegrade_collector.sessions.turn import Loss, Turn, bare
-from tracegrade_collector.workers.triage import is_our_own
+from tracegrade_collector.workers.applicability import is_our_own
 
 _LOSSES = {
     CloseReason.OVERLOADED: Loss.OVERLOADED,
@@ -44,11 +44,13 @@ class RecordTurn:
             turn = _stand_in(trace, loss)
         elif trace.trace_id in self._partial_traces:
             turn = _stand_in(trace, Loss.DAMAGED)
-        elif grading is None or (facts := grading.facts) is None:
+        elif grading is None or (summary := grading.summary) is None:
             return
-        elif facts.session_id and trace.root:
-            turn = Turn(facts.service, facts.session_id, trace.trace_id, _start(trace), trace.keep, grading.traces[0])
-        elif not facts.root_id:  # the worker found no root, or was lost while it read the trace
+        elif summary.session_id and trace.root:
+            turn = Turn(
+                summary.service, summary.session_id, trace.trace_id, _start(trace), trace.keep, grading.traces[0]
+            )
+        elif not summary.root_id:  # the worker found no root, or was lost while it read the trace
             turn = _stand_in(trace, Loss.UNREADABLE if grading.subject().is_complete else Loss.INCOMPLETE)
         else:
             return

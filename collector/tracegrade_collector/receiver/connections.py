@@ -13,8 +13,8 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from tracegrade_collector.logs import warn_rarely
 from tracegrade_collector.settings import MIB
+from tracegrade_collector.telemetry.logs import warn_rarely
 
 _FIRST_REQUEST_SECONDS = 30
 _ACCEPTS_AT_ONCE = 8  # so that a sender within a burst is heard before the rest can push it out

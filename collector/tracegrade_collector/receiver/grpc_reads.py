@@ -13,7 +13,7 @@ import psutil
 
 from tracegrade_collector.receiver.bodies import UPLOAD_SECONDS, too_slow
 from tracegrade_collector.receiver.refusals import Refusal, Status
-from tracegrade_collector.tuning import release_memory
+from tracegrade_collector.system.tuning import release_memory
 
 _WATCH_SECONDS = 0.02
 # So many reads go on when the rest are given up, unless they are old enough to be the cause.

@@ -12,13 +12,13 @@ from google.rpc import status_pb2
 
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.receiver.bodies import GZIP, UPLOAD_SECONDS, ZLIB, Body, Inflater, badly_encoded, too_slow
 from tracegrade_collector.receiver.connections import Connections
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.receiver.listeners import bind, connection_caps, tls_context
 from tracegrade_collector.receiver.refusals import RETRY_SECONDS, Refusal, Status
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.telemetry.metrics import Metrics
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 _SIGNALS = {signal.value: signal for signal in Signal}

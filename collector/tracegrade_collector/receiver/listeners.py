@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tracegrade.errors import ConfigError
 from tracegrade_collector.settings import Address, Settings
-from tracegrade_collector.tuning import raise_file_limit
+from tracegrade_collector.system.tuning import raise_file_limit
 
 _MAX_FOR_SENDERS = 30_000  # each connection takes memory too
 

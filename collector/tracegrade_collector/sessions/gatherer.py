@@ -18,14 +18,14 @@ from tracegrade_collector.grading.grader import Grader, Grading
 from tracegrade_collector.journal import TURNS, Journal, Record, Unavailable
 from tracegrade_collector.journal.database import StepFailed
 from tracegrade_collector.ledger import Ledger
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.processors.log_events import LogEvents
 from tracegrade_collector.sessions.roster import Roster
 from tracegrade_collector.sessions.store import Arrival, Idle, SessionStore
 from tracegrade_collector.sessions.turn import DECODER, Loss, Turn
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.supervision import report, spawn
-from tracegrade_collector.workers.protocol import Facts
+from tracegrade_collector.telemetry.metrics import Metrics
+from tracegrade_collector.workers.protocol import TraceSummary
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -176,7 +176,7 @@ class Sessions:
         traces, quiet = [turn.trace for turn in turns], self._settings.session_idle_seconds
         grading = self._grader.prepare(key, last.trace_id, traces, session.size, rates, quiet=quiet, session=True)
         if loss:
-            self._grader.skip(grading, loss.skip, Facts(service=last.service))
+            self._grader.skip(grading, loss.skip, TraceSummary(service=last.service))
         else:
             try:
                 await _called_back(lambda done: self._grader.begin(grading, done))

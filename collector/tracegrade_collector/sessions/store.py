@@ -17,10 +17,10 @@ import msgspec
 from tracegrade_collector.assembler.assembler import MAX_BYTES
 from tracegrade_collector.journal.database import MAX_UPTIME, Database, Uptime
 from tracegrade_collector.journal.file import StoreFile, checksum
-from tracegrade_collector.logs import warn_rarely
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.sessions.schema import LAYOUT
 from tracegrade_collector.sessions.turn import DECODER, Loss, Turn
+from tracegrade_collector.telemetry.logs import warn_rarely
+from tracegrade_collector.telemetry.metrics import Metrics
 
 _EXPIRE_AT_ONCE, _EVICT_AT_ONCE = 2000, 200
 # A giant takes this share of the cap, and is this many times the size of the session that would go in its place.

@@ -12,15 +12,15 @@ import msgspec
 
 from tracegrade.errors import ConfigError
 from tracegrade.registry.sources import Source
-from tracegrade_collector.metrics import Metrics
 from tracegrade_collector.settings import MIB, Settings
-from tracegrade_collector.workers.fast_lane import FastLane
-from tracegrade_collector.workers.lane import Lane, Listener, Task
+from tracegrade_collector.telemetry.metrics import Metrics
+from tracegrade_collector.workers.batch import BatchWorkers
+from tracegrade_collector.workers.group import Listener, Task, WorkerGroup
+from tracegrade_collector.workers.isolated import IsolatedWorkers
 from tracegrade_collector.workers.line import Call, Line
 from tracegrade_collector.workers.placement import Placement
 from tracegrade_collector.workers.process import Worker
 from tracegrade_collector.workers.protocol import Habit, ScorerInfo, Setup
-from tracegrade_collector.workers.slow_lane import SlowLane
 
 LOAD_SECONDS = 300
 _MOST_WORKERS = 8
@@ -56,17 +56,17 @@ class Pool:
         self._dispatching = False
         self._thinned_at = 0.0
 
-        self.fast = FastLane(self)
-        self._judges = SlowLane(self)  # runs none of the user's code, so none can hold it up
+        self.fast = BatchWorkers(self)
+        self._judges = IsolatedWorkers(self)  # runs none of the user's code, so none can hold it up
         self._by_habit = {
-            Habit.WAITS: SlowLane(self, protects=True),
-            Habit.COMPUTES: SlowLane(self, 1, elastic=True),
-            Habit.BLOCKS: SlowLane(self),
+            Habit.WAITS: IsolatedWorkers(self, protects=True),
+            Habit.COMPUTES: IsolatedWorkers(self, 1, elastic=True),
+            Habit.BLOCKS: IsolatedWorkers(self),
         }
         # For calls that may have suffered from their company
-        self._few, self._alone = SlowLane(self, _FEW), SlowLane(self, 1)
+        self._few, self._alone = IsolatedWorkers(self, _FEW), IsolatedWorkers(self, 1)
         self._slow = [self._judges, *self._by_habit.values(), self._few, self._alone]
-        self._lanes: list[Lane] = [self.fast, *self._slow]
+        self._groups: list[WorkerGroup] = [self.fast, *self._slow]
         if sources:
             self.fast.start_worker()
 
@@ -142,29 +142,29 @@ class Pool:
     def _is_never_quick(self, info: ScorerInfo) -> bool:
         return info.is_async or info.calls_model or self.listener.is_budgeted(info)
 
-    def lane_of(self, scorer: str) -> SlowLane:
+    def group_of(self, scorer: str) -> IsolatedWorkers:
         """Where its slow calls go."""
         if self.scorers[scorer].ours:
             return self._judges
         return self._by_habit[Habit.WAITS if self.is_quick(scorer) else self._placements[scorer].habit]
 
-    def placed_in(self, lane: SlowLane) -> Iterator[str]:
-        return (name for name in self.scorers if not self.is_quick(name) and self.lane_of(name) is lane)
+    def placed_in(self, lane: IsolatedWorkers) -> Iterator[str]:
+        return (name for name in self.scorers if not self.is_quick(name) and self.group_of(name) is lane)
 
     def move(self, scorer: str, habit: Habit) -> None:
-        before = self.lane_of(scorer)
+        before = self.group_of(scorer)
         self._placements[scorer].move(habit)
         self._follow(scorer, before)
 
     def observe(self, scorer: str, habit: Habit) -> None:
         if habit is Habit.QUICK and self._is_never_quick(self.scorers[scorer]):
             habit = Habit.WAITS
-        before = self.lane_of(scorer)
+        before = self.group_of(scorer)
         self._placements[scorer].observe(habit)
         self._follow(scorer, before)
 
-    def _follow(self, scorer: str, before: SlowLane) -> None:
-        if (lane := self.lane_of(scorer)) is not before:
+    def _follow(self, scorer: str, before: IsolatedWorkers) -> None:
+        if (lane := self.group_of(scorer)) is not before:
             queued = before.line_of(scorer).calls
             lane.line_of(scorer).calls += queued
             queued.clear()
@@ -175,7 +175,7 @@ class Pool:
     def call_slowly(self, task: Task, scorer: str, *, alone: bool = False) -> None:
         if (draw := self.listener.admit(task, scorer)) is None:
             return
-        line = (self._alone if alone else self.lane_of(scorer)).line_of(scorer)
+        line = (self._alone if alone else self.group_of(scorer)).line_of(scorer)
         line.calls.append(Call(task, scorer, draw, time.monotonic()))
         if scorer not in self.patient and self.listener.is_crowding(scorer):
             self.give_up(line.shorten())
@@ -201,7 +201,7 @@ class Pool:
 
     def coverage(self, scorer: str) -> float:
         """The share of its sampled calls that a scorer has lately had the capacity for."""
-        line = None if self.is_quick(scorer) else self.lane_of(scorer).lines.get(scorer)
+        line = None if self.is_quick(scorer) else self.group_of(scorer).lines.get(scorer)
         return line.share if line else 1.0
 
     def dispatch_soon(self) -> None:
@@ -212,12 +212,12 @@ class Pool:
 
     def _dispatch(self) -> None:
         self._dispatching = False
-        for lane in self._lanes:
+        for lane in self._groups:
             lane.dispatch()
 
     def tick(self) -> None:
         now = time.monotonic()
-        for lane in self._lanes:
+        for lane in self._groups:
             lane.tick(now)
         if now - self._thinned_at >= _THIN_SECONDS:
             self._thinned_at = now
@@ -226,10 +226,10 @@ class Pool:
 
     @property
     def idle(self) -> bool:
-        return all(lane.idle for lane in self._lanes)
+        return all(lane.idle for lane in self._groups)
 
     def close(self) -> None:
-        for lane in self._lanes:
+        for lane in self._groups:
             lane.close()
 
 

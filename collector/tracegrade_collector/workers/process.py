@@ -14,8 +14,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from tracegrade_collector.logs import log
 from tracegrade_collector.supervision import spawn
+from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.workers.protocol import (
     BOARD_BYTES,
     HEADER,

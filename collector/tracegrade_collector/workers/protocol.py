@@ -18,7 +18,7 @@ HEADER = struct.Struct("<I")
 # The board: a few integers in shared memory. They tell what a worker is doing even when it cannot speak.
 JOB, SCORER, TICKS, RETIRED, LOADING = range(5)  # LOADING is a source's position plus one, or 0
 BOARD_BYTES = 40
-TRIAGE = -1  # in place of a scorer's position in `Job.rates`
+READING = -1  # in place of a scorer's position in `Job.rates`
 
 HEAVY_CALL = 0.05  # seconds of CPU, above which a scorer would hold up the quick ones
 
@@ -100,7 +100,7 @@ class Batch(msgspec.Struct, array_like=True):
     share: float = 1.0  # of the providers' rate limits
 
 
-class Facts(msgspec.Struct, array_like=True, gc=False):
+class TraceSummary(msgspec.Struct, array_like=True, gc=False):
     root_id: bytes = b""
     service: str = ""
     session_id: str | None = None
@@ -110,7 +110,7 @@ class Facts(msgspec.Struct, array_like=True, gc=False):
 class Reply(msgspec.Struct, array_like=True, gc=False):
     job: int
     results: Sequence[Result] = ()
-    facts: Facts | None = None  # ends a fast job: a scorer with no result, and not handed back, did not apply
+    summary: TraceSummary | None = None  # ends a fast job: a scorer with no result, and not handed back, did not apply
     handed_back: Sequence[str] = ()
     habit: Habit = Habit.QUICK  # in the fast lane, any other means that the result is worth storing
     demote: bool = False  # the scorer belongs in a slow lane

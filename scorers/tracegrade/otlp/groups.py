@@ -19,6 +19,7 @@ class Origin(NamedTuple):
 
 
 Group = tuple[Origin, list[bytes]]
+Packed = tuple[list[Group], list[Group]]  # the spans and the log records of one trace
 
 
 def split(payload: bytes) -> list[Group]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tracegrade.annotation import Result
+from tracegrade.otlp.groups import Packed
 from tracegrade.scoring.usage import ModelCall
-from tracegrade_collector.assembler.trace import Packed
-from tracegrade_collector.logs import warn_rarely
+from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.workers.process import Worker
-from tracegrade_collector.workers.protocol import DialectKeys, Facts, Report, ScorerInfo
+from tracegrade_collector.workers.protocol import DialectKeys, Report, ScorerInfo, TraceSummary
 
 if TYPE_CHECKING:
     from tracegrade_collector.workers.pool import Pool
@@ -30,7 +30,7 @@ class Task:
     size: int
     session: bool
     rates: dict[str, float]  # the scorers that still owe a result
-    facts: Facts | None = None  # None until the fast lane has seen it
+    summary: TraceSummary | None = None  # None until the fast lane has seen it
     elsewhere: frozenset[str] = frozenset()  # scorers that have left the fast lane's hands
     unreadable: int = 0  # workers that were lost while they read it
 
@@ -56,7 +56,7 @@ class Listener(Protocol):
     def on_progress(self, task: Any) -> None: ...
 
 
-class Lane:
+class WorkerGroup:
     """Workers for one kind of call. An `elastic` lane, whose work needs cores, starts more when it is behind."""
 
     is_slow = False

@@ -14,7 +14,7 @@ from functools import cache, partial
 
 import tracegrade.pii as pii
 from tracegrade.errors import ConfigError
-from tracegrade_collector.transforms.cpu_limit import (
+from tracegrade_collector.system.cpu_limit import (
     INTERRUPTIBLE_LENGTH,
     Overrun,
     check_interruptible,

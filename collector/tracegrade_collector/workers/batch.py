@@ -6,9 +6,20 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from tracegrade.scoring.outcome import timeout_message
-from tracegrade_collector.workers.lane import Lane, Task
+from tracegrade_collector.workers.group import Task, WorkerGroup
 from tracegrade_collector.workers.process import Worker
-from tracegrade_collector.workers.protocol import JOB, RETIRED, SCORER, TRIAGE, Batch, Facts, Habit, Job, Reply, Report
+from tracegrade_collector.workers.protocol import (
+    JOB,
+    READING,
+    RETIRED,
+    SCORER,
+    Batch,
+    Habit,
+    Job,
+    Reply,
+    Report,
+    TraceSummary,
+)
 
 if TYPE_CHECKING:
     from tracegrade_collector.workers.pool import Pool
@@ -19,7 +30,7 @@ _READ_SECONDS = 60  # for reading a trace, before any scorer runs
 _job_ids = itertools.count(1)
 
 
-class FastLane(Lane):
+class BatchWorkers(WorkerGroup):
     def __init__(self, pool: "Pool") -> None:
         super().__init__(pool, elastic=True)
         self.queue: deque[Task] = deque()
@@ -70,9 +81,9 @@ class FastLane(Lane):
                 listener.on_result(task, result, reply.habit is not Habit.QUICK)
                 if reply.demote:
                     self._pool.move(result.scorer, reply.habit)
-            if reply.facts is not None:
+            if reply.summary is not None:
                 del worker.jobs[reply.job]
-                task.facts = reply.facts
+                task.summary = reply.summary
                 for name in [name for name in asked if name in task.rates] if task.rates else ():
                     if name in reply.handed_back:
                         self._pool.call_slowly(task, name)
@@ -99,7 +110,7 @@ class FastLane(Lane):
             return None, None
         task, asked = worker.jobs[job]
         names = list(asked)
-        return task, names[position] if position != TRIAGE and position < len(names) else None
+        return task, names[position] if position != READING and position < len(names) else None
 
     def _watch(self, worker: Worker, still: float) -> None:
         if still < _STUCK_SECONDS:
@@ -181,7 +192,7 @@ class FastLane(Lane):
             self._give_up(self.queue.popleft(), cause)
 
     def _give_up(self, work: Task, cause: str) -> None:
-        work.facts = Facts()
+        work.summary = TraceSummary()
         for name in [name for name in work.rates if name not in work.elsewhere]:
             self._listener.on_failure(work, name, cause)
         self._listener.on_progress(work)

@@ -7,9 +7,9 @@ import socket
 import sys
 
 from tracegrade.scoring.usage import meter_threads
-from tracegrade_collector import logs
-from tracegrade_collector.tuning import follow_collector, tune_allocator
-from tracegrade_collector.workers.bench import Bench
+from tracegrade_collector.system.tuning import follow_collector, tune_allocator
+from tracegrade_collector.telemetry import logs
+from tracegrade_collector.workers.child.runtime import WorkerRuntime
 from tracegrade_collector.workers.protocol import Setup, open_board
 
 
@@ -18,20 +18,20 @@ def main() -> None:
     tune_allocator()
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
-    bench = Bench(connection, open_board(int(sys.argv[2])))
+    runtime = WorkerRuntime(connection, open_board(int(sys.argv[2])))
     sys.argv[1:] = []
-    setup = bench.receive(Setup)
+    setup = runtime.receive(Setup)
     logs.configure(setup.log_format, setup.log_level)
     meter_threads()
-    loaded = bench.load(setup)
+    loaded = runtime.load(setup)
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
-    bench.send(loaded)
+    runtime.send(loaded)
     if setup.slow:
-        from tracegrade_collector.workers.slow_child import serve
+        from tracegrade_collector.workers.child.isolated import serve
     else:
-        from tracegrade_collector.workers.fast_child import serve
-    serve(bench)
+        from tracegrade_collector.workers.child.batch import serve
+    serve(runtime)
 
 
 if __name__ == "__main__":

@@ -14,10 +14,10 @@ from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.traces import Trace
 from tracegrade.traces.values import encodable
+from tracegrade_collector.workers.applicability import is_due, is_our_own
+from tracegrade_collector.workers.child.loading import load_sources, memory_in_use
 from tracegrade_collector.workers.filter_limit import SlowFilter, has_pattern, limited
-from tracegrade_collector.workers.loading import load_sources, memory_in_use
-from tracegrade_collector.workers.protocol import HEADER, Facts, Job, Loaded, ScorerInfo, Setup, frame
-from tracegrade_collector.workers.triage import is_due, is_our_own
+from tracegrade_collector.workers.protocol import HEADER, Job, Loaded, ScorerInfo, Setup, TraceSummary, frame
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class TimedRunner(Runner):
         return outcome
 
 
-class Bench:
+class WorkerRuntime:
     def __init__(self, connection: socket.socket, board: "memoryview[int]") -> None:
         self.board = board
         self._connection, self._incoming = connection, connection.makefile("rb")
@@ -74,12 +74,14 @@ class Bench:
         case = Case(session=traces) if job.session else Case(traces[0])
         return case, case.subject or traces[0]
 
-    def triage(self, job: Job, case: Case, trace: Trace, wants_session: bool) -> tuple[list[str], list[Result], Facts]:
-        """Which of the job's scorers apply, errors for those whose filter cannot tell, and the trace's facts."""
+    def applicable_scorers(
+        self, job: Job, case: Case, trace: Trace, wants_session: bool
+    ) -> tuple[list[str], list[Result], TraceSummary]:
+        """Which of the job's scorers apply, errors for those whose filter cannot tell, and the trace's summary."""
         root = trace.root
         root_id = bytes.fromhex(root.span_id) if root else b""
         if is_our_own(trace):
-            return [], [], Facts(root_id)
+            return [], [], TraceSummary(root_id)
         names, errors = [], []
         for name in job.rates:
             try:
@@ -89,8 +91,8 @@ class Bench:
                 errors.append(encode(Outcome.failed(name, str(error)), trace))
         session_id = trace.session_id if wants_session and trace.is_genai and trace.is_complete else None
         labels = [encodable(_label(trace, label)) for label in self._labels]
-        facts = Facts(root_id, encodable(trace.service or ""), session_id and encodable(session_id), labels)
-        return names, errors, facts
+        summary = TraceSummary(root_id, encodable(trace.service or ""), session_id and encodable(session_id), labels)
+        return names, errors, summary
 
     def _applies(self, name: str, case: Case, trace: Trace) -> bool:
         info = self.infos[name]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from tracegrade.scoring.outcome import timeout_message
-from tracegrade_collector.workers.lane import Lane, Task
+from tracegrade_collector.workers.group import Task, WorkerGroup
 from tracegrade_collector.workers.line import SHORTEST, Call, Line
 from tracegrade_collector.workers.process import Worker
 from tracegrade_collector.workers.protocol import JOB, Batch, Habit, Job, Reply, Report, Returned
@@ -21,7 +21,7 @@ _LEAST_PATIENCE = 20
 _job_ids = itertools.count(1)
 
 
-class SlowLane(Lane):
+class IsolatedWorkers(WorkerGroup):
     """`width` is the most calls that a worker runs at once. A lane that `protects` its scorers from each other does
     not wait for one that blocks its worker.
     """
@@ -148,7 +148,7 @@ class SlowLane(Lane):
     def _run_again(self, calls: list[Call[Task]]) -> None:
         for call in reversed(calls):
             self.lines[call.scorer].in_flight -= 1
-            self._pool.lane_of(call.scorer).line_of(call.scorer).calls.appendleft(call)
+            self._pool.group_of(call.scorer).line_of(call.scorer).calls.appendleft(call)
         self._pool.dispatch_soon()
 
     def _give_up_queue(self, cause: str) -> None:

@@ -4,14 +4,14 @@ import resource
 from collections import Counter
 from time import perf_counter
 
-from tracegrade_collector.workers.bench import Bench
+from tracegrade_collector.workers.child.runtime import WorkerRuntime
 from tracegrade_collector.workers.protocol import (
     HEAVY_CALL,
     JOB,
+    READING,
     RETIRED,
     SCORER,
     TICKS,
-    TRIAGE,
     Batch,
     Habit,
     Job,
@@ -25,8 +25,8 @@ _SLOW_CALL, _LONG_WAIT = 0.005, 0.1
 _STRIKE, _STRIKES_TO_DEMOTE = 10, 25
 
 
-def serve(bench: Bench) -> None:
-    FastWorker(bench).serve()
+def serve(runtime: WorkerRuntime) -> None:
+    BatchLoop(runtime).serve()
 
 
 def _usage() -> tuple[float, int]:
@@ -39,16 +39,16 @@ class _Retired(Exception):
     """The collector has given our other jobs to another worker."""
 
 
-class FastWorker:
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
+class BatchLoop:
+    def __init__(self, runtime: WorkerRuntime) -> None:
+        self._runtime = runtime
         self._replies: list[Reply] = []
         self._strikes: Counter[str] = Counter()
 
     def serve(self) -> None:
-        bench = self._bench
+        runtime = self._runtime
         while True:
-            batch = bench.receive(Batch)
+            batch = runtime.receive(Batch)
             slow = set(batch.slow_scorers)
             flushed = perf_counter()
             for job in batch.jobs:
@@ -57,19 +57,19 @@ class FastWorker:
                 except _Retired:
                     return
                 if job is batch.jobs[-1] or perf_counter() - flushed > _FLUSH_SECONDS:
-                    bench.board[JOB] = 0
-                    spent = self._replies[-1].spent = bench.leaking
+                    runtime.board[JOB] = 0
+                    spent = self._replies[-1].spent = runtime.leaking
                     self._flush()
                     flushed = perf_counter()
                     if spent:
                         return
 
     def _run(self, job: Job, slow: set[str], wants_session: bool) -> None:
-        bench, board = self._bench, self._bench.board
-        board[SCORER], board[JOB] = TRIAGE, job.id
+        runtime, board = self._runtime, self._runtime.board
+        board[SCORER], board[JOB] = READING, job.id
         board[TICKS] += 1
-        case, trace = bench.case_of(job)
-        names, results, facts = bench.triage(job, case, trace, wants_session)
+        case, trace = runtime.case_of(job)
+        names, results, summary = runtime.applicable_scorers(job, case, trace, wants_session)
         handed_back = []
         cpu, sleeps = _usage()
         for position, name in enumerate(job.rates):
@@ -78,14 +78,14 @@ class FastWorker:
             if name in slow:
                 handed_back.append(name)
                 continue
-            if (runner := bench.runners.get(name)) is None:
-                results.append(bench.not_loaded(name, trace))
+            if (runner := runtime.runners.get(name)) is None:
+                results.append(runtime.not_loaded(name, trace))
                 continue
             if board[RETIRED]:
                 raise _Retired
             board[SCORER] = position
             board[TICKS] += 1
-            result = bench.result(name, runner.score(case), trace, job.rates[name])
+            result = runtime.result(name, runner.score(case), trace, job.rates[name])
             if runner.seconds < _SLOW_CALL and not result.calls:
                 results.append(result)
                 if self._strikes and self._strikes[name]:
@@ -104,8 +104,8 @@ class FastWorker:
             habit = Habit.COMPUTES if is_heavy and not result.calls else Habit.WAITS
             self._replies.append(Reply(job.id, [result], habit=habit, demote=demote))
             self._flush()
-        self._replies.append(Reply(job.id, results, facts, handed_back))
+        self._replies.append(Reply(job.id, results, summary, handed_back))
 
     def _flush(self) -> None:
-        self._bench.send(Report(self._replies))
+        self._runtime.send(Report(self._replies))
         self._replies = []

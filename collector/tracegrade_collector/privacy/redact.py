@@ -16,10 +16,10 @@ from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.wire import field
 from tracegrade.pii import named
-from tracegrade_collector.transforms import TransformWarning
-from tracegrade_collector.transforms.own_patterns import OwnPatterns, RationedPatterns
-from tracegrade_collector.transforms.redact_screen import Screen
-from tracegrade_collector.transforms.redact_text import SECRET_LABEL, Masker
+from tracegrade_collector.privacy import TransformWarning
+from tracegrade_collector.privacy.masking import SECRET_LABEL, Masker
+from tracegrade_collector.privacy.own_patterns import OwnPatterns, RationedPatterns
+from tracegrade_collector.privacy.screen import Screen
 
 _TEXT, _KEY, _INTEGER = "text", "key", "integer"
 _FIXED_SIZES = {1: 8, 3: 0, 4: 0, 5: 4}  # by wire type

@@ -11,7 +11,7 @@ import msgspec
 import tracegrade.pii as pii
 from tracegrade.pii import named
 from tracegrade.traces.dialects import declared, label_keys, registered
-from tracegrade_collector.transforms.own_patterns import OwnPatterns
+from tracegrade_collector.privacy.own_patterns import OwnPatterns
 
 SECRET_LABEL = "secret"  # a label that makes any value a secret
 

@@ -15,9 +15,9 @@ from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.progress import Progress, progress
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.threads import in_thread
-from tracegrade_collector.workers.bench import Bench
+from tracegrade_collector.workers.child.runtime import WorkerRuntime
+from tracegrade_collector.workers.child.timed_loop import Cost, TimedLoop, current_cost
 from tracegrade_collector.workers.protocol import HEAVY_CALL, TICKS, Batch, Habit, Job, Reply, Report, Returned
-from tracegrade_collector.workers.timed_loop import Cost, TimedLoop, current_cost
 
 _BEAT, _IDLE_BEAT = 0.05, 0.2
 _QUICK_CALL, _LIGHT_CALL, _BLOCKING_CALL = 0.005, 0.01, 0.1
@@ -26,9 +26,9 @@ _LATE = 0.004  # a thread that computes gives the interpreter up after 5 ms
 _QUEUED_SECONDS = 5
 
 
-def serve(bench: Bench) -> None:
+def serve(runtime: WorkerRuntime) -> None:
     # Not `asyncio.run`, whose clean-up would wait for a scorer that ignores its cancellation.
-    TimedLoop(bench.board).run_until_complete(SlowWorker(bench).serve())
+    TimedLoop(runtime.board).run_until_complete(IsolatedLoop(runtime).serve())
 
 
 @dataclass(slots=True, eq=False)
@@ -49,9 +49,9 @@ class _Scorer:
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class SlowWorker:
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
+class IsolatedLoop:
+    def __init__(self, runtime: WorkerRuntime) -> None:
+        self._runtime = runtime
         self._scorers: defaultdict[str, _Scorer] = defaultdict(lambda: _Scorer(is_light=False))
         self._running = self._starts = 0
         self._crowded_seconds = 0.0  # in all, for which the interpreter had no time to spare
@@ -65,7 +65,7 @@ class SlowWorker:
         def read() -> None:
             with contextlib.suppress(EOFError, OSError):
                 while True:
-                    loop.call_soon_threadsafe(batches.put_nowait, self._bench.receive(Batch))
+                    loop.call_soon_threadsafe(batches.put_nowait, self._runtime.receive(Batch))
             loop.call_soon_threadsafe(batches.put_nowait, None)
 
         in_thread(read)
@@ -88,17 +88,17 @@ class SlowWorker:
         now, cpu = monotonic(), process_time()
         elapsed = now - last
         self._crowded_seconds += elapsed if cpu - last_cpu > 0.8 * elapsed else max(elapsed - interval - _LATE, 0)
-        self._bench.board[TICKS] += 1
+        self._runtime.board[TICKS] += 1
         loads = {name: self._load_of(name, now) for name, scorer in self._scorers.items() if scorer.calls}
         interval = _BEAT if loads else _IDLE_BEAT
         asyncio.get_running_loop().call_later(interval, self._beat, now, cpu, interval)
         if loads:
-            self._bench.send(Report([], loads))
+            self._runtime.send(Report([], loads))
 
     def _load_of(self, name: str, now: float) -> tuple[int, int]:
         calls = self._scorers[name].calls.values()
         queued = [call for call in calls if call.progress.queued or not call.started]
-        if not self._bench.infos[name].ours:
+        if not self._runtime.infos[name].ours:
             return len(calls), len(queued)
         # The collector's line is the place for a long wait. Two stay, to find out when the model has room.
         for call in queued[2:]:
@@ -117,7 +117,7 @@ class SlowWorker:
     async def _run(self, job: Job, call: _Call) -> None:
         [name] = job.rates
         scorer = self._scorers[name]
-        if not (scorer.is_light or self._bench.infos[name].ours):
+        if not (scorer.is_light or self._runtime.infos[name].ours):
             await self._spare_cpu(scorer)
         if self._spent:
             reply = Reply(job.id, returned=Returned.UNSTARTED)
@@ -127,7 +127,7 @@ class SlowWorker:
             scorer.running -= 1
             scorer.is_light = reply.held < _LIGHT_CALL
         reply.spent = self._spent
-        self._bench.send(Report([reply]))
+        self._runtime.send(Report([reply]))
 
     async def _spare_cpu(self, scorer: _Scorer) -> None:
         """More calls at once help a scorer that waits. One that computes would only share the CPU, and time out."""
@@ -140,29 +140,29 @@ class SlowWorker:
                     return
 
     async def _reply_to(self, job: Job, call: _Call) -> Reply:
-        bench = self._bench
+        runtime = self._runtime
         [(name, rate)] = job.rates.items()
-        case, trace = bench.case_of(job)
-        if (runner := bench.runners.get(name)) is None:
-            return Reply(job.id, [bench.not_loaded(name, trace)], habit=Habit.WAITS)
+        case, trace = runtime.case_of(job)
+        if (runner := runtime.runners.get(name)) is None:
+            return Reply(job.id, [runtime.not_loaded(name, trace)], habit=Habit.WAITS)
         crowded_before = self._crowded_seconds
         outcome, has_ended = await self._outcome(runner, case, call)
         seconds, cost = monotonic() - call.started, call.cost
         if call.withdrawn or (isinstance(outcome.skip, NoRoom) and not call.progress.accepted):
             return Reply(job.id, returned=Returned.NO_ROOM)
 
-        is_ours = bench.infos[name].ours
+        is_ours = runtime.infos[name].ours
         overran = runner.timeout is not None and seconds >= runner.timeout
         # Only the end of the process stops such a call, or a thread.
         is_stuck = not has_ended or bool(outcome.error and call.progress.threads)
         cost.cpu += call.progress.thread_cpu
-        self._spent |= is_stuck or bench.leaking
+        self._spent |= is_stuck or runtime.leaking
         reply = Reply(job.id, seconds=seconds, held=0 if is_ours else max(cost.cpu, cost.on_loop))
         crowded = self._crowded_seconds - crowded_before - cost.on_loop
         if overran and outcome.error and call.had_company and not is_ours and crowded > runner.timeout / 3:  # type: ignore[operator]
             reply.returned, reply.calls = Returned.CROWDED_OUT, outcome.calls
         else:
-            reply.results = [bench.result(name, outcome, trace, rate)]
+            reply.results = [runtime.result(name, outcome, trace, rate)]
             reply.habit = Habit.BLOCKS if is_stuck else _habit(cost, seconds, calls_model=bool(outcome.calls))
         return reply
 
