@@ -11,6 +11,7 @@ import click
 from tracegrade.evaluation import ComparisonResult, EvaluationResult, compare_evaluations, display
 from tracegrade.evaluation.gates import Gate, overall
 from tracegrade.evaluation.records import encode
+from tracegrade.text import console
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -96,15 +97,15 @@ class Review:
             click.echo(encode(_document(result, comparison, gates)))
         else:
             if comparison:
-                display.show_comparison(comparison, display.console())
-            display.show_gates(gates, display.console())
+                display.show_comparison(comparison, console())
+            display.show_gates(gates, console())
         if self.html:
             note(f"Wrote the report to {(comparison or result).save_report(self.html, checked=gates)}")
         sys.exit(int(overall(gates)))
 
 
 def note(text: str) -> None:
-    display.say(display.console(stderr=True), display.plain(text, limit=1000))
+    display.say(console(stderr=True), display.plain(text, limit=1000))
 
 
 def send(result: EvaluationResult, *, write_back: bool) -> None:

@@ -18,6 +18,7 @@ from tracegrade.evaluation.running import CONCURRENCY
 from tracegrade.otlp.signals import Signal
 from tracegrade.registry.sources import load_scorers
 from tracegrade.registry.user_code import explained
+from tracegrade.text import console
 from tracegrade_collector.cli._evaluation import (
     EXIT_STATUSES,
     FILE,
@@ -131,7 +132,7 @@ def command(
             quiet=review.as_json,
         )
     if result.interrupted:
-        display.say(display.console(stderr=True), display.plain(f"Kept the finished rows as run {result.run_id}"))
+        display.say(console(stderr=True), display.plain(f"Kept the finished rows as run {result.run_id}"))
         sys.exit(INTERRUPTED)
     if save:
         note(f"Saved the run to {result.save(save)}")

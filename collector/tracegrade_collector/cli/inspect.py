@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.text import Text
 
 from tracegrade.errors import ConfigError, Skip
+from tracegrade.text import as_text
 from tracegrade.traces import Trace, read_traces
 from tracegrade.traces.tree import plain, render
-from tracegrade.traces.values import as_text
 
 if TYPE_CHECKING:
     from tracegrade.scoring import Scorer

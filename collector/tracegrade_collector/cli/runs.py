@@ -8,6 +8,7 @@ import click
 
 from tracegrade.evaluation import display, list_runs, load_labels, load_run
 from tracegrade.evaluation.store import Store
+from tracegrade.text import console
 from tracegrade_collector.cli._evaluation import EXIT_STATUSES, FILE, Review, note, run_options, send
 
 
@@ -28,7 +29,7 @@ def list_(experiment: str | None) -> None:
         started = f"{datetime.fromtimestamp(run.time_ms / 1000):%Y-%m-%d %H:%M}"
         cells = run.run_id[:8], run.name, run.experiment, started, run.status, ", ".join(run.scorers), f"{run.size:,}"
         table.add_row(*(display.plain(cell or "-", limit=60) for cell in cells))
-    display.console().print(table if table.rows else "No runs yet. `tracegrade evaluate` makes one.")
+    console().print(table if table.rows else "No runs yet. `tracegrade evaluate` makes one.")
 
 
 @command.command(epilog=EXIT_STATUSES)
@@ -39,7 +40,7 @@ def show(run: str, **options: Any) -> None:
     review, result = Review(**options), load_run(run)
     gates = review.gates(result, None)
     if not review.as_json:
-        display.show_run(result, display.console())
+        display.show_run(result, console())
     review.finish(result, None, gates)
 
 

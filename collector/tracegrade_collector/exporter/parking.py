@@ -10,7 +10,7 @@ from typing import Protocol
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
-from tracegrade.traces.values import encodable
+from tracegrade.text import encodable
 from tracegrade_collector.journal.database import Database
 from tracegrade_collector.journal.file import Damaged, Layout, StoreFile, checksum
 from tracegrade_collector.journal.lock import exclusive

@@ -10,8 +10,8 @@ import msgspec
 
 from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade.scoring.sampling import sample_point
+from tracegrade.text import encodable
 from tracegrade.traces import Trace
-from tracegrade.traces.values import encodable
 from tracegrade_collector.assembler import CloseReason, LiveTrace
 from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.journal import TURNS, Journal, until_taken

@@ -17,10 +17,10 @@ from tracegrade.errors import ConfigError
 from tracegrade.evaluation.experiments import service_name
 from tracegrade.otlp.groups import split
 from tracegrade.otlp.wire import attribute
+from tracegrade.text import to_json
 from tracegrade.traces import SpanType, Trace
 from tracegrade.traces.dialects import mlflow
 from tracegrade.traces.span_types import SIDE_STEPS
-from tracegrade.traces.values import to_json
 from tracegrade.tracing.provider import has_endpoint, tracer_provider
 from tracegrade.tracing.spans import LiveSpan, ending
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tracegrade.evaluation.cells import between_bars, listed, messages_or_text, structured
 from tracegrade.evaluation.steps import documents_of, tool_calls_of
-from tracegrade.traces.values import as_text
+from tracegrade.text import as_text
 
 INPUT_NAMES = ("question", "query", "input", "prompt", "request", "user_input", "messages")
 SUBJECT_FIELDS = ("inputs", "trace", "conversation")  # a row needs one of these

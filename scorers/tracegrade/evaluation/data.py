@@ -17,8 +17,8 @@ from tracegrade.evaluation.columns import INPUT_NAMES, STEP_FIELDS, Columns
 from tracegrade.evaluation.grids import Record
 from tracegrade.evaluation.workbooks import workbook_records
 from tracegrade.introspection import signature_of
+from tracegrade.text import as_text
 from tracegrade.traces import Trace, parse_traces, read_traces
-from tracegrade.traces.values import as_text
 
 _TRACE_SUFFIXES = {".pb", ".bin", ".binpb", ".protobuf", ".otlp", ".gz"}
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}

@@ -1,6 +1,5 @@
 """What a run shows in a terminal or a notebook. Users' text goes through `plain`, so it stays text."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -15,6 +14,7 @@ from tracegrade.evaluation.gates import Gate, Status
 from tracegrade.evaluation.metrics import Series
 from tracegrade.evaluation.records import text_of
 from tracegrade.evaluation.result import EvaluationResult
+from tracegrade.text import console, escaped
 
 _GATE_STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.UNDECIDED: "bold yellow"}
 _WORSE_SHOWN = 10
@@ -26,20 +26,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def console(*, stderr: bool = False) -> Console:
-    made = Console(stderr=stderr, highlight=False)
-    if not made.is_terminal and not made.is_jupyter:
-        made.width = max(made.width, 200)  # a log has no edge to wrap at
-    return made
-
-
 def plain(text: str, style: str = "", limit: int = 300) -> Text:
     line = " ".join(text[: limit * 4].split())
-    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line[:limit])
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # a Windows pipe takes few characters
-    return Text(
-        shown.encode(encoding, "backslashreplace").decode(encoding) + ("..." if len(line) > limit else ""), style
-    )
+    return Text(escaped(line[:limit]) + ("..." if len(line) > limit else ""), style)
 
 
 def say(out: Console, line: Text) -> None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tracegrade.assessments import AssessmentError, AssessmentSource, Feedback
 from tracegrade.evaluation.unseen import SkipKind, kind_of_reason
-from tracegrade.traces.values import as_text, to_json
+from tracegrade.text import as_text, to_json
 
 FORMAT_VERSION = 1
 

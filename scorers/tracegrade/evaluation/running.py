@@ -27,6 +27,7 @@ from tracegrade.evaluation.scheduler import Scheduler, drop_loop_if_stuck, event
 from tracegrade.evaluation.store import Store
 from tracegrade.scoring import Scorer
 from tracegrade.scoring.base import Aggregation
+from tracegrade.text import console
 
 CONCURRENCY = 32
 _ROWS_AT_ONCE = 128  # at least, without a predict_fn: enough to fill the batches of quick scorers
@@ -98,7 +99,7 @@ def evaluate(
     if not quiet:
         from tracegrade.evaluation import display
 
-        display.show_run(result, display.console())
+        display.show_run(result, console())
     if not only_missing:
         _warn_of_idle_scorers(result, scorers)
     return result

@@ -17,6 +17,7 @@ from tracegrade.evaluation.result import RunReference, list_runs, load_run
 from tracegrade.evaluation.store import Store
 from tracegrade.evaluation.trace_tables import trace_table
 from tracegrade.registry.filters import compile_filter
+from tracegrade.text import bare_trace_id
 from tracegrade.traces import Trace
 
 Time = str | datetime | timedelta
@@ -78,7 +79,7 @@ def search_traces(
 
 def get_trace(trace_id: str) -> Trace | None:
     """The stored trace with the results of every run on it; else Jaeger's, if TRACEGRADE_JAEGER_URL is set."""
-    trace_id = str(trace_id).strip().lower().removeprefix("tr-").zfill(32)
+    trace_id = bare_trace_id(str(trace_id)).zfill(32)
     if not re.fullmatch("[0-9a-f]{32}", trace_id):
         return None
     store = Store()

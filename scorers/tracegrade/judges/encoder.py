@@ -8,6 +8,8 @@ import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer, Truncation
 
+from tracegrade.text import encodable
+
 MAX_TOKENS = 256
 MAX_CHARS = MAX_TOKENS * 16  # more than those tokens cover; it bounds the tokenizer's work
 BATCH = 16
@@ -47,7 +49,7 @@ class Encoder:
         return "yes" if score >= cut else "no", f"Its {measure} to the request is {score:.3f}. It passes from {cut}."
 
     def _encode(self, *texts: str) -> tuple[Any, int]:
-        heads = [text[:MAX_CHARS].encode(errors="replace").decode() for text in texts]
+        heads = [encodable(text[:MAX_CHARS]) for text in texts]
         given = heads if len(heads) > 1 else heads[0]
         encoding = self._tokenizer.encode(given, padding=None, truncation=None)
         read = sum(map(len, heads))

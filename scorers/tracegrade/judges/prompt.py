@@ -8,11 +8,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-
 from tracegrade.judges.results import ResultType
+from tracegrade.text import as_compact_text, encodable
 from tracegrade.traces.binary import without_binary
-from tracegrade.traces.values import encodable
 
 # `is_judge_call` looks for this in recorded spans, so it has no character that JSON would escape.
 SIGNATURE = "You are the tracegrade judge, and you grade recorded work of an AI application."
@@ -50,22 +48,12 @@ class Prompt(NamedTuple):
         return "".join(self.blocks) + self.task
 
 
-def as_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON without escape codes."""
-    if isinstance(value, str):
-        return value
-    try:
-        return msgspec.json.encode(value, enc_hook=_plain).decode()
-    except (TypeError, ValueError, RecursionError):
-        return str(value)
-
-
 def numbered(label: str, values: Iterable[Any]) -> list[Block]:
-    return [Block(f"{label} {number}", as_text(value)) for number, value in enumerate(values, 1)]
+    return [Block(f"{label} {number}", as_compact_text(value)) for number, value in enumerate(values, 1)]
 
 
 def bullets(items: str | Iterable[Any]) -> str:
-    return "\n".join(f"- {as_text(item)}" for item in ([items] if isinstance(items, str) else items))
+    return "\n".join(f"- {as_compact_text(item)}" for item in ([items] if isinstance(items, str) else items))
 
 
 def render(question: Question, max_chars: int) -> Prompt:
@@ -113,12 +101,3 @@ def _fit(blocks: Sequence[Block], max_chars: int, *, keep_all: bool) -> tuple[li
             kept[index] = Block(label, f"{text[:half]}\n[… {lost:,} characters cut …]\n{text[-half:]}")
             cut += lost
     return kept, cut
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, str):
-        return str.__str__(value)
-    for method in ("to_dict", "model_dump", "tolist"):
-        if hasattr(value, method):
-            return getattr(value, method)()
-    return str(value)

@@ -5,12 +5,12 @@ import hashlib
 import linecache
 import os
 import sys
-from difflib import get_close_matches
 from types import ModuleType
 
 from tracegrade.errors import ConfigError
 from tracegrade.registry.user_code import explained, loading
 from tracegrade.scoring import Scorer
+from tracegrade.text import did_you_mean
 
 
 class ScorerFile:
@@ -65,7 +65,7 @@ class ScorerFile:
                 raise explained(error, f"{self.path}:{name}") from None
         if callable(value):
             raise ConfigError(f"{name} in {self.path} is not a scorer. Put @scorer on it.")
-        close = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, choices, 1))
+        close = did_you_mean(name, choices)
         listed = ", ".join(sorted({scorer.name for scorer in choices.values()})) or "none"
         raise ConfigError(f"{self.path} has no scorer named {name!r}.{close} Its scorers: {listed}.")
 

@@ -7,14 +7,12 @@ if some span makes it true.
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
-from difflib import get_close_matches
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
-
 from tracegrade.keys import RUN_ID
 from tracegrade.registry.filter_syntax import Clause, FilterError, Group, parse
+from tracegrade.text import as_compact_text, bare_trace_id, did_you_mean
 
 if TYPE_CHECKING:
     from tracegrade.traces import Span, Trace
@@ -55,7 +53,7 @@ def _leaves(value: Any) -> Iterator[str]:
         if isinstance(value, dict | list | tuple):
             pending += value.values() if isinstance(value, dict) else value
         elif value is not None:
-            yield _as_text(value)
+            yield as_compact_text(value)
 
 
 def _run_id(trace: "Trace", _: str) -> list[Any]:
@@ -67,7 +65,7 @@ def _end_time(trace: "Trace", _: str) -> list[Any]:
 
 
 _DURATION = _Key(lambda trace, _: [trace.info.execution_duration], "number")
-_TRACE_ID = _Key(lambda trace, _: [trace.trace_id], names=True, tidy=lambda text: text.lower().removeprefix("tr-"))
+_TRACE_ID = _Key(lambda trace, _: [trace.trace_id], names=True, tidy=bare_trace_id)
 _SERVICE = _Key(lambda trace, _: _resource(trace, "service.name"))
 _TRACE_KEYS = {
     "status": _Key(
@@ -181,7 +179,7 @@ class Filter:
             if found := _TRACE_KEYS.get(name) or _SPAN_KEYS.get(name if bare == lowered else ""):
                 return found, ""
         known = [*_TRACE_KEYS, *_SPAN_KEYS]
-        close = "".join(f" Did you mean {match}?" for match in get_close_matches(bare, known, 1, 0.7))
+        close = did_you_mean(bare, known, cutoff=0.7, show=str)
         open_keys = "span.attributes.<key>, resource.<key>, tags.<key>, metadata.<key>, feedback.<name>"
         problem = f"there is no key {clause.key!r}.{close} Use {', '.join(known)}, {open_keys} or expectation.<name>."
         raise FilterError.at(self.text, clause.key_at, problem)
@@ -193,7 +191,9 @@ class Filter:
         wanted = [value if isinstance(value, float) else key.tidy(value) for value, _ in clause.values]
         if clause.operator in ("=", "IN"):
             texts, numbers = {*filter(_is_text, wanted)}, {value for value in wanted if not _is_text(value)}
-            return lambda value: key.tidy(_as_text(value)) in texts or (bool(numbers) and _as_number(value) in numbers)
+            return lambda value: (
+                key.tidy(as_compact_text(value)) in texts or (bool(numbers) and _as_number(value) in numbers)
+            )
         if clause.operator in _ORDER:
             return lambda value: (number := _as_number(value)) is not None and _ORDER[clause.operator](number, *wanted)
         given, at = str(clause.values[0].value), clause.values[0].at
@@ -202,7 +202,7 @@ class Filter:
             pattern = re.compile(given if clause.operator == "RLIKE" else _like(given), flags)
         except (re.error, OverflowError, ValueError, RecursionError) as error:
             raise FilterError.at(self.text, at, f"this is not a regular expression: {error}.") from None
-        return lambda value: pattern.search(_as_text(value)) is not None
+        return lambda value: pattern.search(as_compact_text(value)) is not None
 
     def _check(self, clause: Clause, key: _Key) -> None:
         orders, is_pattern = clause.operator[0] in "<>", clause.operator.endswith("LIKE")
@@ -254,10 +254,6 @@ def _like(pattern: str) -> str:
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str)
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()
 
 
 def _as_number(value: Any) -> float | None:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from difflib import get_close_matches
 from numbers import Real
 from typing import TYPE_CHECKING, Literal
 
@@ -13,6 +12,7 @@ from tracegrade.registry.spec import Source
 from tracegrade.registry.standing import collector_uses, standing_of
 from tracegrade.registry.store import Entry, Store
 from tracegrade.registry.user_code import recording
+from tracegrade.text import did_you_mean
 
 if TYPE_CHECKING:
     from tracegrade.scoring import Scorer, ScorerSamplingConfig
@@ -113,7 +113,7 @@ def find(name: str, version: int | None = None, experiment_id: str | None = None
     latest = store.get(name)
     if latest is None:
         names = [entry.name for entry in store.latest()]
-        close = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), names, 1))
+        close = did_you_mean(str(name), names)
         raise ConfigError(
             f"No scorer named {name!r} is registered in {store.path.parent}.{close} "
             f"Registered: {', '.join(names) or 'none'}. Call .register() on a scorer first."

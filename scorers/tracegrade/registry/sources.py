@@ -6,13 +6,13 @@ The collector's main process only calls `read_sources` and `applies`. `load` run
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 from tracegrade.errors import ConfigError
 from tracegrade.registry.filters import applies
 from tracegrade.registry.spec import Source, read_sources
 from tracegrade.registry.user_code import cause_of
+from tracegrade.text import did_you_mean
 
 if TYPE_CHECKING:
     from tracegrade.registry.files import ScorerFile
@@ -108,7 +108,7 @@ def _built_in(name: str) -> "Scorer":
 
     names = {plain(known): known for known in BY_NAME}
     if plain(name) not in names:
-        close = "".join(f" Did you mean {names[match]!r}?" for match in get_close_matches(plain(name), names, 1))
+        close = did_you_mean(plain(name), names, show=lambda match: repr(names[match]))
         raise ConfigError(
             f"No built-in scorer is named {name!r}.{close} Choose from {', '.join(sorted(BY_NAME))}, or give your "
             "own as checks.py or checks.py:name."

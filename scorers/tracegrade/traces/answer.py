@@ -8,6 +8,7 @@ stream's events and a framework's state are not readable.
 import re
 from typing import Any
 
+from tracegrade.text import as_text
 from tracegrade.traces.calls import TWIN_WINDOW
 from tracegrade.traces.messages import Message, final_text, parse_messages
 from tracegrade.traces.repr_signs import Repr, is_dump, repr_degree
@@ -25,7 +26,7 @@ from tracegrade.traces.text import (
     texts_in,
 )
 from tracegrade.traces.turn import Turn
-from tracegrade.traces.values import Cut, as_dict, as_list, as_text, is_placeholder, maybe_structure, to_plain
+from tracegrade.traces.values import Cut, as_dict, as_list, is_placeholder, maybe_structure, to_plain
 
 _STRUCTURE = re.compile(r"\{|\[[\[{\"']")
 _CONVERSATION = re.compile(r"""\[?\{\s*["'](messages|role)["']:""")

@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from tracegrade.text import as_text
 from tracegrade.traces.dialects import declared
 from tracegrade.traces.messages import Message
-from tracegrade.traces.values import as_dict, as_text
+from tracegrade.traces.values import as_dict
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span

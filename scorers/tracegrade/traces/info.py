@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade import keys
 from tracegrade.assessments import Assessment
+from tracegrade.text import as_text, to_json
 from tracegrade.traces.calls import total
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.span import Span
-from tracegrade.traces.values import as_text, to_json
 
 if TYPE_CHECKING:
     from tracegrade.traces.trace import Trace

@@ -10,12 +10,12 @@ import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.text import as_text
 from tracegrade.traces.repr_signs import is_dump
 from tracegrade.traces.values import (
     as_dict,
     as_list,
     as_str,
-    as_text,
     first_of,
     from_json_or_repr,
     is_placeholder,

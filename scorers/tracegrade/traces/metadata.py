@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tracegrade.text import as_text
 from tracegrade.traces.dialects import declared
 from tracegrade.traces.span import Span
-from tracegrade.traces.values import as_dict, as_text, from_json, is_placeholder, maybe_structure
+from tracegrade.traces.values import as_dict, from_json, is_placeholder, maybe_structure
 
 
 def app_metadata(spans: list[Span]) -> dict[str, str]:

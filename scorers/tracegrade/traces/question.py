@@ -7,6 +7,7 @@ question is the input that the prompt was made from, or else the prompt's last u
 from collections.abc import Iterator
 from itertools import islice
 
+from tracegrade.text import as_text
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall
 from tracegrade.traces.frames import unframed
 from tracegrade.traces.messages import Message, last_user_index, parse_messages, user_text
@@ -17,7 +18,7 @@ from tracegrade.traces.span_types import SIDE_STEPS, SpanType
 from tracegrade.traces.state import is_state
 from tracegrade.traces.text import has_data, is_asking, is_conversation, is_prose, named_question, texts_in
 from tracegrade.traces.turn import Turn
-from tracegrade.traces.values import Cut, as_text, maybe_structure
+from tracegrade.traces.values import Cut, maybe_structure
 
 _STRUCTURES = ("{", '[{"', "[{'")
 _MAX_CANDIDATES = 256

@@ -17,10 +17,10 @@ from tracegrade.assessments import Assessment
 from tracegrade.errors import ConfigError
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import Group, join, split
+from tracegrade.text import to_json
 from tracegrade.traces.dialects import mlflow
 from tracegrade.traces.encoding import encode_origin, encode_span
 from tracegrade.traces.info import TraceState
-from tracegrade.traces.values import to_json
 
 if TYPE_CHECKING:
     from tracegrade.traces.trace import Trace

@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
+from tracegrade.text import to_json
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall, overlap
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.messages import ToolCall
@@ -15,7 +16,7 @@ from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.tool_results import Results
 from tracegrade.traces.turn import Turn
-from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr, to_json
+from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr
 
 _LEVELS = 5  # of `_keys`
 

@@ -14,6 +14,7 @@ from tracegrade.assessments import Assessment, Expectation, Feedback
 from tracegrade.errors import ConfigError, Skip
 from tracegrade.otlp.groups import Group, Origin
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
+from tracegrade.text import as_text, to_json
 from tracegrade.traces import missing, recorded, stored, tools
 from tracegrade.traces.answer import find_answer, row_answer
 from tracegrade.traces.dialects import declared, label_keys, mlflow
@@ -30,7 +31,7 @@ from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
 from tracegrade.traces.text import row_question
 from tracegrade.traces.turn import Turn
-from tracegrade.traces.values import as_str, as_text, from_json, is_placeholder, to_json
+from tracegrade.traces.values import as_str, from_json, is_placeholder
 
 # Marks the span of an answer-sheet row, so that it is read by the same rules when it has been stored.
 _ROW = "tracegrade.row"

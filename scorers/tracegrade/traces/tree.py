@@ -3,9 +3,9 @@
 import re
 from typing import TYPE_CHECKING
 
+from tracegrade.text import as_text
 from tracegrade.traces.span import Span
 from tracegrade.traces.trace import Trace
-from tracegrade.traces.values import as_text
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -1,4 +1,4 @@
-"""Recorded values: from OTLP bytes to Python, from JSON text to Python, and from an app's objects to JSON.
+"""Recorded values: from OTLP bytes, from JSON text and from an app's objects to plain Python values.
 
 Nothing here raises on bad data. JSON that an SDK's length limit has cut becomes a `Cut`, which is not a
 string, so that no reader can mistake it for what somebody said.
@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 from google.protobuf.message import DecodeError
 
+from tracegrade.text import to_json
 from tracegrade.traces.repr_signs import Repr, repr_degree
 from tracegrade.traces.views_pb2 import Pair, Value
 
@@ -185,57 +186,6 @@ def first_of(mapping: Mapping[str, Any], *keys: str) -> Any:
     return None
 
 
-def to_json(value: Any) -> str:
-    """The JSON form of any object, with characters unescaped. What has none is written as its repr."""
-    try:
-        return _encode(value).decode()
-    except Exception:  # an app's objects can raise anything
-        return _encode(_tamed(value, set())).decode()
-
-
 def to_plain(value: Any) -> Any:
     """The JSON form of any object, as Python values."""
     return whole(from_json(to_json(value)))
-
-
-def as_text(value: Any) -> str:
-    """A string as it is, and anything else as JSON on one line."""
-    return value if isinstance(value, str) else msgspec.json.format(to_json(value), indent=0)
-
-
-def encodable(text: str) -> str:
-    """The text with "?" for each lone surrogate, which UTF-8 cannot hold."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
-
-
-def _convert(value: Any) -> Any:
-    if not isinstance(value, type):
-        for method in ("model_dump", "to_dict", "tolist"):
-            if callable(getattr(type(value), method, None)):
-                return getattr(value, method)()
-    if isinstance(value, Mapping):
-        return dict(value)
-    for base in (str, int, float):  # msgspec refuses their subclasses
-        if isinstance(value, base):
-            return base(value)
-    return repr(value)
-
-
-def _tamed(value: Any, seen: set[int], depth: int = 0) -> Any:
-    """The same value without what the encoder refuses: odd keys, lone surrogates, cycles, broken objects."""
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()
-    if isinstance(value, dict | list | tuple):
-        if id(value) in seen or depth > 50:
-            return "..."
-        inside = seen | {id(value)}
-        if isinstance(value, dict):
-            return {_tamed(str(key), seen): _tamed(item, inside, depth + 1) for key, item in value.items()}
-        return [_tamed(item, inside, depth + 1) for item in value]
-    try:
-        return msgspec.Raw(_encode(value))
-    except Exception:
-        return f"<{type(value).__name__} object>"
-
-
-_encode = msgspec.json.Encoder(enc_hook=_convert).encode

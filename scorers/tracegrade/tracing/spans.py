@@ -10,10 +10,10 @@ from opentelemetry import trace as otel
 
 from tracegrade import keys
 from tracegrade.errors import ConfigError
+from tracegrade.text import as_text, encodable, to_json
 from tracegrade.traces import SpanEvent, SpanStatus, SpanType
 from tracegrade.traces.dialects import mlflow
 from tracegrade.traces.info import USER
-from tracegrade.traces.values import as_text, to_json
 from tracegrade.tracing.provider import tracer
 
 # The innermost and the outermost of our spans in the current context.
@@ -75,8 +75,8 @@ class LiveSpan:
 
     def record_exception(self, error: BaseException) -> None:
         """Add an `exception` event, and mark the span as failed."""
-        kind, message = type(error).__name__, _encodable(str(error))
-        stack = _encodable("".join(traceback.format_exception(error)))
+        kind, message = type(error).__name__, encodable(str(error))
+        stack = encodable("".join(traceback.format_exception(error)))
         self._span.add_event(
             "exception", {"exception.type": kind, "exception.message": message, "exception.stacktrace": stack}
         )
@@ -91,10 +91,6 @@ class LiveSpan:
         elif getattr(self._span, "status", otel.Status()).is_unset:
             self._span.set_status(otel.StatusCode.OK)
         self._span.end()
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
 
 
 class Scope:
@@ -177,7 +173,7 @@ def update_current_trace(
     if client_request_id is not None:
         metadata["client_request_id"] = client_request_id
     for prefix, labels in ((mlflow.TAG_PREFIX, tags or {}), (mlflow.METADATA_PREFIX, metadata)):
-        span.set_attributes({f"{prefix}{key}": _encodable(as_text(value)) for key, value in labels.items()})
+        span.set_attributes({f"{prefix}{key}": encodable(as_text(value)) for key, value in labels.items()})
     for name, value in (expectations or {}).items():
         span.set_attribute(mlflow.EXPECTATION_PREFIX + name, to_json(value))
     for key, value in (("session.id", session_id), ("user.id", user)):

@@ -12,8 +12,8 @@ from tracegrade.registry.sources import LiveScorer, applies
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
+from tracegrade.text import encodable
 from tracegrade.traces import Trace
-from tracegrade.traces.values import encodable
 from tracegrade_collector.workers.applicability import is_due, is_our_own
 from tracegrade_collector.workers.child.loading import load_sources, memory_in_use
 from tracegrade_collector.workers.filter_limit import SlowFilter, has_pattern, limited

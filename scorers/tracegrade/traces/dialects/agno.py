@@ -6,6 +6,7 @@ records reprs on the way in, and the whole run on the way out.
 
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.text import as_text
 from tracegrade.traces.dialects.base import Dialect, token_usage
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.openinference import _Framework
@@ -16,7 +17,7 @@ from tracegrade.traces.repr_fields import read_repr
 from tracegrade.traces.repr_signs import repr_degree
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import named_answer
-from tracegrade.traces.values import Cut, as_dict, as_list, as_str, as_text
+from tracegrade.traces.values import Cut, as_dict, as_list, as_str
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span

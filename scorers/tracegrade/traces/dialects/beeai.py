@@ -7,11 +7,12 @@ event in it. Older ones, and JavaScript's, have a span for every event, such as 
 import re
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.text import as_text
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.messages import Message, ToolCall
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import named_answer
-from tracegrade.traces.values import as_dict, as_text, from_json_or_repr, maybe_structure, whole
+from tracegrade.traces.values import as_dict, from_json_or_repr, maybe_structure, whole
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span

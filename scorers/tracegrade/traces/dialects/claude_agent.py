@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.text import as_text, to_json
 from tracegrade.traces.dialects.base import Dialect, costs, token_usage
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.openinference import OpenInference
 from tracegrade.traces.messages import Message, ToolCall
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import Cut, as_str, as_text, from_json, maybe_json, to_json
+from tracegrade.traces.values import Cut, as_str, from_json, maybe_json
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span

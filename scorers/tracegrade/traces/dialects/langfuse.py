@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.text import as_text
 from tracegrade.traces.dialects.base import Dialect, costs, token_usage
 from tracegrade.traces.messages import Message
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import as_dict, as_list, as_text, from_json, maybe_json
+from tracegrade.traces.values import as_dict, as_list, from_json, maybe_json
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span

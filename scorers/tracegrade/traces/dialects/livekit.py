@@ -3,10 +3,11 @@
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Literal
 
+from tracegrade.text import as_text
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_tool_calls
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import as_dict, as_list, as_str, as_text, from_json, from_json_or_repr
+from tracegrade.traces.values import as_dict, as_list, as_str, from_json, from_json_or_repr
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span

@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.text import as_text, to_json
 from tracegrade.traces.below import outermost_below
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.openinference import OpenInference
 from tracegrade.traces.messages import Message, final_text, parse_messages, parse_tool_calls, user_text
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import Cut, as_dict, as_list, as_str, as_text, from_json_or_repr, maybe_json, to_json
+from tracegrade.traces.values import Cut, as_dict, as_list, as_str, from_json_or_repr, maybe_json
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span

@@ -3,11 +3,12 @@
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.text import to_json
 from tracegrade.traces.dialects.base import Dialect, costs, token_usage
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.messages import ToolCall
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import Cut, as_str, decode, from_json, to_json, whole
+from tracegrade.traces.values import Cut, as_str, decode, from_json, whole
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.text import as_text
 from tracegrade.traces.dialects.genai import GenAi, if_any_content
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import as_dict, as_list, as_text, from_json, from_json_or_repr, maybe_json
+from tracegrade.traces.values import as_dict, as_list, from_json, from_json_or_repr, maybe_json
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span

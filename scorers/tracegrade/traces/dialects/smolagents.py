@@ -3,6 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Any
 
+from tracegrade.text import as_text
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.mlflow import TYPE, MLflow
 from tracegrade.traces.dialects.openinference import _Framework
@@ -12,7 +13,7 @@ from tracegrade.traces.react import INTERPRETER
 from tracegrade.traces.repr_fields import read_repr
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import named_answer
-from tracegrade.traces.values import as_dict, as_list, as_str, as_text, first_of, from_json, from_repr, whole
+from tracegrade.traces.values import as_dict, as_list, as_str, first_of, from_json, from_repr, whole
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
