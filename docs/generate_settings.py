@@ -1,9 +1,9 @@
 """Writes settings.md from the settings class. Run it after changing a setting."""
 
-from itertools import groupby
 from pathlib import Path
 
-from tracegrade_collector.settings import PREFIX, Settings
+from tracegrade.settings import PREFIX, LibrarySettings
+from tracegrade_collector.settings import Settings
 
 PAGE = Path(__file__).with_name("settings.md")
 HEAD = f"""# Settings
@@ -23,8 +23,11 @@ def _default(field) -> str:
 
 
 def page() -> str:
-    lines = [HEAD]
-    for section, fields in groupby(Settings.model_fields.items(), lambda pair: pair[1].json_schema_extra["section"]):
+    lines, sections = [HEAD], {}
+    # The library's variables come first in the class, and on the page they join the collector's sections.
+    for name, field in sorted(Settings.model_fields.items(), key=lambda pair: pair[0] in LibrarySettings.model_fields):
+        sections.setdefault(field.json_schema_extra["section"], []).append((name, field))
+    for section, fields in sections.items():
         lines += [f"## {section}\n", "| Variable | Default | Meaning |", "|---|---|---|"]
         lines += [f"| `{name.upper()}` | {_default(field)} | {field.description} |" for name, field in fields]
         lines.append("")

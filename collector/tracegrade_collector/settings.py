@@ -1,18 +1,18 @@
-"""Every `TRACEGRADE_` variable, declared once. docs/settings.md is generated from this class."""
+"""The collector's `TRACEGRADE_` variables, on top of the library's. docs/settings.md is generated from this class."""
 
-import difflib
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, FilePath, SecretStr, ValidationError, model_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import BeforeValidator, Field, FilePath, SecretStr, model_validator
+from pydantic_settings import NoDecode
 
 from tracegrade.errors import ConfigError
 from tracegrade.paths import data_dir
+from tracegrade.settings import PREFIX, LibrarySettings, setting
+from tracegrade.text import did_you_mean
 
-PREFIX = "TRACEGRADE_"
 MIB = 2**20
 # Kubernetes gives every pod variables like these for a Service whose name starts with "tracegrade".
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST=|SERVICE_PORT\w*=|PORT=(tcp|udp)://|PORT_\d+_(TCP|UDP)\w*=)")
@@ -56,80 +56,68 @@ _AnyCase = BeforeValidator(lambda text: text if text is None else str(text).stri
 KafkaName = Annotated[str, BeforeValidator(_kafka_name)]
 
 
-def _setting(section: str, default: Any, description: str, **bounds: Any) -> Any:
-    return Field(default, description=description, json_schema_extra={"section": section}, **bounds)
+class Settings(LibrarySettings):
+    """All that the collector reads from `TRACEGRADE_` variables."""
 
-
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, allow_inf_nan=False)
-
-    grpc_address: Listener = _setting(
+    grpc_address: Listener = setting(
         "Listening", "localhost:4317", "The OTLP/gRPC listener. `localhost` means both loopbacks."
     )
-    http_address: Listener = _setting(
+    http_address: Listener = setting(
         "Listening", "localhost:4318", "The OTLP/HTTP listener. It also serves `/healthz`, `/readyz` and `/metrics`."
     )
-    auth_token: SecretStr | None = _setting(
+    auth_token: SecretStr | None = setting(
         "Listening", None, "Bearer token that senders and `/metrics` scrapers must show. The health probes need none."
     )
-    tls_certificate: FilePath | None = _setting("Listening", None, "PEM certificate chain. Turns on TLS for both.")
-    tls_key: FilePath | None = _setting("Listening", None, "PEM private key of that certificate.")
-    tls_client_ca: FilePath | None = _setting(
+    tls_certificate: FilePath | None = setting("Listening", None, "PEM certificate chain. Turns on TLS for both.")
+    tls_key: FilePath | None = setting("Listening", None, "PEM private key of that certificate.")
+    tls_client_ca: FilePath | None = setting(
         "Listening", None, "PEM CA that must have signed each client's certificate (mutual TLS)."
     )
-    allowed_origins: CommaList = _setting(
+    allowed_origins: CommaList = setting(
         "Listening", [], "Web origins that may post from a browser, such as `https://app.example.com`, or `*`."
     )
-    max_request_mb: float = _setting("Listening", 64, "The largest request, after decompression.", gt=0, le=900)
+    max_request_mb: float = setting("Listening", 64, "The largest request, after decompression.", gt=0, le=900)
 
-    scorers: str = _setting(
+    scorers: str = setting(
         "Scoring",
         "",
         "`safety,relevance_to_query@0.2,checks.py:word_count@0.5,more.py`: built-ins by name, one scorer of a file, "
         "or a whole file. `@` gives the sample rate, 1 by default.",
     )
-    scorer_timeout_seconds: float = _setting("Scoring", 120, "One scorer on one trace. 0 means no limit.", ge=0)
-    workers: int | None = _setting(
+    workers: int | None = setting(
         "Scoring",
         None,
         "The most processes for quick scorers, and for CPU-heavy ones, started as needed. Unset: one for each free "
         "core, up to 8.",
         ge=1,
     )
-    scorer_concurrency: int = _setting(
+    scorer_concurrency: int = setting(
         "Scoring", 256, "Calls in flight for each scorer that waits, such as one that calls its own LLM.", ge=1
     )
-    worker_memory_mb: float = _setting(
+    worker_memory_mb: float = setting(
         "Scoring", 2048, "A worker that has grown by this much since it loaded the scorers is replaced.", gt=0
     )
 
-    judge_model: str | None = _setting("Judges", None, "`<provider>:/<model>` for judges that name no model.")
-    judge_concurrency: int = _setting("Judges", 256, "The most calls in flight to one provider's address.", ge=1)
-    judge_rate_limits: str | None = _setting("Judges", None, "Requests a minute, as `openai=500,anthropic=50`.")
-    judge_max_chars: int | None = _setting(
-        "Judges", None, "The most trace content in one prompt. Unset: by provider. A cut is flagged.", ge=1000
-    )
-    judge_cache_days: float = _setting("Judges", 7, "How long a verdict is kept for reuse. 0 keeps none.", ge=0)
-    budget: str | None = _setting("Judges", None, "What judges may spend, as `2000000 tokens/day` or `$50/month`.")
-    prices: str = _setting(
+    budget: str | None = setting("Judges", None, "What judges may spend, as `2000000 tokens/day` or `$50/month`.")
+    prices: str = setting(
         "Judges",
         "",
         "Per million tokens, as `openai:/MODEL=INPUT/OUTPUT[/CACHE_READ[/CACHE_WRITE]]`, for a budget in money.",
     )
 
-    settle_seconds: float = _setting("Timing", 6, "Quiet time after the root, before a trace is scored.", ge=0)
-    hold_seconds: float = _setting("Timing", 60, "The longest that any span is delayed.", ge=0)
-    trace_timeout_seconds: float = _setting("Timing", 300, "Quiet time after which a rootless trace is scored.", gt=0)
-    max_trace_age_seconds: float = _setting(
+    settle_seconds: float = setting("Timing", 6, "Quiet time after the root, before a trace is scored.", ge=0)
+    hold_seconds: float = setting("Timing", 60, "The longest that any span is delayed.", ge=0)
+    trace_timeout_seconds: float = setting("Timing", 300, "Quiet time after which a rootless trace is scored.", gt=0)
+    max_trace_age_seconds: float = setting(
         "Timing", 3600, "A trace that is still growing after this long is forwarded with a skip.", gt=0
     )
-    session_idle_seconds: float = _setting("Timing", 300, "Quiet time after which a session is scored.", ge=0)
-    session_ttl_seconds: float = _setting("Timing", 86400, "How long an idle session is kept, to resume.", gt=0)
+    session_idle_seconds: float = setting("Timing", 300, "Quiet time after which a session is scored.", ge=0)
+    session_ttl_seconds: float = setting("Timing", 86400, "How long an idle session is kept, to resume.", gt=0)
 
-    forward: Annotated[Literal["all", "scores"], _AnyCase] = _setting(
+    forward: Annotated[Literal["all", "scores"], _AnyCase] = setting(
         "Export", "all", "`scores` exports only `evaluation` spans, for a collector that is fed a copy of the traffic."
     )
-    keep_rate: float = _setting(
+    keep_rate: float = setting(
         "Export",
         1,
         "Share of passing and unscored traces that is forwarded. Below 1 every trace is held, and one that failed or "
@@ -137,20 +125,20 @@ class Settings(BaseSettings):
         ge=0,
         le=1,
     )
-    stuck_seconds: float = _setting(
+    stuck_seconds: float = setting(
         "Export",
         120,
         "How long the backend may take no span before `/readyz` fails. 0 keeps the collector ready for as long as the "
         "journal has room.",
         ge=0,
     )
-    export_log_events: bool = _setting("Export", False, "Also emit each assessment as an OTLP log event.")
+    export_log_events: bool = setting("Export", False, "Also emit each assessment as an OTLP log event.")
 
-    redact: CommaList = _setting(
+    redact: CommaList = setting(
         "Privacy", [], "Kinds to mask before anything is stored, such as `email,phone,card,secret`."
     )
-    redact_patterns: LineList = _setting("Privacy", [], "Your own regular expressions to mask, one a line.")
-    strip_content: bool = _setting(
+    redact_patterns: LineList = setting("Privacy", [], "Your own regular expressions to mask, one a line.")
+    strip_content: bool = setting(
         "Privacy", False, "Remove prompts, answers, documents and rationales at export, after scoring."
     )
 
@@ -159,66 +147,62 @@ class Settings(BaseSettings):
         description="Holds the journal, the registry and runs, with mode 0700. Unset: the platform's user data folder.",
         json_schema_extra={"section": "Storage"},
     )
-    journal_mb: float = _setting("Storage", 2048, "The journal's cap. At it, senders get a retryable refusal.", gt=0)
-    parked_mb: float = _setting(
+    journal_mb: float = setting("Storage", 2048, "The journal's cap. At it, senders get a retryable refusal.", gt=0)
+    parked_mb: float = setting(
         "Storage", 256, "The cap on what the backend refused for good. At it, senders get a retryable refusal.", gt=0
     )
-    sessions_mb: float = _setting(
+    sessions_mb: float = setting(
         "Storage",
         4096,
         "The cap on the stored turns of sessions. A giant session goes first, then the longest idle.",
         gt=0,
     )
-    memory_mb: float = _setting(
+    memory_mb: float = setting(
         "Storage", 1024, "Memory for traces that wait. Near it, traces are forwarded with a skip.", gt=0
     )
 
-    kafka_brokers: CommaList = _setting(
+    kafka_brokers: CommaList = setting(
         "Kafka", [], "`host:port,host:port`. Makes Kafka the journal, so that replicas can share the traffic."
     )
-    role: Annotated[Literal["all", "receive", "score"], _AnyCase] = _setting(
+    role: Annotated[Literal["all", "receive", "score"], _AnyCase] = setting(
         "Kafka", "all", "`receive` only writes to Kafka, and needs no backend or scorers. `score` takes no OTLP."
     )
-    kafka_topic: KafkaName = _setting(
+    kafka_topic: KafkaName = setting(
         "Kafka", "tracegrade.spans", "Created if it is missing, as are the topics whose names start with it."
     )
-    kafka_group: KafkaName = _setting(
+    kafka_group: KafkaName = setting(
         "Kafka",
         "tracegrade",
         "The consumer group of the replicas that score. With another topic, the default is `tracegrade.TOPIC`.",
     )
-    kafka_partitions: int = _setting(
+    kafka_partitions: int = setting(
         "Kafka", 12, "Of a topic that is created, and so the most replicas that can score.", ge=1, le=10_000
     )
     kafka_security_protocol: Annotated[Literal["plaintext", "ssl", "sasl_plaintext", "sasl_ssl"] | None, _AnyCase] = (
-        _setting(
+        setting(
             "Kafka",
             None,
             "`plaintext`, `ssl`, `sasl_plaintext` or `sasl_ssl`. Unset: `sasl_ssl` with a user name, `ssl` with a TLS "
             "file, else `plaintext`.",
         )
     )
-    kafka_sasl_mechanism: Annotated[Literal["plain", "scram-sha-256", "scram-sha-512"], _AnyCase] = _setting(
+    kafka_sasl_mechanism: Annotated[Literal["plain", "scram-sha-256", "scram-sha-512"], _AnyCase] = setting(
         "Kafka", "plain", "`plain`, `scram-sha-256` or `scram-sha-512`."
     )
-    kafka_sasl_username: str | None = _setting("Kafka", None, "The SASL user name.")
-    kafka_sasl_password: SecretStr | None = _setting("Kafka", None, "The SASL password.")
-    kafka_tls_ca: FilePath | None = _setting("Kafka", None, "PEM CA of the brokers. Unset: the system's.")
-    kafka_tls_certificate: FilePath | None = _setting("Kafka", None, "PEM client certificate, for mutual TLS.")
-    kafka_tls_key: FilePath | None = _setting("Kafka", None, "PEM private key of that certificate.")
+    kafka_sasl_username: str | None = setting("Kafka", None, "The SASL user name.")
+    kafka_sasl_password: SecretStr | None = setting("Kafka", None, "The SASL password.")
+    kafka_tls_ca: FilePath | None = setting("Kafka", None, "PEM CA of the brokers. Unset: the system's.")
+    kafka_tls_certificate: FilePath | None = setting("Kafka", None, "PEM client certificate, for mutual TLS.")
+    kafka_tls_key: FilePath | None = setting("Kafka", None, "PEM private key of that certificate.")
 
-    metric_labels: CommaList = _setting(
+    metric_labels: CommaList = setting(
         "Observing",
         [],
         "Extra labels on result metrics: `model`, or resource and root span attributes such as `service.version`.",
     )
-    log_format: Annotated[Literal["text", "json"], _AnyCase] = _setting("Observing", "text", "`json` or `text`.")
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = _setting(
+    log_format: Annotated[Literal["text", "json"], _AnyCase] = setting("Observing", "text", "`json` or `text`.")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = setting(
         "Observing", "info", "`debug`, `info`, `warning` or `error`."
-    )
-
-    jaeger_url: str | None = _setting(
-        "Offline", None, "Jaeger's query address, for `search_traces` and `tracegrade evaluate`."
     )
 
     @model_validator(mode="after")
@@ -255,13 +239,7 @@ def load_settings(**overrides: Any) -> Settings:
     known = [PREFIX + name.upper() for name in Settings.model_fields]
     for name, value in os.environ.items():
         if name.upper().startswith(PREFIX) and name not in known and not _SERVICE_LINK.match(f"{name}={value}"):
-            close = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.75)
-            fix = f"Did you mean {close[0]}?" if close else "Unset it; docs/settings.md lists those that exist."
-            raise ConfigError(f"{name} is not a setting. {fix}")
-    try:
-        return Settings(**overrides)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        where = f"{PREFIX}{str(problem['loc'][0]).upper()} is {problem['input']!r}: " if problem["loc"] else ""
-        raise ConfigError(f"{where}{cause}.") from None
+            close = did_you_mean(name.upper(), known, cutoff=0.75, show=str)
+            fix = close or " Unset it; docs/settings.md lists those that exist."
+            raise ConfigError(f"{name} is not a setting.{fix}")
+    return Settings.load(**overrides)

@@ -24,7 +24,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else msgspec.json.format(to_json(value), indent=0)
 
 
-def as_compact_text(value: Any) -> str:
+def compact(value: Any) -> str:
     """`as_text` for a model or a filter to read: JSON has no spaces, and an object without a JSON form is its str()."""
     try:
         return value if isinstance(value, str) else _encode_with_str(value).decode()

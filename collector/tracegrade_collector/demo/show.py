@@ -12,10 +12,11 @@ from pathlib import Path
 import click
 
 from tracegrade.errors import TracegradeError
+from tracegrade.settings import PREFIX
 from tracegrade_collector import service
 from tracegrade_collector.exporter.console import ConsoleTransport
 from tracegrade_collector.exporter.transport import Transport
-from tracegrade_collector.settings import PREFIX, Address, load_settings
+from tracegrade_collector.settings import Address, load_settings
 from tracegrade_collector.telemetry import logs
 
 _FAILURES_TO_GIVE_UP = 4

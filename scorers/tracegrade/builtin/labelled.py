@@ -9,7 +9,7 @@ from tracegrade.judges.evidence import expectations
 from tracegrade.judges.prompt import Block, Question
 from tracegrade.judges.yes_no import YesNoJudge, guidelines_plan, settled
 from tracegrade.scoring.case import Case
-from tracegrade.text import as_compact_text
+from tracegrade.text import compact
 
 
 class Correctness(YesNoJudge):
@@ -37,15 +37,15 @@ class Equivalence(YesNoJudge):
             same = math.isclose(outputs, expected, rel_tol=1e-9)
             return settled(self, same, f"The response is {outputs}, and {expected} was expected.")
         # A structured label is compared with the whole value, not with the text that was found in it.
-        given = as_compact_text(outputs) if isinstance(expected, dict | list) and outputs is not None else answer
-        if given == as_compact_text(expected):
+        given = compact(outputs) if isinstance(expected, dict | list) and outputs is not None else answer
+        if given == compact(expected):
             return settled(self, True, "The response is identical to the expected one.")
         question = questions.yes_no(
             "Is the response equivalent to the expected block? It must mean the same, adding and omitting nothing of "
             "substance, and have the same format, such as prose, a list or JSON with the same fields. "
             "Wording may differ.",
             Block("response", given),
-            Block("expected", as_compact_text(expected)),
+            Block("expected", compact(expected)),
         )
         return Plan([question], lambda verdicts: self.feedback(verdicts[0]))
 

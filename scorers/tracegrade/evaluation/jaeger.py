@@ -2,7 +2,6 @@
 
 import base64
 import http.client
-import os
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from urllib.request import Request, urlopen
 import msgspec
 
 from tracegrade import keys
+from tracegrade.environment import current_settings
 from tracegrade.errors import ConfigError, TracegradeError
 from tracegrade.otlp.json_codec import BadJson, loads
 from tracegrade.traces import Trace, parse_traces
@@ -23,7 +23,7 @@ _TIMEOUT = 60
 
 
 def configured(url: str | None) -> "Jaeger | None":
-    url = url or os.environ.get(URL_VARIABLE)
+    url = url or current_settings().jaeger_url
     return Jaeger(url) if url else None
 
 

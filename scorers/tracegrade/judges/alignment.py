@@ -20,7 +20,7 @@ from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.threads import in_thread
-from tracegrade.text import as_compact_text
+from tracegrade.text import compact
 from tracegrade.traces import Trace
 
 log = logging.getLogger("tracegrade.judges")
@@ -55,7 +55,7 @@ class RulesAndExamples(AlignmentOptimizer):
         rows, known = _rows(judge, traces), judge.lessons or Lessons()
         examples = [Example(excerpt(row.question), row.label, row.rationale and row.rationale[:500]) for row in rows]
         mistakes = [
-            f"{example}\nYour result: {as_compact_text(given.value)}\nYour reason: {given.rationale}"
+            f"{example}\nYour result: {compact(given.value)}\nYour reason: {given.rationale}"
             for example, outcome, agreed in zip(examples, *_tried(judge, rows), strict=True)
             if agreed is False
             for given in outcome.feedbacks[:1]
@@ -144,8 +144,8 @@ def _consensus(labels: list[Feedback], question: Question, trace: Trace) -> tupl
                 f"Trace {trace.trace_id} has the label {label.value!r} for {label.name!r}, where the judge gives "
                 f"{expected}. Correct it with override_feedback()."
             ) from None
-    votes = Counter(as_compact_text(value) for value, _ in given)
-    winner, _ = max(given, key=lambda one: votes[as_compact_text(one[0])])
+    votes = Counter(compact(value) for value, _ in given)
+    winner, _ = max(given, key=lambda one: votes[compact(one[0])])
     return winner, next((reason for value, reason in given if value == winner and reason), None)
 
 
@@ -161,7 +161,7 @@ def _split(judge: Judge, rows: list[_Row]) -> tuple[list[_Row], list[_Row]]:
             f"name={judge.name!r}, value=..., source=AssessmentSource('HUMAN'))."
         )
     # In order of label, so that both sides get their share of each.
-    groups = [alike[key] for key in sorted(alike, key=lambda key: (as_compact_text(alike[key][0].label), key))]
+    groups = [alike[key] for key in sorted(alike, key=lambda key: (compact(alike[key][0].label), key))]
     seen = {example.excerpt for example in judge.lessons.examples} if judge.lessons else set()
     unseen = [group for group in groups if excerpt(group[0].question) not in seen]
     held_out = [row for group in unseen[1::HOLD_OUT_EVERY] for row in group]
@@ -193,9 +193,7 @@ def _agrees(outcome: Outcome, label: Any, tolerance: float) -> bool | None:
     if outcome.error:
         return None
     value = outcome.feedbacks[0].value if outcome.feedbacks else None
-    ours, theirs = (
-        as_number({"true": "yes", "false": "no"}.get(as_compact_text(one).lower(), one)) for one in (value, label)
-    )
+    ours, theirs = (as_number({"true": "yes", "false": "no"}.get(compact(one).lower(), one)) for one in (value, label))
     if ours is not None and theirs is not None:
         return abs(ours - theirs) <= tolerance
-    return as_compact_text(value).casefold() == as_compact_text(label).casefold()
+    return compact(value).casefold() == compact(label).casefold()

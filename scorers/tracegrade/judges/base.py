@@ -11,6 +11,7 @@ import msgspec
 from pydantic import Field, field_validator
 
 from tracegrade.assessments import AssessmentSource, Feedback
+from tracegrade.environment import current_settings
 from tracegrade.errors import ConfigError
 from tracegrade.judges import background, client, failures, local
 from tracegrade.judges.failures import JudgeError
@@ -25,7 +26,7 @@ from tracegrade.judges.providers import (
     require_extra,
     required_model,
 )
-from tracegrade.judges.settings import settings
+from tracegrade.judges.settings import max_chars, rate_limit
 from tracegrade.judges.verdict import Verdict, metadata
 from tracegrade.paths import data_dir
 from tracegrade.scoring.builtin import BuiltInScorer
@@ -142,16 +143,28 @@ class Judge(BuiltInScorer):
         endpoint = find_endpoint(name, self.base_url, self.extra_headers)
         if name.provider == "anthropic":
             require_extra(name, "anthropic")
-        limit, now = Runner(self).timeout, time.monotonic()
-        params, headers = self.inference_params or {}, self.extra_headers or {}
-        return client.Target(name, endpoint, params, headers, self.name, limit, now, settings(), data_dir())
+        settings = current_settings()
+        return client.Target(
+            name,
+            endpoint,
+            params=self.inference_params or {},
+            headers=self.extra_headers or {},
+            judge=self.name,
+            limit=Runner(self).timeout,
+            started=time.monotonic(),
+            max_chars=max_chars(name),
+            concurrency=settings.judge_concurrency,
+            cache_days=settings.judge_cache_days,
+            per_minute=rate_limit(name),
+            data=data_dir(),
+        )
 
     def prompts(self, case: Case) -> list[str]:
         """What would be sent for this case. It needs no key, and calls nobody."""
         name, questions = named_model(self.model), self.plan(case).questions
         if name and name.provider == LOCAL:
             return [local.shown(question) for question in questions]
-        limit = client.max_chars(name, settings())
+        limit = max_chars(name)
         return [f"{SYSTEM}\n\n{render(self._taught(question), limit).text}" for question in questions]
 
     # Setting up

@@ -24,11 +24,10 @@ from tracegrade.judges.concurrency import Ceiling, Concurrency
 from tracegrade.judges.failures import JudgeError, NoRoom
 from tracegrade.judges.flow import Health
 from tracegrade.judges.prompt import SYSTEM, Prompt, Question, content_size, render
-from tracegrade.judges.providers import PROVIDERS, Endpoint, ModelName
+from tracegrade.judges.providers import Endpoint, ModelName
 from tracegrade.judges.quirks import CACHE_MARKS, Quirks, without
 from tracegrade.judges.rate import Pace
 from tracegrade.judges.reply import is_nearly_json, read_reply
-from tracegrade.judges.settings import Settings
 from tracegrade.judges.verdict import Verdict
 from tracegrade.judges.warming import Prefixes
 from tracegrade.scoring.progress import Progress, progress, queueing
@@ -57,7 +56,10 @@ class Target(NamedTuple):
     judge: str
     limit: float | None  # in seconds
     started: float
-    settings: Settings
+    max_chars: int
+    concurrency: int
+    cache_days: float
+    per_minute: float | None  # the user's rate limit
     data: Path
 
 
@@ -69,10 +71,6 @@ class _Model:
         self.quirks = Quirks()
         self.prefixes = Prefixes()
         self.pending: dict[bytes, asyncio.Future[Verdict | JudgeError | None]] = {}
-
-
-def max_chars(name: ModelName | None, settings: Settings) -> int:
-    return settings.max_chars or PROVIDERS.get(name.provider if name else "", PROVIDERS["openai"]).max_chars
 
 
 async def ask(target: Target, question: Question) -> Verdict:
@@ -97,8 +95,8 @@ class _Call:
         self.target, self.question, self.uri = target, question, str(target.name)
         self.model = shared(_Model, target.endpoint, target.name)
         self.health = self.model.health
-        self.slots = shared(_concurrency, target.name, target.endpoint.url, target.settings.concurrency)
-        self.max_chars = max_chars(target.name, target.settings)
+        self.slots = shared(_concurrency, target.name, target.endpoint.url, target.concurrency)
+        self.max_chars = target.max_chars
         self.prompt: Prompt = render(question, self.max_chars)
         self.schema = msgspec.json.encode(question.result.schema)
         self.progress = progress.get() or Progress(math.inf)
@@ -114,7 +112,7 @@ class _Call:
 
     async def verdict(self) -> Verdict:
         key = self._key()
-        cache = shared(VerdictCache, self.target.data, self.target.settings.cache_days)
+        cache = shared(VerdictCache, self.target.data, self.target.cache_days)
         while twin := self.model.pending.get(key):
             theirs = await asyncio.shield(twin)
             if isinstance(theirs, JudgeError):
@@ -234,9 +232,9 @@ class _Call:
             await asyncio.sleep(early)
         if not self.probe and (slots.is_over_limit or self.health.holds_back):
             return False
-        if per_minute := target.settings.rate_limits.get(target.name.provider):
+        if target.per_minute:
             self.stage = "paced"
-            await shared(Pace, target.data, target.name.provider, per_minute).wait()
+            await shared(Pace, target.data, target.name.provider, target.per_minute).wait()
         return True
 
     async def _attempt(self, body: dict[str, Any]) -> Completion:

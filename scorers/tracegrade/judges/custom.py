@@ -13,7 +13,7 @@ from tracegrade.judges.prompt import Block, Question
 from tracegrade.judges.results import ResultType, result_type
 from tracegrade.scoring.base import Aggregation
 from tracegrade.scoring.case import Case
-from tracegrade.text import as_compact_text
+from tracegrade.text import compact
 from tracegrade.traces.state import this_turn
 
 # In the order of their blocks. The first three are laid out as the built-in judges have them, to share their prefix.
@@ -62,7 +62,7 @@ class CustomJudge(Judge):
 
     def _blocks(self, variable: str, case: Case) -> list[Block]:
         if variable in ("answer", "question"):
-            return [Block("response" if variable == "answer" else "request", as_compact_text(case.need(variable)))]
+            return [Block("response" if variable == "answer" else "request", compact(case.need(variable)))]
         if variable == "documents":
             return evidence.documents(case.need("trace"))
         if variable == "tool_calls":
@@ -74,8 +74,8 @@ class CustomJudge(Judge):
         if variable == "expectations":
             if not (labels := evidence.expectations(case)):
                 raise Skip("no expectations, which the instructions mention", "no_expectations")
-            return [Block(variable, as_compact_text(labels))]
-        return [Block(variable, as_compact_text(this_turn(case.need(variable), replies_only=variable == "outputs")))]
+            return [Block(variable, compact(labels))]
+        return [Block(variable, compact(this_turn(case.need(variable), replies_only=variable == "outputs")))]
 
     def _result_type(self) -> ResultType:
         return _result_type(repr(self.feedback_value_type), self.feedback_value_type, self.generate_rationale_first)

@@ -20,7 +20,7 @@ from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import SCORER_ERROR, Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.threads import in_thread
-from tracegrade.text import as_compact_text
+from tracegrade.text import compact
 
 SUB_FEEDBACKS = "mlflow.ensemble.sub_feedbacks"
 
@@ -30,7 +30,7 @@ def majority_vote(values: Sequence[Any]) -> Feedback:
     votes = Counter(map(_ballot, _complete(values, "majority_vote")))
     winner = min(votes, key=lambda ballot: (-votes[ballot], ballot))
     value = next(value for value in values if _ballot(value) == winner)
-    return Feedback(value=value, rationale=f"{votes[winner]} of {len(values)} scorers gave {as_compact_text(value)}.")
+    return Feedback(value=value, rationale=f"{votes[winner]} of {len(values)} scorers gave {compact(value)}.")
 
 
 def mean(values: Sequence[Any]) -> Feedback:
@@ -187,29 +187,27 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
 
 def _ballot(value: Any) -> str:
     verdict = as_number(value) if isinstance(value, bool | str) else None
-    return as_compact_text(value) if verdict is None else "yes" if verdict else "no"
+    return compact(value) if verdict is None else "yes" if verdict else "no"
 
 
 def _complete(values: Sequence[Any], function: str) -> Sequence[Any]:
     if not values or any(value is None for value in values):
-        raise ValueError(f"{function} needs a value from every scorer, and got {as_compact_text(values)}.")
+        raise ValueError(f"{function} needs a value from every scorer, and got {compact(values)}.")
     return values
 
 
 def _numbers(values: Sequence[Any], function: str) -> Sequence[float]:
     if not all(isinstance(value, int | float) for value in _complete(values, function)):
-        raise TypeError(
-            f"{function} takes numbers and bools, not {as_compact_text(values)}. Use majority_vote for labels."
-        )
+        raise TypeError(f"{function} takes numbers and bools, not {compact(values)}. Use majority_vote for labels.")
     return values
 
 
 def _bools(values: Sequence[Any], function: str) -> list[bool]:
     verdicts = [as_bool(value) for value in _complete(values, function)]
     if None in verdicts:
-        raise TypeError(f"{function} takes bools and words such as yes and no, not {as_compact_text(values)}.")
+        raise TypeError(f"{function} takes bools and words such as yes and no, not {compact(values)}.")
     return list(map(bool, verdicts))
 
 
 def _summary(function: str, value: float, values: Sequence[Any]) -> Feedback:
-    return Feedback(value=value, rationale=f"The {function} of {as_compact_text(values)}.")
+    return Feedback(value=value, rationale=f"The {function} of {compact(values)}.")

@@ -7,7 +7,7 @@ from tracegrade.errors import Skip
 from tracegrade.judges.prompt import Block, numbered
 from tracegrade.judges.questions import described_call
 from tracegrade.scoring.case import Case
-from tracegrade.text import as_compact_text
+from tracegrade.text import compact
 from tracegrade.traces import Trace
 from tracegrade.traces.state import this_turn
 from tracegrade.traces.text import row_question
@@ -78,7 +78,7 @@ def grounds(trace: Trace) -> tuple[list[Found], list[Block]]:
     return found, [
         *numbered("document", all_texts(found)),
         *numbered("tool result", map(described_call, results)),
-        *(Block(f"earlier {message.role} turn", as_compact_text(message.content)) for message in earlier),
+        *(Block(f"earlier {message.role} turn", compact(message.content)) for message in earlier),
     ]
 
 

@@ -17,7 +17,7 @@ from tracegrade.judges.base import Judge, Plan
 from tracegrade.judges.prompt import Block, Question, numbered
 from tracegrade.judges.yes_no import YesNoJudge, groundedness_plan, guidelines_plan
 from tracegrade.scoring.case import Case
-from tracegrade.text import as_compact_text
+from tracegrade.text import compact
 
 P = ParamSpec("P")
 
@@ -131,7 +131,7 @@ def meets_guidelines(*, guidelines: str | Sequence[str], context: Any, **options
         _need(**context)
         blocks: Sequence[Block] = questions.exchange(context["request"], context["response"])
     else:
-        blocks = [Block("record", as_compact_text(context))]
+        blocks = [Block("record", compact(context))]
     return _asking("guidelines", options, lambda judge: guidelines_plan(judge, guidelines, *blocks))
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from tracegrade.judges.prompt import Block, Question, bullets
-from tracegrade.text import as_compact_text
+from tracegrade.text import compact
 
 NEAREST = 5
 EXCERPT_CHARS = 1200
@@ -23,7 +23,7 @@ class Example:
 
     def __str__(self) -> str:
         reason = f"\nTheir reason: {self.rationale}" if self.rationale else ""
-        return f"{self.excerpt}\nThe reviewers' result: {as_compact_text(self.label)}{reason}"
+        return f"{self.excerpt}\nThe reviewers' result: {compact(self.label)}{reason}"
 
 
 @dataclass(frozen=True)

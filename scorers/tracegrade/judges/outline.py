@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracegrade.judges.prompt import Block
-from tracegrade.text import as_compact_text
+from tracegrade.text import compact
 from tracegrade.traces import Message, Span, SpanType, Trace
 from tracegrade.traces.messages import parse_messages
 
@@ -37,7 +37,7 @@ def outline(trace: Trace) -> list[Block]:
             lines.append(f"error: {span.exception or 'no details'}")
         blocks.append(Block(f"span {number}", "\n".join(lines)))
     if trace.available_tools:
-        blocks.append(Block("available tools", as_compact_text(trace.available_tools)))
+        blocks.append(Block("available tools", compact(trace.available_tools)))
     return blocks
 
 
@@ -53,7 +53,7 @@ def _content(span: Span) -> Iterator[tuple[str, str]]:
             yield from ((verb, _spoken(message)) for message in messages)
         elif value is not None:
             # Frameworks pad their state with empty fields. In a tool's result, an empty field says something.
-            yield name, as_compact_text(_without_empty(value) if is_step and span.parent_id else value)
+            yield name, compact(_without_empty(value) if is_step and span.parent_id else value)
 
 
 def _without_empty(value: Any, depth: int = 0) -> Any:
@@ -66,5 +66,5 @@ def _without_empty(value: Any, depth: int = 0) -> Any:
 
 
 def _spoken(message: Message) -> str:
-    calls = (f"calls {call.name}({as_compact_text(call.arguments or '')})" for call in message.tool_calls)
+    calls = (f"calls {call.name}({compact(call.arguments or '')})" for call in message.tool_calls)
     return " ".join(filter(None, (f"[{message.role}]", message.content, *calls)))

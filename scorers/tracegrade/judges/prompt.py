@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tracegrade.judges.results import ResultType
-from tracegrade.text import as_compact_text, encodable
+from tracegrade.text import compact, encodable
 from tracegrade.traces.binary import without_binary
 
 # `is_judge_call` looks for this in recorded spans, so it has no character that JSON would escape.
@@ -49,11 +49,11 @@ class Prompt(NamedTuple):
 
 
 def numbered(label: str, values: Iterable[Any]) -> list[Block]:
-    return [Block(f"{label} {number}", as_compact_text(value)) for number, value in enumerate(values, 1)]
+    return [Block(f"{label} {number}", compact(value)) for number, value in enumerate(values, 1)]
 
 
 def bullets(items: str | Iterable[Any]) -> str:
-    return "\n".join(f"- {as_compact_text(item)}" for item in ([items] if isinstance(items, str) else items))
+    return "\n".join(f"- {compact(item)}" for item in ([items] if isinstance(items, str) else items))
 
 
 def render(question: Question, max_chars: int) -> Prompt:

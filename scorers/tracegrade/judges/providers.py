@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from tracegrade.environment import current_settings
 from tracegrade.errors import ConfigError
 
 LOCAL = "local"
@@ -85,7 +86,7 @@ def named_model(model: str | None) -> ModelName | None:
     """A judge's own model, or else the default."""
     if model is not None:
         return parse_model(model)
-    default = os.environ.get("TRACEGRADE_JUDGE_MODEL", "").strip()
+    default = (current_settings().judge_model or "").strip()
     return parse_model(default, "TRACEGRADE_JUDGE_MODEL") if default else None
 
 

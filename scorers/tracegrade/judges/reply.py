@@ -8,7 +8,7 @@ from typing import Any
 from tracegrade.judges import failures
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.prompt import Question
-from tracegrade.text import as_compact_text
+from tracegrade.text import compact
 
 # Not msgspec: models put raw line breaks in strings, and prose around the object.
 _DECODER = json.JSONDecoder(strict=False)
@@ -33,7 +33,7 @@ def read_reply(text: str, question: Question, model: str) -> tuple[Any, str]:
         shown = repr(found["result"])
         shown = shown if len(shown) <= 30 else "something else"  # a long one may quote the trace
         raise JudgeError(f"{model} was asked for {expected}, and gave {shown}.", failures.BAD_REPLY, text) from None
-    return value, as_compact_text(found.get("rationale") or "")
+    return value, compact(found.get("rationale") or "")
 
 
 def is_nearly_json(text: str, question: Question) -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tracegrade.keys import RUN_ID
 from tracegrade.registry.filter_syntax import Clause, FilterError, Group, parse
-from tracegrade.text import as_compact_text, bare_trace_id, did_you_mean
+from tracegrade.text import bare_trace_id, compact, did_you_mean
 
 if TYPE_CHECKING:
     from tracegrade.traces import Span, Trace
@@ -53,7 +53,7 @@ def _leaves(value: Any) -> Iterator[str]:
         if isinstance(value, dict | list | tuple):
             pending += value.values() if isinstance(value, dict) else value
         elif value is not None:
-            yield as_compact_text(value)
+            yield compact(value)
 
 
 def _run_id(trace: "Trace", _: str) -> list[Any]:
@@ -191,9 +191,7 @@ class Filter:
         wanted = [value if isinstance(value, float) else key.tidy(value) for value, _ in clause.values]
         if clause.operator in ("=", "IN"):
             texts, numbers = {*filter(_is_text, wanted)}, {value for value in wanted if not _is_text(value)}
-            return lambda value: (
-                key.tidy(as_compact_text(value)) in texts or (bool(numbers) and _as_number(value) in numbers)
-            )
+            return lambda value: key.tidy(compact(value)) in texts or (bool(numbers) and _as_number(value) in numbers)
         if clause.operator in _ORDER:
             return lambda value: (number := _as_number(value)) is not None and _ORDER[clause.operator](number, *wanted)
         given, at = str(clause.values[0].value), clause.values[0].at
@@ -202,7 +200,7 @@ class Filter:
             pattern = re.compile(given if clause.operator == "RLIKE" else _like(given), flags)
         except (re.error, OverflowError, ValueError, RecursionError) as error:
             raise FilterError.at(self.text, at, f"this is not a regular expression: {error}.") from None
-        return lambda value: pattern.search(as_compact_text(value)) is not None
+        return lambda value: pattern.search(compact(value)) is not None
 
     def _check(self, clause: Clause, key: _Key) -> None:
         orders, is_pattern = clause.operator[0] in "<>", clause.operator.endswith("LIKE")

@@ -2,8 +2,6 @@
 
 import asyncio
 import inspect
-import math
-import os
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import wait
@@ -11,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade import keys
 from tracegrade.assessments import Feedback
-from tracegrade.errors import ConfigError, Skip
+from tracegrade.environment import current_settings
+from tracegrade.errors import Skip
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.limits import time_limit
 from tracegrade.scoring.outcome import Outcome, timeout_message
@@ -23,7 +22,6 @@ from tracegrade.scoring.usage import Meter, ModelCall
 if TYPE_CHECKING:
     from tracegrade.scoring.base import Scorer
 
-DEFAULT_TIMEOUT = 120.0
 INCOMPLETE = Skip("incomplete trace: its root never arrived, and it has several topmost spans", "incomplete")
 
 
@@ -34,7 +32,7 @@ class Runner:
         self.scorer = scorer
         self.name = scorer.name
         limit = scorer.timeout if scorer.timeout is not None else default_timeout
-        self.timeout = (_timeout_from_environment() if limit is None else limit) or None
+        self.timeout = (current_settings().scorer_timeout_seconds if limit is None else limit) or None
         self._invoke, self.is_async = _entry_point(scorer)
         self._late_calls: deque[ModelCall] = deque()
 
@@ -133,14 +131,3 @@ def _entry_point(scorer: "Scorer") -> tuple[Callable[[Case], Any], bool]:
 
 async def _awaited(pending: Awaitable[Any]) -> Any:
     return await pending
-
-
-def _timeout_from_environment() -> float:
-    text = os.environ.get("TRACEGRADE_SCORER_TIMEOUT_SECONDS")
-    try:
-        seconds = float(text or DEFAULT_TIMEOUT)
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise ConfigError(f"TRACEGRADE_SCORER_TIMEOUT_SECONDS is {text!r}. Give seconds, or 0 for no limit.")
-    return seconds
