@@ -12,13 +12,13 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tracegrade.otlp.groups import Origin, regroup
 from tracegrade.otlp.signals import Signal
+from tracegrade.otlp.validation import check
 from tracegrade.traces import Trace
 from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.journal import SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity, Journal, Record, lane_of
 from tracegrade_collector.journal.quarantine import Quarantine
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.processors.turns import append_turn, is_sampled, rootless_stand_in
-from tracegrade_collector.receiver.validation import check
 from tracegrade_collector.sessions.gatherer import Sessions
 from tracegrade_collector.sessions.turn import DECODER, SCORED_DECODER, Loss, Turn
 from tracegrade_collector.settings import Settings

@@ -6,6 +6,7 @@ from functools import partial
 
 from tracegrade.otlp.groups import Origin, split
 from tracegrade.otlp.signals import Signal
+from tracegrade.otlp.validation import trace_ids_of
 from tracegrade.otlp.views_pb2 import LogHead
 from tracegrade.scoring.sampling import sample_point
 from tracegrade.traces import is_genai_log
@@ -15,7 +16,6 @@ from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.journal import SCORED, SENT, SETTLED, Record
 from tracegrade_collector.ledger import Ledger
-from tracegrade_collector.receiver.validation import trace_ids_of
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.tracker import Tracker

@@ -17,11 +17,11 @@ from tracegrade.judges.results import per_document, result_type
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import split
 from tracegrade.otlp.signals import Signal
+from tracegrade.otlp.validation import BadRequest, check
 from tracegrade.registry.filter_syntax import FilterError
 from tracegrade.registry.filters import Filter
 from tracegrade_collector.privacy.redact import Redactor
 from tracegrade_collector.privacy.strip import strip_content
-from tracegrade_collector.receiver.validation import BadRequest, check
 
 _REDACT = Redactor(["all"], [])
 

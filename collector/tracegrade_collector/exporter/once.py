@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from tracegrade.errors import ConfigError, TracegradeError
+from tracegrade.otlp.groups import count_items
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.batches import count_items
 from tracegrade_collector.exporter.connection import Connection
 from tracegrade_collector.exporter.delivery import Delivery
 from tracegrade_collector.exporter.destination import Destination, destination_of

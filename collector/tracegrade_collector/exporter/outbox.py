@@ -5,9 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tracegrade.otlp.groups import Origin, join
+from tracegrade.otlp.groups import Item, Origin, count_items, join, pack
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.batches import Item, count_items, pack
 from tracegrade_collector.exporter.delivery import call_each
 from tracegrade_collector.exporter.parcels import Parcel
 from tracegrade_collector.exporter.queue import ExportQueue

@@ -7,8 +7,7 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from tracegrade.otlp.groups import Origin, split
-from tracegrade_collector.exporter.batches import Item, pack
+from tracegrade.otlp.groups import Item, Origin, pack, split
 
 _ITEM_FRAME, _ORIGIN_FRAME = 6, 12  # the most bytes that protobuf puts around each
 _OVERHEAD = 500  # bytes that a queued parcel costs besides its payload

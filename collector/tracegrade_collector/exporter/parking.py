@@ -10,12 +10,12 @@ from typing import Protocol
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
+from tracegrade.otlp.validation import check
 from tracegrade.text import encodable
 from tracegrade_collector.journal.database import Database
 from tracegrade_collector.journal.file import Damaged, Layout, StoreFile, checksum
 from tracegrade_collector.journal.lock import exclusive
 from tracegrade_collector.journal.quarantine import Quarantine
-from tracegrade_collector.receiver.validation import check
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.telemetry.metrics import Metrics
 

@@ -8,9 +8,9 @@ room gets large requests, and one that is near but slow gets small ones.
 import math
 from dataclasses import dataclass
 
-from tracegrade_collector.exporter.batches import MAX_BATCH
 from tracegrade_collector.exporter.destination import DEFAULT_TIMEOUT
 
+MAX_BATCH = 4 * 2**20 - 4096  # receivers take 4 MiB by default, framing included
 MOST_REQUESTS = 4
 _FIRST_BYTES, _FEWEST_BYTES = 128 * 2**10, 4 * 2**10
 _QUICK_SECONDS, _QUICK_BATCH = 0.25, 2**20

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
-from tracegrade.otlp.views_pb2 import Request
+from tracegrade.otlp.views_pb2 import FlatRequest, Request
 from tracegrade.otlp.wire import field, varint
 
 
@@ -18,6 +20,7 @@ class Origin(NamedTuple):
     scope: bytes
 
 
+Item = tuple[Origin, bytes]
 Group = tuple[Origin, list[bytes]]
 Packed = tuple[list[Group], list[Group]]  # the spans and the log records of one trace
 
@@ -56,7 +59,7 @@ def _item_head(size: int) -> bytes:
     return b"\x12" + varint(size)
 
 
-def regroup(items: Iterable[tuple[Origin, bytes]]) -> list[Group]:
+def regroup(items: Iterable[Item]) -> list[Group]:
     """Gather single items by their origin."""
     groups: dict[Origin, list[bytes]] = {}
     for origin, item in items:
@@ -67,3 +70,31 @@ def regroup(items: Iterable[tuple[Origin, bytes]]) -> list[Group]:
 def scope_named(name: str) -> bytes:
     """The `Origin.scope` of an instrumentation scope that has only a name."""
     return field(1, field(1, name.encode()))
+
+
+def count_items(payload: bytes) -> int:
+    return len(FlatRequest.FromString(payload).resources.scopes.items)
+
+
+def pack(items: Iterable[Item]) -> bytes:
+    """A request that holds these items in this order, so that a position in it names the same item."""
+    groups = [(origin, [item for _, item in alike]) for origin, alike in groupby(items, itemgetter(0))]
+    return b"".join(join(scopes) for _, scopes in groupby(groups, lambda group: group[0].resource))
+
+
+def fitted(payload: bytes, limit: int) -> list[bytes]:
+    """Requests of at most `limit` bytes. An item that is larger than that travels alone."""
+    if len(payload) <= limit:
+        return [payload]
+    batches, size = [], 0
+    items: list[Item] = []
+    for origin, group in split(payload):
+        envelope = len(origin.resource) + len(origin.scope) + 12
+        size += envelope
+        for item in group:
+            if items and size + len(item) + 6 > limit:
+                batches.append(join(regroup(items)))
+                items, size = [], envelope
+            items.append((origin, item))
+            size += len(item) + 6
+    return [*batches, join(regroup(items))]
