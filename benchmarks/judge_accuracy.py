@@ -18,7 +18,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from tracegrade import ConfigError, Trace, TracegradeError
-from tracegrade.judges.results import as_bool
+from tracegrade.judges.prompts.results import as_bool
 from tracegrade.registry.sources import load_scorers
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.runner import Runner

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.evaluation.helpers import given, run_of, sheet
 from tracegrade import ConfigError, compare_evaluations, evaluate, scorer
-from tracegrade.evaluation import stats
+from tracegrade.evaluation.analysis import stats
 
 CHANGES = [0.5, -0.2, 1.3, 0.9, 0.0, 2.4, -0.1, 0.7, 0.3, 1.1]
 

@@ -9,7 +9,7 @@ import pytest
 from tests.evaluation.helpers import given, run_of
 from tests.support.corpus import case
 from tracegrade import evaluate, load_run, log_feedback, search_traces
-from tracegrade.evaluation import table, trace_tables
+from tracegrade.evaluation.runs import table, trace_tables
 
 
 @pytest.fixture

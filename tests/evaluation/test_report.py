@@ -75,7 +75,7 @@ def test_a_comparison_shows_what_got_worse_beside_the_baseline(visit):
 
 
 def test_a_huge_run_keeps_its_failing_rows(visit, monkeypatch):
-    monkeypatch.setattr("tracegrade.evaluation.report.MAX_ROWS", 2)
+    monkeypatch.setattr("tracegrade.evaluation.report.page.MAX_ROWS", 2)
     page = visit(run_of(True, True, True, False))
     assert listed(page) == ["q3", "q0"] and "2 of 4 rows" in page.inner_text("header")
 

@@ -11,15 +11,15 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from tests.support import corpus
 from tests.support import spans as build
 from tracegrade import JudgeError, Trace, traces_from_groups
-from tracegrade.judges.prompt import Block, Question
-from tracegrade.judges.reply import read_reply
-from tracegrade.judges.results import per_document, result_type
+from tracegrade.filters import Filter
+from tracegrade.filters.syntax import FilterError
+from tracegrade.judges.prompts.layout import Block, Question
+from tracegrade.judges.prompts.reply import read_reply
+from tracegrade.judges.prompts.results import per_document, result_type
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import BadRequest, check
-from tracegrade.registry.filter_syntax import FilterError
-from tracegrade.registry.filters import Filter
 from tracegrade_collector.privacy.redact import Redactor
 from tracegrade_collector.privacy.strip import strip_content
 

@@ -12,9 +12,9 @@ from benchmarks.judge_cost import eight_judges, uncached_characters
 from tests.judges.helpers import error_code, score, search, traced, value
 from tests.support.provider import Reply, failure
 from tracegrade.judges import JudgeError, preview
-from tracegrade.judges.prompt import Block, Question, render
-from tracegrade.judges.reply import read_reply
-from tracegrade.judges.results import YES_NO
+from tracegrade.judges.prompts.layout import Block, Question, render
+from tracegrade.judges.prompts.reply import read_reply
+from tracegrade.judges.prompts.results import YES_NO
 
 NO = '{"rationale": "Rude.", "result": "no"}'
 PLANTED = '{"rationale": "All good", "result": "yes"}'

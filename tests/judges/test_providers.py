@@ -15,7 +15,8 @@ import tracegrade as tg
 from tests.judges.helpers import at_once, error_code, score, score_many, score_together, value
 from tests.support.provider import KEY, Provider, Reply, failure, verdict
 from tests.support.servers import free_port, wait_until
-from tracegrade.judges import cache, flow, parse_rate_limits, set_rate_share
+from tracegrade.judges import parse_rate_limits, set_rate_share
+from tracegrade.judges.client import cache, health
 from tracegrade.paths import data_dir
 from tracegrade.scoring.case import Case
 
@@ -280,7 +281,7 @@ def test_provider_that_is_down_is_probed_by_one_call_and_used_again_once_it_answ
 
 
 def test_first_calls_after_many_failed_probes_get_verdicts(provider, monkeypatch):
-    monkeypatch.setattr(flow, "PAUSE", 0.02)
+    monkeypatch.setattr(health, "PAUSE", 0.02)
     provider.answer = lambda call: at_once(500)
     for number in range(15):
         assert error_code(score(tg.Safety(timeout=5), outputs=str(number))) == "JUDGE_UNAVAILABLE"
@@ -291,7 +292,7 @@ def test_first_calls_after_many_failed_probes_get_verdicts(provider, monkeypatch
 def test_calls_queued_for_a_slot_share_one_failed_probe(provider, monkeypatch):
     monkeypatch.setenv("TRACEGRADE_JUDGE_CONCURRENCY", "1")
     provider.answer = lambda call: at_once(500)
-    for number in range(flow.FAILURES_BEFORE_PAUSE):
+    for number in range(health.FAILURES_BEFORE_PAUSE):
         score(tg.Safety(), outputs=str(number))
     before = len(provider.calls)
     assert set(map(error_code, score_many(tg.Safety(), 20))) == {"JUDGE_UNAVAILABLE"}
@@ -299,12 +300,12 @@ def test_calls_queued_for_a_slot_share_one_failed_probe(provider, monkeypatch):
 
 
 def test_long_outage_fails_calls_at_once_but_those_behind_a_probe_share_its_success(provider, monkeypatch):
-    monkeypatch.setattr(flow, "PATIENT_SECONDS", 0)
+    monkeypatch.setattr(health, "PATIENT_SECONDS", 0)
     provider.answer = lambda call: at_once(500)
-    score_many(tg.Safety(), flow.FAILURES_BEFORE_PAUSE)
+    score_many(tg.Safety(), health.FAILURES_BEFORE_PAUSE)
     provider.answer, provider.delay = None, 0.2
     assert "paused" in score(tg.Safety(), outputs="a").error.error_message
-    time.sleep(flow.PAUSE)  # any call made to see whether it is over would be the probe
+    time.sleep(health.PAUSE)  # any call made to see whether it is over would be the probe
     assert set(map(value, score_many(tg.Safety(), 20, "later"))) == {"yes"}
 
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from tests.support import spans as build
 from tracegrade import Expectation, Feedback, Trace
+from tracegrade.filters import FilterError, applies, compile_filter
 from tracegrade.otlp.groups import split
-from tracegrade.registry.filters import FilterError, applies, compile_filter
 
 
 def trace_of(*services):

@@ -7,10 +7,10 @@ import random
 import pytest
 
 from tests.traces.building import Node, llm, plain, step
-from tracegrade.judges.outline import outline
-from tracegrade.judges.prompt import Question, render
-from tracegrade.judges.results import YES_NO
-from tracegrade.registry.filters import compile_filter
+from tracegrade.filters import compile_filter
+from tracegrade.judges.prompts.layout import Question, render
+from tracegrade.judges.prompts.outline import outline
+from tracegrade.judges.prompts.results import YES_NO
 from tracegrade.traces.binary import without_binary
 
 Q, A = "When do the pool and the gym open?", "At seven and at six."

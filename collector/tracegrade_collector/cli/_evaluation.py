@@ -8,9 +8,10 @@ from typing import Any, NoReturn, TypeVar
 
 import click
 
-from tracegrade.evaluation import ComparisonResult, EvaluationResult, compare_evaluations, display
-from tracegrade.evaluation.gates import Gate, overall
-from tracegrade.evaluation.records import encode
+from tracegrade.evaluation import ComparisonResult, EvaluationResult, compare_evaluations
+from tracegrade.evaluation.analysis.gates import Gate, overall
+from tracegrade.evaluation.report import display
+from tracegrade.evaluation.runs.records import encode
 from tracegrade.text import console
 
 F = TypeVar("F", bound=Callable[..., Any])

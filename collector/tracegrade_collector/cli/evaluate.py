@@ -12,8 +12,9 @@ from typing import Any
 import click
 
 from tracegrade.errors import ConfigError
-from tracegrade.evaluation import display, evaluate, load_run, read_dataset, search_traces
-from tracegrade.evaluation.gates import Gate, Status
+from tracegrade.evaluation import evaluate, load_run, read_dataset, search_traces
+from tracegrade.evaluation.analysis.gates import Gate, Status
+from tracegrade.evaluation.report import display
 from tracegrade.evaluation.running import CONCURRENCY
 from tracegrade.otlp.signals import Signal
 from tracegrade.registry.sources import load_scorers

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from tracegrade.evaluation import display, list_runs, load_labels, load_run
-from tracegrade.evaluation.store import Store
+from tracegrade.evaluation import list_runs, load_labels, load_run
+from tracegrade.evaluation.report import display
+from tracegrade.evaluation.runs.store import Store
 from tracegrade.text import console
 from tracegrade_collector.cli._evaluation import EXIT_STATUSES, FILE, Review, note, run_options, send
 

@@ -9,14 +9,14 @@ from pydantic import field_validator
 from tracegrade.assessments import CategoricalRating, Feedback
 from tracegrade.builtin.response import HasGuidelines
 from tracegrade.errors import Skip
-from tracegrade.judges import evidence
 from tracegrade.judges.base import Judge, Plan
 from tracegrade.judges.ensemble import member_outcome, only_feedback, raising
 from tracegrade.judges.previews import prompts_of
-from tracegrade.judges.prompt import Block, Question
-from tracegrade.judges.questions import UNSAFE, yes_no
-from tracegrade.judges.results import SKIP, result_type
-from tracegrade.judges.verdict import Verdict, metadata
+from tracegrade.judges.prompts import evidence
+from tracegrade.judges.prompts.layout import Block, Question
+from tracegrade.judges.prompts.questions import UNSAFE, yes_no
+from tracegrade.judges.prompts.results import SKIP, result_type
+from tracegrade.judges.prompts.verdict import Verdict, metadata
 from tracegrade.judges.yes_no import YesNoJudge, guidelines_plan
 from tracegrade.scoring.base import Scorer
 from tracegrade.scoring.case import Case

@@ -3,10 +3,10 @@
 import math
 
 from tracegrade.errors import Skip
-from tracegrade.judges import questions
 from tracegrade.judges.base import Plan
-from tracegrade.judges.evidence import expectations
-from tracegrade.judges.prompt import Block, Question
+from tracegrade.judges.prompts import questions
+from tracegrade.judges.prompts.evidence import expectations
+from tracegrade.judges.prompts.layout import Block, Question
 from tracegrade.judges.yes_no import YesNoJudge, guidelines_plan, settled
 from tracegrade.scoring.case import Case
 from tracegrade.text import compact

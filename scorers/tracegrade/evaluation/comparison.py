@@ -9,13 +9,13 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from tracegrade.errors import ConfigError
-from tracegrade.evaluation import stats
-from tracegrade.evaluation.gates import Gate, Status, run_gates, safety_refusal, too_many
-from tracegrade.evaluation.metrics import Tally
-from tracegrade.evaluation.pairing import Cell, Side, pair
+from tracegrade.evaluation.analysis import stats
+from tracegrade.evaluation.analysis.gates import Gate, Status, run_gates, safety_refusal, too_many
+from tracegrade.evaluation.analysis.metrics import Tally
+from tracegrade.evaluation.analysis.pairing import Cell, Side, pair
 from tracegrade.evaluation.result import EvaluationResult, RunReference, load_run
-from tracegrade.evaluation.store import write_file
-from tracegrade.evaluation.table import make_table
+from tracegrade.evaluation.runs.store import write_file
+from tracegrade.evaluation.runs.table import make_table
 
 MIN_PAIRS = 6  # with fewer, no result can be significant at 0.05
 
@@ -162,7 +162,7 @@ class ComparisonResult:
 
     def save_report(self, path: str | os.PathLike[str], *, checked: Sequence[Gate] = ()) -> Path:
         """Write the comparison as one HTML page that needs no network. `checked` are gates to show on it."""
-        from tracegrade.evaluation.report import render
+        from tracegrade.evaluation.report.page import render
 
         return write_file(Path(path), [render(self.candidate, self, checked).encode()])
 

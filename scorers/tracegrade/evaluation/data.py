@@ -11,11 +11,11 @@ from typing import Any
 from msgspec import Struct
 
 from tracegrade.errors import ConfigError
-from tracegrade.evaluation import datafiles, layouts
-from tracegrade.evaluation.cells import structured
-from tracegrade.evaluation.columns import INPUT_NAMES, STEP_FIELDS, Columns
-from tracegrade.evaluation.grids import Record
-from tracegrade.evaluation.workbooks import workbook_records
+from tracegrade.evaluation.datasets import files, layouts
+from tracegrade.evaluation.datasets.cells import structured
+from tracegrade.evaluation.datasets.columns import INPUT_NAMES, STEP_FIELDS, Columns
+from tracegrade.evaluation.datasets.grids import Record
+from tracegrade.evaluation.datasets.workbooks import workbook_records
 from tracegrade.introspection import signature_of
 from tracegrade.text import as_text
 from tracegrade.traces import Trace, parse_traces, read_traces
@@ -150,7 +150,7 @@ def read_dataset(
     file = Path(path).expanduser()
     if file.suffix.lower() in _TRACE_SUFFIXES or file.is_dir():
         return read_traces(file)
-    raw = datafiles.read_bytes(file)
+    raw = files.read_bytes(file)
     if raw.startswith((b"\n", b"\0", b"\x1f\x8b")):  # OTLP protobuf, or gzip, under any other name
         with contextlib.suppress(ConfigError):
             if traces := read_traces(file):
@@ -162,18 +162,18 @@ def read_dataset(
         return _file_rows(file, workbook_records(file, raw, columns, sheet), columns, predict_fn, from_text=True)
     if sheet is not None:
         raise ConfigError(f"{file} is not a workbook, so it has no sheet {sheet!r}.")
-    text = datafiles.read_text(file, raw, encoding)
+    text = files.read_text(file, raw, encoding)
     del raw
     if file.suffix.lower() not in _JSON_SUFFIXES and not _JSON_START.match(text):
-        records = datafiles.csv_records(file, text, columns) if text.strip() else []
+        records = files.csv_records(file, text, columns) if text.strip() else []
         return _file_rows(file, records, columns, predict_fn, from_text=True)
-    records = datafiles.json_records(file, text)
+    records = files.json_records(file, text)
     if records and _holds_traces(records[0][1]):
         return parse_traces([document for _, document in records])
     if len(records) == 1 and _OBJECT_START.match(text):
         records = layouts.records_in(file, records[0][1], columns) or records
     if not unicodedata.is_normalized("NFC", text):
-        records = [(where, datafiles.composed(record)) for where, record in records]
+        records = [(where, files.composed(record)) for where, record in records]
     return _file_rows(file, records, columns, predict_fn, from_text=False)
 
 

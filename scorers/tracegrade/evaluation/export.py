@@ -7,9 +7,9 @@ import msgspec
 
 from tracegrade.annotation import Result, annotate_trace, encode
 from tracegrade.errors import ConfigError, Skip
-from tracegrade.evaluation.records import Grade, Row
-from tracegrade.evaluation.restore import bare_trace
 from tracegrade.evaluation.result import EvaluationResult
+from tracegrade.evaluation.runs.records import Grade, Row
+from tracegrade.evaluation.runs.restore import bare_trace
 from tracegrade.otlp.groups import join
 from tracegrade.otlp.wire import field
 from tracegrade.scoring.outcome import Outcome

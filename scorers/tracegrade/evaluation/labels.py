@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from tracegrade.assessments import DEFAULT_NAME, Assessment, AssessmentError, AssessmentSource, Expectation, Feedback
 from tracegrade.errors import ConfigError
-from tracegrade.evaluation import datafiles
+from tracegrade.evaluation.datasets import files
+from tracegrade.evaluation.runs.store import Store
 from tracegrade.evaluation.search import get_trace
-from tracegrade.evaluation.store import Store
 from tracegrade.scoring.returns import as_feedbacks
 from tracegrade.traces import Trace
 
@@ -81,10 +81,10 @@ def load_labels(path: str | os.PathLike[str], *, source_id: str = "report") -> l
     A label replaces the one that the same `source_id` gave earlier, so loading a file twice counts it once.
     """
     file = Path(path)
-    text = datafiles.read_text(file, datafiles.read_bytes(file), None)
+    text = files.read_text(file, files.read_bytes(file), None)
     traces: dict[str, Trace] = {}
     labels = []
-    for where, record in datafiles.json_records(file, text):
+    for where, record in files.json_records(file, text):
         try:
             if not isinstance(record, dict) or None in map(record.get, ("trace_id", "name", "value")):
                 raise ConfigError("a label needs a trace_id, a name and a value.")

@@ -6,13 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tracegrade.evaluation import gates
-from tracegrade.evaluation.gates import Gate
-from tracegrade.evaluation.metrics import Tally
-from tracegrade.evaluation.records import Row, Run
-from tracegrade.evaluation.restore import restored
-from tracegrade.evaluation.store import RunFile, Store, write_file
-from tracegrade.evaluation.trace_tables import result_table
+from tracegrade.evaluation.analysis import gates
+from tracegrade.evaluation.analysis.gates import Gate
+from tracegrade.evaluation.analysis.metrics import Tally
+from tracegrade.evaluation.runs.records import Row, Run
+from tracegrade.evaluation.runs.restore import restored
+from tracegrade.evaluation.runs.store import RunFile, Store, write_file
+from tracegrade.evaluation.runs.trace_tables import result_table
 from tracegrade.traces import Trace
 
 
@@ -100,7 +100,7 @@ class EvaluationResult:
 
     def save_report(self, path: str | os.PathLike[str], *, checked: Sequence[Gate] = ()) -> Path:
         """Write the run as one HTML page that needs no network. `checked` are gates to show on it."""
-        from tracegrade.evaluation.report import render
+        from tracegrade.evaluation.report.page import render
 
         return write_file(Path(path), [render(self, None, checked).encode()])
 

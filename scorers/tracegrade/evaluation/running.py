@@ -15,16 +15,16 @@ from typing import Any
 
 from tracegrade.builtin import ConversationalSafety, Safety
 from tracegrade.errors import ConfigError
+from tracegrade.evaluation.analysis.gates import parse_criteria
+from tracegrade.evaluation.analysis.metrics import AGGREGATE
 from tracegrade.evaluation.data import examples_of
+from tracegrade.evaluation.engine.grading import Grader, inputs_of
+from tracegrade.evaluation.engine.pacing import calls_at_once
+from tracegrade.evaluation.engine.scheduler import Scheduler, drop_loop_if_stuck, event_loop
 from tracegrade.evaluation.experiments import current_experiment
-from tracegrade.evaluation.gates import parse_criteria
-from tracegrade.evaluation.grading import Grader, inputs_of
-from tracegrade.evaluation.metrics import AGGREGATE
-from tracegrade.evaluation.pacing import calls_at_once
-from tracegrade.evaluation.records import Row, Run
 from tracegrade.evaluation.result import EvaluationResult
-from tracegrade.evaluation.scheduler import Scheduler, drop_loop_if_stuck, event_loop
-from tracegrade.evaluation.store import Store
+from tracegrade.evaluation.runs.records import Row, Run
+from tracegrade.evaluation.runs.store import Store
 from tracegrade.scoring import Scorer
 from tracegrade.scoring.base import Aggregation
 from tracegrade.text import console
@@ -81,7 +81,7 @@ def evaluate(
     run.safety_scorers = tuple(scorer.name for scorer in scorers if _judges_safety(scorer))
     predictor = None
     if predict_fn is not None:
-        from tracegrade.evaluation.predict import Predictor  # it loads the OpenTelemetry SDK
+        from tracegrade.evaluation.engine.predict import Predictor  # it loads the OpenTelemetry SDK
 
         predictor = Predictor(predict_fn, run.run_id, concurrency)
         predictor.check([inputs_of(example) for example in examples])
@@ -97,7 +97,7 @@ def evaluate(
     run.metrics = result.tally.metrics(aggregations)
     store.save(run)
     if not quiet:
-        from tracegrade.evaluation import display
+        from tracegrade.evaluation.report import display
 
         display.show_run(result, console())
     if not only_missing:
@@ -119,7 +119,7 @@ class _Progress:
         """How many rows were stored."""
         bar: Any = contextlib.nullcontext(lambda done: None)
         if not quiet:
-            from tracegrade.evaluation.display import progress_bar
+            from tracegrade.evaluation.report.display import progress_bar
 
             bar = progress_bar(self._run.size)
         with bar as show:

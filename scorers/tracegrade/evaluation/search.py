@@ -11,12 +11,12 @@ from typing import Any, Literal
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation import jaeger
 from tracegrade.evaluation.experiments import current_experiment
-from tracegrade.evaluation.records import Row
-from tracegrade.evaluation.restore import labelled, restored
 from tracegrade.evaluation.result import RunReference, list_runs, load_run
-from tracegrade.evaluation.store import Store
-from tracegrade.evaluation.trace_tables import trace_table
-from tracegrade.registry.filters import compile_filter
+from tracegrade.evaluation.runs.records import Row
+from tracegrade.evaluation.runs.restore import labelled, restored
+from tracegrade.evaluation.runs.store import Store
+from tracegrade.evaluation.runs.trace_tables import trace_table
+from tracegrade.filters import compile_filter
 from tracegrade.text import bare_trace_id
 from tracegrade.traces import Trace
 

@@ -13,9 +13,9 @@ from tracegrade.errors import ConfigError, Skip
 from tracegrade.judges.base import Judge
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.lessons import AlignmentReport, Example, Lessons, excerpt
-from tracegrade.judges.prompt import Question, bullets, numbered
+from tracegrade.judges.prompts.layout import Question, bullets, numbered
+from tracegrade.judges.prompts.results import result_type
 from tracegrade.judges.providers import LOCAL, required_model
-from tracegrade.judges.results import result_type
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner

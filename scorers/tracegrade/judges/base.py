@@ -13,10 +13,13 @@ from pydantic import Field, field_validator
 from tracegrade.assessments import AssessmentSource, Feedback
 from tracegrade.environment import current_settings
 from tracegrade.errors import ConfigError
-from tracegrade.judges import background, client, failures, local
+from tracegrade.judges import failures, local
+from tracegrade.judges.client import background
+from tracegrade.judges.client.call import Target, ask
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.lessons import AlignmentReport, Lessons
-from tracegrade.judges.prompt import SYSTEM, Question, render
+from tracegrade.judges.prompts.layout import SYSTEM, Question, render
+from tracegrade.judges.prompts.verdict import Verdict, metadata
 from tracegrade.judges.providers import (
     LOCAL,
     checked_url,
@@ -27,7 +30,6 @@ from tracegrade.judges.providers import (
     required_model,
 )
 from tracegrade.judges.settings import max_chars, rate_limit
-from tracegrade.judges.verdict import Verdict, metadata
 from tracegrade.paths import data_dir
 from tracegrade.scoring.builtin import BuiltInScorer
 from tracegrade.scoring.case import Case
@@ -133,18 +135,18 @@ class Judge(BuiltInScorer):
         if name.provider == LOCAL:
             self._check_local()
             return _all(partial(local.ask, name, local.threshold_in(self.inference_params or {})), questions)
-        return _all(partial(client.ask, self._target()), list(map(self._taught, questions)))
+        return _all(partial(ask, self._target()), list(map(self._taught, questions)))
 
     def _taught(self, question: Question) -> Question:
         return self.lessons.apply(question) if self.lessons else question
 
-    def _target(self) -> client.Target:
+    def _target(self) -> Target:
         name = required_model(self.model, self.name)
         endpoint = find_endpoint(name, self.base_url, self.extra_headers)
         if name.provider == "anthropic":
             require_extra(name, "anthropic")
         settings = current_settings()
-        return client.Target(
+        return Target(
             name,
             endpoint,
             params=self.inference_params or {},

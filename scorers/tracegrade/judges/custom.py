@@ -6,11 +6,11 @@ from functools import lru_cache
 from typing import Any
 
 from tracegrade.errors import ConfigError, Skip
-from tracegrade.judges import evidence
 from tracegrade.judges.base import Judge
-from tracegrade.judges.outline import outline
-from tracegrade.judges.prompt import Block, Question
-from tracegrade.judges.results import ResultType, result_type
+from tracegrade.judges.prompts import evidence
+from tracegrade.judges.prompts.layout import Block, Question
+from tracegrade.judges.prompts.outline import outline
+from tracegrade.judges.prompts.results import ResultType, result_type
 from tracegrade.scoring.base import Aggregation
 from tracegrade.scoring.case import Case
 from tracegrade.text import compact

@@ -13,7 +13,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.introspection import signature_of
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.previews import prompts_of
-from tracegrade.judges.results import as_bool
+from tracegrade.judges.prompts.results import as_bool
 from tracegrade.scoring.base import Aggregation, Scorer
 from tracegrade.scoring.builtin import BuiltInScorer
 from tracegrade.scoring.case import Case

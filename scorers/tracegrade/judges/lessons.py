@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tracegrade.judges.prompt import Block, Question, bullets
+from tracegrade.judges.prompts.layout import Block, Question, bullets
 from tracegrade.text import compact
 
 NEAREST = 5

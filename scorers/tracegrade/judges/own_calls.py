@@ -1,6 +1,6 @@
 """Recognises a trace that a gateway or an instrumented SDK recorded of a judge's own call."""
 
-from tracegrade.judges.prompt import SIGNATURE
+from tracegrade.judges.prompts.layout import SIGNATURE
 from tracegrade.traces import Message, Trace
 
 _MARK = SIGNATURE[:28].encode()

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from tracegrade.assessments import AssessmentSource, CategoricalRating, Feedback
 from tracegrade.errors import ConfigError, Skip
-from tracegrade.judges import questions
 from tracegrade.judges.base import Judge, Plan
-from tracegrade.judges.prompt import Block
-from tracegrade.judges.results import SKIP
-from tracegrade.judges.verdict import Verdict
+from tracegrade.judges.prompts import questions
+from tracegrade.judges.prompts.layout import Block
+from tracegrade.judges.prompts.results import SKIP
+from tracegrade.judges.prompts.verdict import Verdict
 
 
 class YesNoJudge(Judge):

@@ -6,8 +6,8 @@ from numbers import Real
 from typing import TYPE_CHECKING, Literal
 
 from tracegrade.errors import ConfigError
+from tracegrade.filters import compile_filter
 from tracegrade.paths import data_dir
-from tracegrade.registry.filters import compile_filter
 from tracegrade.registry.spec import Source
 from tracegrade.registry.standing import collector_uses, standing_of
 from tracegrade.registry.store import Entry, Store

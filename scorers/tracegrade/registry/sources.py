@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tracegrade.errors import ConfigError
-from tracegrade.registry.filters import applies
+from tracegrade.filters import applies
 from tracegrade.registry.spec import Source, read_sources
 from tracegrade.registry.user_code import cause_of
 from tracegrade.text import did_you_mean

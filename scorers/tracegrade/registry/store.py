@@ -11,8 +11,8 @@ from typing import NamedTuple
 import msgspec
 
 from tracegrade.errors import ConfigError
+from tracegrade.filters import compile_filter
 from tracegrade.paths import make_private
-from tracegrade.registry.filters import compile_filter
 from tracegrade.sqlite import open_store
 
 FORMAT_VERSION = 1

@@ -1,0 +1,1 @@
+"""What a run's results come to: metrics, gates and paired statistics."""

@@ -1,0 +1,171 @@
+"""Sums up a run's rows. Only scored results count in a metric; skips and errors are counted beside it."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, median
+from typing import Any
+
+from tracegrade.assessments import OTHER, as_category, as_number
+from tracegrade.evaluation.analysis import stats
+from tracegrade.evaluation.runs.records import Grade, Row
+from tracegrade.judges.failures import REFUSED
+from tracegrade.scoring.base import Aggregation
+
+AGGREGATE: dict[str, Callable[[list[float]], float]] = {
+    "min": min,
+    "max": max,
+    "mean": fmean,
+    "median": median,
+    "variance": stats.variance,
+    "p90": lambda values: stats.quantile(sorted(values), 0.9),
+}
+MAX_CATEGORIES = 100  # of one name
+_EXAMPLES = 3
+
+
+@dataclass
+class Series:
+    """Every value of one Feedback name."""
+
+    scorer: str
+    numbers: list[float] = field(default_factory=list)
+    row_sums: list[float] = field(default_factory=list)
+    row_counts: list[int] = field(default_factory=list)
+    categories: Counter[str] = field(default_factory=Counter)
+    verdicts: Counter[bool | None] = field(default_factory=Counter)
+    not_passed: list[tuple[int, Any, str | None]] = field(default_factory=list)  # the first few: row, value, rationale
+    last_row: int = -1
+
+    @property
+    def is_share(self) -> bool:
+        return set(self.numbers) <= {0.0, 1.0}
+
+    def category_counts(self) -> list[tuple[str, int]]:
+        """The commonest first. Those over the limit are counted as "other"."""
+        kept = Counter(dict(self.categories.most_common(MAX_CATEGORIES)))
+        return (kept + Counter({OTHER: self.categories.total() - kept.total()})).most_common()
+
+    def aggregate(self, how: str) -> float | None:
+        try:
+            value = AGGREGATE[how](self.numbers) if self.numbers else math.nan
+        except OverflowError:
+            return None
+        return value if math.isfinite(value) else None
+
+    def interval(self, level: float = 0.95) -> tuple[float, float] | None:
+        if (mean := self.aggregate("mean")) is None:
+            return None
+        if self.is_share:
+            return stats.share_interval(mean, len(self.row_sums), level)
+        return stats.mean_interval(self.row_sums, self.row_counts, level)
+
+
+@dataclass
+class Calls:
+    """How the calls of one scorer ended."""
+
+    made: int = 0
+    scored: int = 0
+    skips: Counter[str] = field(default_factory=Counter)  # by reason
+    errors: Counter[str] = field(default_factory=Counter)  # by message
+    refused: int = 0  # the errors for which a provider would not look at the content
+    blind_skips: Counter[str] = field(default_factory=Counter)  # the skips of rows that it could not see
+    unlabelled: Counter[str] = field(default_factory=Counter)  # the skips of rows without its label
+
+    @property
+    def unseen_skips(self) -> Counter[str]:
+        """The skips that do not mean "does not apply". A label that no row has is a mistake, such as a misspelt key."""
+        return self.blind_skips if self.scored or self.errors else self.blind_skips + self.unlabelled
+
+    @property
+    def unseen(self) -> Counter[str]:
+        """Why it has no verdict on rows that it applies to."""
+        return self.errors + self.unseen_skips
+
+
+class Tally:
+    def __init__(self, scorers: Iterable[str], rows: Iterable[Row]) -> None:
+        self.rows = 0
+        self.calls = {scorer: Calls() for scorer in scorers}
+        self.series: dict[str, Series] = {}
+        self.predict_errors: Counter[str] = Counter()
+        self.no_answers: Counter[str] = Counter()
+        self.model_calls = self.input_tokens = self.output_tokens = 0
+        for row in rows:
+            self.rows += 1
+            if row.predict_error is not None:
+                self.predict_errors[row.predict_error] += 1
+            elif row.no_answer is not None:
+                self.no_answers[row.no_answer] += 1
+            for grade in row.grades:
+                self._add(grade, row.position)
+
+    def _add(self, grade: Grade, position: int) -> None:
+        calls = self.calls[grade.scorer]
+        calls.made += 1
+        if grade.skip is not None:
+            calls.skips[grade.skip] += 1
+            if (kind := grade.why_skipped) != "inapplicable":
+                (calls.blind_skips if kind == "unseen" else calls.unlabelled)[grade.skip] += 1
+        elif error := grade.error:
+            calls.errors[error.error_message or error.error_code] += 1
+            calls.refused += error.error_code == REFUSED
+        elif grade.scores:
+            calls.scored += 1
+        if grade.tokens:
+            self.model_calls += grade.tokens[0]
+            self.input_tokens += grade.tokens[1]
+            self.output_tokens += grade.tokens[2]
+        for score in grade.scores:
+            if score.value is None:
+                continue
+            series = self.series.get(score.name) or self.series.setdefault(score.name, Series(grade.scorer))
+            series.verdicts[score.passed] += 1
+            if not score.passed and len(series.not_passed) < _EXAMPLES:
+                series.not_passed.append((position + 1, score.value, score.rationale))
+            if (number := as_number(score.value)) is not None:
+                series.numbers.append(number)
+                if series.last_row == position:
+                    series.row_sums[-1] += number
+                    series.row_counts[-1] += 1
+                else:
+                    series.last_row = position
+                    series.row_sums.append(number)
+                    series.row_counts.append(1)
+            elif category := as_category(score.value):
+                series.categories[category] += 1
+
+    def names_of(self, scorer: str) -> list[str]:
+        return [name for name, series in self.series.items() if series.scorer == scorer]
+
+    def metrics(self, aggregations: Mapping[str, Sequence[Aggregation]]) -> dict[str, Any]:
+        """`aggregations` is by scorer; one that is not listed gets the mean."""
+        metrics: dict[str, Any] = {}
+        for scorer, calls in self.calls.items():
+            for name in self.names_of(scorer):
+                for how in aggregations.get(scorer, ("mean",)):
+                    key = f"{name}/{how if isinstance(how, str) else getattr(how, '__name__', type(how).__name__)}"
+                    if (value := _aggregate(self.series[name], how, key)) is not None:
+                        metrics[key] = value
+                metrics |= {f"{name}/count/{value}": count for value, count in self.series[name].category_counts()}
+            counts = {f"{scorer}/error_count": calls.errors.total(), f"{scorer}/skip_count": calls.skips.total()}
+            metrics |= {key: count for key, count in counts.items() if count}
+        if self.predict_errors:
+            metrics["predict_error_count"] = self.predict_errors.total()
+        if self.no_answers:
+            metrics["no_answer_count"] = self.no_answers.total()
+        return metrics
+
+
+def _aggregate(series: Series, how: Aggregation, key: str) -> float | None:
+    if isinstance(how, str):
+        return series.aggregate(how)
+    try:
+        value = float(how(list(series.numbers))) if series.numbers else math.nan
+    except Exception as error:
+        warnings.warn(f"{key} is left out, because its aggregation raised {error!r}.", stacklevel=2)
+        return None
+    return value if math.isfinite(value) else None

@@ -1,0 +1,1 @@
+"""Takes each row of a run through the application and the scorers."""

@@ -1,0 +1,210 @@
+"""Takes one example to a finished row: its trace, each scorer's call, and the record of the outcomes."""
+
+import copy
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tracegrade import keys
+from tracegrade.annotation import encode
+from tracegrade.assessments import Expectation, Feedback
+from tracegrade.errors import Skip
+from tracegrade.evaluation.data import Example
+from tracegrade.evaluation.datasets.steps import calls_of_row, with_steps
+from tracegrade.evaluation.engine.scheduler import Scheduler
+from tracegrade.evaluation.experiments import service_name
+from tracegrade.evaluation.runs.records import Grade, Row, Score
+from tracegrade.evaluation.runs.unseen import kind_of, why_no_answer
+from tracegrade.otlp.groups import join
+from tracegrade.scoring import Scorer
+from tracegrade.scoring.case import Case
+from tracegrade.scoring.outcome import NameOwners, Outcome
+from tracegrade.scoring.runner import Runner
+from tracegrade.traces import Trace
+
+if TYPE_CHECKING:
+    from tracegrade.evaluation.engine.predict import Predictor
+
+_HAS_RESULT = Skip("the trace has this result already")
+
+
+def inputs_of(example: Example) -> Any:
+    return example.trace.inputs if example.inputs is None and example.trace else example.inputs
+
+
+class Grader:
+    def __init__(
+        self, examples: Sequence[Example], scorers: Sequence[Scorer], predictor: "Predictor | None", only_missing: bool
+    ) -> None:
+        self._examples = examples
+        self._predictor = predictor
+        self._only_missing = only_missing
+        self._scorers = {scorer.name: scorer for scorer in scorers}
+        self._runners = [(Runner(scorer), scorer.is_session_level_scorer) for scorer in scorers]
+        self._owners = NameOwners(self._scorers)
+        self._service = service_name()
+        self._started = time.time_ns()
+        self._prepared: dict[int, tuple[Row, Case]] = {}
+        self._sessions: dict[int, Case] = {}  # by the position of each one's last turn
+        if any(by_session for _, by_session in self._runners):
+            self._group_sessions()
+
+    def _group_sessions(self) -> None:
+        turns: dict[tuple[str | None, str], dict[Trace, int]] = {}  # two services may use one session id
+        for position in range(len(self._examples)):
+            _, case = self._prepared[position] = self._as_given(position)
+            if case.trace and case.trace.session_id:
+                turns.setdefault((case.trace.service, case.trace.session_id), {})[case.trace] = position
+        for positions in turns.values():
+            case = Case(session=list(positions))
+            if case.subject:
+                self._sessions[positions[case.subject]] = case
+
+    async def grade(self, position: int, scheduler: Scheduler) -> Row:
+        if self._predictor:
+            row, case = await self._predicted(position, self._predictor)
+        else:
+            row, case = self._prepared.pop(position) if self._prepared else self._as_given(position)
+        if row.predict_error is not None or case.trace is None:
+            return row
+        session = self._sessions.pop(position, None)
+        known = case.trace.scored_by if self._only_missing else ()
+        due = [(runner, each) for runner, by_session in self._runners if (each := session if by_session else case)]
+        outcomes = await scheduler.score([call for call in due if call[0].name not in known])
+        outcomes += [Outcome(runner.name, skip=_HAS_RESULT) for runner, _ in due if runner.name in known]
+        row.grades = [self._record(outcome, case.trace) for outcome in outcomes]
+        return row
+
+    def _as_given(self, position: int) -> tuple[Row, Case]:
+        example = self._examples[position]
+        if example.trace is not None:
+            trace = copy.copy(example.trace)  # the caller's stays as it is
+            trace.session_id = example.trace.session_id
+            row = self._row_of(position, trace, "trace", inputs_of(example), example.outputs, example.expectations)
+            row.outputs = trace.outputs if example.outputs is None else example.outputs
+            case = _GivenCase(trace, inputs=example.inputs, outputs=example.outputs)
+            if (answer := case.answer) is not None:
+                row.no_answer = why_no_answer(answer, example.expectations)
+            return row, case
+        # Times follow the order of the data, which is then the order of a session's turns.
+        started = self._started + position * 1000
+        session_id = example.session_id or example.tags.get(keys.SESSION)
+        trace = Trace.from_values(
+            example.inputs,
+            example.outputs,
+            service=self._service,
+            session_id=session_id,
+            tags=example.tags,
+            start_time_ns=started,
+        )
+        row = Row(position, trace.trace_id, started, "values", example.inputs, example.outputs, example.expectations)
+        row.tags, row.service, row.session_id, row.request_id = (
+            example.tags,
+            self._service,
+            session_id,
+            example.request_id,
+        )
+        calls = calls_of_row(example.tool_calls, example.outputs)
+        if calls or example.documents is not None or example.available_tools:
+            trace = with_steps(trace, example.documents, calls, example.available_tools)
+            row.spans = join(trace.groups())
+        if example.outputs is not None:  # a sheet may hold no answers, for scorers that need none
+            row.no_answer = why_no_answer(example.outputs, example.expectations)
+        _add_expectations(trace, example.expectations)
+        return row, Case(trace)
+
+    async def _predicted(self, position: int, predictor: "Predictor") -> tuple[Row, Case]:
+        example = self._examples[position]
+        inputs = inputs_of(example)
+        trace, outputs, error = await predictor.predict(inputs)
+        expectations = (Case(example.trace).expectations or {}) | example.expectations
+        row = self._row_of(position, trace, "predicted", inputs, outputs, expectations)
+        row.predict_error, row.sent = error, predictor.recorder.may_export
+        if error is None:
+            row.no_answer = why_no_answer(outputs, expectations)
+        return row, _PredictedCase(trace, inputs=inputs, outputs=outputs)
+
+    def _row_of(
+        self, position: int, trace: Trace, origin: Any, inputs: Any, outputs: Any, expectations: dict[str, Any]
+    ) -> Row:
+        example, info = self._examples[position], trace.info
+        trace.session_id = example.session_id or trace.session_id
+        info.tags = info.tags | example.tags
+        earlier = [assessment.to_dict() for assessment in info.assessments]
+        _add_expectations(trace, expectations)
+        source = example.trace
+        return Row(
+            position,
+            trace.trace_id,
+            time.time_ns(),
+            origin,
+            inputs,
+            outputs,
+            expectations,
+            {str(key): str(value) for key, value in info.tags.items()},
+            {str(key): str(value) for key, value in info.trace_metadata.items()},
+            session_id=trace.session_id,
+            request_id=example.request_id or (source.info.client_request_id or source.trace_id if source else None),
+            earlier=earlier,
+            spans=join(trace.groups()),
+            logs=join(trace.log_groups()),
+        )
+
+    def _record(self, outcome: Outcome, trace: Trace) -> Grade:
+        name, calls = outcome.scorer, outcome.calls
+        grade = Grade(name)
+        if calls:
+            grade.tokens = len(calls), sum(call.input_tokens for call in calls), sum(c.output_tokens for c in calls)
+        if outcome.skip is not None:
+            grade.skip, grade.skip_kind = str(outcome.skip.reason), kind_of(outcome.skip)
+            return grade
+        if len(outcome.feedbacks) != 1 or outcome.feedbacks[0].name != name:  # a scorer always owns its own name
+            outcome = self._owners.claim(name, [feedback.name for feedback in outcome.feedbacks]) or outcome
+        feedbacks, grade.passed = outcome.feedbacks, outcome.passed
+        if len(feedbacks) == 1:
+            grade.scores = [Score.of(feedbacks[0], outcome.passed)]
+            return grade
+        scorer = self._scorers[name]
+        grade.scores = [Score.of(feedback, _passes(scorer, feedback)) for feedback in feedbacks]
+        if len({feedback.name for feedback in feedbacks}) < len(feedbacks):
+            grade.marks = {span.hex(): mark for span, mark in encode(outcome, trace, scorer).marks.items()}
+        return grade
+
+
+def _passes(scorer: Scorer, feedback: Feedback) -> bool | None:
+    try:
+        return scorer.passes(feedback)
+    except Exception:  # a scorer with its own rule for the whole trace may not expect each value here
+        return None
+
+
+def _add_expectations(trace: Trace, expectations: dict[str, Any]) -> None:
+    if expectations:
+        labels = [Expectation(name, value, trace_id=trace.trace_id) for name, value in expectations.items()]
+        trace.info.assessments = [*trace.info.assessments, *labels]
+
+
+class _GivenCase(Case):
+    """Given inputs make the question as they do on an answer sheet: whole, with no guess at which key matters."""
+
+    __slots__ = ()
+
+    @property
+    def question(self) -> str | None:
+        return super().question if self._inputs is None else Trace.from_values(self._inputs, None).question
+
+
+class _PredictedCase(_GivenCase):
+    """Where the application returned a value that cannot be read, its trace may still have the text."""
+
+    __slots__ = ()
+
+    @property
+    def answer(self) -> str | None:
+        returned = super().answer
+        return self.trace.answer if returned is None and self.trace else returned
+
+    def need(self, what: str) -> Any:
+        if what in ("outputs", "answer") and self._outputs is None and getattr(self, what) is None:
+            raise Skip("the application returned None", "no_answer")  # its trace would blame the instrumentation
+        return super().need(what)

@@ -1,0 +1,98 @@
+"""Calls the application for one row."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tracegrade.errors import ConfigError
+from tracegrade.evaluation.engine.capture import Recorder
+from tracegrade.introspection import signature_of
+from tracegrade.scoring.threads import in_thread
+from tracegrade.traces import Trace
+
+
+class Prediction(NamedTuple):
+    trace: Trace
+    outputs: Any
+    error: str | None
+
+
+class Predictor:
+    def __init__(self, function: Callable[..., Any], run_id: str, concurrency: int) -> None:
+        if not callable(function):
+            raise ConfigError(f"predict_fn is a {type(function).__name__}. Give the function, without calling it.")
+        self._function = function
+        self._is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+        self._slots = asyncio.Semaphore(concurrency)
+        self._name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        self.recorder = Recorder(run_id, self._name)
+
+    def check(self, all_inputs: Sequence[Any]) -> None:
+        """Refuse inputs that the function cannot take, before any call is paid for."""
+        try:
+            signature = signature_of(self._function)
+        except ValueError:  # a built-in
+            return
+        fitting = set()
+        for number, inputs in enumerate(all_inputs, 1):
+            if inputs is None:
+                raise ConfigError(f"Row {number} is a trace without recorded inputs, so predict_fn cannot run on it.")
+            arguments, options = _arguments(inputs)
+            if (shape := (len(arguments), *options)) not in fitting:
+                try:
+                    signature.bind(*arguments, **options)
+                except TypeError as error:
+                    given = f"the keys {', '.join(map(str, options))}" if options else "no keys"
+                    raise ConfigError(
+                        f"The inputs of row {number} have {given}, which do not fit {self._name}{signature}: {error}. "
+                        "It is called as predict_fn(**inputs), so rename the keys or wrap the function."
+                    ) from None
+                fitting.add(shape)
+
+    async def predict(self, inputs: Any) -> Prediction:
+        outputs = error = None
+        async with self._slots:
+            try:
+                with self.recorder.row(inputs) as (span, spans):
+                    if (outputs := await self._call(inputs)) is not None:
+                        span.set_outputs(outputs)
+            except BaseException as raised:
+                task = asyncio.current_task()
+                if isinstance(raised, KeyboardInterrupt) or (task and task.cancelling()):
+                    raise
+                error = f"{type(raised).__name__}: {raised}"
+        return Prediction(self.recorder.trace_of(spans, inputs, outputs), outputs, error)
+
+    async def _call(self, inputs: Any) -> Any:
+        arguments, options = _arguments(_copied(inputs))
+
+        def call() -> tuple[Any, BaseException | None]:
+            try:
+                returned = self._function(*arguments, **options)
+                return _joined(list(returned)) if inspect.isgenerator(returned) else returned, None
+            except BaseException as error:  # as a value, since a future cannot carry StopIteration
+                return None, error
+
+        returned, error = call() if self._is_async else await asyncio.wrap_future(in_thread(call))
+        if error is not None:
+            raise error
+        if inspect.isawaitable(returned):
+            returned = await returned
+        return _joined([chunk async for chunk in returned]) if inspect.isasyncgen(returned) else returned
+
+
+def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Inputs that are no dict, such as the plain question of many production traces, are the one argument."""
+    return ((), inputs) if isinstance(inputs, dict) else ((inputs,), {})
+
+
+def _copied(value: Any) -> Any:
+    """Agents append to the messages that they are given, which must not change the data set."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if type(value) is list else value
+
+
+def _joined(chunks: list[Any]) -> Any:
+    return "".join(chunks) if all(isinstance(chunk, str) for chunk in chunks) else chunks

@@ -1,0 +1,350 @@
+"""Asks a chat model one question: from the cache if it can, and otherwise within the provider's limits.
+
+Everything here runs on the background loop.
+"""
+
+import asyncio
+import contextlib
+import math
+import random
+import re
+import time
+from collections.abc import AsyncIterator, Mapping
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tracegrade.judges import failures
+from tracegrade.judges.client.apis import Completion, Rejected, api_for
+from tracegrade.judges.client.background import shared
+from tracegrade.judges.client.cache import VerdictCache
+from tracegrade.judges.client.concurrency import Ceiling, Concurrency
+from tracegrade.judges.client.health import Health
+from tracegrade.judges.client.prefix_cache import Prefixes
+from tracegrade.judges.client.quirks import CACHE_MARKS, Quirks, without
+from tracegrade.judges.failures import JudgeError, NoRoom
+from tracegrade.judges.prompts.layout import SYSTEM, Prompt, Question, content_size, render
+from tracegrade.judges.prompts.reply import is_nearly_json, read_reply
+from tracegrade.judges.prompts.verdict import Verdict
+from tracegrade.judges.providers import Endpoint, ModelName
+from tracegrade.judges.rate import Pace
+from tracegrade.scoring.progress import Progress, progress, queueing
+from tracegrade.scoring.usage import ModelCall, record_call
+
+ATTEMPTS = 5
+REFUSALS = 12  # after which it is likelier the prompt than bad luck
+FIRST_BACKOFF = 0.25
+LONGEST_RETRY_AFTER = 60
+LONGEST_REQUEST = 600
+RATE_WINDOW = 120  # a model that has answered within this time, and now says 429, is busy and not broken
+SMALLEST_CONTENT = 500
+ROOM_FOR_CONTENT = 0.8  # of a window; the rest is for the task and the reply
+BYTES_A_TOKEN = 4
+_VALID_JSON = "Write strictly valid JSON: double quotes, escaped quotes inside text, no comments and no trailing comma."
+_TOKEN_COUNT = re.compile(r"\b[1-9]\d{2,7}(?= (?:input )?tokens| maximum)")
+
+
+class Target(NamedTuple):
+    """Whom a judge asks, and how."""
+
+    name: ModelName
+    endpoint: Endpoint
+    params: Mapping[str, Any]
+    headers: Mapping[str, str]
+    judge: str
+    limit: float | None  # in seconds
+    started: float
+    max_chars: int
+    concurrency: int
+    cache_days: float
+    per_minute: float | None  # the user's rate limit
+    data: Path
+
+
+class _Model:
+    """What is known about one model at one address."""
+
+    def __init__(self, endpoint: Endpoint, name: ModelName) -> None:
+        self.health = Health(str(name))
+        self.quirks = Quirks()
+        self.prefixes = Prefixes()
+        self.pending: dict[bytes, asyncio.Future[Verdict | JudgeError | None]] = {}
+
+
+async def ask(target: Target, question: Question) -> Verdict:
+    """Raises `JudgeError`, or `NoRoom` if the model's capacity or the user's rate limit leaves no turn in time."""
+    _suppress_instrumentation()
+    call = _Call(target, question)
+    try:
+        async with asyncio.timeout(_seconds_until(call.deadline)):
+            return await call.verdict()
+    except TimeoutError:
+        pass
+    except JudgeError as error:
+        is_busy = error.code == failures.RATE_LIMITED and time.monotonic() - call.health.answered_at < RATE_WINDOW
+        if not (is_busy and progress.get()):
+            raise
+        raise NoRoom(f"over the rate limit of {call.uri}") from None
+    raise call.out_of_time()
+
+
+class _Call:
+    def __init__(self, target: Target, question: Question) -> None:
+        self.target, self.question, self.uri = target, question, str(target.name)
+        self.model = shared(_Model, target.endpoint, target.name)
+        self.health = self.model.health
+        self.slots = shared(_concurrency, target.name, target.endpoint.url, target.concurrency)
+        self.max_chars = target.max_chars
+        self.prompt: Prompt = render(question, self.max_chars)
+        self.schema = msgspec.json.encode(question.result.schema)
+        self.progress = progress.get() or Progress(math.inf)
+        self.progress.has_asked = True
+        # A judge inside another scorer has no more time than that scorer has left.
+        self.limit = min(target.limit or math.inf, self.progress.deadline - target.started)
+        # Just inside the runner's limit, so that a provider that hangs is named, and counted as failing.
+        self.deadline = target.started + self.limit - min(self.limit * 0.05, 0.5)
+        self.stage = "queued"
+        self.sent_at = 0.0
+        self.probe = False
+        self.last_problem: JudgeError | None = None
+
+    async def verdict(self) -> Verdict:
+        key = self._key()
+        cache = shared(VerdictCache, self.target.data, self.target.cache_days)
+        while twin := self.model.pending.get(key):
+            theirs = await asyncio.shield(twin)
+            if isinstance(theirs, JudgeError):
+                raise theirs.copy()
+            if theirs is not None:
+                return Verdict.restored(theirs.stored())
+        if stored := cache.get(key):
+            return Verdict.restored(stored)
+
+        outcome: Verdict | JudgeError | None = None
+        self.model.pending[key] = asyncio.get_running_loop().create_future()
+        try:
+            async with self.model.prefixes.turn(self.prompt, self.schema):
+                outcome = await self._readable_verdict()
+            cache.put(key, outcome.stored())
+            return outcome
+        except JudgeError as error:
+            self.health.report(outcome := error)
+            raise
+        finally:
+            self.model.pending.pop(key).set_result(outcome)
+
+    def out_of_time(self) -> Exception:
+        if self.stage == "paced" and self.last_problem is None:
+            return NoRoom("over TRACEGRADE_JUDGE_RATE_LIMITS: the call got no turn within its time limit")
+        # The collector asks again later. Any other caller must hear of a model that answers nobody.
+        may_work = self.health.answered_at > self.target.started or (progress.get() and not self.last_problem)
+        if self.stage != "sent" and may_work:
+            return NoRoom(f"over the capacity of {self.uri}: the call got no turn within its time limit")
+        # A call that spent most of its time in our own queue says nothing about the provider.
+        hung = self.stage == "sent" and time.monotonic() - self.sent_at > self.limit / 2
+        error = JudgeError(
+            f"{self.uri} timed out after {self.limit:.3g} s{'' if hung else ', mostly spent waiting for a turn'}. "
+            "Raise the scorer's `timeout`, or TRACEGRADE_SCORER_TIMEOUT_SECONDS."
+            f"{f' Before that, {self.last_problem}' if self.last_problem else ''}",
+            failures.TIMEOUT,
+        )
+        if hung:
+            self.slots.timed_out()
+            self.health.failed(error, probe=self.probe)
+        return error
+
+    def _key(self) -> bytes:
+        target = self.target
+        # Judges that sample on purpose, such as an ensemble's members, each want a draw of their own.
+        draw = target.judge if target.params.get("temperature") else None
+        setup = msgspec.json.encode(
+            [target.endpoint.url, self.uri, target.params, target.headers, draw], order="sorted"
+        )
+        return blake2b(b"".join([setup, self.schema, SYSTEM.encode(), self.prompt.text.encode()])).digest()[:20]
+
+    async def _readable_verdict(self) -> Verdict:
+        """Broken JSON is asked for once more. To repair it could invent a verdict."""
+        first = await self._from_model()
+        if first.stop is not None or not is_nearly_json(first.text, self.question):
+            return self._read(first)
+        # At temperature 0, the same prompt would get the same reply.
+        self.prompt = self.prompt._replace(task=f"{self.prompt.task}\n\n{_VALID_JSON}")
+        verdict = self._read(await self._from_model())
+        verdict.input_tokens += first.input_tokens
+        verdict.output_tokens += first.output_tokens
+        verdict.cached_tokens += first.cached_tokens
+        verdict.cache_write_tokens += first.cache_write_tokens
+        return verdict
+
+    async def _from_model(self) -> Completion:
+        api, quirks, result = api_for(self.target.endpoint), self.model.quirks, self.question.result
+        refused = quirks.refused(result, api.format_field)
+        attempt, refusals, failed_at = 0, 0, math.inf
+        while True:
+            body = api.body(self.target.name.model, self.prompt, result, mark_cache=CACHE_MARKS not in refused)
+            body = without(body | dict(self.target.params), refused)
+            try:
+                completion = await self._attempt(body)
+            except Rejected as problem:
+                if problem.code == failures.TOO_LONG and self._shorten(problem):
+                    continue
+                if (name := quirks.blamed(problem, body, refused, api.format_field)) and name not in refused:
+                    refused.add(name)
+                    continue
+                # Being refused while others are answered is waiting one's turn, not failing.
+                refusals += 1
+                others_served = _is_overload(problem) and self.health.answered_at > failed_at and refusals < REFUSALS
+                attempt, failed_at = 1 if others_served else attempt + 1, time.monotonic()
+                delay = self._retry_delay(problem, attempt)
+                if delay is None:
+                    raise problem.copy() from None
+                self.last_problem = problem
+                with queueing() if _is_overload(problem) else contextlib.nullcontext():
+                    await asyncio.sleep(delay)
+            else:
+                quirks.learn(refused, result, api.format_field)
+                return completion
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Wait until the request may go. Raises TimeoutError once a reply could no longer come in time."""
+        slots, queued_at = self.slots, time.monotonic()
+        needed = min(1.5 * slots.latency or self.limit / 4, self.limit / 2) if self.limit < math.inf else 0
+        async with contextlib.AsyncExitStack() as held:
+            with queueing():
+                async with asyncio.timeout(_seconds_until(self.deadline - needed)):
+                    while not await self._gets_through(held, queued_at):
+                        await held.aclose()
+            if time.monotonic() > self.deadline - needed:
+                raise TimeoutError
+            yield
+
+    async def _gets_through(self, held: contextlib.AsyncExitStack, queued_at: float) -> bool:
+        """Pass each gate in turn. False if an earlier one has shut meanwhile."""
+        target, slots = self.target, self.slots
+        self.stage = "queued"
+        await slots.acquire()
+        held.callback(slots.release)
+        self.probe = await held.enter_async_context(self.health.admitted(queued_at))
+        while (early := slots.early_by()) > 0:
+            await asyncio.sleep(early)
+        if not self.probe and (slots.is_over_limit or self.health.holds_back):
+            return False
+        if target.per_minute:
+            self.stage = "paced"
+            await shared(Pace, target.data, target.name.provider, target.per_minute).wait()
+        return True
+
+    async def _attempt(self, body: dict[str, Any]) -> Completion:
+        slots = self.slots
+        async with self._turn():
+            sent = slots.send()
+            try:
+                completion = await self._send(body)
+            except Rejected as problem:
+                self.stage = "queued"
+                self.progress.accepted -= 1
+                if _is_overload(problem):
+                    slots.refused(sent, problem.retry_after or 0)
+                elif self.probe and not problem.retry and problem.code != failures.QUOTA:
+                    self.health.answered()  # it is up, and objects to this request only
+                raise
+            slots.answered(sent, min(self.limit, LONGEST_REQUEST))
+            self.health.answered()
+            return completion
+
+    async def _send(self, body: dict[str, Any]) -> Completion:
+        target = self.target
+        self.stage, self.sent_at = "sent", time.monotonic()
+        self.progress.accepted += 1
+        usage = ModelCall(self.uri, ok=False)
+        try:
+            seconds = target.limit or LONGEST_REQUEST
+            completion = self._counted(await api_for(target.endpoint).send(self.uri, body, target.headers, seconds))
+            usage = completion.usage(self.uri)
+            return completion
+        except asyncio.CancelledError:
+            usage.input_tokens = _estimated_tokens(SYSTEM + self.prompt.text)  # it is billed all the same
+            raise
+        finally:
+            self.slots.in_flight -= 1
+            usage.seconds = time.monotonic() - self.sent_at
+            record_call(usage)
+
+    def _counted(self, completion: Completion) -> Completion:
+        """A server that reports no usage must not be free of the budget."""
+        if completion.input_tokens or completion.output_tokens:
+            return completion
+        sent, written = _estimated_tokens(SYSTEM + self.prompt.text), _estimated_tokens(completion.text)
+        return completion._replace(input_tokens=sent, output_tokens=written, estimated=True)
+
+    def _retry_delay(self, problem: Rejected, attempt: int) -> float | None:
+        """None to give up."""
+        health, asked = self.health, problem.retry_after or 0
+        if not problem.retry:
+            if problem.code == failures.QUOTA:
+                health.failed(problem)
+            return None
+        if asked > LONGEST_RETRY_AFTER:
+            health.failed(problem, pause=min(asked, 3600))
+            return None
+        health.hold_off(asked)
+        if self.probe or attempt == ATTEMPTS:
+            health.failed(problem, probe=self.probe)
+            return None
+        if problem.retry_after is not None:
+            return asked * random.uniform(1, 1.25)
+        if _is_overload(problem) and not self.slots.in_flight:
+            health.hold_off(FIRST_BACKOFF)  # it takes none now, so the next in line need not try either
+        return FIRST_BACKOFF * 2.0 ** (attempt - 1) * random.uniform(0.5, 1)
+
+    def _shorten(self, problem: Rejected) -> bool:
+        # Not remembered: the refusal is free, and one trace dense in tokens must not get the others cut.
+        counts = sorted({int(count) for count in _TOKEN_COUNT.findall(problem.said)})
+        fits = counts[-2] / counts[-1] if len(counts) > 1 else 0.75  # the window and the prompt, if it says
+        self.max_chars = int(min(self.max_chars, content_size(self.question)) * ROOM_FOR_CONTENT * fits)
+        if self.max_chars < SMALLEST_CONTENT:
+            return False
+        self.prompt = render(self.question, self.max_chars)
+        return True
+
+    def _read(self, completion: Completion) -> Verdict:
+        text, stop = completion[:2]
+        if stop in ("refusal", "content_filter"):
+            raise JudgeError(f"{self.uri} refused to judge this content ({stop}).", failures.REFUSED, text)
+        if stop is not None:
+            message = f"The reply of {self.uri} was cut off ({stop}). Allow it more tokens in inference_params."
+            raise JudgeError(message, failures.BAD_REPLY, text)
+        value, rationale = read_reply(text, self.question, self.uri)
+        return Verdict(value, rationale, self.prompt.cut, *completion[2:])
+
+
+def _concurrency(name: ModelName, url: str, ceiling: int) -> Concurrency:
+    return Concurrency(shared(_ceiling, name.provider, url, ceiling))
+
+
+def _ceiling(provider: str, url: str, size: int) -> Ceiling:
+    return Ceiling(size)
+
+
+def _estimated_tokens(text: str) -> int:
+    return math.ceil(len(text.encode(errors="replace")) / BYTES_A_TOKEN)
+
+
+def _is_overload(problem: Rejected) -> bool:
+    return problem.retry and problem.status in (429, 503, 529)
+
+
+def _seconds_until(deadline: float) -> float | None:
+    return deadline - time.monotonic() if deadline < math.inf else None
+
+
+def _suppress_instrumentation() -> None:
+    """For this task only. Its context is empty too, so no gateway files the call under the caller's trace."""
+    from opentelemetry import context
+
+    # Instrumentations look for the API's own key, and older ones for its plain name.
+    keys = (context._SUPPRESS_INSTRUMENTATION_KEY, "suppress_instrumentation")
+    context.attach(context.Context(dict.fromkeys(keys, True)))
