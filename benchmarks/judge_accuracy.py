@@ -19,7 +19,7 @@ from pathlib import Path
 
 from tracegrade import ConfigError, Trace, TracegradeError
 from tracegrade.judges.prompts.results import as_bool
-from tracegrade.registry.sources import load_scorers
+from tracegrade.loading import load_scorers
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.runner import Runner
 from tracegrade.traces.encoding import encode_origin, encode_span

@@ -26,8 +26,9 @@ from tracegrade import (
     make_scorer_ensemble,
     scorer,
 )
+from tracegrade.loading import load
 from tracegrade.paths import data_dir
-from tracegrade.registry.sources import load, read_sources
+from tracegrade.registry.spec import read_sources
 from tracegrade_collector.cli import main
 from tracegrade_collector.journal.lock import exclusive
 

@@ -5,8 +5,9 @@ import pytest
 
 import tracegrade
 from tracegrade import ConfigError, PIIDetection, ResponseLength, ScorerSamplingConfig
+from tracegrade.loading import load, load_scorers
 from tracegrade.paths import data_dir
-from tracegrade.registry.sources import Source, load, load_scorers, read_sources
+from tracegrade.registry.spec import Source, read_sources
 
 TWO = """
     @scorer
@@ -156,8 +157,8 @@ def test_reading_imports_no_scorer_and_loading_code_imports_no_judge(write, pyth
     write("checks.py", TWO)
     PIIDetection().register().start(sampling_config=ScorerSamplingConfig(0.1))
     program = (
-        "import sys; from tracegrade.paths import data_dir; from tracegrade.registry.sources import *;"
+        "import sys; from tracegrade.paths import data_dir; from tracegrade.registry.spec import read_sources;"
         "sources = read_sources('checks.py', data_dir()); print(len(sources), 'pydantic' in sys.modules);"
-        "print(len(load(sources[:1])), 'tracegrade.judges' in sys.modules)"
+        "from tracegrade.loading import load; print(len(load(sources[:1])), 'tracegrade.judges' in sys.modules)"
     )
     assert python("-c", program) == "2 False\n2 False\n"

@@ -16,8 +16,8 @@ from tracegrade.evaluation import evaluate, load_run, read_dataset, search_trace
 from tracegrade.evaluation.analysis.gates import Gate, Status
 from tracegrade.evaluation.report import display
 from tracegrade.evaluation.running import CONCURRENCY
+from tracegrade.loading import load_scorers
 from tracegrade.otlp.signals import Signal
-from tracegrade.registry.sources import load_scorers
 from tracegrade.registry.user_code import explained
 from tracegrade.text import console
 from tracegrade_collector.cli._evaluation import (

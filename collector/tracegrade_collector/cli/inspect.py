@@ -67,7 +67,8 @@ def command(file: Path, trace_id: str | None, specs: tuple[str, ...], limit: int
 def _load(specs: tuple[str, ...]) -> "list[Scorer]":
     if not specs:
         return []
-    from tracegrade.registry.sources import load, read_sources
+    from tracegrade.loading import load
+    from tracegrade.registry.spec import read_sources
 
     return [live.scorer for live in load(read_sources(",".join(specs), None), check=False)]
 

@@ -6,10 +6,10 @@ import click
 import msgspec
 
 from tracegrade.errors import ConfigError
+from tracegrade.loading import load
 from tracegrade.paths import data_dir
 from tracegrade.registry import lifecycle
-from tracegrade.registry.sources import load, read_sources
-from tracegrade.registry.spec import parse_rate
+from tracegrade.registry.spec import parse_rate, read_sources
 from tracegrade.registry.standing import Standing, standing_of
 from tracegrade.registry.store import Entry, Store
 

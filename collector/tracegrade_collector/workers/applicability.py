@@ -1,8 +1,8 @@
 """Whether a scorer applies to a trace. Workers ask, and so does the collector for a root that cannot wait."""
 
 from tracegrade import keys
+from tracegrade.filters import applies
 from tracegrade.judges import is_judge_call
-from tracegrade.registry.sources import applies
 from tracegrade.traces import Trace
 from tracegrade_collector.workers.filter_limit import has_pattern
 from tracegrade_collector.workers.protocol import ScorerInfo

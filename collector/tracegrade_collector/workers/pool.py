@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from tracegrade.errors import ConfigError
-from tracegrade.registry.sources import Source
+from tracegrade.registry.spec import Source
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.batch import BatchWorkers

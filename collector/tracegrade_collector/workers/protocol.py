@@ -10,7 +10,7 @@ import msgspec
 
 from tracegrade.annotation import Result
 from tracegrade.otlp.groups import Group
-from tracegrade.registry.sources import Source
+from tracegrade.registry.spec import Source
 from tracegrade.scoring.usage import ModelCall
 
 HEADER = struct.Struct("<I")

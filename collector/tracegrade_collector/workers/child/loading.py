@@ -7,7 +7,8 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from tracegrade.registry.sources import LiveScorer, Source, load
+from tracegrade.loading import LiveScorer, load
+from tracegrade.registry.spec import Source
 from tracegrade.scoring.runner import Runner
 from tracegrade.traces.dialects import Dialect, registered
 from tracegrade_collector.workers.protocol import LOADING, TICKS, DialectKeys, Loaded, ScorerInfo, Setup

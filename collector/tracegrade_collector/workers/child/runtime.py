@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from tracegrade.annotation import Result, encode
-from tracegrade.registry.sources import LiveScorer, applies
+from tracegrade.filters import applies
+from tracegrade.loading import LiveScorer
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from tracegrade.scoring import Scorer
     from tracegrade.traces import Trace
 
-__all__ = ["LiveScorer", "Source", "applies", "load", "load_scorers", "read_sources"]
-
 
 @dataclass(frozen=True, slots=True)
 class LiveScorer:
