@@ -13,7 +13,7 @@ import click
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation import evaluate, load_run, read_dataset, search_traces
-from tracegrade.evaluation.analysis.gates import Gate, Status
+from tracegrade.evaluation.analysis.gates import Gate, GateStatus
 from tracegrade.evaluation.report import display
 from tracegrade.evaluation.running import CONCURRENCY
 from tracegrade.loading import load_scorers
@@ -143,7 +143,7 @@ def command(
     gates = review.gates(result, comparison)
     nothing_was_missing = only_missing and not any(counts["errors"] for counts in result.counts.values())
     if not (gates or result.tally.series or nothing_was_missing):
-        gates.append(Gate("the run", Status.UNDECIDED, "no scorer gave a value"))
+        gates.append(Gate("the run", GateStatus.UNDECIDED, "no scorer gave a value"))
     review.finish(result, comparison, gates)
 
 

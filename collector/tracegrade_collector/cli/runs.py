@@ -8,7 +8,7 @@ import click
 
 from tracegrade.evaluation import list_runs, load_labels, load_run
 from tracegrade.evaluation.report import display
-from tracegrade.evaluation.runs.store import Store
+from tracegrade.evaluation.runs.store import RunStore
 from tracegrade.text import console
 from tracegrade_collector.cli._evaluation import EXIT_STATUSES, FILE, Review, note, run_options, send
 
@@ -58,7 +58,7 @@ def save(run: str, file: Path) -> None:
 def import_(file: Path) -> None:
     """Add a saved run to the stored ones, so that its traces take labels."""
     result = load_run(file)
-    result.copy_to(Store())
+    result.copy_to(RunStore())
     note(f"Imported run {result.run_id}")
 
 
@@ -82,7 +82,7 @@ def label(file: Path, by: str) -> None:
 @click.argument("runs", nargs=-1, required=True)
 def delete(runs: tuple[str, ...]) -> None:
     """Delete stored runs, with their traces and the labels on those."""
-    store = Store()
+    store = RunStore()
     for run in [store.find(reference) for reference in runs]:
         store.delete(run.run_id)
         note(f"Deleted run {run.label}")

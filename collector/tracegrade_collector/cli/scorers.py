@@ -11,7 +11,7 @@ from tracegrade.paths import data_dir
 from tracegrade.registry import lifecycle
 from tracegrade.registry.spec import parse_rate, read_sources
 from tracegrade.registry.standing import Standing, standing_of
-from tracegrade.registry.store import Entry, Store
+from tracegrade.registry.store import Entry, ScorerStore
 
 
 @click.group(name="scorers")
@@ -26,7 +26,7 @@ def command() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with each scorer's definition.")
 def list_(as_json: bool) -> None:
     """Show the registered scorers, and why the collector does not run a started one. None of their code runs."""
-    scorers = [(entry, standing_of(entry, data_dir())) for entry in Store(data_dir()).latest()]
+    scorers = [(entry, standing_of(entry, data_dir())) for entry in ScorerStore(data_dir()).latest()]
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode([_described(*each) for each in scorers])))
         return
@@ -58,7 +58,7 @@ def start(scorer: str, rate: str | None, filter_string: str | None, service: str
     SCORER is a registered name, a built-in such as safety, checks.py:name, or checks.py for all of a file's
     scorers. What is not registered yet, or comes from a file, is registered first.
     """
-    store = Store(data_dir())
+    store = ScorerStore(data_dir())
     if store.get(scorer) is None and "@" in scorer and ".py" not in scorer.rpartition("@")[2]:
         scorer, _, suffix = scorer.rpartition("@")
         rate = rate or suffix
@@ -82,7 +82,7 @@ def start(scorer: str, rate: str | None, filter_string: str | None, service: str
 def stop(name: str) -> None:
     """Stop a scorer. It stays registered."""
     lifecycle.find(name)
-    Store(data_dir()).configure(name, 0.0, None, None)
+    ScorerStore(data_dir()).configure(name, 0.0, None, None)
     _say(f"Stopped {name}.")
 
 
@@ -97,7 +97,7 @@ def delete(name: str, version: str) -> None:
     _say(f"Deleted {name}." if version == "all" else f"Deleted version {version} of {name}.")
 
 
-def _register(spec: str, store: Store) -> list[str]:
+def _register(spec: str, store: ScorerStore) -> list[str]:
     sources = read_sources(spec, None)
     try:
         # The model and its key are needed where the collector runs, not here.

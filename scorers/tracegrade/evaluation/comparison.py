@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.analysis import stats
-from tracegrade.evaluation.analysis.gates import Gate, Status, run_gates, safety_refusal, too_many
+from tracegrade.evaluation.analysis.gates import Gate, GateStatus, run_gates, safety_refusal, too_many
 from tracegrade.evaluation.analysis.metrics import Tally
 from tracegrade.evaluation.analysis.pairing import Cell, Side, pair
 from tracegrade.evaluation.result import EvaluationResult, RunReference, load_run
@@ -136,15 +136,19 @@ class ComparisonResult:
         gates = run_gates(self.candidate.run, self.candidate.tally)
         lost, rows = len(self.unpaired_baseline_trace_ids), self.baseline.tally.rows
         if self.baseline.interrupted:
-            gates.append(Gate("the baseline", Status.UNDECIDED, f"it stopped after {rows} of {self.baseline.run.size}"))
+            gates.append(
+                Gate("the baseline", GateStatus.UNDECIDED, f"it stopped after {rows} of {self.baseline.run.size}")
+            )
         if lost > max_error_rate * rows:
-            gates.append(Gate("pairing", Status.UNDECIDED, f"the candidate lacks {lost} of the baseline's {rows} rows"))
+            gates.append(
+                Gate("pairing", GateStatus.UNDECIDED, f"the candidate lacks {lost} of the baseline's {rows} rows")
+            )
         elif not names:
-            gates.append(Gate("no worse", Status.UNDECIDED, "the baseline has no metric"))
+            gates.append(Gate("no worse", GateStatus.UNDECIDED, "the baseline has no metric"))
         for name in names:
             status, detail = _no_worse(self.scorers.get(name), tolerance, alpha, max_error_rate)
-            if status != Status.FAILED and (refusal := self._safety_refusal(name)):
-                status, detail = Status.UNDECIDED, refusal
+            if status != GateStatus.FAILED and (refusal := self._safety_refusal(name)):
+                status, detail = GateStatus.UNDECIDED, refusal
             gates.append(Gate(f"{name} no worse", status, detail))
         return gates
 
@@ -183,21 +187,21 @@ class ComparisonResult:
 
 def _no_worse(
     metric: ScorerComparison | None, tolerance: float, alpha: float | None, max_error_rate: float
-) -> tuple[Status, str]:
+) -> tuple[GateStatus, str]:
     if metric is not None and metric.crashed:
-        return Status.FAILED, _crashes(metric)
+        return GateStatus.FAILED, _crashes(metric)
     if metric is None or metric.means is None:
-        return Status.UNDECIDED, "no row has a value for it in both runs"
+        return GateStatus.UNDECIDED, "no row has a value for it in both runs"
     if metric.unscored > max_error_rate * (rows := metric.n_paired + metric.unscored):
-        return Status.UNDECIDED, too_many(metric.unscored, rows, max_error_rate)
+        return GateStatus.UNDECIDED, too_many(metric.unscored, rows, max_error_rate)
     change = f"{metric.means[0]:.4g} to {metric.means[1]:.4g}"
     if -metric.gain <= tolerance * (1 + 1e-9):
-        return Status.PASSED, change
+        return GateStatus.PASSED, change
     if alpha is None:
-        return Status.FAILED, change
+        return GateStatus.FAILED, change
     if metric.p_value is None:
-        return Status.UNDECIDED, f"{change}, and {metric.n_paired} pairs are too few for a test"
-    return Status.FAILED if metric.p_value < alpha else Status.PASSED, f"{change}, p = {metric.p_value:.3g}"
+        return GateStatus.UNDECIDED, f"{change}, and {metric.n_paired} pairs are too few for a test"
+    return GateStatus.FAILED if metric.p_value < alpha else GateStatus.PASSED, f"{change}, p = {metric.p_value:.3g}"
 
 
 def _crashes(metric: ScorerComparison) -> str:

@@ -14,7 +14,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets import files, layouts
 from tracegrade.evaluation.datasets.cells import structured
 from tracegrade.evaluation.datasets.columns import INPUT_NAMES, STEP_FIELDS, Columns
-from tracegrade.evaluation.datasets.grids import Record
+from tracegrade.evaluation.datasets.grids import FileRecord
 from tracegrade.evaluation.datasets.workbooks import workbook_records
 from tracegrade.introspection import signature_of
 from tracegrade.text import as_text
@@ -28,7 +28,7 @@ _OBJECT_START = re.compile(r"\s*(//.*\s*)*\{")
 _JSON_START = re.compile(r'\s*(//.*\s*)*(\{\s*["}]|\[\s*[{\]])')
 
 
-class Example(Struct):
+class DataRow(Struct):
     """One row of the data."""
 
     inputs: Any = None
@@ -43,7 +43,7 @@ class Example(Struct):
     available_tools: list[Any] | None = None
 
 
-def examples_of(data: Any, predict_fn: Callable[..., Any] | None) -> list[Example]:
+def data_rows(data: Any, predict_fn: Callable[..., Any] | None) -> list[DataRow]:
     is_table = hasattr(data, "columns") and hasattr(data, "to_dict")
     if isinstance(data, str | os.PathLike):
         data = read_dataset(data, predict_fn=predict_fn)
@@ -105,9 +105,9 @@ def _rows(
     return rows
 
 
-def _example(record: Any) -> Example:
+def _example(record: Any) -> DataRow:
     if isinstance(record, Trace):
-        return Example(trace=record)
+        return DataRow(trace=record)
     if not isinstance(record, dict | Mapping):
         raise ValueError(f"it is a {type(record).__name__}, and a row is a dict with `inputs`, or a Trace")
     get = record.get
@@ -116,7 +116,7 @@ def _example(record: Any) -> Example:
     if trace is None and get("inputs") is None:
         raise ValueError('it has neither `inputs` nor a `trace`. Write it as {"inputs": {"question": ...}, ...}')
     expectations, tags = _named_values(record, "expectations"), _named_values(record, "tags")
-    example = Example(get("inputs"), get("outputs"), expectations, trace=trace)
+    example = DataRow(get("inputs"), get("outputs"), expectations, trace=trace)
     if tags:
         example.tags = {key: as_text(value) for key, value in tags.items()}
     for field in ("request_id", "session_id"):
@@ -178,7 +178,7 @@ def read_dataset(
 
 
 def _file_rows(
-    file: Path, records: list[Record], columns: Columns, predict_fn: Callable[..., Any] | None, *, from_text: bool
+    file: Path, records: list[FileRecord], columns: Columns, predict_fn: Callable[..., Any] | None, *, from_text: bool
 ) -> list[dict[str, Any]]:
     if not records:
         raise ConfigError(f"{file} has no rows.")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tracegrade.assessments import DEFAULT_NAME, Assessment, AssessmentError, AssessmentSource, Expectation, Feedback
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets import files
-from tracegrade.evaluation.runs.store import Store
+from tracegrade.evaluation.runs.store import RunStore
 from tracegrade.evaluation.search import get_trace
 from tracegrade.scoring.returns import as_feedbacks
 from tracegrade.traces import Trace
@@ -21,7 +21,7 @@ def log_assessment(trace_id: str, assessment: A) -> A:
     """Attach a Feedback or an Expectation to a stored trace, and give it back with its `assessment_id`."""
     if not isinstance(assessment, Assessment):
         raise ConfigError(f"log_assessment takes a Feedback or an Expectation, not a {type(assessment).__name__}.")
-    Store().add_labels([_attached(assessment, _known(trace_id), f"a-{uuid.uuid4().hex}")])
+    RunStore().add_labels([_attached(assessment, _known(trace_id), f"a-{uuid.uuid4().hex}")])
     return assessment
 
 
@@ -98,7 +98,7 @@ def load_labels(path: str | os.PathLike[str], *, source_id: str = "report") -> l
             raise ConfigError(f"{file}, {where}: {error}") from None
     if not labels:
         raise ConfigError(f"{file} has no labels. Agree or disagree with some verdicts in the report first.")
-    Store().add_labels(labels)
+    RunStore().add_labels(labels)
     return [_known(trace_id) for trace_id in traces]
 
 

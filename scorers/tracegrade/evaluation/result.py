@@ -11,7 +11,7 @@ from tracegrade.evaluation.analysis.gates import Gate
 from tracegrade.evaluation.analysis.metrics import Tally
 from tracegrade.evaluation.runs.records import Row, Run
 from tracegrade.evaluation.runs.restore import restored
-from tracegrade.evaluation.runs.store import RunFile, Store, write_file
+from tracegrade.evaluation.runs.store import RunFile, RunStore, write_file
 from tracegrade.evaluation.runs.trace_tables import result_table
 from tracegrade.traces import Trace
 
@@ -19,7 +19,7 @@ from tracegrade.traces import Trace
 class EvaluationResult:
     """What `evaluate()` and `load_run()` give. Rows are read from the store when they are asked for."""
 
-    def __init__(self, run: Run, source: Store | RunFile) -> None:
+    def __init__(self, run: Run, source: RunStore | RunFile) -> None:
         self.run = run
         self._source = source
 
@@ -94,7 +94,7 @@ class EvaluationResult:
         own = {row.trace_id: labels[row.trace_id] for row in self.rows() if row.trace_id in labels} if labels else {}
         return write_file(Path(path), RunFile.lines(self.run, self.tally.rows, self.rows(spans=True), own))
 
-    def copy_to(self, store: Store) -> None:
+    def copy_to(self, store: RunStore) -> None:
         store.save(self.run, self.rows(spans=True))
         store.add_labels(label for labels in self._source.labels().values() for label in labels)
 
@@ -119,11 +119,11 @@ def load_run(run: RunReference) -> EvaluationResult:
     if not isinstance(run, str) or os.path.isfile(run):
         file = RunFile(Path(run))
         return EvaluationResult(file.run, file)
-    store = Store()
+    store = RunStore()
     return EvaluationResult(store.find(run), store)
 
 
 def list_runs(experiment: str | None = None) -> list[EvaluationResult]:
     """The stored runs, newest first."""
-    store = Store()
+    store = RunStore()
     return [EvaluationResult(run, store) for run in store.runs() if experiment in (None, run.experiment)]

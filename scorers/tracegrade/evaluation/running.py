@@ -17,14 +17,14 @@ from tracegrade.builtin import ConversationalSafety, Safety
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.analysis.gates import parse_criteria
 from tracegrade.evaluation.analysis.metrics import AGGREGATE
-from tracegrade.evaluation.data import examples_of
-from tracegrade.evaluation.engine.grading import Grader, inputs_of
+from tracegrade.evaluation.data import data_rows
+from tracegrade.evaluation.engine.grading import RowGrader, inputs_of
 from tracegrade.evaluation.engine.pacing import calls_at_once
 from tracegrade.evaluation.engine.scheduler import Scheduler, drop_loop_if_stuck, event_loop
 from tracegrade.evaluation.experiments import current_experiment
 from tracegrade.evaluation.result import EvaluationResult
 from tracegrade.evaluation.runs.records import Row, Run
-from tracegrade.evaluation.runs.store import Store
+from tracegrade.evaluation.runs.store import RunStore
 from tracegrade.scoring import Scorer
 from tracegrade.scoring.base import Aggregation
 from tracegrade.text import console
@@ -71,7 +71,7 @@ def evaluate(
     if not 0 <= max_error_rate <= 1:
         raise ConfigError(f"max_error_rate is {max_error_rate!r}. Give a share from 0 to 1.")
     aggregations = _aggregations(scorers, quality_criteria)
-    examples = examples_of(data, predict_fn)
+    examples = data_rows(data, predict_fn)
     for scorer in scorers:
         scorer.check_ready()
     started = time.time()
@@ -85,12 +85,12 @@ def evaluate(
 
         predictor = Predictor(predict_fn, run.run_id, concurrency)
         predictor.check([inputs_of(example) for example in examples])
-    grader = Grader(examples, scorers, predictor, only_missing)
-    store = Store()
+    grader = RowGrader(examples, scorers, predictor, only_missing)
+    store = RunStore()
     store.save(run)
     # Few rows are open at once where each costs a prediction, since Ctrl-C loses those.
     window = 2 * concurrency if predictor else max(2 * concurrency, _ROWS_AT_ONCE)
-    stored = _Progress(run, store).follow(grader, calls_at_once(scorers, concurrency), window, quiet)
+    stored = _Execution(run, store).follow(grader, calls_at_once(scorers, concurrency), window, quiet)
 
     run.status, run.seconds = "finished" if stored == run.size else "interrupted", time.time() - started
     result = EvaluationResult(run, store)
@@ -105,17 +105,17 @@ def evaluate(
     return result
 
 
-class _Progress:
+class _Execution:
     """One run, from its first row until its last or until something stops it."""
 
-    def __init__(self, run: Run, store: Store) -> None:
+    def __init__(self, run: Run, store: RunStore) -> None:
         self._run, self._store = run, store
         self._finished: list[Row] = []
         self._stored = 0
         self._over = threading.Event()
         self._cause: BaseException | None = None
 
-    def follow(self, grader: Grader, concurrency: int, window: int, quiet: bool) -> int:
+    def follow(self, grader: RowGrader, concurrency: int, window: int, quiet: bool) -> int:
         """How many rows were stored."""
         bar: Any = contextlib.nullcontext(lambda done: None)
         if not quiet:
@@ -145,7 +145,7 @@ class _Progress:
             self._stored, self._finished[:count] = self._stored + count, []
         return self._stored
 
-    async def _grade_all(self, grader: Grader, concurrency: int, window: int) -> None:
+    async def _grade_all(self, grader: RowGrader, concurrency: int, window: int) -> None:
         positions = iter(range(self._run.size))
         loop = asyncio.get_running_loop()
 

@@ -14,7 +14,7 @@ from tracegrade.evaluation.experiments import current_experiment
 from tracegrade.evaluation.result import RunReference, list_runs, load_run
 from tracegrade.evaluation.runs.records import Row
 from tracegrade.evaluation.runs.restore import labelled, restored
-from tracegrade.evaluation.runs.store import Store
+from tracegrade.evaluation.runs.store import RunStore
 from tracegrade.evaluation.runs.trace_tables import trace_table
 from tracegrade.filters import compile_filter
 from tracegrade.text import bare_trace_id
@@ -82,7 +82,7 @@ def get_trace(trace_id: str) -> Trace | None:
     trace_id = bare_trace_id(str(trace_id)).zfill(32)
     if not re.fullmatch("[0-9a-f]{32}", trace_id):
         return None
-    store = Store()
+    store = RunStore()
     labels = store.labels(trace_id).get(trace_id, ())
     if rows := store.rows_of_trace(trace_id):
         return restored(rows, labels)
@@ -117,7 +117,7 @@ def _in_jaeger(
     start, end = _epoch(since), None if until is None else _epoch(until)
     if end is not None and end <= start:
         raise ConfigError(f"The search starts at {since} and ends before that, at {until}. Give an earlier `since`.")
-    labels = Store().labels()
+    labels = RunStore().labels()
     for trace in server.search(service, start, end, tags):
         yield None, labelled(trace, labels.get(trace.trace_id, ()))
 

@@ -10,7 +10,7 @@ from tracegrade.filters import compile_filter
 from tracegrade.paths import data_dir
 from tracegrade.registry.spec import Source
 from tracegrade.registry.standing import collector_uses, standing_of
-from tracegrade.registry.store import Entry, Store
+from tracegrade.registry.store import Entry, ScorerStore
 from tracegrade.registry.user_code import recording
 from tracegrade.text import did_you_mean
 
@@ -35,7 +35,7 @@ def register(scorer: "Scorer", name: str | None = None, experiment_id: str | Non
         recorded.originals.append(scorer)
         recorded.scorers[name] = _with(copy, 1, 0.0, None, service)
         return recorded.scorers[name]
-    store = Store(data_dir())
+    store = ScorerStore(data_dir())
     earlier = store.get(name)
     if service and earlier and earlier.service not in (None, service):
         raise ConfigError(
@@ -87,7 +87,7 @@ def list_scorers(*, experiment_id: str | None = None) -> "list[Scorer]":
     from tracegrade.registry.packing import unpack
 
     scorers = []
-    for entry in Store(data_dir()).latest():
+    for entry in ScorerStore(data_dir()).latest():
         if experiment_id is None or entry.service in (None, _service(experiment_id)):
             try:
                 scorers.append(unpack(Source.registered(entry)))
@@ -105,11 +105,11 @@ def delete_scorer(*, name: str, version: int | Literal["all"] | None = None, exp
         return
     number = version if isinstance(version, int) else None
     find(name, number, experiment_id)
-    Store(data_dir()).delete(name, number)
+    ScorerStore(data_dir()).delete(name, number)
 
 
 def find(name: str, version: int | None = None, experiment_id: str | None = None) -> Entry:
-    store = Store(data_dir())
+    store = ScorerStore(data_dir())
     latest = store.get(name)
     if latest is None:
         names = [entry.name for entry in store.latest()]
@@ -197,7 +197,7 @@ def _change(
         recorded.scorers[name] = _with(known, 1, rate, filter_string or None, service or old_service)
         return recorded.scorers[name]
     find(name, None, experiment_id)
-    Store(data_dir()).configure(name, rate, filter_string, service)
+    ScorerStore(data_dir()).configure(name, rate, filter_string, service)
     entry = find(name)
     if (scorer.name, scorer.scorer_version) != (name, entry.version):
         return get_scorer(name=name)

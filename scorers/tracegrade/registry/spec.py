@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from tracegrade.errors import ConfigError
-from tracegrade.registry.store import Entry, Store
+from tracegrade.registry.store import Entry, ScorerStore
 
 EXAMPLE = "safety,checks.py:word_count@0.5,more.py"
 _ENTRY = re.compile(r"(?P<target>.*?)(?:\s*@(?P<rate>(?:(?!\.py)[^@/\\])*))?", re.DOTALL)
@@ -48,7 +48,7 @@ def read_sources(spec: str, data_dir: Path | None) -> list[Source]:
     """The entries of `spec`, then the started scorers of the registry in `data_dir`, if it has one."""
     sources = list(map(_parse, entries_of(spec)))
     if data_dir is not None:
-        sources += map(Source.registered, Store(data_dir).latest(only_started=True))
+        sources += map(Source.registered, ScorerStore(data_dir).latest(only_started=True))
     return sources
 
 

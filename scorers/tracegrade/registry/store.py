@@ -55,7 +55,7 @@ class Entry(NamedTuple):
     damage: str | None = None  # if set, only the name can be relied on
 
 
-class Store:
+class ScorerStore:
     """Each call opens the file afresh, so it follows a data directory that is replaced. Only `add` creates it."""
 
     def __init__(self, data_dir: Path) -> None:

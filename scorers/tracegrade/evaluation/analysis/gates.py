@@ -20,7 +20,7 @@ _CONDITION = re.compile(
 _COUNTS = ("error_count", "skip_count")
 
 
-class Status(IntEnum):
+class GateStatus(IntEnum):
     """Each is also the exit status of the commands. 2 is for mistakes in the set-up."""
 
     PASSED = 0
@@ -30,16 +30,16 @@ class Status(IntEnum):
 
 class Gate(NamedTuple):
     condition: str
-    status: Status
+    status: GateStatus
     detail: str
 
     def __str__(self) -> str:
         return f"{self.condition} {self.status.name.lower()}: {self.detail}"
 
 
-def overall(gates: Iterable[Gate]) -> Status:
+def overall(gates: Iterable[Gate]) -> GateStatus:
     """A known failure outranks a gate that could not be decided."""
-    return min((gate.status for gate in gates if gate.status), default=Status.PASSED)
+    return min((gate.status for gate in gates if gate.status), default=GateStatus.PASSED)
 
 
 class Criterion(NamedTuple):
@@ -58,23 +58,23 @@ class Criterion(NamedTuple):
 
     def check(self, run: Run, tally: Tally, max_error_rate: float) -> Gate:
         if run.status != "finished":
-            return Gate(self.text, Status.UNDECIDED, f"the run stopped after {tally.rows} of {run.size} rows")
+            return Gate(self.text, GateStatus.UNDECIDED, f"the run stopped after {tally.rows} of {run.size} rows")
         calls, refusal = tally.calls[self.scorer], safety_refusal(self.scorer, run, tally)
         if self.aggregation not in _COUNTS:
             unseen = calls.unseen.total()
             if refusal:
-                return Gate(self.text, Status.UNDECIDED, refusal)
+                return Gate(self.text, GateStatus.UNDECIDED, refusal)
             if unseen > max_error_rate * (rows := unseen + calls.scored):
                 detail = f"{too_many(unseen, rows, max_error_rate)} ({_commonest(calls.unseen)})"
-                return Gate(self.text, Status.UNDECIDED, detail)
+                return Gate(self.text, GateStatus.UNDECIDED, detail)
         if (value := self._value(tally)) is None:
-            return Gate(self.text, Status.UNDECIDED, self._why_no_value(tally))
+            return Gate(self.text, GateStatus.UNDECIDED, self._why_no_value(tally))
         close = math.isclose(value, self.threshold, rel_tol=1e-12)  # a mean of 0.7s may come out as 0.69999…
         holds = close or (value > self.threshold) == self.at_least
         if holds and (doubt := refusal or self._doubt(tally, max_error_rate)):
-            return Gate(self.text, Status.UNDECIDED, doubt)
+            return Gate(self.text, GateStatus.UNDECIDED, doubt)
         shown = f"{value:.4g}" if close or float(f"{value:.4g}") != self.threshold else repr(value)
-        return Gate(self.text, Status.PASSED if holds else Status.FAILED, f"the {self.aggregation} is {shown}")
+        return Gate(self.text, GateStatus.PASSED if holds else GateStatus.FAILED, f"the {self.aggregation} is {shown}")
 
     def _value(self, tally: Tally) -> float | None:
         if self.aggregation in _COUNTS:
@@ -169,13 +169,13 @@ def run_gates(run: Run, tally: Tally) -> list[Gate]:
     """What every gate takes for granted: all rows ran, and the application answered them."""
     gates = []
     if run.status != "finished":
-        gates.append(Gate("the run", Status.UNDECIDED, f"it stopped after {tally.rows} of {run.size} rows"))
+        gates.append(Gate("the run", GateStatus.UNDECIDED, f"it stopped after {tally.rows} of {run.size} rows"))
     if failed := tally.predict_errors.total():
         cause = _commonest(tally.predict_errors)
-        gates.append(Gate("predict_fn", Status.FAILED, f"it raised on {failed} of {tally.rows} rows ({cause})"))
+        gates.append(Gate("predict_fn", GateStatus.FAILED, f"it raised on {failed} of {tally.rows} rows ({cause})"))
     if silent := tally.no_answers.total():
         detail = f"it gave no answer on {silent} of {tally.rows} rows ({_commonest(tally.no_answers)})"
-        gates.append(Gate("the application", Status.FAILED, detail))
+        gates.append(Gate("the application", GateStatus.FAILED, detail))
     return gates
 
 

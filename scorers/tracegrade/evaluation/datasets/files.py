@@ -11,7 +11,7 @@ from typing import Any
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets.columns import SUBJECT_FIELDS, Columns
-from tracegrade.evaluation.datasets.grids import Header, Record, find_header, grid_records, no_header
+from tracegrade.evaluation.datasets.grids import FileRecord, Header, find_header, grid_records, no_header
 
 _DELIMITERS = ",;\t|"
 _FENCE = re.compile(r"\A(\s*)```[\w-]*(.*)```\s*\Z", re.DOTALL)
@@ -44,7 +44,7 @@ def read_text(path: Path, raw: bytes, encoding: str | None) -> str:
     return _FENCE.sub(r"\1\2", text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def json_records(path: Path, text: str) -> list[Record]:
+def json_records(path: Path, text: str) -> list[FileRecord]:
     """The values of an array, or of a file that has one value after another."""
     try:
         records = list(_json_values(path, text))
@@ -53,7 +53,7 @@ def json_records(path: Path, text: str) -> list[Record]:
     return records
 
 
-def _json_values(path: Path, text: str) -> Iterator[Record]:
+def _json_values(path: Path, text: str) -> Iterator[FileRecord]:
     def skip(position: int) -> int:
         found = _BETWEEN_VALUES.match(text, position)
         return found.end() if found else position
@@ -88,7 +88,7 @@ def composed(value: Any) -> Any:
     return [composed(item) for item in value] if isinstance(value, list) else value
 
 
-def csv_records(path: Path, text: str, columns: Columns) -> list[Record]:
+def csv_records(path: Path, text: str, columns: Columns) -> list[FileRecord]:
     """The rows below the header. Cells stay text."""
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")

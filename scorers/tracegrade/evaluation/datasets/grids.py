@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets.columns import INPUT_NAMES, SUBJECT_FIELDS, Columns
 
-Record = tuple[str, Any]  # where it is in the file, and its value
+FileRecord = tuple[str, Any]  # where it is in the file, and its value
 
 _HEADER_WITHIN = 30  # rows
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
@@ -41,12 +41,12 @@ def no_header(source: str, start: str) -> ConfigError:
     )
 
 
-def grid_records(source: str, rows: Iterable[list[str]], header: Header, columns: Columns) -> list[Record]:
+def grid_records(source: str, rows: Iterable[list[str]], header: Header, columns: Columns) -> list[FileRecord]:
     """The rows below the header, numbered as a spreadsheet shows them. Empty cells are None."""
     names = [name for name in header.cells if name]
     if len({name.lower() for name in names}) < len(names):
         raise ConfigError(f"{source}, row {header.number}: two columns have the same name. Rename one.")
-    records: list[Record] = []
+    records: list[FileRecord] = []
     for number, cells in enumerate(rows, 1):
         if number < header.number:
             _check_title(source, number, cells, header, columns)
@@ -73,7 +73,7 @@ def _check_title(source: str, number: int, cells: list[str], header: Header, col
         )
 
 
-def _check_totals(source: str, records: Sequence[Record], columns: Columns) -> None:
+def _check_totals(source: str, records: Sequence[FileRecord], columns: Columns) -> None:
     """A last row that is labelled as a total may as well be a question, so it is neither dropped nor scored."""
     if len(records) < 2:
         return

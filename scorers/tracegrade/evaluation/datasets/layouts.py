@@ -6,14 +6,14 @@ from typing import Any
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets.columns import SUBJECT_FIELDS, Columns
-from tracegrade.evaluation.datasets.grids import Record
+from tracegrade.evaluation.datasets.grids import FileRecord
 from tracegrade.traces.messages import parse_messages
 from tracegrade.traces.values import as_dict, as_list
 
 _OF_LAST_TURN = ("expectations", "tool_calls")
 
 
-def records_in(path: Path, document: dict[str, Any], columns: Columns) -> list[Record] | None:
+def records_in(path: Path, document: dict[str, Any], columns: Columns) -> list[FileRecord] | None:
     """The rows of a file that is one JSON object, or None if that object is itself a row."""
     rows = _rows_in(path, document, columns)
     return None if rows is None else [(f"row {number}", row) for number, row in enumerate(rows, 1)]

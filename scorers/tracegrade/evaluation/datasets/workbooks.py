@@ -10,12 +10,12 @@ from typing import Any
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets.columns import Columns
-from tracegrade.evaluation.datasets.grids import Record, find_header, grid_records, no_header
+from tracegrade.evaluation.datasets.grids import FileRecord, find_header, grid_records, no_header
 
 _PLAIN_FORMAT = re.compile(r"(?:#,##)?(0+)(?:\.(0+))?(%?)")
 
 
-def workbook_records(path: Path, raw: bytes, columns: Columns, sheet: str | None) -> list[Record]:
+def workbook_records(path: Path, raw: bytes, columns: Columns, sheet: str | None) -> list[FileRecord]:
     """Of the sheet that is named, or else of the one visible sheet that has a column of inputs."""
     values, formulas = _load(path, raw, data_only=True), _load(path, raw, data_only=False)
     titles = [each.title for each in values.worksheets]

@@ -28,7 +28,7 @@ _IN_ROW = otel_context.create_key("tracegrade.evaluating")
 _lock = threading.Lock()
 
 
-class _Collector(SpanProcessor):
+class _SpanSink(SpanProcessor):
     def __init__(self) -> None:
         self.open: dict[int, list[ReadableSpan]] = {}
 
@@ -38,11 +38,11 @@ class _Collector(SpanProcessor):
 
 
 @cache
-def _collector_of(provider: TracerProvider) -> _Collector:
+def _sink_of(provider: TracerProvider) -> _SpanSink:
     """One for each provider, since a processor cannot be removed."""
-    collector = _Collector()
-    provider.add_span_processor(collector)
-    return collector
+    sink = _SpanSink()
+    provider.add_span_processor(sink)
+    return sink
 
 
 class _StandIn(otel.ProxyTracerProvider):
@@ -79,7 +79,7 @@ class Recorder:
             if type(otel.get_tracer_provider()) is otel.ProxyTracerProvider:
                 otel._TRACER_PROVIDER = _StandIn()
             provider = tracer_provider()
-            self._collector = _collector_of(provider)
+            self._sink = _sink_of(provider)
         self._tracer = provider.get_tracer("tracegrade.evaluate")
         if isinstance(self._tracer, otel.NoOpTracer):
             raise ConfigError("A predict_fn is traced, and OTEL_SDK_DISABLED turns tracing off. Unset it.")
@@ -94,7 +94,7 @@ class Recorder:
         context = otel_context.set_value(_IN_ROW, True, otel.set_span_in_context(otel.INVALID_SPAN))
         span = self._tracer.start_span(self._name, context, attributes={keys.RUN_ID: self._run_id})
         trace_id = span.get_span_context().trace_id
-        spans = self._collector.open[trace_id] = []
+        spans = self._sink.open[trace_id] = []
         live = LiveSpan(span)
         live.set_span_type(SpanType.CHAIN)
         live.set_inputs(inputs)
@@ -104,7 +104,7 @@ class Recorder:
                 yield live, spans
         finally:
             otel_context.detach(token)
-            del self._collector.open[trace_id]
+            del self._sink.open[trace_id]
 
     def trace_of(self, spans: list[ReadableSpan], inputs: Any, outputs: Any) -> Trace:
         """Our span stays the root, unless the function has one topmost span that stands for all of it."""

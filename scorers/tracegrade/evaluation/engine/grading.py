@@ -9,11 +9,11 @@ from tracegrade import keys
 from tracegrade.annotation import encode
 from tracegrade.assessments import Expectation, Feedback
 from tracegrade.errors import Skip
-from tracegrade.evaluation.data import Example
+from tracegrade.evaluation.data import DataRow
 from tracegrade.evaluation.datasets.steps import calls_of_row, with_steps
 from tracegrade.evaluation.engine.scheduler import Scheduler
 from tracegrade.evaluation.experiments import service_name
-from tracegrade.evaluation.runs.records import Grade, Row, Score
+from tracegrade.evaluation.runs.records import Grade, Row, StoredFeedback
 from tracegrade.evaluation.runs.unseen import kind_of, why_no_answer
 from tracegrade.otlp.groups import join
 from tracegrade.scoring import Scorer
@@ -28,13 +28,13 @@ if TYPE_CHECKING:
 _HAS_RESULT = Skip("the trace has this result already")
 
 
-def inputs_of(example: Example) -> Any:
+def inputs_of(example: DataRow) -> Any:
     return example.trace.inputs if example.inputs is None and example.trace else example.inputs
 
 
-class Grader:
+class RowGrader:
     def __init__(
-        self, examples: Sequence[Example], scorers: Sequence[Scorer], predictor: "Predictor | None", only_missing: bool
+        self, examples: Sequence[DataRow], scorers: Sequence[Scorer], predictor: "Predictor | None", only_missing: bool
     ) -> None:
         self._examples = examples
         self._predictor = predictor
@@ -162,10 +162,10 @@ class Grader:
             outcome = self._owners.claim(name, [feedback.name for feedback in outcome.feedbacks]) or outcome
         feedbacks, grade.passed = outcome.feedbacks, outcome.passed
         if len(feedbacks) == 1:
-            grade.scores = [Score.of(feedbacks[0], outcome.passed)]
+            grade.scores = [StoredFeedback.of(feedbacks[0], outcome.passed)]
             return grade
         scorer = self._scorers[name]
-        grade.scores = [Score.of(feedback, _passes(scorer, feedback)) for feedback in feedbacks]
+        grade.scores = [StoredFeedback.of(feedback, _passes(scorer, feedback)) for feedback in feedbacks]
         if len({feedback.name for feedback in feedbacks}) < len(feedbacks):
             grade.marks = {span.hex(): mark for span, mark in encode(outcome, trace, scorer).marks.items()}
         return grade

@@ -9,14 +9,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from tracegrade.evaluation.analysis.gates import Gate, Status
+from tracegrade.evaluation.analysis.gates import Gate, GateStatus
 from tracegrade.evaluation.analysis.metrics import Series
 from tracegrade.evaluation.comparison import ComparisonResult
 from tracegrade.evaluation.result import EvaluationResult
 from tracegrade.evaluation.runs.records import text_of
 from tracegrade.text import console, escaped
 
-_GATE_STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.UNDECIDED: "bold yellow"}
+_GATE_STYLES = {GateStatus.PASSED: "green", GateStatus.FAILED: "bold red", GateStatus.UNDECIDED: "bold yellow"}
 _WORSE_SHOWN = 10
 _CATEGORIES_SHOWN = 12
 _WIDE = 104  # columns that the whole comparison takes

@@ -23,7 +23,7 @@ def encode(value: Any) -> bytes:
 
 def _unstructured(value: Any) -> Any:
     """Our own records as dicts, so that one odd value in them does not cost the rest."""
-    if isinstance(value, Row | Grade | Score | Run):
+    if isinstance(value, Row | Grade | StoredFeedback | Run):
         return {name: _unstructured(item) for name, item in msgspec.structs.asdict(value).items()}
     if isinstance(value, AssessmentError):
         return asdict(value)
@@ -31,7 +31,7 @@ def _unstructured(value: Any) -> Any:
 
 
 def _holds_records(items: list[Any]) -> bool:
-    return bool(items) and isinstance(items[0], Grade | Score)
+    return bool(items) and isinstance(items[0], Grade | StoredFeedback)
 
 
 def text_of(value: Any) -> str:
@@ -43,7 +43,7 @@ def text_of(value: Any) -> str:
     return "" if value is None else as_text(value)
 
 
-class Score(Struct, omit_defaults=True, gc=False):
+class StoredFeedback(Struct, omit_defaults=True, gc=False):
     """One Feedback, and whether its scorer counts it as a pass."""
 
     name: str
@@ -57,7 +57,7 @@ class Score(Struct, omit_defaults=True, gc=False):
     metadata: dict[str, Any] | None = None
 
     @classmethod
-    def of(cls, feedback: Feedback, passed: bool | None) -> "Score":
+    def of(cls, feedback: Feedback, passed: bool | None) -> "StoredFeedback":
         source, error = feedback.source, feedback.error
         if error is not None:  # users' code may have put anything in these fields
             texts = (text and str(text) for text in (error.error_message, error.stack_trace))
@@ -96,7 +96,7 @@ class Grade(Struct, omit_defaults=True, gc=False):
     """One scorer's outcome on one row."""
 
     scorer: str
-    scores: list[Score] = []
+    scores: list[StoredFeedback] = []
     passed: bool | None = None
     skip: str | None = None
     tokens: tuple[int, int, int] | None = None  # model calls, and their input and output tokens

@@ -30,7 +30,7 @@ _decode_row = msgspec.json.Decoder(Row).decode
 _decode_run = msgspec.json.Decoder(Run).decode
 
 
-class Store:
+class RunStore:
     """Connects for each use, so that a result can be kept, shared between threads or pickled."""
 
     def __init__(self) -> None:
@@ -142,7 +142,7 @@ class _Header(msgspec.Struct):
 
 
 class RunFile:
-    """A run as JSON Lines: a header, and then one line a row. It reads like a `Store` of one run."""
+    """A run as JSON Lines: a header, and then one line a row. It reads like a `RunStore` of one run."""
 
     FORMAT = "tracegrade.run"
 

@@ -22,7 +22,7 @@ from tracegrade.judges.client.background import shared
 from tracegrade.judges.client.cache import VerdictCache
 from tracegrade.judges.client.concurrency import Ceiling, Concurrency
 from tracegrade.judges.client.health import Health
-from tracegrade.judges.client.prefix_cache import Prefixes
+from tracegrade.judges.client.prefix_cache import PrefixCache
 from tracegrade.judges.client.quirks import CACHE_MARKS, Quirks, without
 from tracegrade.judges.failures import JudgeError, NoRoom
 from tracegrade.judges.prompts.layout import SYSTEM, Prompt, Question, content_size, render
@@ -69,7 +69,7 @@ class _Model:
     def __init__(self, endpoint: Endpoint, name: ModelName) -> None:
         self.health = Health(str(name))
         self.quirks = Quirks()
-        self.prefixes = Prefixes()
+        self.prefixes = PrefixCache()
         self.pending: dict[bytes, asyncio.Future[Verdict | JudgeError | None]] = {}
 
 

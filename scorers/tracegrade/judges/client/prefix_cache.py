@@ -13,7 +13,7 @@ LONGEST_WAIT = 15
 MOST_REMEMBERED = 20_000
 
 
-class Prefixes:
+class PrefixCache:
     """One model's prefixes."""
 
     def __init__(self) -> None:
