@@ -42,7 +42,7 @@ def uncached_characters(prompts):
 
 def rag_trace(number):
     """It has 4,500 characters of content."""
-    from tests.judges.helpers import search, traced
+    from tests.library.judges.helpers import search, traced
 
     def text(kind, size):
         return (f"{kind} {number} of the shop, in some plain words. " * size)[:size]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 def with_tracegrade(cases):
     import tracegrade
-    from tests.judges.helpers import search, traced
+    from tests.library.judges.helpers import search, traced
 
     traces = [traced(case["question"], case["answer"], search(case["documents"])) for case in cases]
     return tracegrade, tracegrade.evaluate, traces

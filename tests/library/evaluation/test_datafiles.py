@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.evaluation import helpers
+from tests.library.evaluation import helpers
 from tests.support import corpus
 from tracegrade import ConfigError, evaluate, read_dataset, read_traces
 

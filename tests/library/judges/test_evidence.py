@@ -3,7 +3,7 @@
 import pytest
 
 import tracegrade as tg
-from tests.judges.helpers import chat, error_code, score, search, step, tool, traced, value
+from tests.library.judges.helpers import chat, error_code, score, search, step, tool, traced, value
 from tests.support.provider import Reply, verdict
 
 

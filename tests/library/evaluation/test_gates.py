@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from tests.evaluation.helpers import given, run_of, sheet
+from tests.library.evaluation.helpers import given, run_of, sheet
 from tracegrade import ConfigError, Feedback, evaluate, list_runs, scorer
 
-CHECKS = "from tests.evaluation.helpers import given\n"
+CHECKS = "from tests.library.evaluation.helpers import given\n"
 
 
 @pytest.fixture

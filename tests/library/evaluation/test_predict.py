@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from tests.evaluation.helpers import given, python, sheet, trace_of
+from tests.library.evaluation.helpers import given, python, sheet, trace_of
 from tests.support import spans
 from tracegrade import (
     ConfigError,

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tracegrade as tg
-from tests.judges.helpers import error_code, score, search, traced, value
+from tests.library.judges.helpers import error_code, score, search, traced, value
 from tests.support.provider import failure, verdict
 from tests.support.servers import missing
 
@@ -105,7 +105,7 @@ def test_accuracy_benchmark_balances_the_classes_and_leaves_errors_out(provider,
     lines = [{"question": "q", "answer": f"{a} {n}", "label": y, "source": y} for n, (a, y) in enumerate(rows)]
     (tmp_path / "rows.jsonl").write_text("\r\n".join(map(json.dumps, lines)) + "\r\n\r\n", encoding="utf-8-sig")
     provider.answer = lambda call: failure(401) if "BREAK" in call.prompt else verdict("PASS" in call.prompt)
-    script = Path(__file__).parents[2] / "benchmarks/judge_accuracy.py"
+    script = Path(__file__).parents[3] / "benchmarks/judge_accuracy.py"
     report = json.loads(subprocess.check_output([sys.executable, script, tmp_path / "rows.jsonl", "safety", "--json"]))
     overall = report["all"]
     assert (overall["balanced_accuracy"], overall["judged"], overall["errors"]) == (0.75, 10, 1)

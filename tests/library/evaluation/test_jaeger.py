@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from tests.evaluation.helpers import given, sheet, trace_of
+from tests.library.evaluation.helpers import given, sheet, trace_of
 from tests.support import spans
 from tests.support.provider import verdict
 from tests.support.servers import free_port, get, wait_until

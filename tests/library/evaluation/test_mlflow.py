@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.evaluation.helpers import python
+from tests.library.evaluation.helpers import python
 from tests.support.servers import INSTALLED, missing
 
 MLFLOW = """

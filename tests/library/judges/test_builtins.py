@@ -7,7 +7,7 @@ import cloudpickle
 import pytest
 
 import tracegrade as tg
-from tests.judges.helpers import chat, error_code, score, search, step, tool, traced, value
+from tests.library.judges.helpers import chat, error_code, score, search, step, tool, traced, value
 from tests.support import corpus
 from tests.support.provider import KEY, MODEL, failure, verdict
 from tracegrade.builtin import BY_NAME

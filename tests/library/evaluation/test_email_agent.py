@@ -11,7 +11,7 @@ from tests.support.provider import verdict
 from tests.support.servers import wait_until
 from tracegrade import compare_evaluations, search_traces
 
-EXAMPLE = Path(__file__).parents[2] / "examples/email_agent"
+EXAMPLE = Path(__file__).parents[3] / "examples/email_agent"
 
 
 def scripted(call):

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 import tracegrade as tg
-from tests.judges.helpers import chat, error_code, score, search, tool, traced, value
+from tests.library.judges.helpers import chat, error_code, score, search, tool, traced, value
 from tests.support import corpus
 from tests.support.provider import MODEL, failure, verdict
 from tracegrade import judges

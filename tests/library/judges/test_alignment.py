@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 
 import tracegrade as tg
-from tests.judges.helpers import traced
+from tests.library.judges.helpers import traced
 from tests.support.provider import failure, verdict
 
 RULE = "An apology for a delay is required."

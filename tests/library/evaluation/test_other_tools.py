@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas
 import pytest
 
-from tests.evaluation.helpers import trace_of
+from tests.library.evaluation.helpers import trace_of
 from tests.support import spans
 from tracegrade import (
     Correctness,

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.evaluation.helpers import given, run_of, sheet
+from tests.library.evaluation.helpers import given, run_of, sheet
 from tests.support.provider import verdict
 from tests.support.servers import missing
 from tracegrade import compare_evaluations, evaluate, load_labels, make_judge

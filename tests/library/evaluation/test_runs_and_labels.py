@@ -3,7 +3,7 @@ import sqlite3
 
 import pytest
 
-from tests.evaluation.helpers import given, run_of
+from tests.library.evaluation.helpers import given, run_of
 from tracegrade import (
     ConfigError,
     evaluate,

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.evaluation.helpers import given, run_of, sheet
+from tests.library.evaluation.helpers import given, run_of, sheet
 from tests.support import corpus
 from tests.support.provider import Reply, failure, verdict
 from tracegrade import (

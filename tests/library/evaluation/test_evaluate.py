@@ -10,7 +10,7 @@ import numpy
 import pandas
 import pytest
 
-from tests.evaluation.helpers import given, python, run_of, sheet, trace_of
+from tests.library.evaluation.helpers import given, python, run_of, sheet, trace_of
 from tests.support import spans
 from tests.support.provider import verdict
 from tests.support.servers import wait_until

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.evaluation.helpers import run_of
+from tests.library.evaluation.helpers import run_of
 from tracegrade import ConfigError, load_run
 
 TOPICS = "billing", "returns", "billing", "gift cards"

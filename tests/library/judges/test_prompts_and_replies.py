@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tracegrade as tg
 from benchmarks.judge_cost import eight_judges, uncached_characters
-from tests.judges.helpers import error_code, score, search, traced, value
+from tests.library.judges.helpers import error_code, score, search, traced, value
 from tests.support.provider import Reply, failure
 from tracegrade.judges import JudgeError, preview
 from tracegrade.judges.prompts.layout import Block, Question, render

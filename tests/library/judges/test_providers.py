@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tracegrade as tg
-from tests.judges.helpers import at_once, error_code, score, score_many, score_together, value
+from tests.library.judges.helpers import at_once, error_code, score, score_many, score_together, value
 from tests.support.provider import KEY, Provider, Reply, failure, verdict
 from tests.support.servers import free_port, wait_until
 from tracegrade.judges import parse_rate_limits, set_rate_share

@@ -6,7 +6,7 @@ import tracemalloc
 import pandas
 import pytest
 
-from tests.evaluation.helpers import given, run_of
+from tests.library.evaluation.helpers import given, run_of
 from tests.support.corpus import case
 from tracegrade import evaluate, load_run, log_feedback, search_traces
 from tracegrade.evaluation.runs import table, trace_tables

@@ -6,7 +6,7 @@ from hypothesis import given as for_all
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from tests.evaluation.helpers import given, run_of, sheet
+from tests.library.evaluation.helpers import given, run_of, sheet
 from tracegrade import ConfigError, compare_evaluations, evaluate, scorer
 from tracegrade.evaluation.analysis import stats
 
