@@ -15,13 +15,13 @@ from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import check
 from tracegrade.traces import Trace
 from tracegrade_collector.grading.plan import Plan
-from tracegrade_collector.journal import SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity, Journal, Record, lane_of
-from tracegrade_collector.journal.quarantine import Quarantine
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.processors.turns import append_turn, is_sampled, rootless_stand_in
 from tracegrade_collector.sessions.gatherer import Sessions
-from tracegrade_collector.sessions.turn import DECODER, SCORED_DECODER, Loss, Turn
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store import SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity, Journal, Record, lane_of
+from tracegrade_collector.store.disk.quarantine import Quarantine
+from tracegrade_collector.store.formats import DECODER, SCORED_DECODER, Loss, Turn
 from tracegrade_collector.supervision import report, spawn
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics

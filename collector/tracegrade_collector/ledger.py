@@ -15,11 +15,11 @@ import msgspec
 from tracegrade.otlp.groups import Packed
 from tracegrade_collector.assembler import Closed, ClosedTraces, CloseReason, Item, LiveTrace
 from tracegrade_collector.grading.receipts import Receipts
-from tracegrade_collector.journal import SCORED, SENT, SETTLED, Journal, Record
-from tracegrade_collector.journal.database import Database
-from tracegrade_collector.journal.partial import PartialTraces
-from tracegrade_collector.journal.shelf import Shelf
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.store import SCORED, SENT, SETTLED, Journal, Record
+from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store.disk.table import Shelf
+from tracegrade_collector.store.partial import PartialTraces
 
 
 class ClosedRow(msgspec.Struct, array_like=True, gc=False):

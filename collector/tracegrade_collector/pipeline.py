@@ -8,7 +8,6 @@ from tracegrade.otlp.signals import Signal
 from tracegrade_collector.damage import Damage, is_intact
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.journal import TRACE_LOGS, TURNS, Integrity, Journal, Record, SharedJournal, lane_of
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.pressure import Pressure
 from tracegrade_collector.processors.chain import Chain
@@ -16,6 +15,7 @@ from tracegrade_collector.router import Router
 from tracegrade_collector.sessions.gatherer import Sessions
 from tracegrade_collector.sessions.shared import SharedSessions
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store import TRACE_LOGS, TURNS, Integrity, Journal, Record, SharedJournal, lane_of
 from tracegrade_collector.supervision import contained, report
 from tracegrade_collector.system.tuning import release_memory
 from tracegrade_collector.telemetry.metrics import Metrics

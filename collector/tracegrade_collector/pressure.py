@@ -11,8 +11,8 @@ from tracegrade_collector.assembler import CloseReason
 from tracegrade_collector.catch_up import Backlog, CatchUp
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.journal import Journal
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.store import Journal
 from tracegrade_collector.telemetry.logs import log, warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.tracker import Tracker

@@ -12,28 +12,27 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector import kafka
-from tracegrade_collector.exporter.parking import Parking, ParkingLot
 from tracegrade_collector.exporter.setup import build_outbox, checked_destinations
 from tracegrade_collector.exporter.transport import Transport
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.health import Health
-from tracegrade_collector.journal import Journal
-from tracegrade_collector.journal.lock import exclusive
-from tracegrade_collector.journal.quarantine import Quarantine
-from tracegrade_collector.journal.schema import open_journal_database, stored_salt
-from tracegrade_collector.journal.sqlite import SqliteJournal
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.pipeline import Pipeline
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.store import Journal, kafka
+from tracegrade_collector.store.disk.lock import exclusive
+from tracegrade_collector.store.disk.quarantine import Quarantine
+from tracegrade_collector.store.disk.schema import open_journal_database, stored_salt
+from tracegrade_collector.store.parking import Parking, ParkingLot
+from tracegrade_collector.store.sqlite import SqliteJournal
 from tracegrade_collector.supervision import Supervisor, keep_running
 from tracegrade_collector.system.tuning import tune_allocator, tune_scheduler
 from tracegrade_collector.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
-    from tracegrade_collector.kafka.replica import Replica
+    from tracegrade_collector.store.kafka.replica import Replica
 
 Wrap = Callable[[Transport], Transport]
 _PRUNE_SECONDS = 60
@@ -152,7 +151,7 @@ class _Collector:
             parking = Parking(settings.data_dir, self._metrics)
             self._stack.push_async_callback(parking.close)
             return journal, parking
-        from tracegrade_collector.kafka.replica import Replica
+        from tracegrade_collector.store.kafka.replica import Replica
 
         replica = self._replica = Replica(self._cluster, settings, self._database, self._metrics, self._redact)
         self._stack.callback(replica.parking.close)

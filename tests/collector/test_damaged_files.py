@@ -10,9 +10,9 @@ from functools import cache
 import pytest
 
 from tests.support.damage import overwrite
-from tracegrade_collector.journal import LANES, Integrity
-from tracegrade_collector.journal.schema import open_journal_database
-from tracegrade_collector.journal.sqlite import SqliteJournal
+from tracegrade_collector.store import LANES, Integrity
+from tracegrade_collector.store.disk.schema import open_journal_database
+from tracegrade_collector.store.sqlite import SqliteJournal
 from tracegrade_collector.telemetry.metrics import Metrics
 
 BLOCK, PAGE = 4096, 65536

@@ -3,7 +3,7 @@
 import os
 
 from tests.support.spans import assessments, rag, request
-from tracegrade_collector.kafka.records import key_of, partition_of
+from tracegrade_collector.store.kafka.records import key_of, partition_of
 
 PARTITIONS = 6
 PASSWORD = "correct-horse-battery"

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.journal import SCORED, SENT, SETTLED
-from tracegrade_collector.kafka.clock import Clock
-from tracegrade_collector.kafka.partition import Batch, Partition
-from tracegrade_collector.kafka.records import Joiner, cut, partition_of
-from tracegrade_collector.kafka.state import FORMAT, Bookmark, Change, Known, Legacy
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store import SCORED, SENT, SETTLED
+from tracegrade_collector.store.kafka.clock import Clock
+from tracegrade_collector.store.kafka.partition import Batch, Partition
+from tracegrade_collector.store.kafka.records import Joiner, cut, partition_of
+from tracegrade_collector.store.kafka.state import FORMAT, Bookmark, Change, Known, Legacy
 
 quick = settings(derandomize=True, deadline=None, max_examples=150)
 SETTINGS = Settings.model_construct()

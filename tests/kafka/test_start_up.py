@@ -6,8 +6,8 @@ from tests.kafka.support import PASSWORD, scores
 from tests.support.servers import free_port
 from tests.support.spans import rag
 from tracegrade.errors import ConfigError
-from tracegrade_collector import kafka
 from tracegrade_collector.settings import load_settings
+from tracegrade_collector.store import kafka
 
 
 def refusal(collector):
@@ -33,7 +33,7 @@ def test_without_the_extra_the_message_names_it(serve, tmp_path):
 
 
 def test_without_a_broker_the_message_says_so(monkeypatch):
-    monkeypatch.setattr("tracegrade_collector.kafka.cluster._PATIENCE", 0.5)
+    monkeypatch.setattr("tracegrade_collector.store.kafka.cluster._PATIENCE", 0.5)
     address = f"127.0.0.1:{free_port()}"
     with pytest.raises(ConfigError, match=f"Cannot connect to Kafka at {address}") as caught:
         kafka.connect(load_settings(kafka_brokers=address))

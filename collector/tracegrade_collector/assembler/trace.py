@@ -8,7 +8,7 @@ import msgspec
 
 from tracegrade.otlp.groups import Group, Origin, Packed
 from tracegrade.otlp.views_pb2 import SpanHead
-from tracegrade_collector.journal import Record
+from tracegrade_collector.store import Record
 
 if TYPE_CHECKING:
     from tracegrade_collector.assembler.closed import Closed

@@ -8,12 +8,12 @@ import click
 from tracegrade.errors import TracegradeError
 from tracegrade.otlp.signals import Signal
 from tracegrade.paths import data_dir
-from tracegrade_collector import kafka
 from tracegrade_collector.exporter.delivery import NOT_STRIPPED
 from tracegrade_collector.exporter.once import OneOff, one_off
-from tracegrade_collector.exporter.parking import Parked, ParkedOnDisk
 from tracegrade_collector.exporter.transport import Fault
 from tracegrade_collector.settings import load_settings
+from tracegrade_collector.store import kafka
+from tracegrade_collector.store.parking import Parked, ParkedOnDisk
 
 
 @click.command("resend")
@@ -27,7 +27,7 @@ def command(discard: bool) -> None:
     stores: list[Parked] = [ParkedOnDisk(data_dir())] if (data_dir() / "parked.db").exists() else []
     if settings.kafka_brokers:
         cluster = kafka.connect(settings)
-        from tracegrade_collector.kafka.parking import ParkedInKafka
+        from tracegrade_collector.store.kafka.parking import ParkedInKafka
 
         stores.append(ParkedInKafka(cluster))
     sent, refusals = asyncio.run(_resend(stores, discard))

@@ -9,13 +9,13 @@ from tracegrade_collector.exporter.connection import Connection
 from tracegrade_collector.exporter.delivery import Delivery
 from tracegrade_collector.exporter.destination import Destination, destination_of
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.exporter.parking import ParkingLot
 from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.transport import Transport, connect
 from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.receiver.listeners import is_loopback, reaches
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store.parking import ParkingLot
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 

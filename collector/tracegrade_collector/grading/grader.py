@@ -17,8 +17,8 @@ from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.grading.receipts import Receipts
 from tracegrade_collector.grading.spending import Spending
 from tracegrade_collector.grading.tally import labels_of, tally
-from tracegrade_collector.journal.database import Database
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.store.disk.database import Database
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.group import Task

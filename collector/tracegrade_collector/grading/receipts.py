@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from tracegrade.annotation import Result
-from tracegrade_collector.journal.database import Database
-from tracegrade_collector.journal.shelf import Shelf
+from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store.disk.table import Shelf
 
 _SECONDS, _MAX_BYTES = 86_400, 256 * 2**20
 

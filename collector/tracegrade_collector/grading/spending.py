@@ -7,8 +7,8 @@ import msgspec
 
 from tracegrade.scoring.usage import ModelCall
 from tracegrade_collector.budget import Budget, is_paid, parse_budget, parse_prices
-from tracegrade_collector.journal.database import Database
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store.disk.database import Database
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.protocol import ScorerInfo

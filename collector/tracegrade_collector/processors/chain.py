@@ -7,7 +7,6 @@ from typing import Any
 from tracegrade_collector.assembler import Item, LiveTrace, Place
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.journal import Journal
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.processors import Processor
 from tracegrade_collector.processors.annotate import Annotate
@@ -17,6 +16,7 @@ from tracegrade_collector.processors.log_events import LogEvents
 from tracegrade_collector.processors.score import Score
 from tracegrade_collector.processors.turns import RecordTurn
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store import Journal
 from tracegrade_collector.supervision import contained, report, spawn
 from tracegrade_collector.telemetry.metrics import Metrics
 

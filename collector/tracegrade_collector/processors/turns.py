@@ -14,8 +14,8 @@ from tracegrade.text import encodable
 from tracegrade.traces import Trace
 from tracegrade_collector.assembler import CloseReason, LiveTrace
 from tracegrade_collector.grading.plan import Plan
-from tracegrade_collector.journal import TURNS, Journal, until_taken
-from tracegrade_collector.sessions.turn import Loss, Turn, bare
+from tracegrade_collector.store import TURNS, Journal, until_taken
+from tracegrade_collector.store.formats import Loss, Turn, bare
 from tracegrade_collector.workers.applicability import is_our_own
 
 _LOSSES = {

@@ -7,11 +7,11 @@ from google.protobuf.message import Message
 
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import BadRequest, TooDense, check
-from tracegrade_collector.journal import Journal, TooLarge, Unavailable
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.receiver.bodies import Room
 from tracegrade_collector.receiver.refusals import Refusal, Status
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.store import Journal, TooLarge, Unavailable
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 

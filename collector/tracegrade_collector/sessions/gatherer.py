@@ -15,14 +15,14 @@ from tracegrade.scoring.sampling import sample_point
 from tracegrade_collector.assembler.assembler import MAX_BYTES
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader, Grading
-from tracegrade_collector.journal import TURNS, Journal, Record, Unavailable
-from tracegrade_collector.journal.database import StepFailed
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.processors.log_events import LogEvents
-from tracegrade_collector.sessions.roster import Roster
-from tracegrade_collector.sessions.store import Arrival, Idle, SessionStore
-from tracegrade_collector.sessions.turn import DECODER, Loss, Turn
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.store import TURNS, Journal, Record, Unavailable
+from tracegrade_collector.store.disk.database import StepFailed
+from tracegrade_collector.store.formats import DECODER, Loss, Turn
+from tracegrade_collector.store.sessions.file import Arrival, Idle, SessionStore
+from tracegrade_collector.store.sessions.roster import Roster
 from tracegrade_collector.supervision import report, spawn
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.protocol import TraceSummary

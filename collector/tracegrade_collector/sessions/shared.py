@@ -12,13 +12,13 @@ import msgspec
 
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.journal import SCORED_SESSIONS, Record, SharedJournal
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.processors.log_events import LogEvents
 from tracegrade_collector.sessions.gatherer import AT_ONCE, Sessions, persistently
-from tracegrade_collector.sessions.store import Arrival, Idle
-from tracegrade_collector.sessions.turn import DECODER, SCORED_DECODER
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store import SCORED_SESSIONS, Record, SharedJournal
+from tracegrade_collector.store.formats import DECODER, SCORED_DECODER
+from tracegrade_collector.store.sessions.file import Arrival, Idle
 from tracegrade_collector.telemetry.metrics import Metrics
 
 

@@ -1,6 +1,6 @@
 """The format of `sessions.db`. tests/formats/ holds a sample of each, which every later release must open."""
 
-from tracegrade_collector.journal.file import Layout
+from tracegrade_collector.store.disk.file import Layout
 
 FORMAT = 2
 _SINCE_2 = """

@@ -14,11 +14,11 @@ from tracegrade.otlp.groups import count_items
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import BadRequest, Checked, TooDense, check, trace_ids_of
 from tracegrade.traces.logs import may_hold_genai_log
-from tracegrade_collector.journal import SCORED, SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity
-from tracegrade_collector.kafka.cluster import Cluster
-from tracegrade_collector.kafka.partition import Batch, Cursor
-from tracegrade_collector.kafka.records import HEADER, Label, key_of, label_of, partition_of, trace_id_in
 from tracegrade_collector.offload import Offloaded
+from tracegrade_collector.store import SCORED, SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity
+from tracegrade_collector.store.kafka.cluster import Cluster
+from tracegrade_collector.store.kafka.partition import Batch, Cursor
+from tracegrade_collector.store.kafka.records import HEADER, Label, key_of, label_of, partition_of, trace_id_in
 from tracegrade_collector.supervision import report
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics

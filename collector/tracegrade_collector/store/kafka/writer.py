@@ -11,9 +11,9 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from tracegrade.otlp.groups import count_items, fitted
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
-from tracegrade_collector.journal import TooLarge, Unavailable
-from tracegrade_collector.kafka import records
-from tracegrade_collector.kafka.cluster import Cluster, cause_of
+from tracegrade_collector.store import TooLarge, Unavailable
+from tracegrade_collector.store.kafka import records
+from tracegrade_collector.store.kafka.cluster import Cluster, cause_of
 
 _BY_KEY = -1
 _POLL_SECONDS = 0.003

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from tracegrade_collector.journal.database import Database, Uptime
-from tracegrade_collector.journal.file import checksum
+from tracegrade_collector.store.disk.database import Database, Uptime
+from tracegrade_collector.store.disk.file import checksum
 
 T = TypeVar("T")
 _ROWS_AT_ONCE = 64

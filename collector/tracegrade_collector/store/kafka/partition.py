@@ -4,12 +4,12 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.journal import TURNS, Record
-from tracegrade_collector.kafka.clock import Clock
-from tracegrade_collector.kafka.records import Joiner
-from tracegrade_collector.kafka.state import Change, Known, Legacy, Note, Progress, Written, merged
 from tracegrade_collector.ledger import ClosedRow
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store import TURNS, Record
+from tracegrade_collector.store.kafka.clock import Clock
+from tracegrade_collector.store.kafka.records import Joiner
+from tracegrade_collector.store.kafka.state import Change, Known, Legacy, Note, Progress, Written, merged
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -15,8 +15,8 @@ import msgspec
 
 from tracegrade.annotation import Result
 from tracegrade.errors import ConfigError
-from tracegrade_collector.journal import SETTLED
 from tracegrade_collector.ledger import ClosedRow
+from tracegrade_collector.store import SETTLED
 
 FORMAT = 1
 

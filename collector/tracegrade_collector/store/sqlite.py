@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tracegrade.otlp.signals import Signal
 from tracegrade.traces.logs import may_hold_genai_log
-from tracegrade_collector.journal import (
+from tracegrade_collector.store import (
     LANES,
     SETTLED,
     TRACE_LOGS,
@@ -21,9 +21,9 @@ from tracegrade_collector.journal import (
     Unavailable,
     lane_of,
 )
-from tracegrade_collector.journal.database import MAX_UPTIME, Database, Uptime
-from tracegrade_collector.journal.file import checksum
-from tracegrade_collector.journal.lane import READ_BYTES, Lane
+from tracegrade_collector.store.disk.database import MAX_UPTIME, Database, Uptime
+from tracegrade_collector.store.disk.file import checksum
+from tracegrade_collector.store.lane import READ_BYTES, Lane
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.telemetry.metrics import Metrics
 

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tracegrade.errors import ConfigError
-from tracegrade_collector.journal.file import StoreFile, is_damage
+from tracegrade_collector.store.disk.file import StoreFile, is_damage
 from tracegrade_collector.supervision import report, spawn
 from tracegrade_collector.telemetry.logs import warn_rarely
 

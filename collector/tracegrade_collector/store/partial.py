@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterable
 
-from tracegrade_collector.journal.database import Database
-from tracegrade_collector.journal.shelf import Shelf
+from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store.disk.table import Shelf
 
 _MAX_TRACES = 200_000
 

@@ -5,9 +5,9 @@ tests/formats/ holds a sample of each format, which every later release must ope
 
 from pathlib import Path
 
-from tracegrade_collector.journal import TRACE_LOGS
-from tracegrade_collector.journal.database import Database
-from tracegrade_collector.journal.file import Layout, StoreFile
+from tracegrade_collector.store import TRACE_LOGS
+from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store.disk.file import Layout, StoreFile
 from tracegrade_collector.telemetry.metrics import Metrics
 
 FORMAT = 2

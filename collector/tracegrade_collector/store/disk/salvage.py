@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from tracegrade_collector.journal import wal
+from tracegrade_collector.store.disk import wal
 
 Value = int | float | str | bytes | None
 

@@ -12,9 +12,9 @@ from isal.isal_zlib import crc32
 
 from tracegrade.errors import ConfigError
 from tracegrade.sqlite import open_store, refuse_newer
-from tracegrade_collector.journal import wal
-from tracegrade_collector.journal.quarantine import Quarantine
-from tracegrade_collector.journal.salvage import FILE_HEADER_BYTES, Row, Wreck, page_size_in
+from tracegrade_collector.store.disk import wal
+from tracegrade_collector.store.disk.quarantine import Quarantine
+from tracegrade_collector.store.disk.salvage import FILE_HEADER_BYTES, Row, Wreck, page_size_in
 from tracegrade_collector.telemetry.logs import log, warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 

@@ -10,9 +10,9 @@ from typing import Any, Protocol, TypeVar
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
-from tracegrade_collector.kafka.cluster import Cluster, cause_of
-from tracegrade_collector.kafka.inheritance import inherit
-from tracegrade_collector.kafka.state import Legacy
+from tracegrade_collector.store.kafka.cluster import Cluster, cause_of
+from tracegrade_collector.store.kafka.handover import inherit
+from tracegrade_collector.store.kafka.state import Legacy
 from tracegrade_collector.telemetry.logs import warn_rarely
 
 T = TypeVar("T")

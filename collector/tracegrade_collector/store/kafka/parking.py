@@ -8,11 +8,11 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 
 from tracegrade.errors import TracegradeError
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.journal import until_taken
-from tracegrade_collector.kafka.cluster import Cluster, cause_of
-from tracegrade_collector.kafka.records import Joiner
-from tracegrade_collector.kafka.state import FORMAT
-from tracegrade_collector.kafka.writer import Writer, producer_for
+from tracegrade_collector.store import until_taken
+from tracegrade_collector.store.kafka.cluster import Cluster, cause_of
+from tracegrade_collector.store.kafka.records import Joiner
+from tracegrade_collector.store.kafka.state import FORMAT
+from tracegrade_collector.store.kafka.writer import Writer, producer_for
 from tracegrade_collector.telemetry.logs import log
 
 

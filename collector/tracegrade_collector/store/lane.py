@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from tracegrade_collector.journal import Record
+from tracegrade_collector.store import Record
 
 READ_BYTES = 2**20  # at a time, so that the pipeline can stop before it has too much
 _FRESH_RECORDS = 1024

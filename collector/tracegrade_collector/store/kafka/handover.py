@@ -8,10 +8,10 @@ from confluent_kafka import Consumer, TopicPartition
 from tracegrade.otlp.signals import Signal
 from tracegrade.scoring.sampling import sample_point
 from tracegrade_collector.assembler import CloseReason
-from tracegrade_collector.kafka.cluster import Cluster, checked, ends
-from tracegrade_collector.kafka.records import Joiner, trace_id_in
-from tracegrade_collector.kafka.state import FORMAT, Bookmark, Change, Legacy
 from tracegrade_collector.ledger import ClosedRow
+from tracegrade_collector.store.kafka.cluster import Cluster, checked, ends
+from tracegrade_collector.store.kafka.records import Joiner, trace_id_in
+from tracegrade_collector.store.kafka.state import FORMAT, Bookmark, Change, Legacy
 
 _TIMEOUT = 5
 _LOOK_BACK_RECORDS = 5000

@@ -1,13 +1,13 @@
 """The parts that a collector has in Kafka's versions."""
 
 from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.journal.database import Database
-from tracegrade_collector.kafka.cluster import Cluster
-from tracegrade_collector.kafka.journal import KafkaJournal
-from tracegrade_collector.kafka.ledger import SharedLedger, SharedReceipts
-from tracegrade_collector.kafka.parking import KafkaParking
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store.kafka.cluster import Cluster
+from tracegrade_collector.store.kafka.ledger import SharedLedger, SharedReceipts
+from tracegrade_collector.store.kafka.parking import KafkaParking
+from tracegrade_collector.store.kafka.store import KafkaJournal
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.telemetry.metrics import Metrics
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from confluent_kafka import KafkaException, TopicPartition
 
 from tracegrade.errors import ConfigError
-from tracegrade_collector.kafka.cluster import Cluster, cause_of, checked, ends
-from tracegrade_collector.kafka.state import Bookmark
+from tracegrade_collector.store.kafka.cluster import Cluster, cause_of, checked, ends
+from tracegrade_collector.store.kafka.state import Bookmark
 from tracegrade_collector.telemetry.logs import log, warn_rarely
 
 _TIMEOUT = 2

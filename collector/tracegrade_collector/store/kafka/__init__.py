@@ -12,7 +12,7 @@ from tracegrade.errors import ConfigError
 from tracegrade_collector.settings import Settings
 
 if TYPE_CHECKING:
-    from tracegrade_collector.kafka.cluster import Cluster
+    from tracegrade_collector.store.kafka.cluster import Cluster
 
 __all__ = ["connect"]
 
@@ -26,6 +26,6 @@ def connect(settings: Settings) -> "Cluster":
             "TRACEGRADE_KAFKA_BROKERS is set, but the Kafka client is not installed. Run: pip install "
             "'tracegrade[kafka]'"
         ) from None
-    from tracegrade_collector.kafka.cluster import Cluster
+    from tracegrade_collector.store.kafka.cluster import Cluster
 
     return Cluster(settings)

@@ -12,17 +12,17 @@ import msgspec
 from confluent_kafka import TopicPartition
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.journal import LANES, TURNS, Record, TurnsRead, Unavailable, until_taken
-from tracegrade_collector.kafka.cluster import Cluster
-from tracegrade_collector.kafka.member import Member
-from tracegrade_collector.kafka.partition import Batch, Cursor, Partition
-from tracegrade_collector.kafka.reader import Reader
-from tracegrade_collector.kafka.records import key_of, partition_of, redaction_of
-from tracegrade_collector.kafka.state import Legacy
-from tracegrade_collector.kafka.watch import Watch
-from tracegrade_collector.kafka.writer import Writer
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.store import LANES, TURNS, Record, TurnsRead, Unavailable, until_taken
+from tracegrade_collector.store.kafka.cluster import Cluster
+from tracegrade_collector.store.kafka.member import Member
+from tracegrade_collector.store.kafka.partition import Batch, Cursor, Partition
+from tracegrade_collector.store.kafka.reader import Reader
+from tracegrade_collector.store.kafka.records import key_of, partition_of, redaction_of
+from tracegrade_collector.store.kafka.state import Legacy
+from tracegrade_collector.store.kafka.watch import Watch
+from tracegrade_collector.store.kafka.writer import Writer
 from tracegrade_collector.supervision import spawn
 from tracegrade_collector.telemetry.logs import log, warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics

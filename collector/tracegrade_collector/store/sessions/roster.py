@@ -6,10 +6,10 @@ It is kept with the journal, and holds only sessions' keys.
 import asyncio
 from collections.abc import Iterable
 
-from tracegrade_collector.journal.database import Database
-from tracegrade_collector.journal.shelf import Shelf
-from tracegrade_collector.sessions.store import SessionStore
-from tracegrade_collector.sessions.turn import Loss
+from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store.disk.table import Shelf
+from tracegrade_collector.store.formats import Loss
+from tracegrade_collector.store.sessions.file import SessionStore
 
 _MAX_BYTES = 64 * 2**20  # of each shelf: some three million keys
 

@@ -12,10 +12,10 @@ from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import check
 from tracegrade.text import encodable
-from tracegrade_collector.journal.database import Database
-from tracegrade_collector.journal.file import Damaged, Layout, StoreFile, checksum
-from tracegrade_collector.journal.lock import exclusive
-from tracegrade_collector.journal.quarantine import Quarantine
+from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store.disk.file import Damaged, Layout, StoreFile, checksum
+from tracegrade_collector.store.disk.lock import exclusive
+from tracegrade_collector.store.disk.quarantine import Quarantine
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.telemetry.metrics import Metrics
 

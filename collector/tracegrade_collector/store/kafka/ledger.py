@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from tracegrade.annotation import Result
 from tracegrade_collector.assembler import Closed, LiveTrace
 from tracegrade_collector.grading.receipts import Receipt, Receipts
-from tracegrade_collector.journal.database import Database
-from tracegrade_collector.kafka.journal import KafkaJournal
-from tracegrade_collector.kafka.state import Legacy, Note
 from tracegrade_collector.ledger import ClosedRow, Ledger
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store.kafka.state import Legacy, Note
+from tracegrade_collector.store.kafka.store import KafkaJournal
 
 
 class SharedReceipts(Receipts):

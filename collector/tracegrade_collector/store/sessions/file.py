@@ -15,10 +15,10 @@ from typing import NamedTuple
 import msgspec
 
 from tracegrade_collector.assembler.assembler import MAX_BYTES
-from tracegrade_collector.journal.database import MAX_UPTIME, Database, Uptime
-from tracegrade_collector.journal.file import StoreFile, checksum
-from tracegrade_collector.sessions.schema import LAYOUT
-from tracegrade_collector.sessions.turn import DECODER, Loss, Turn
+from tracegrade_collector.store.disk.database import MAX_UPTIME, Database, Uptime
+from tracegrade_collector.store.disk.file import StoreFile, checksum
+from tracegrade_collector.store.formats import DECODER, Loss, Turn
+from tracegrade_collector.store.sessions.schema import LAYOUT
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 
