@@ -112,9 +112,13 @@ _Test = Callable[["Trace", "Span | None", dict[int, int]], int]
 
 
 class Filter:
+    """A compiled filter."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self._per_span = False
+        # Every trace that `names` accepts has one of these as a span's name or attribute key. "" stands for any trace.
+        self.clues: set[str] = set()
         self._test = self._compile(parse(text))
 
     def matches(self, trace: "Trace") -> bool:
@@ -149,6 +153,8 @@ class Filter:
         key, rest = self._key(clause)
         holds, is_null = self._comparison(clause, key), clause.operator == "NULL"
         asks_for_it = clause.negated == is_null and (key.names or rest == "mlflow.traceName")
+        if asks_for_it:
+            self.clues.update(_clues(clause, key, rest))
         matched = _NAMED if asks_for_it else _YES
 
         def result(subject: Any) -> int:
@@ -235,6 +241,17 @@ def applies(filter_string: str | None, service: str | None, trace: "Trace") -> b
         return trace.is_genai
     wanted = compile_filter(filter_string)
     return wanted.matches(trace) if trace.is_genai else wanted.names(trace)
+
+
+def _clues(clause: Clause, key: _Key, rest: str) -> list[str]:
+    if key is _PREFIXES["span.attributes."]:
+        return [rest]
+    if clause.operator not in ("=", "IN") or key is _TRACE_ID:
+        return [""]
+    texts = [value if isinstance(value, str) else "" for value, _ in clause.values]
+    if key is _SPAN_KEYS["span.type"]:  # a span of any other type is a GenAI span
+        return [""] if "UNKNOWN" in map(str.upper, texts) else []
+    return texts
 
 
 def _like(pattern: str) -> str:
