@@ -5,13 +5,18 @@ import os
 import string
 import subprocess
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from tests.support.servers import CONFIGS, free_port, installed, listening, wait_until
 
 # Starting fast matters more than running fast.
 _JAVA = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+_NO_COORDINATOR = (
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+)
 
 
 class Broker:
@@ -80,15 +85,23 @@ class Broker:
         """How many records lie beyond the group's offsets."""
         with contextlib.closing(self._consumer(group)) as consumer:
             partitions = [TopicPartition(topic, n) for n in consumer.list_topics(topic, 30).topics[topic].partitions]
-            return sum(
-                consumer.get_watermark_offsets(each, 30)[1] - max(each.offset, 0)
-                for each in consumer.committed(partitions, 30)
-            )
+            offsets = wait_until(lambda: _committed(consumer, partitions), 60, "the group has a coordinator")
+            return sum(consumer.get_watermark_offsets(each, 30)[1] - max(each.offset, 0) for each in offsets)
 
     def _consumer(self, group):
         return Consumer(
             self.config(group_id=group, enable_auto_commit=False, enable_partition_eof=True, fetch_wait_max_ms=10)
         )
+
+
+def _committed(consumer, partitions):
+    """None while a broker that has just started is loading its groups."""
+    try:
+        return consumer.committed(partitions, 30)
+    except KafkaException as error:
+        if error.args[0].code() not in _NO_COORDINATOR:
+            raise
+        return None
 
 
 @contextlib.contextmanager
