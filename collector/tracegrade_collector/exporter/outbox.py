@@ -2,21 +2,17 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
-from tracegrade.otlp.groups import Item, Origin, count_items, join, pack
+from tracegrade.otlp.groups import Item, count_items
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.delivery import call_each
+from tracegrade_collector.exporter.gathering import Done, Gathering, Progress
 from tracegrade_collector.exporter.parcels import Parcel
 from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 
-Done = Callable[[], None]
-Progress = Callable[[range], None]
-# Of gathered spans, a restart repeats all of a parcel that had not quite left. Queues join small ones.
-_PARCEL_BYTES = 128 * 2**10
+_GATHERED_BYTES = 128 * 2**10  # a queue joins these into larger requests, if the backend takes them
 
 
 class Outbox:
@@ -24,9 +20,7 @@ class Outbox:
         """Traces always have a queue. Logs and metrics have one only if they have a destination."""
         self.queues, self._metrics = queues, metrics
         self._spans = queues[Signal.TRACES]
-        self._groups: dict[Origin, list[bytes]] = {}
-        self._callbacks: list[Done] = []
-        self._size = self._count = 0
+        self._gathering: Gathering | None = None
         self._loop = asyncio.get_running_loop()
 
     @property
@@ -40,7 +34,7 @@ class Outbox:
 
     @property
     def idle(self) -> bool:
-        return not self._callbacks and all(queue.idle for queue in self.queues.values())
+        return not self._gathering and all(queue.idle for queue in self.queues.values())
 
     @property
     def stuck_seconds(self) -> float:
@@ -52,23 +46,12 @@ class Outbox:
         return signal not in self.queues or not self.queues[signal].full
 
     def add_spans(self, spans: Sequence[Item], done: Done, progress: Progress | None = None) -> None:
-        """These travel together unless they exceed a batch. The callbacks are those of a `Parcel`."""
-        if progress and sum(len(span) for _, span in spans) >= _PARCEL_BYTES:
-            self._spans.put(Parcel(pack(spans), len(spans), done, progress))
-            return
-        if not self._callbacks:
+        """`done` is called once all are through. Before that, `progress` may get the positions of some that are."""
+        if not self._gathering:
+            self._gathering = Gathering()
             self._loop.call_soon(self._seal)
-        groups, size = self._groups, 0
-        for origin, span in spans:
-            size += len(span)
-            if origin in groups:
-                groups[origin].append(span)
-            else:
-                groups[origin] = [span]
-        self._callbacks.append(done)
-        self._count += len(spans)
-        self._size += size
-        if self._size >= _PARCEL_BYTES:
+        self._gathering.add(spans, done, progress)
+        if self._gathering.size >= _GATHERED_BYTES:
             self._seal()
 
     def add_request(
@@ -98,6 +81,6 @@ class Outbox:
             )
 
     def _seal(self) -> None:
-        if callbacks := self._callbacks:
-            self._spans.put(Parcel(join(self._groups.items()), self._count, partial(call_each, callbacks)))
-            self._groups, self._callbacks, self._size, self._count = {}, [], 0, 0
+        if gathering := self._gathering:
+            self._gathering = None
+            self._spans.put(Parcel(gathering.take_payload(), gathering.count, gathering.done, gathering.progress))
