@@ -55,7 +55,7 @@ class Pressure:
 
     @property
     def _workers_behind(self) -> bool:
-        return sum(pool.fast.queued_bytes for pool in self._grader.plan.pools) > self._queue_room
+        return sum(pool.queued_bytes for pool in self._grader.plan.pools) > self._queue_room
 
     def update(self) -> None:
         tracker, lag, workers_behind = self._tracker, self._journal.lag, self._workers_behind

@@ -208,4 +208,4 @@ def _stripper(settings: Settings, grader: Grader) -> Transform | None:
         return None
     from tracegrade_collector.privacy.strip import strip_content
 
-    return partial(strip_content, dialects=grader.dialects)
+    return partial(strip_content, dialects=grader.plan.dialects)

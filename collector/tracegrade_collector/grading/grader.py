@@ -2,9 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from tracegrade.annotation import Result, encode
 from tracegrade.errors import Skip
@@ -12,21 +11,18 @@ from tracegrade.otlp.groups import Packed
 from tracegrade.scoring.outcome import NameOwners, Outcome
 from tracegrade.scoring.sampling import sample_point
 from tracegrade.scoring.usage import ModelCall
-from tracegrade.traces import Trace
 from tracegrade_collector.grading.plan import Plan
 from tracegrade_collector.grading.receipts import Receipts
 from tracegrade_collector.grading.spending import Spending
 from tracegrade_collector.grading.tally import labels_of, tally
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store.disk.database import Database
-from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
-from tracegrade_collector.workers.group import Task
 from tracegrade_collector.workers.pool import Pool
-from tracegrade_collector.workers.protocol import DialectKeys, ScorerInfo, TraceSummary
+from tracegrade_collector.workers.protocol import ScorerInfo, TraceSummary
+from tracegrade_collector.workers.task import Task
 
 OVERLOADED = Skip("overloaded: the collector shed scoring to keep spans moving", "overloaded")
-NO_CAPACITY = Skip("overloaded: the scorer or its model cannot keep up, so it scores a random share", "overloaded")
 OVER_BUDGET = Skip("over budget: TRACEGRADE_BUDGET is spent for this period", "over_budget")
 
 
@@ -34,7 +30,7 @@ OVER_BUDGET = Skip("over budget: TRACEGRADE_BUDGET is spent for this period", "o
 class Grading(Task):
     key: bytes  # the same after a restart
     trace_id: bytes
-    pool: Pool
+    pool: "Pool[Grading]"
     since: float  # when its last span came
     on_done: Callable[[], None] | None = None
     results: list[Result] = field(default_factory=list)
@@ -47,14 +43,10 @@ class Grading(Task):
     def done(self) -> bool:
         return not self.rates and self.summary is not None
 
-    def subject(self) -> Trace:
-        return Trace.from_groups(*self.traces[-1])
-
 
 class Grader:
     def __init__(self, settings: Settings, database: Database, metrics: Metrics) -> None:
         self._metrics = metrics
-        self.dialects: dict[str, Mapping[str, Any]] = {}  # the keys of each that a scorer file has ever registered
         self.receipts = Receipts(database)
         self.spending = Spending(settings.budget, settings, database, metrics) if settings.budget else None
         self.plan = Plan(settings, metrics, self, self.spending.check if self.spending else lambda scorers: None)
@@ -105,15 +97,12 @@ class Grader:
                 grading.results.append(result)
             grading.counted = len(grading.results)
         grading.on_done = on_done
-        grading.pool.fast.put(grading)
-        grading.pool.dispatch_soon()
+        grading.pool.submit(grading)
 
     def skip(self, grading: Grading, skip: Skip, summary: TraceSummary) -> None:
         """Give every scorer this skip, without a worker."""
         grading.summary = summary
-        for name in list(grading.rates):
-            self._record(grading, Outcome(name, skip=skip))
-        self.on_progress(grading)
+        grading.pool.answer(grading, *(Outcome(name, skip=skip) for name in grading.rates))
 
     def cancel(self, grading: Grading) -> None:
         grading.on_done = None
@@ -122,8 +111,7 @@ class Grader:
 
     def shed_queued(self) -> None:
         for pool in self.plan.pools:
-            for _, line in pool.lines():
-                pool.give_up(line.shorten())
+            pool.shed()
 
     def is_budgeted(self, info: ScorerInfo) -> bool:
         return self.spending is not None and self.spending.covers(info)
@@ -135,15 +123,12 @@ class Grader:
 
     # What the workers report
 
-    def on_dialects(self, dialects: list[DialectKeys]) -> None:
-        self.dialects.update({dialect.name: dialect.fields for dialect in dialects})
-
     def admit(self, task: Grading, scorer: str) -> float | None:
         if scorer not in task.rates:
             return None
         covered = self.is_budgeted(task.pool.scorers[scorer])
         if covered and self.spending and not self.spending.reserve(scorer):
-            self._record(task, Outcome(scorer, skip=OVER_BUDGET))
+            task.pool.answer(task, Outcome(scorer, skip=OVER_BUDGET))
             return None
         if not task.slow_calls:
             task.slow_calls = {}
@@ -155,7 +140,17 @@ class Grader:
         point = sample_point(task.trace_id)
         return point if task.session else point / task.rates[scorer]
 
-    def on_result(self, task: Grading, result: Result, paid: bool) -> None:
+    def on_results(
+        self, task: Grading, results: Sequence[Result], filtered: Sequence[str] = (), *, paid: bool = False
+    ) -> None:
+        for result in results:
+            self._take(task, result, paid)
+        for scorer in filtered:
+            if self._close_call(task, scorer, None):
+                self._metrics.scorer_traces[scorer, "filtered"] += 1
+        self._progress(task)
+
+    def _take(self, task: Grading, result: Result, paid: bool) -> None:
         name = result.scorer
         if not self._close_call(task, name, result):
             return
@@ -168,25 +163,13 @@ class Grader:
         if paid and not result.skip:
             self.receipts.note(task.key, result)
 
-    def on_failure(self, task: Grading, scorer: str, cause: str) -> None:
-        self._record(task, Outcome.failed(scorer, cause))
-
     def on_spent(self, task: Grading, scorer: str, calls: Sequence[ModelCall]) -> None:
         """Charge an attempt that gave no result."""
         if calls and self.spending and task.slow_calls and scorer in task.slow_calls:
             self.spending.settle(scorer, calls)
             task.slow_calls[scorer] = self.spending.reserve(scorer)
 
-    def on_filtered(self, task: Grading, scorer: str) -> None:
-        self._close_call(task, scorer, None)
-        self._metrics.scorer_traces[scorer, "filtered"] += 1
-
-    def on_no_capacity(self, task: Grading, scorer: str) -> None:
-        message = "Scorer %s cannot keep up, so it scores a random share of its traces. Each result has the true rate."
-        warn_rarely(("capacity", scorer), message, scorer)
-        self._record(task, Outcome(scorer, skip=NO_CAPACITY))
-
-    def on_progress(self, task: Grading) -> None:
+    def _progress(self, task: Grading) -> None:
         if task.summary is None:
             return
         if task.counted < len(task.results):
@@ -199,11 +182,6 @@ class Grader:
             on_done()
         elif task.summary.session_id and task.on_done and not task.session:
             task.on_done()  # the trace is a turn, and its session must not wait for its judges
-
-    def _record(self, task: Grading, outcome: Outcome) -> None:
-        if (rate := task.rates.get(outcome.scorer)) is not None:
-            version = task.pool.scorers[outcome.scorer].version
-            self.on_result(task, encode(outcome, task.subject(), None, rate, version), False)
 
     def _close_call(self, task: Grading, scorer: str, result: Result | None) -> bool:
         """Whether the scorer still owed a result."""

@@ -6,7 +6,8 @@ mistake in `TRACEGRADE_SCORERS` at start-up, which stops the collector.
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from tracegrade.errors import ConfigError
 from tracegrade.registry import standing
@@ -16,9 +17,9 @@ from tracegrade_collector.grading.wanted import WantedSources
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.telemetry.logs import log, warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
-from tracegrade_collector.workers.group import Listener
 from tracegrade_collector.workers.pool import LOAD_SECONDS, Pool
 from tracegrade_collector.workers.protocol import ScorerInfo
+from tracegrade_collector.workers.task import Submitter
 
 _POLL_SECONDS = 0.25
 # For how long one registered scorer may keep the others waiting, and all of them the collector's start.
@@ -30,25 +31,26 @@ _KEEPS_RUNNING = "The last good version keeps running."
 
 class Plan:
     def __init__(
-        self, settings: Settings, metrics: Metrics, listener: Listener, check: Callable[[list[ScorerInfo]], None]
+        self, settings: Settings, metrics: Metrics, submitter: Submitter[Any], check: Callable[[list[ScorerInfo]], None]
     ) -> None:
         """`check` raises ConfigError for scorers that must not run."""
-        self._settings, self._metrics, self._listener, self._check = settings, metrics, listener, check
+        self._settings, self._metrics, self._submitter, self._check = settings, metrics, submitter, check
         self._wanted = WantedSources(settings, self._report)
         self._problems: dict[Source, str] = {}  # why each of these does not run
+        self.dialects: dict[str, Mapping[str, Any]] = {}  # the keys of each that a scorer file has ever registered
         self._tried: set[Source] = set()
         self._is_starting = True
         self._first_try: float = _FIRST_TRY_SECONDS
         self._is_slow = False  # a source may have failed only for want of time
         self._published: dict[Source, Standing] | None = None
-        self.pools: list[Pool] = []  # the last is in force; the others finish what they have
+        self.pools: list[Pool[Any]] = []  # the last is in force; the others finish what they have
         self._adopt(self._pool_of([]))
         self._first = self._pool_of(self._wanted.sources)  # it loads while the collector does
 
-    def _pool_of(self, sources: list[Source]) -> Pool:
-        return Pool(sources, self._settings, self._metrics, self._listener)
+    def _pool_of(self, sources: list[Source]) -> Pool[Any]:
+        return Pool(sources, self._settings, self._metrics, self._submitter)
 
-    def _adopt(self, pool: Pool, broken: Collection[Source] = ()) -> None:
+    def _adopt(self, pool: Pool[Any], broken: Collection[Source] = ()) -> None:
         self.pool = pool
         self.pools.append(pool)
         self._in_force = [source for source in pool.setup.sources if source not in broken]
@@ -102,7 +104,7 @@ class Plan:
                     raise
                 self._report(f"{_KEEPS_RUNNING} {error}")
 
-    async def _switch(self, pool: Pool, registered_seconds: float) -> None:
+    async def _switch(self, pool: Pool[Any], registered_seconds: float) -> None:
         """Put the pool in force, or else as many of its sources as can run."""
         sources = pool.setup.sources
         try:
@@ -121,9 +123,10 @@ class Plan:
                 pool.close()
         await self._change_to(usable, registered_seconds)
 
-    async def _problems_of(self, pool: Pool, registered_seconds: float) -> dict[Source, str]:
+    async def _problems_of(self, pool: Pool[Any], registered_seconds: float) -> dict[Source, str]:
         sources, started = pool.setup.sources, time.monotonic()
         broken = dict(await pool.load(registered_seconds))
+        self.dialects.update({dialect.name: dialect.fields for dialect in pool.dialects})
         seconds = time.monotonic() - started
         if broken and seconds >= registered_seconds:
             self._is_slow = True
@@ -196,5 +199,5 @@ class Plan:
             pool.close()
 
 
-def _running(pool: Pool) -> set[Source]:
+def _running(pool: Pool[Any]) -> set[Source]:
     return {pool.setup.sources[info.source] for info in pool.scorers.values()}

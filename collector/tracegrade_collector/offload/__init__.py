@@ -8,15 +8,14 @@ have a helper of their own. Helpers start when they are needed, and end when the
 import asyncio
 import contextlib
 import pickle
-import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.offload.helper import HEADER, Job, Reply
+from tracegrade_collector.system.children import HEADER, start_child
 from tracegrade_collector.system.cpu_limit import Overrun, within
 from tracegrade_collector.telemetry.logs import warn_rarely
 
@@ -30,6 +29,22 @@ _ON_LOOP, _IN_HELPER = (0.005, 200e-9), (0.05, 500e-9)
 _WARY_BYTES, _WARY_TIMES = 2**10, 20
 _IDLE_SECONDS = 60
 _RETRY_SECONDS = 1
+
+
+class TransformJob(NamedTuple):
+    """What to do with a payload, and in how much CPU time."""
+
+    transform: Transform
+    signal: Signal
+    seconds: float | None
+
+
+class TransformReply(NamedTuple):
+    """How a job went. An unchanged payload is not sent back."""
+
+    unchanged: bool
+    error: BaseException | None
+    warnings: list[str]
 
 
 class Offloaded:
@@ -55,12 +70,13 @@ class Offloaded:
             except Overrun:
                 self._wary_until = started + _WARY_TIMES * (time.monotonic() - started)
         if size <= _VERY_LARGE_BYTES:
+            job = TransformJob(self._transform, signal, _seconds(_IN_HELPER, size))
             with contextlib.suppress(Overrun, OSError):
-                return await self._ordinary.run(Job(self._transform, signal, _seconds(_IN_HELPER, size)), payload)
+                return await self._ordinary.run(job, payload)
         helper = self._slow if size <= _VERY_LARGE_BYTES else self._large
         while True:
             try:
-                return await helper.run(Job(self._last_resort, signal, None), payload)
+                return await helper.run(TransformJob(self._last_resort, signal, None), payload)
             except OSError as error:
                 warn_rarely("helper", "The process that redacts or strips failed, and is started again: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -78,7 +94,7 @@ class _Helper:
         self._process: subprocess.Popen[bytes] | None = None
         self._retirement: asyncio.TimerHandle | None = None
 
-    async def run(self, job: Job, payload: bytes) -> bytes:
+    async def run(self, job: TransformJob, payload: bytes) -> bytes:
         """Raises `OSError` if the process fails, or what the transform raised."""
         async with self._turn:
             if self._retirement:
@@ -95,16 +111,20 @@ class _Helper:
             raise reply.error
         return payload if reply.unchanged else result
 
-    async def _ask(self, job: Job, payload: bytes) -> tuple[Reply, bytes]:
+    async def _ask(self, job: TransformJob, payload: bytes) -> tuple[TransformReply, bytes]:
         if self._process is None:
-            self._start()
-        loop, head = asyncio.get_running_loop(), pickle.dumps(job)
-        await loop.sock_sendall(self._socket, HEADER.pack(len(head), len(payload)) + head)
-        await loop.sock_sendall(self._socket, payload)
-        head_size, result_size = HEADER.unpack(await self._receive(HEADER.size))
-        return pickle.loads(await self._receive(head_size)), await self._receive(result_size)
+            self._process, self._socket = start_child(__name__)
+            self._socket.setblocking(False)
+        for message in pickle.dumps(job), payload:
+            await asyncio.get_running_loop().sock_sendall(self._socket, HEADER.pack(len(message)))
+            await asyncio.get_running_loop().sock_sendall(self._socket, message)
+        return pickle.loads(await self._read_message()), await self._read_message()
 
-    async def _receive(self, size: int) -> bytes:
+    async def _read_message(self) -> bytes:
+        [size] = HEADER.unpack(await self._read(HEADER.size))
+        return await self._read(size)
+
+    async def _read(self, size: int) -> bytes:
         parts = []
         while size:
             if not (part := await asyncio.get_running_loop().sock_recv(self._socket, min(size, 2**20))):
@@ -112,17 +132,6 @@ class _Helper:
             parts.append(part)
             size -= len(part)
         return b"".join(parts)
-
-    def _start(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(False)
-        with theirs:
-            for end in self._socket, theirs:
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**21)
-            command = [sys.executable, "-P", "-m", "tracegrade_collector.offload"]
-            self._process = subprocess.Popen(
-                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
-            )
 
     def _stop(self) -> None:
         if self._process:

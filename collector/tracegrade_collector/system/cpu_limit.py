@@ -8,6 +8,7 @@ import math
 import signal
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import TypeVar
 
 # The longest text in which any pattern still notices a signal promptly.
@@ -15,6 +16,7 @@ INTERRUPTIBLE_LENGTH = 8 * 2**10
 
 _Result = TypeVar("_Result")
 _LOOK_SECONDS = 0.0005
+_TIMERS = {signal.SIGALRM: signal.ITIMER_REAL, signal.SIGVTALRM: signal.ITIMER_VIRTUAL}
 
 
 class Overrun(BaseException):
@@ -23,23 +25,19 @@ class Overrun(BaseException):
 
 class _Limit:
     deadline = math.inf  # on the clock of `time.thread_time`
-    installed = False
     is_deadly = False
 
 
-def within(seconds: float, work: Callable[[], _Result]) -> _Result:
-    """What `work` returns, or `Overrun`."""
-    if not _Limit.installed:
-        _Limit.installed = True
-        signal.signal(signal.SIGALRM, _look)
-        signal.siginterrupt(signal.SIGALRM, False)
+def within(seconds: float, work: Callable[[], _Result], alarm: signal.Signals = signal.SIGALRM) -> _Result:
+    """What `work` returns, or `Overrun`. SIGVTALRM is less prompt, but leaves SIGALRM to users' code."""
+    _listen_for(alarm)
     try:
         _Limit.deadline = time.thread_time() + seconds
-        signal.setitimer(signal.ITIMER_REAL, seconds, _LOOK_SECONDS)
+        signal.setitimer(_TIMERS[alarm], seconds, _LOOK_SECONDS)
         return work()
     finally:
         _Limit.deadline = math.inf
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(_TIMERS[alarm], 0)
 
 
 def die_after(seconds: float) -> None:
@@ -57,8 +55,13 @@ def check_interruptible(text: str) -> None:
         raise Overrun
 
 
-def _look(*_: object) -> None:
-    if time.thread_time() >= _Limit.deadline:
-        _Limit.deadline = math.inf
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        raise Overrun
+@cache
+def _listen_for(alarm: signal.Signals) -> None:
+    def look(*_: object) -> None:
+        if time.thread_time() >= _Limit.deadline:
+            _Limit.deadline = math.inf
+            signal.setitimer(_TIMERS[alarm], 0)
+            raise Overrun
+
+    signal.signal(alarm, look)
+    signal.siginterrupt(alarm, False)

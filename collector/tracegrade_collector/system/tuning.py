@@ -5,11 +5,9 @@ import ctypes
 import os
 import platform
 import resource
-import signal
 import sys
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
-_PR_SET_PDEATHSIG = 1
 _ENOUGH_FILES = 65_536
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -34,16 +32,6 @@ def raise_file_limit() -> int:
     files = _ENOUGH_FILES if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_FILES)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
     return files
-
-
-def follow_collector() -> None:
-    """For a child process: end with the collector, even if it is killed while we hang, and not before.
-
-    A service manager signals every process of the unit, and the collector needs its children while it drains.
-    """
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def tune_scheduler() -> None:

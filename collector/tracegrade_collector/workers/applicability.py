@@ -4,7 +4,6 @@ from tracegrade import keys
 from tracegrade.filters import applies
 from tracegrade.judges import is_judge_call
 from tracegrade.traces import Trace
-from tracegrade_collector.workers.filter_limit import has_pattern
 from tracegrade_collector.workers.protocol import ScorerInfo
 
 _RUN_ID = keys.RUN_ID.encode()
@@ -16,6 +15,10 @@ def is_our_own(trace: Trace) -> bool:
     if root is None or (_RUN_ID not in root.origin.resource and _RUN_ID not in root.raw):
         return is_judge_call(trace)
     return keys.RUN_ID in root.resource or keys.RUN_ID in root.attributes or is_judge_call(trace)
+
+
+def has_pattern(filter_string: str | None) -> bool:
+    return filter_string is not None and "RLIKE" in filter_string.upper()
 
 
 def is_due(scorer: ScorerInfo, trace: Trace) -> bool:

@@ -1,74 +1,42 @@
-"""What the two kinds of lane share: workers that start when there is work, and load only what they are to run."""
+"""What the two kinds of group share: workers that start when there is work, and load only what they are to run."""
 
+import itertools
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Generic
 
-from tracegrade.annotation import Result
-from tracegrade.otlp.groups import Packed
-from tracegrade.scoring.usage import ModelCall
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.workers.process import Worker
-from tracegrade_collector.workers.protocol import DialectKeys, Report, ScorerInfo, TraceSummary
+from tracegrade_collector.workers.protocol import Report
+from tracegrade_collector.workers.task import T
 
 if TYPE_CHECKING:
     from tracegrade_collector.workers.pool import Pool
 
 _IDLE_SECONDS = 300
 _BUSY_SECONDS = 0.5  # of queueing, before another worker is started
-_SURPLUS_SECONDS = 60  # for which a worker may hold scorers that have left its lane
+_SURPLUS_SECONDS = 60  # for which a worker may hold scorers that have left its group
 _START_ATTEMPTS = 3
-_MOST_RETIRED = 2
+_MOST_RETIRED = 2  # workers that take no more jobs, but may finish theirs
+job_ids = itertools.count(1)
 
 
-@dataclass(slots=True, eq=False)
-class Task:
-    """One trace or session, with the scorers that sampled it."""
+class WorkerGroup(ABC, Generic[T]):
+    """Workers for one kind of call. An `elastic` group, whose work needs cores, starts more when it is behind."""
 
-    traces: list[Packed]
-    size: int
-    session: bool
-    rates: dict[str, float]  # the scorers that still owe a result
-    summary: TraceSummary | None = None  # None until the fast lane has seen it
-    elsewhere: frozenset[str] = frozenset()  # scorers that have left the fast lane's hands
-    unreadable: int = 0  # workers that were lost while they read it
+    is_isolated = False
 
-
-class Listener(Protocol):
-    """Takes each scorer out of `task.rates` as it hears of it. A task is whatever it submitted."""
-
-    def admit(self, task: Any, scorer: str) -> float | None:
-        """The draw of a slow call that may be queued. Otherwise None, and the listener has recorded why."""
-
-    def is_budgeted(self, info: ScorerInfo) -> bool:
-        """Whether each of the scorer's calls must be admitted."""
-
-    def is_crowding(self, scorer: str) -> bool:
-        """Whether the scorer's calls hold too much memory."""
-
-    def on_dialects(self, dialects: list[DialectKeys]) -> None: ...
-    def on_result(self, task: Any, result: Result, paid: bool) -> None: ...
-    def on_failure(self, task: Any, scorer: str, cause: str) -> None: ...
-    def on_spent(self, task: Any, scorer: str, calls: Sequence[ModelCall]) -> None: ...
-    def on_filtered(self, task: Any, scorer: str) -> None: ...
-    def on_no_capacity(self, task: Any, scorer: str) -> None: ...
-    def on_progress(self, task: Any) -> None: ...
-
-
-class WorkerGroup:
-    """Workers for one kind of call. An `elastic` lane, whose work needs cores, starts more when it is behind."""
-
-    is_slow = False
-
-    def __init__(self, pool: "Pool", *, elastic: bool) -> None:
-        self._pool, self._listener, self._metrics, self._elastic = pool, pool.listener, pool.metrics, elastic
+    def __init__(self, pool: "Pool[T]", *, elastic: bool) -> None:
+        self._pool, self._submitter, self._metrics = pool, pool.submitter, pool.metrics
+        self._elastic = elastic
         self.workers: list[Worker] = []
         self.started = self.closed = False
         self.unloadable: dict[int, str] = {}  # sources that ended a worker, with the cause; the next leaves them out
         self.start_failure = ""  # why no worker starts, if no source is to blame
         self._failed_starts = 0
-        self._queued_since = time.monotonic(), time.process_time()
+        self._behind_since = time.monotonic()
+        self._cpu_by_then = time.process_time()  # of the collector itself
 
     @property
     def idle(self) -> bool:
@@ -86,7 +54,7 @@ class WorkerGroup:
     def start_worker(self) -> None:
         self.started = True
         sources = self._pool.sources_of(self._scorers())
-        setup = self._pool.setup_for(sources - self.unloadable.keys(), slow=self.is_slow)
+        setup = self._pool.setup_for(sources - self.unloadable.keys(), isolated=self.is_isolated)
         try:
             self.workers.append(Worker(setup, sources, self._pool.settings.data_dir, self))
         except OSError as error:
@@ -96,12 +64,13 @@ class WorkerGroup:
     def tick(self, now: float) -> None:
         for worker in list(self.workers):
             still = worker.still_for(now)
+            is_spare = self.is_isolated or worker is not self.workers[0]
             if worker.loaded is None:
                 if still > (limit := self._pool.seconds_to_load(worker.loading)):
                     worker.kill(f"was still busy after {limit:g} s")
             elif worker.jobs:
                 self._watch(worker, still)
-            elif worker.retired or (now - worker.last_used > _IDLE_SECONDS and self._is_spare(worker)):
+            elif worker.retired or (now - worker.last_used > _IDLE_SECONDS and is_spare):
                 worker.kill()
         retired = [worker for worker in self.workers if worker.retired and worker.jobs]
         for worker in retired[:-_MOST_RETIRED]:
@@ -114,9 +83,9 @@ class WorkerGroup:
         self.dispatch()
 
     def _renew(self, working: list[Worker], now: float) -> None:
-        """Replace workers whose scorers are no longer the lane's. They serve until the new one has loaded."""
+        """Replace workers whose scorers are no longer the group's. They serve until the new one has loaded."""
         scorers = list(self._scorers())
-        if self.is_slow and not scorers:
+        if self.is_isolated and not scorers:
             for worker in working:  # not at once, since a scorer may come back
                 worker.retired = now - worker.last_used > _SURPLUS_SECONDS
             return
@@ -126,7 +95,7 @@ class WorkerGroup:
             worker
             for worker in working
             if self._pool.are_heavy(worker.sources - wanted)
-            and (now - worker.started_at > _SURPLUS_SECONDS or not (self.is_slow or worker.jobs))
+            and (now - worker.started_at > _SURPLUS_SECONDS or not (self.is_isolated or worker.jobs))
         ]
         if len(stale) < len(working):
             for worker in stale:
@@ -135,13 +104,12 @@ class WorkerGroup:
             self.start_worker()
 
     def _grow(self, working: int, now: float, *, behind: bool) -> None:
-        if not behind:
-            self._queued_since = now, time.process_time()
-        elif (waited := now - self._queued_since[0]) > _BUSY_SECONDS:
-            own_cores = (time.process_time() - self._queued_since[1]) / waited
-            self._queued_since = now, time.process_time()
-            if self._pool.has_room_for(working + 1, own_cores):
-                self.start_worker()
+        waited, cpu = now - self._behind_since, time.process_time()
+        if behind and waited <= _BUSY_SECONDS:
+            return
+        if behind and self._pool.has_room_for(working + 1, own_cores=(cpu - self._cpu_by_then) / waited):
+            self.start_worker()
+        self._behind_since, self._cpu_by_then = now, cpu
 
     def close(self) -> None:
         self.closed = True
@@ -175,36 +143,35 @@ class WorkerGroup:
         elif self._failed_starts >= _START_ATTEMPTS:
             self.start_failure = worker.cause
             if not any(other.available for other in self.workers):
-                self._give_up_queue(f"its worker {worker.cause} while it loaded the scorers")
+                self._fail_queue(f"its worker {worker.cause} while it loaded the scorers")
 
-    def on_report(self, worker: Worker, report: Report) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def on_report(self, worker: Worker, report: Report) -> None: ...
 
     @property
-    def _has_queue(self) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def _has_queue(self) -> bool: ...
 
+    @abstractmethod
     def _scorers(self) -> Iterable[str]:
-        """Those that its workers must be able to run."""
-        raise NotImplementedError
+        """The scorers that its workers must be able to run."""
 
+    @abstractmethod
     def _feed(self, worker: Worker) -> None:
-        raise NotImplementedError
+        """Send the worker as many jobs as it has room for."""
 
+    @abstractmethod
     def _watch(self, worker: Worker, still: float) -> None:
         """The worker has jobs, and has not moved on for `still` seconds."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _recover(self, worker: Worker) -> None:
         """The worker has ended with jobs unanswered."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _dismiss(self, worker: Worker) -> None:
         """End a worker that has done nothing wrong, and have its jobs run again."""
-        raise NotImplementedError
 
-    def _give_up_queue(self, cause: str) -> None:
-        raise NotImplementedError
-
-    def _is_spare(self, worker: Worker) -> bool:
-        return worker is not self.workers[0] or self.is_slow
+    @abstractmethod
+    def _fail_queue(self, cause: str) -> None:
+        """No worker can start, so give all that is queued an error."""

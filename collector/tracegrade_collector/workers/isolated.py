@@ -1,16 +1,16 @@
-"""A lane for scorers that are not quick. Each has a line of its own, and they share the lane's workers."""
+"""Workers for scorers that are not quick. Each scorer has a line of its own, and they share the group's workers."""
 
-import itertools
 import math
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from tracegrade.scoring.outcome import timeout_message
-from tracegrade_collector.workers.group import Task, WorkerGroup
+from tracegrade.scoring.outcome import Outcome, timeout_message
+from tracegrade_collector.workers.group import WorkerGroup, job_ids
 from tracegrade_collector.workers.line import SHORTEST, Call, Line
 from tracegrade_collector.workers.process import Worker
-from tracegrade_collector.workers.protocol import JOB, Batch, Habit, Job, Reply, Report, Returned
+from tracegrade_collector.workers.protocol import Batch, Habit, Job, Reply, Report, Returned
+from tracegrade_collector.workers.task import T
 
 if TYPE_CHECKING:
     from tracegrade_collector.workers.pool import Pool
@@ -18,22 +18,22 @@ if TYPE_CHECKING:
 _GRACE_SECONDS = 0.5
 _BLOCKED_SECONDS = 2
 _LEAST_PATIENCE = 20
-_job_ids = itertools.count(1)
 
 
-class IsolatedWorkers(WorkerGroup):
-    """`width` is the most calls that a worker runs at once. A lane that `protects` its scorers from each other does
-    not wait for one that blocks its worker.
-    """
+class IsolatedWorkers(WorkerGroup[T]):
+    """They run calls on threads and on an event loop, at most `width` each."""
 
-    is_slow = True
+    is_isolated = True
 
-    def __init__(self, pool: "Pool", width: float = math.inf, *, elastic: bool = False, protects: bool = False) -> None:
+    def __init__(
+        self, pool: "Pool[T]", width: float = math.inf, *, elastic: bool = False, protects: bool = False
+    ) -> None:
+        """A group that `protects` its scorers from each other does not wait for one that blocks its worker."""
         super().__init__(pool, elastic=elastic)
         self.width, self._protects = width, protects
-        self.lines: dict[str, Line[Task]] = {}
+        self.lines: dict[str, Line[T]] = {}
 
-    def line_of(self, scorer: str) -> Line[Task]:
+    def line_of(self, scorer: str) -> Line[T]:
         if scorer not in self.lines:
             info, settings = self._pool.scorers[scorer], self._pool.settings
             ceiling = settings.judge_concurrency if info.ours else settings.scorer_concurrency
@@ -59,15 +59,15 @@ class IsolatedWorkers(WorkerGroup):
         queued = [(name, line) for name, line in self.lines.items() if line.calls and self._pool.can_run(worker, name)]
         for name, line in sorted(queued, key=lambda pair: pair[1].used):
             while len(worker.jobs) < self.width and line.is_ready(now):
-                if line.in_flight and len(line.calls) <= SHORTEST and self._listener.is_crowding(name):
+                if line.in_flight and len(line.calls) <= SHORTEST and self._submitter.is_crowding(name):
                     break  # calls in flight cannot be given up, so the memory is bounded only if some stay
                 call = line.take()
-                if (rate := call.task.rates.get(name)) is None:  # its partition has gone
+                if (rate := call.task.rates.get(name)) is None:  # the task was cancelled
                     line.in_flight -= 1
                     continue
                 if call.share < 1:
                     rate = float(f"{rate * call.share:.6g}")
-                jobs.append(Job(next(_job_ids), call.task.traces, {name: rate}, call.task.session))
+                jobs.append(Job(next(job_ids), call.task.traces, {name: rate}, call.task.session))
                 worker.jobs[jobs[-1].id] = call
         if jobs:
             worker.send(Batch(jobs, share=self._pool.share))
@@ -84,7 +84,7 @@ class IsolatedWorkers(WorkerGroup):
                 self.lines[name].adjust(running, queued)
         self.dispatch()
 
-    def _hear(self, call: Call[Task], reply: Reply) -> None:
+    def _hear(self, call: Call[T], reply: Reply) -> None:
         line = self.lines[call.scorer]
         if reply.returned is Returned.NO_ROOM:
             if not line.had_no_room(call, time.monotonic()):
@@ -93,7 +93,7 @@ class IsolatedWorkers(WorkerGroup):
             self._run_again([call])
         elif reply.returned is Returned.CROWDED_OUT:
             line.finished(reply.seconds, reply.held)
-            self._listener.on_spent(call.task, call.scorer, reply.calls)
+            self._submitter.on_spent(call.task, call.scorer, reply.calls)
             self._pool.retry([call], self.width)
         else:
             line.finished(reply.seconds, reply.held)
@@ -101,13 +101,12 @@ class IsolatedWorkers(WorkerGroup):
                 self._pool.move(call.scorer, Habit.BLOCKS)
             else:
                 self._pool.observe(call.scorer, reply.habit)
-            self._listener.on_result(call.task, reply.results[0], True)
-            self._listener.on_progress(call.task)
+            self._submitter.on_results(call.task, reply.results, paid=True)
 
     def _watch(self, worker: Worker, still: float) -> None:
         if still < _GRACE_SECONDS:
             return
-        scorers, culprit = self._pool.scorers, worker.jobs.get(worker.board[JOB])
+        scorers, culprit = self._pool.scorers, worker.jobs.get(worker.status.job)
         threaded = {call.scorer for call in worker.jobs.values() if not scorers[call.scorer].is_async}
         suspects = {culprit.scorer} if culprit else threaded or {call.scorer for call in worker.jobs.values()}
         limit = max(scorers[name].timeout or math.inf for name in suspects)
@@ -126,8 +125,8 @@ class IsolatedWorkers(WorkerGroup):
     def _recover(self, worker: Worker) -> None:
         """Only a call that was alone is known to be at fault. The others run again, in less company."""
         self._metrics.worker_restarts["timeout" if worker.hung else "crash",] += 1
-        calls: list[Call[Task]] = list(worker.jobs.values())
-        culprit = worker.jobs.get(worker.board[JOB])
+        calls: list[Call[T]] = list(worker.jobs.values())
+        culprit = worker.jobs.get(worker.status.job)
         if worker.hung and culprit and all(self._pool.scorers[call.scorer].is_async for call in calls):
             self._run_again([call for call in calls if call is not culprit])  # no thread can have held it up
             calls = [culprit]
@@ -145,17 +144,16 @@ class IsolatedWorkers(WorkerGroup):
         worker.jobs.clear()
         worker.kill()
 
-    def _run_again(self, calls: list[Call[Task]]) -> None:
+    def _run_again(self, calls: list[Call[T]]) -> None:
         for call in reversed(calls):
             self.lines[call.scorer].in_flight -= 1
             self._pool.group_of(call.scorer).line_of(call.scorer).calls.appendleft(call)
         self._pool.dispatch_soon()
 
-    def _give_up_queue(self, cause: str) -> None:
+    def _fail_queue(self, cause: str) -> None:
         for line in list(self.lines.values()):
             while line.calls:
                 self._fail(line.calls.popleft(), cause)
 
-    def _fail(self, call: Call[Task], cause: str) -> None:
-        self._listener.on_failure(call.task, call.scorer, cause)
-        self._listener.on_progress(call.task)
+    def _fail(self, call: Call[T], cause: str) -> None:
+        self._pool.answer(call.task, Outcome.failed(call.scorer, cause))

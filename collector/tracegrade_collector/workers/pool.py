@@ -1,4 +1,4 @@
-"""The workers for one version of the scorers, and which lane each scorer is in."""
+"""The workers for one version of the scorers, and which group each scorer is in."""
 
 import asyncio
 import contextlib
@@ -7,33 +7,41 @@ import os
 import time
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Generic
 
 import msgspec
 
-from tracegrade.errors import ConfigError
+from tracegrade.annotation import encode
+from tracegrade.errors import ConfigError, Skip
 from tracegrade.registry.spec import Source
+from tracegrade.scoring.outcome import Outcome
 from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.batch import BatchWorkers
-from tracegrade_collector.workers.group import Listener, Task, WorkerGroup
+from tracegrade_collector.workers.group import WorkerGroup
 from tracegrade_collector.workers.isolated import IsolatedWorkers
 from tracegrade_collector.workers.line import Call, Line
 from tracegrade_collector.workers.placement import Placement
 from tracegrade_collector.workers.process import Worker
-from tracegrade_collector.workers.protocol import Habit, ScorerInfo, Setup
+from tracegrade_collector.workers.protocol import DialectKeys, Habit, ScorerInfo, Setup
+from tracegrade_collector.workers.task import Submitter, T
 
 LOAD_SECONDS = 300
 _MOST_WORKERS = 8
-_FEW = 8
+_FEW = 8  # calls at once, when they are run again to find which of them ended a worker
 _TRIES_AMONG_JUDGES = 3
 _HEAVY_SOURCES = 24 * MIB
 _THIN_SECONDS = 0.25
+_NO_CAPACITY = Skip("overloaded: the scorer or its model cannot keep up, so it scores a random share", "overloaded")
 
 
-class Pool:
-    def __init__(self, sources: list[Source], settings: Settings, metrics: Metrics, listener: Listener) -> None:
+class Pool(Generic[T]):
+    """Takes tasks through `submit`, and gives their results to the `submitter`."""
+
+    def __init__(self, sources: list[Source], settings: Settings, metrics: Metrics, submitter: Submitter[T]) -> None:
         """The first worker starts here, so that it loads while the collector does."""
-        self.settings, self.metrics, self.listener = settings, metrics, listener
+        self.settings, self.metrics, self.submitter = settings, metrics, submitter
         self.setup = Setup(
             sources,
             settings.scorer_timeout_seconds,
@@ -47,7 +55,7 @@ class Pool:
         self.is_loaded = False
         self.scorers: dict[str, ScorerInfo] = {}
         self._sizes: dict[int, int] = {}
-        self._dialect_sources: set[int] = set()
+        self.dialects: list[DialectKeys] = []
         self.wants_sessions = False
         self.share = 1.0
         self.patient: Collection[str] = ()  # scorers whose lines may grow, because reading waits for them
@@ -56,7 +64,7 @@ class Pool:
         self._dispatching = False
         self._thinned_at = 0.0
 
-        self.fast = BatchWorkers(self)
+        self._batch = BatchWorkers(self)
         self._judges = IsolatedWorkers(self)  # runs none of the user's code, so none can hold it up
         self._by_habit = {
             Habit.WAITS: IsolatedWorkers(self, protects=True),
@@ -65,10 +73,29 @@ class Pool:
         }
         # For calls that may have suffered from their company
         self._few, self._alone = IsolatedWorkers(self, _FEW), IsolatedWorkers(self, 1)
-        self._slow = [self._judges, *self._by_habit.values(), self._few, self._alone]
-        self._groups: list[WorkerGroup] = [self.fast, *self._slow]
+        self._isolated = [self._judges, *self._by_habit.values(), self._few, self._alone]
+        self._groups: list[WorkerGroup[T]] = [self._batch, *self._isolated]
         if sources:
-            self.fast.start_worker()
+            self._batch.start_worker()
+
+    def submit(self, task: T) -> None:
+        self._batch.put(task)
+        self.dispatch_soon()
+
+    def answer(self, task: T, *outcomes: Outcome) -> None:
+        """Give skips or errors without a worker. A scorer that owes no result gets none."""
+        trace = task.subject()
+        results = [
+            encode(outcome, trace, None, task.rates[outcome.scorer], self.scorers[outcome.scorer].version)
+            for outcome in outcomes
+            if outcome.scorer in task.rates
+        ]
+        self.submitter.on_results(task, results)
+
+    @property
+    def queued_bytes(self) -> int:
+        """The size of the tasks that wait for a batch worker."""
+        return self._batch.queued_bytes
 
     # Loading
 
@@ -77,28 +104,27 @@ class Pool:
 
         One that ends its worker is among them, and so is a registered one that takes over `registered_seconds`.
         """
-        sources, fast = self.setup.sources, self.fast
+        sources, batch = self.setup.sources, self._batch
         if not sources:
             return []
         self._registered_seconds = registered_seconds
-        while not (loaded := next((worker.loaded for worker in fast.workers), None)):
-            if fast.start_failure:
-                raise ConfigError(f"The worker process for the scorers {fast.start_failure}.")
-            if not fast.workers:
-                fast.start_worker()
+        while not (loaded := next((worker.loaded for worker in batch.workers), None)):
+            if batch.start_failure:
+                raise ConfigError(f"The worker process for the scorers {batch.start_failure}.")
+            if not batch.workers:
+                batch.start_worker()
             await asyncio.sleep(0.005)
-            fast.tick(time.monotonic())
+            batch.tick(time.monotonic())
         self.is_loaded, self._registered_seconds = True, LOAD_SECONDS
         self.scorers = {info.name: info for info in loaded.scorers}
-        self._placements = {name: Placement(waits=self._is_never_quick(info)) for name, info in self.scorers.items()}
+        self._placements = {name: Placement(self._best_habit(name)) for name in self.scorers}
         self._sizes = loaded.sizes
-        self._dialect_sources = {dialect.source for dialect in loaded.dialects}
-        self.listener.on_dialects(loaded.dialects)
+        self.dialects = loaded.dialects
         self.wants_sessions = any(info.session for info in self.scorers.values())
         self.setup = msgspec.structs.replace(self.setup, scorers=loaded.scorers, environment=loaded.environment)
         return loaded.errors + [
             (sources[index], f"The worker {cause} while it loaded {sources[index]}. Check what that does on import.")
-            for index, cause in fast.unloadable.items()
+            for index, cause in batch.unloadable.items()
         ]
 
     def sources_of(self, scorers: Iterable[str]) -> frozenset[int]:
@@ -106,12 +132,12 @@ class Pool:
         sources = self.setup.sources
         if not self.is_loaded:
             return frozenset(range(len(sources)))
-        needed = {self.scorers[name].source for name in scorers} | self._dialect_sources
+        needed = {self.scorers[name].source for name in scorers} | {dialect.source for dialect in self.dialects}
         paths = {sources[index].path for index in needed} - {""}
         return frozenset(needed | {info.source for info in self.scorers.values() if sources[info.source].path in paths})
 
-    def setup_for(self, sources: Iterable[int], *, slow: bool) -> Setup:
-        return msgspec.structs.replace(self.setup, chosen=sorted(sources), slow=slow)
+    def setup_for(self, sources: Iterable[int], *, isolated: bool) -> Setup:
+        return msgspec.structs.replace(self.setup, chosen=sorted(sources), isolated=isolated)
 
     def are_heavy(self, sources: Iterable[int]) -> bool:
         """Whether a worker that holds these, and does not need them, is worth replacing."""
@@ -130,26 +156,27 @@ class Pool:
 
     def warm_up(self) -> None:
         """Start the workers that open traces will need, so that their first results do not wait for an import."""
-        for lane in self._judges, self._by_habit[Habit.WAITS]:
-            if not lane.started and any(self.placed_in(lane)):
-                lane.start_worker()
+        for group in self._judges, self._by_habit[Habit.WAITS]:
+            if not group.started and any(self.placed_in(group)):
+                group.start_worker()
 
     # Which scorer runs where
 
     def is_quick(self, scorer: str) -> bool:
         return self._placements[scorer].habit is Habit.QUICK
 
-    def _is_never_quick(self, info: ScorerInfo) -> bool:
-        return info.is_async or info.calls_model or self.listener.is_budgeted(info)
+    def _best_habit(self, scorer: str) -> Habit:
+        info = self.scorers[scorer]
+        return Habit.WAITS if info.is_async or info.calls_model or self.submitter.is_budgeted(info) else Habit.QUICK
 
-    def group_of(self, scorer: str) -> IsolatedWorkers:
+    def group_of(self, scorer: str) -> IsolatedWorkers[T]:
         """Where its slow calls go."""
         if self.scorers[scorer].ours:
             return self._judges
         return self._by_habit[Habit.WAITS if self.is_quick(scorer) else self._placements[scorer].habit]
 
-    def placed_in(self, lane: IsolatedWorkers) -> Iterator[str]:
-        return (name for name in self.scorers if not self.is_quick(name) and self.group_of(name) is lane)
+    def placed_in(self, group: IsolatedWorkers[T]) -> Iterator[str]:
+        return (name for name in self.scorers if not self.is_quick(name) and self.group_of(name) is group)
 
     def move(self, scorer: str, habit: Habit) -> None:
         before = self.group_of(scorer)
@@ -157,47 +184,51 @@ class Pool:
         self._follow(scorer, before)
 
     def observe(self, scorer: str, habit: Habit) -> None:
-        if habit is Habit.QUICK and self._is_never_quick(self.scorers[scorer]):
-            habit = Habit.WAITS
         before = self.group_of(scorer)
-        self._placements[scorer].observe(habit)
+        self._placements[scorer].observe(self._best_habit(scorer) if habit is Habit.QUICK else habit)
         self._follow(scorer, before)
 
-    def _follow(self, scorer: str, before: IsolatedWorkers) -> None:
-        if (lane := self.group_of(scorer)) is not before:
+    def _follow(self, scorer: str, before: IsolatedWorkers[T]) -> None:
+        if (group := self.group_of(scorer)) is not before:
             queued = before.line_of(scorer).calls
-            lane.line_of(scorer).calls += queued
+            group.line_of(scorer).calls += queued
             queued.clear()
             self.dispatch_soon()
 
     # Slow calls
 
-    def call_slowly(self, task: Task, scorer: str, *, alone: bool = False) -> None:
-        if (draw := self.listener.admit(task, scorer)) is None:
+    def call_slowly(self, task: T, scorer: str, *, alone: bool = False) -> None:
+        if (draw := self.submitter.admit(task, scorer)) is None:
             return
         line = (self._alone if alone else self.group_of(scorer)).line_of(scorer)
         line.calls.append(Call(task, scorer, draw, time.monotonic()))
-        if scorer not in self.patient and self.listener.is_crowding(scorer):
+        if scorer not in self.patient and self.submitter.is_crowding(scorer):
             self.give_up(line.shorten())
         self.dispatch_soon()
 
-    def retry(self, calls: list[Call[Task]], company: float) -> None:
-        """Run calls again that failed among this many, among fewer."""
+    def retry(self, calls: list[Call[T]], company: float) -> None:
+        """These calls failed in a worker that ran `company` at once. Run them again among fewer."""
         for call in calls:
             call.returns += 1
             # A judge is unlikely to have ended its worker, so at first it keeps clear of users' code.
             is_cleared = self.scorers[call.scorer].ours and call.returns < _TRIES_AMONG_JUDGES
-            lane = self._judges if is_cleared else self._alone if company <= _FEW else self._few
-            lane.line_of(call.scorer).calls.append(call)
+            group = self._judges if is_cleared else self._alone if company <= _FEW else self._few
+            group.line_of(call.scorer).calls.append(call)
         self.dispatch_soon()
 
-    def give_up(self, calls: Iterable[Call[Task]]) -> None:
+    def give_up(self, calls: Iterable[Call[T]]) -> None:
+        message = "Scorer %s cannot keep up, so it scores a random share of its traces. Each result has the true rate."
         for call in calls:
-            self.listener.on_no_capacity(call.task, call.scorer)
-            self.listener.on_progress(call.task)
+            warn_rarely(("capacity", call.scorer), message, call.scorer)
+            self.answer(call.task, Outcome(call.scorer, skip=_NO_CAPACITY))
 
-    def lines(self) -> list[tuple[str, Line[Task]]]:
-        return [pair for lane in self._slow for pair in lane.lines.items()]
+    def shed(self) -> None:
+        """Give up a part of every line."""
+        for _, line in self.lines():
+            self.give_up(line.shorten())
+
+    def lines(self) -> list[tuple[str, Line[T]]]:
+        return [pair for group in self._isolated for pair in group.lines.items()]
 
     def coverage(self, scorer: str) -> float:
         """The share of its sampled calls that a scorer has lately had the capacity for."""
@@ -212,25 +243,25 @@ class Pool:
 
     def _dispatch(self) -> None:
         self._dispatching = False
-        for lane in self._groups:
-            lane.dispatch()
+        for group in self._groups:
+            group.dispatch()
 
     def tick(self) -> None:
         now = time.monotonic()
-        for lane in self._groups:
-            lane.tick(now)
+        for group in self._groups:
+            group.tick(now)
         if now - self._thinned_at >= _THIN_SECONDS:
             self._thinned_at = now
-            for slow in self._slow:
-                slow.thin(now)
+            for isolated in self._isolated:
+                isolated.thin(now)
 
     @property
     def idle(self) -> bool:
-        return all(lane.idle for lane in self._groups)
+        return all(group.idle for group in self._groups)
 
     def close(self) -> None:
-        for lane in self._groups:
-            lane.close()
+        for group in self._groups:
+            group.close()
 
 
 def _cores() -> int:

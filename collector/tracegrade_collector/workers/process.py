@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,19 +14,9 @@ from typing import Any, Protocol
 import msgspec
 
 from tracegrade_collector.supervision import spawn
+from tracegrade_collector.system.children import HEADER, start_child
 from tracegrade_collector.telemetry.logs import log
-from tracegrade_collector.workers.protocol import (
-    BOARD_BYTES,
-    HEADER,
-    LOADING,
-    TICKS,
-    Batch,
-    Loaded,
-    Report,
-    Setup,
-    frame,
-    open_board,
-)
+from tracegrade_collector.workers.protocol import Batch, Loaded, Report, Setup, SharedStatus, frame
 
 _REPORT = msgspec.msgpack.Decoder(Report)
 # Scorers need none of the collector's own credentials.
@@ -35,36 +24,34 @@ _WITHHELD = ("OTEL_EXPORTER_OTLP_", "TRACEGRADE_AUTH_TOKEN", "TRACEGRADE_KAFKA_"
 
 
 class Owner(Protocol):
+    """Hears what becomes of a worker."""
+
     def on_loaded(self, worker: "Worker") -> None: ...
     def on_report(self, worker: "Worker", report: Report) -> None: ...
     def on_exit(self, worker: "Worker") -> None: ...
 
 
 class Worker:
+    """One worker process, and the jobs that it has."""
+
     def __init__(self, setup: Setup, sources: frozenset[int], data_dir: Path, owner: Owner) -> None:
         self.sources = sources  # it answers for their scorers, with an error if one did not load
         self.loaded: Loaded | None = None
         self.jobs: dict[int, Any] = {}  # what it has been sent and has not answered
-        self.retired = False  # it gets no more
+        self.retired = False  # it gets no more jobs
         self.cause = ""  # of its end
-        self.hung = self.was_signalled = False  # we ended it at a time limit; a signal of another's did
+        self.hung = False  # we ended it at a time limit
+        self.was_signalled = False  # something other than the collector ended it
         self.started_at = self.last_used = self._last_tick = time.monotonic()
         self._owner, self._ticks, self._killed = owner, 0, False
-        ours, theirs = socket.socketpair()
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**21)
         # A scorer's own traced calls would come back to be scored.
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
         environment |= {"OTEL_SDK_DISABLED": "true", "TRACEGRADE_DATA_DIR": str(data_dir), "PYTHONUNBUFFERED": "1"}
-        with theirs, _scratch_file(data_dir) as board:
-            board.truncate(BOARD_BYTES)
-            self.board = open_board(board.fileno())
-            descriptors = theirs.fileno(), board.fileno()
-            # A new interpreter: gRPC's threads rule out a fork, and multiprocessing would import `__main__`.
-            command = [sys.executable, "-P", "-m", "tracegrade_collector.workers.child", *map(str, descriptors)]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors, start_new_session=True
-            )
-        spawn(self._talk(ours, setup))
+        with _scratch_file(data_dir) as shared:
+            shared.truncate(ctypes.sizeof(SharedStatus))
+            self.status = SharedStatus.open(shared.fileno())
+            self._process, connection = start_child(f"{__package__}.child", [shared.fileno()], environment)
+        spawn(self._talk(connection, setup))
 
     @property
     def available(self) -> bool:
@@ -73,7 +60,7 @@ class Worker:
     @property
     def loading(self) -> int | None:
         """The source that it is loading, or was when it ended."""
-        return self.board[LOADING] - 1 if self.board[LOADING] else None
+        return self.status.loading - 1 if self.status.loading else None
 
     def send(self, batch: Batch, expected_bytes: int = 0) -> None:
         self.last_used = time.monotonic()
@@ -84,8 +71,8 @@ class Worker:
         """Seconds since the worker was last seen to move on."""
         if self._process.poll() is not None:
             self.kill()  # a child of its own may be holding the socket open
-        if self.board[TICKS] != self._ticks or (self.loaded and not self.jobs):
-            self._ticks, self._last_tick = self.board[TICKS], now
+        if self.status.ticks != self._ticks or (self.loaded and not self.jobs):
+            self._ticks, self._last_tick = self.status.ticks, now
         return now - self._last_tick
 
     def kill(self, cause: str = "") -> None:
@@ -99,12 +86,12 @@ class Worker:
         reader, self._writer = await asyncio.open_connection(sock=connection, limit=2**20)
         try:
             self._writer.write(frame(setup))
-            self.loaded = msgspec.msgpack.decode(await _read_frame(reader), type=Loaded)
+            self.loaded = msgspec.msgpack.decode(await _read_message(reader), type=Loaded)
             self._last_tick = time.monotonic()
             self._owner.on_loaded(self)
             while True:
-                self._owner.on_report(self, _REPORT.decode(await _read_frame(reader)))
-        except (asyncio.IncompleteReadError, ConnectionError, msgspec.DecodeError):
+                self._owner.on_report(self, _REPORT.decode(await _read_message(reader)))
+        except (EOFError, ConnectionError, msgspec.DecodeError):
             pass
         except Exception:
             log.exception("Cannot take a worker's results. Its jobs are run again.")
@@ -122,10 +109,10 @@ class Worker:
 def _scratch_file(data_dir: Path) -> Any:
     """In memory where the system can, so that a worker starts even on a full disk."""
     if hasattr(os, "memfd_create"):  # some Linux builds of Python lack it
-        return open(os.memfd_create("board"), "r+b")
+        return open(os.memfd_create("status"), "r+b")
     return tempfile.TemporaryFile(dir=data_dir)
 
 
-async def _read_frame(reader: asyncio.StreamReader) -> bytes:
+async def _read_message(reader: asyncio.StreamReader) -> bytes:
     [size] = HEADER.unpack(await reader.readexactly(HEADER.size))
     return await reader.readexactly(size)

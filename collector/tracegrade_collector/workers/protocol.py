@@ -1,26 +1,38 @@
-"""What the collector and a worker say to each other: length-prefixed MessagePack, and a shared board."""
+"""What the collector and a worker say to each other: length-prefixed MessagePack, and a status in shared memory."""
 
+import ctypes
 import mmap
-import struct
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
 from tracegrade.annotation import Result
-from tracegrade.otlp.groups import Group
+from tracegrade.otlp.groups import Packed
 from tracegrade.registry.spec import Source
 from tracegrade.scoring.usage import ModelCall
+from tracegrade_collector.system.children import HEADER
 
-HEADER = struct.Struct("<I")
-
-# The board: a few integers in shared memory. They tell what a worker is doing even when it cannot speak.
-JOB, SCORER, TICKS, RETIRED, LOADING = range(5)  # LOADING is a source's position plus one, or 0
-BOARD_BYTES = 40
-READING = -1  # in place of a scorer's position in `Job.rates`
-
+READING = -1  # `SharedStatus.scorer` while a worker reads the trace
+QUICK_CALL = 0.005  # seconds
 HEAVY_CALL = 0.05  # seconds of CPU, above which a scorer would hold up the quick ones
+
+
+class SharedStatus(ctypes.Structure):
+    """What a worker is doing. The collector can read it even when the worker hangs or has crashed."""
+
+    _fields_ = (
+        ("job", ctypes.c_int64),  # its id, or 0
+        ("scorer", ctypes.c_int64),  # its position in `Job.rates`
+        ("ticks", ctypes.c_int64),  # goes up whenever the worker moves on
+        ("loading", ctypes.c_int64),  # the position of the source that it loads, plus one, or 0
+        ("retired", ctypes.c_bool),  # set by the collector: start no further call
+    )
+
+    @classmethod
+    def open(cls, descriptor: int) -> Self:
+        return cls.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(cls)))
 
 
 class Habit(IntEnum):
@@ -41,6 +53,8 @@ class Returned(IntEnum):
 
 
 class ScorerInfo(msgspec.Struct, frozen=True):
+    """What the collector knows of a scorer, whose code it never loads."""
+
     name: str
     version: str
     rate: float
@@ -64,6 +78,8 @@ class DialectKeys(msgspec.Struct, frozen=True):
 
 
 class Setup(msgspec.Struct, frozen=True):
+    """The first message to a worker."""
+
     sources: list[Source]
     timeout: float
     labels: list[str]
@@ -72,13 +88,15 @@ class Setup(msgspec.Struct, frozen=True):
     log_level: str
     strips_content: bool
     chosen: Sequence[int] = ()  # the sources that this worker loads
-    slow: bool = False
+    isolated: bool = False
     # What the first worker, which loads every source, has found
     scorers: Sequence[ScorerInfo] = ()
     environment: dict[str, str] = {}
 
 
 class Loaded(msgspec.Struct):
+    """A worker's answer to `Setup`."""
+
     scorers: list[ScorerInfo]  # those with a rate
     errors: list[tuple[Source, str]]
     dialects: list[DialectKeys]
@@ -87,20 +105,26 @@ class Loaded(msgspec.Struct):
 
 
 class Job(msgspec.Struct, array_like=True, gc=False):
+    """A task, or one scorer's call on it, as a worker gets it."""
+
     id: int
-    traces: list[tuple[list[Group], list[Group]]]  # spans and log records; several for a session
+    traces: list[Packed]  # several for a session
     rates: dict[str, float]  # the scorers to run
     session: bool = False
 
 
 class Batch(msgspec.Struct, array_like=True):
+    """Every later message to a worker."""
+
     jobs: list[Job]
-    slow_scorers: Sequence[str] = ()  # those that the fast lane hands back
+    slow_scorers: Sequence[str] = ()  # those that a batch worker hands back
     wants_session: bool = False
     share: float = 1.0  # of the providers' rate limits
 
 
 class TraceSummary(msgspec.Struct, array_like=True, gc=False):
+    """What the collector needs to know of a trace that a worker has read."""
+
     root_id: bytes = b""
     service: str = ""
     session_id: str | None = None
@@ -108,12 +132,14 @@ class TraceSummary(msgspec.Struct, array_like=True, gc=False):
 
 
 class Reply(msgspec.Struct, array_like=True, gc=False):
+    """The answer to a job, or a part of it."""
+
     job: int
     results: Sequence[Result] = ()
-    summary: TraceSummary | None = None  # ends a fast job: a scorer with no result, and not handed back, did not apply
-    handed_back: Sequence[str] = ()
-    habit: Habit = Habit.QUICK  # in the fast lane, any other means that the result is worth storing
-    demote: bool = False  # the scorer belongs in a slow lane
+    summary: TraceSummary | None = None  # in the last reply to a batch's job
+    filtered: Sequence[str] = ()  # scorers that do not apply
+    handed_back: Sequence[str] = ()  # scorers that apply, and are not quick
+    habit: Habit = Habit.QUICK  # of an isolated call; from a batch, where the scorer now belongs
     spent: bool = False  # this worker starts nothing more
     returned: Returned | None = None
     calls: Sequence[ModelCall] = ()  # that a returned call has paid for
@@ -122,6 +148,8 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
 
 
 class Report(msgspec.Struct, array_like=True, gc=False):
+    """Every later message from a worker."""
+
     replies: list[Reply]
     loads: dict[str, tuple[int, int]] = {}  # by scorer: the calls that the worker has, and those of them that queue
 
@@ -131,10 +159,6 @@ def frame(message: Any, expected_bytes: int = 0) -> bytearray:
     _ENCODER.encode_into(message, buffer, HEADER.size)
     HEADER.pack_into(buffer, 0, len(buffer) - HEADER.size)
     return buffer
-
-
-def open_board(descriptor: int) -> "memoryview[int]":
-    return memoryview(mmap.mmap(descriptor, BOARD_BYTES)).cast("q")
 
 
 _ENCODER = msgspec.msgpack.Encoder()

@@ -1,4 +1,4 @@
-"""A slow lane's worker: many calls in flight, async ones on the event loop and sync ones on threads."""
+"""An isolated worker: many calls in flight, async ones on the event loop and sync ones on threads."""
 
 import asyncio
 import contextlib
@@ -17,18 +17,18 @@ from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.threads import in_thread
 from tracegrade_collector.workers.child.runtime import WorkerRuntime
 from tracegrade_collector.workers.child.timed_loop import Cost, TimedLoop, current_cost
-from tracegrade_collector.workers.protocol import HEAVY_CALL, TICKS, Batch, Habit, Job, Reply, Report, Returned
+from tracegrade_collector.workers.protocol import HEAVY_CALL, QUICK_CALL, Batch, Habit, Job, Reply, Report, Returned
 
 _BEAT, _IDLE_BEAT = 0.05, 0.2
-_QUICK_CALL, _LIGHT_CALL, _BLOCKING_CALL = 0.005, 0.01, 0.1
-_GLANCE = 0.002
+_LIGHT_CALL, _BLOCKING_CALL = 0.01, 0.1
+_GLANCE = 0.002  # seconds of sleep, to see whether other calls are using the CPU
 _LATE = 0.004  # a thread that computes gives the interpreter up after 5 ms
 _QUEUED_SECONDS = 5
 
 
 def serve(runtime: WorkerRuntime) -> None:
     # Not `asyncio.run`, whose clean-up would wait for a scorer that ignores its cancellation.
-    TimedLoop(runtime.board).run_until_complete(IsolatedLoop(runtime).serve())
+    TimedLoop(runtime.status).run_until_complete(IsolatedLoop(runtime).serve())
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +50,8 @@ class _Scorer:
 
 
 class IsolatedLoop:
+    """The main loop of an isolated worker."""
+
     def __init__(self, runtime: WorkerRuntime) -> None:
         self._runtime = runtime
         self._scorers: defaultdict[str, _Scorer] = defaultdict(lambda: _Scorer(is_light=False))
@@ -88,7 +90,7 @@ class IsolatedLoop:
         now, cpu = monotonic(), process_time()
         elapsed = now - last
         self._crowded_seconds += elapsed if cpu - last_cpu > 0.8 * elapsed else max(elapsed - interval - _LATE, 0)
-        self._runtime.board[TICKS] += 1
+        self._runtime.status.ticks += 1
         loads = {name: self._load_of(name, now) for name, scorer in self._scorers.items() if scorer.calls}
         interval = _BEAT if loads else _IDLE_BEAT
         asyncio.get_running_loop().call_later(interval, self._beat, now, cpu, interval)
@@ -153,7 +155,7 @@ class IsolatedLoop:
 
         is_ours = runtime.infos[name].ours
         overran = runner.timeout is not None and seconds >= runner.timeout
-        # Only the end of the process stops such a call, or a thread.
+        # Only the end of the process stops a call that ignores its cancellation, or a thread that a call has left.
         is_stuck = not has_ended or bool(outcome.error and call.progress.threads)
         cost.cpu += call.progress.thread_cpu
         self._spent |= is_stuck or runtime.leaking
@@ -167,7 +169,7 @@ class IsolatedLoop:
         return reply
 
     async def _outcome(self, runner: Runner, case: Case, call: _Call) -> tuple[Outcome, bool]:
-        """And whether the call has really ended."""
+        """The outcome, and whether the call has really ended."""
         call.started = monotonic()
         call.progress.deadline = call.started + (runner.timeout or math.inf)
         context = copy_context()
@@ -201,4 +203,4 @@ def _habit(cost: Cost, seconds: float, *, calls_model: bool) -> Habit:
         return Habit.COMPUTES
     if cost.on_loop > _BLOCKING_CALL:
         return Habit.BLOCKS
-    return Habit.WAITS if calls_model or seconds - cost.cpu > _QUICK_CALL else Habit.QUICK
+    return Habit.WAITS if calls_model or seconds - cost.cpu > QUICK_CALL else Habit.QUICK

@@ -11,14 +11,13 @@ from tracegrade.loading import LiveScorer, load
 from tracegrade.registry.spec import Source
 from tracegrade.scoring.runner import Runner
 from tracegrade.traces.dialects import Dialect, registered
-from tracegrade_collector.workers.protocol import LOADING, TICKS, DialectKeys, Loaded, ScorerInfo, Setup
+from tracegrade_collector.workers.protocol import DialectKeys, Loaded, ScorerInfo, Setup, SharedStatus
 
 
-def load_sources(setup: Setup, board: "memoryview[int]") -> tuple[dict[str, LiveScorer], Loaded]:
+def load_sources(setup: Setup, status: SharedStatus) -> tuple[dict[str, LiveScorer], Loaded]:
     os.environ.update(setup.environment)
     inherited = dict(os.environ)
     positions = {setup.sources[index]: index for index in setup.chosen}
-    scorers: dict[str, LiveScorer] = {}
     loaded = Loaded([], [], [], {}, {})
     known, memory = set(registered()), memory_in_use()
 
@@ -26,26 +25,23 @@ def load_sources(setup: Setup, board: "memoryview[int]") -> tuple[dict[str, Live
         # Whatever is new comes from the source that has just been loaded.
         nonlocal memory
         before, memory = memory, memory_in_use()
-        loaded.sizes[board[LOADING] - 1] = memory - before
+        loaded.sizes[status.loading - 1] = memory - before
         for dialect in set(registered()) - known:
             known.add(dialect)
-            _note_dialect(dialect, board[LOADING] - 1, setup, loaded)
-        board[LOADING] = 0 if source is None else positions[source] + 1
-        board[TICKS] += 1
+            _note_dialect(dialect, status.loading - 1, setup, loaded)
+        status.loading = 0 if source is None else positions[source] + 1
+        status.ticks += 1
 
     chosen = [setup.sources[index] for index in setup.chosen]
     found = load(chosen, lambda source, error: loaded.errors.append((source, str(error))), on_start=on_start)
     on_start(None)
-    for live in found:
-        scorers[live.scorer.name] = live
-        if live.rate:
-            loaded.scorers.append(_describe(live, positions[live.source], setup))
-    if setup.slow:
+    loaded.scorers = [_describe(live, positions[live.source], setup) for live in found if live.rate]
+    if setup.isolated:
         _import_clients({model.partition(":")[0] for info in loaded.scorers for model in info.models})
     loaded.environment = {
         name: value for name, value in os.environ.items() if inherited.get(name) != value and value.isprintable()
     }
-    return scorers, loaded
+    return {live.scorer.name: live for live in found}, loaded
 
 
 def _import_clients(providers: set[str]) -> None:

@@ -1,7 +1,7 @@
-"""What every worker has: the loaded scorers, and the line to the collector."""
+"""What every worker has: the loaded scorers, and the connection to the collector."""
 
-import socket
-from functools import cache
+import signal
+from functools import cache, partial
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -15,15 +15,20 @@ from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.text import encodable
 from tracegrade.traces import Trace
-from tracegrade_collector.workers.applicability import is_due, is_our_own
+from tracegrade_collector.system.children import Parent
+from tracegrade_collector.system.cpu_limit import Overrun, within
+from tracegrade_collector.workers.applicability import has_pattern, is_due
 from tracegrade_collector.workers.child.loading import load_sources, memory_in_use
-from tracegrade_collector.workers.filter_limit import SlowFilter, has_pattern, limited
-from tracegrade_collector.workers.protocol import HEADER, Job, Loaded, ScorerInfo, Setup, TraceSummary, frame
+from tracegrade_collector.workers.protocol import Job, Loaded, ScorerInfo, Setup, SharedStatus, TraceSummary, frame
 
 T = TypeVar("T")
+_FILTER_SECONDS = 0.2  # of CPU, for a filter with the user's regular expression in it
+_SLOW_FILTER = f"its filter took over {_FILTER_SECONDS} s on this trace. Simplify the RLIKE pattern."
 
 
 class TimedRunner(Runner):
+    """Turns a result that came after the time limit into an error."""
+
     seconds = 0.0  # of the last sync call, without the time that it queued
 
     def score(self, case: Case) -> Outcome:
@@ -36,28 +41,23 @@ class TimedRunner(Runner):
 
 
 class WorkerRuntime:
-    def __init__(self, connection: socket.socket, board: "memoryview[int]") -> None:
-        self.board = board
-        self._connection, self._incoming = connection, connection.makefile("rb")
+    """What both kinds of worker need to run a job."""
+
+    def __init__(self, parent: Parent, status: SharedStatus) -> None:
+        self._parent, self.status = parent, status
         self.scorers: dict[str, LiveScorer] = {}
         self.runners: dict[str, TimedRunner] = {}
         self.infos: dict[str, ScorerInfo] = {}  # also of the scorers that it has not loaded
 
     def receive(self, kind: type[T]) -> T:
-        header = self._incoming.read(HEADER.size)
-        if len(header) < HEADER.size:
-            raise EOFError
-        [size] = HEADER.unpack(header)
-        if len(body := self._incoming.read(size)) < size:
-            raise EOFError
-        message: T = _decoder(kind).decode(body)  # type: ignore[arg-type]
+        message: T = _decoder(kind).decode(self._parent.read_message())  # type: ignore[arg-type]
         return message
 
     def send(self, message: Any) -> None:
-        self._connection.sendall(frame(message))
+        self._parent.socket.sendall(frame(message))
 
     def load(self, setup: Setup) -> Loaded:
-        self.scorers, loaded = load_sources(setup, self.board)
+        self.scorers, loaded = load_sources(setup, self.status)
         self.runners = {name: TimedRunner(live.scorer, setup.timeout) for name, live in self.scorers.items()}
         self.infos = {info.name: info for info in setup.scorers or loaded.scorers}
         self._patterned = {name for name, info in self.infos.items() if has_pattern(info.filter_string)}
@@ -71,29 +71,26 @@ class WorkerRuntime:
 
     def case_of(self, job: Job) -> tuple[Case, Trace]:
         """The case, and the trace that its results go on."""
-        traces = [Trace.from_groups(spans, logs) for spans, logs in job.traces]
+        traces = [Trace(spans, logs) for spans, logs in job.traces]
         case = Case(session=traces) if job.session else Case(traces[0])
         return case, case.subject or traces[0]
 
-    def applicable_scorers(
-        self, job: Job, case: Case, trace: Trace, wants_session: bool
-    ) -> tuple[list[str], list[Result], TraceSummary]:
-        """Which of the job's scorers apply, errors for those whose filter cannot tell, and the trace's summary."""
-        root = trace.root
-        root_id = bytes.fromhex(root.span_id) if root else b""
-        if is_our_own(trace):
-            return [], [], TraceSummary(root_id)
+    def applicable_scorers(self, job: Job, case: Case, trace: Trace) -> tuple[list[str], list[Result]]:
+        """Which of the job's scorers apply, and errors for those whose filter cannot tell."""
         names, errors = [], []
         for name in job.rates:
             try:
                 if (self._applies_in_time if name in self._patterned else self._applies)(name, case, trace):
                     names.append(name)
-            except SlowFilter as error:
-                errors.append(encode(Outcome.failed(name, str(error)), trace))
+            except Overrun:
+                errors.append(encode(Outcome.failed(name, _SLOW_FILTER), trace))
+        return names, errors
+
+    def summary_of(self, trace: Trace, wants_session: bool) -> TraceSummary:
+        root_id = bytes.fromhex(trace.root.span_id) if trace.root else b""
         session_id = trace.session_id if wants_session and trace.is_genai and trace.is_complete else None
         labels = [encodable(_label(trace, label)) for label in self._labels]
-        summary = TraceSummary(root_id, encodable(trace.service or ""), session_id and encodable(session_id), labels)
-        return names, errors, summary
+        return TraceSummary(root_id, encodable(trace.service or ""), session_id and encodable(session_id), labels)
 
     def _applies(self, name: str, case: Case, trace: Trace) -> bool:
         info = self.infos[name]
@@ -102,8 +99,7 @@ class WorkerRuntime:
         return is_due(info, trace)
 
     def _applies_in_time(self, name: str, case: Case, trace: Trace) -> bool:
-        with limited():
-            return self._applies(name, case, trace)
+        return within(_FILTER_SECONDS, partial(self._applies, name, case, trace), signal.SIGVTALRM)
 
     def result(self, name: str, outcome: Outcome, trace: Trace, rate: float) -> Result:
         live = self.scorers[name]

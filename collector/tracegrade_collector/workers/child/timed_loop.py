@@ -11,7 +11,7 @@ from time import perf_counter, thread_time
 from typing import Any
 
 from tracegrade.scoring.progress import progress, tracked
-from tracegrade_collector.workers.protocol import JOB, TICKS
+from tracegrade_collector.workers.protocol import SharedStatus
 
 
 @dataclass(slots=True)
@@ -29,9 +29,11 @@ current_cost: ContextVar[Cost | None] = ContextVar("tracegrade_cost", default=No
 
 
 class TimedLoop(asyncio.SelectorEventLoop):
-    def __init__(self, board: "memoryview[int]") -> None:
+    """Charges each step of a task to its call's `Cost`."""
+
+    def __init__(self, status: SharedStatus) -> None:
         super().__init__()
-        self._board = board
+        self._status = status
         self._executors: defaultdict[str, ThreadPoolExecutor] = defaultdict(ThreadPoolExecutor)
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override,unused-ignore]
@@ -47,12 +49,12 @@ class TimedLoop(asyncio.SelectorEventLoop):
         return super().call_soon(self._step, cost, callback, args, context=context)
 
     def _step(self, cost: Cost, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
-        self._board[JOB] = cost.job
-        self._board[TICKS] += 1
+        self._status.job = cost.job
+        self._status.ticks += 1
         wall, cpu = perf_counter(), thread_time()
         try:
             callback(*args)
         finally:
-            self._board[JOB] = 0
+            self._status.job = 0
             cost.on_loop += perf_counter() - wall
             cost.cpu += thread_time() - cpu
