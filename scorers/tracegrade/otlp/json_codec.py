@@ -20,6 +20,7 @@ from tracegrade.otlp.wire import field, varint
 
 Encoder = Callable[[Any], bytes]
 
+LONGEST_CACHED_KEY = 255
 _ID_KEYS = ("traceId", "spanId", "parentSpanId")
 _PACKED = {
     FieldDescriptor.TYPE_FIXED64: (1, "<Q"),
@@ -165,12 +166,6 @@ def _fixed_encoder(number: int, wire_type: int, layout: str, convert: Callable[[
 def _attributes_encoder(number: int, general: Encoder) -> Encoder:
     """String attributes are most of any request, so they skip the general encoder."""
 
-    @lru_cache(maxsize=4096)
-    def head(key: str, size: int) -> bytes:
-        value = b"\x0a" + varint(size)
-        pair = b"".join((field(1, key.encode()), b"\x12", varint(len(value) + size), value))
-        return b"".join((varint(number << 3 | 2), varint(len(pair) + size), pair))
-
     def encode(pairs: Any) -> bytes:
         parts: list[bytes] = []
         for pair in _expect(pairs, list):
@@ -178,14 +173,22 @@ def _attributes_encoder(number: int, general: Encoder) -> Encoder:
                 key, string = pair["key"], pair["value"].get("stringValue")
             except _FAULTS:
                 key = string = None
-            if type(string) is str and type(key) is str and len(key) < 256:
+            if type(string) is str and type(key) is str and len(key) <= LONGEST_CACHED_KEY:
                 content = string.encode()
-                parts += (head(key, len(content)), content)
+                parts += attribute_head(number, key, len(content)), content
             else:
                 parts.append(general(pair))
         return b"".join(parts)
 
     return encode
+
+
+@lru_cache(maxsize=4096)
+def attribute_head(number: int, key: str, size: int, is_integer: bool = False) -> bytes:
+    """A `KeyValue` as field `number`, but for its last `size` bytes: the string, or the integer's varint."""
+    value = b"\x18" if is_integer else b"\x0a" + varint(size)
+    pair = b"".join((field(1, key.encode()), b"\x12", varint(len(value) + size), value))
+    return b"".join((varint(number << 3 | 2), varint(len(pair) + size), pair))
 
 
 def _expect(value: Any, kind: type) -> Any:

@@ -11,6 +11,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import Origin, join, split
+from tracegrade.otlp.json_spans import usual_spans
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.views_pb2 import FlatRequest, SpanIds
 
@@ -41,6 +42,8 @@ class BadRequest(ValueError):
 
 @dataclass(slots=True)
 class Checked:
+    """The valid part of a request, as protobuf, and what was left out of it."""
+
     payload: bytes = b""
     count: int = 0
     trace_ids: Sequence[bytes] | None = None
@@ -61,7 +64,8 @@ def check(signal: Signal, body: bytes, *, is_json: bool = False) -> Checked:
         if is_json:
             if len(body) > 2 * _MAX_JSON_CONTAINERS and body.count(b"{") + body.count(b"[") > _MAX_JSON_CONTAINERS:
                 raise TooDense
-            checked.payload = json_codec.to_protobuf(json_codec.loads(body), _REQUEST[signal], checked.reject)
+            usual = usual_spans(body) if signal is Signal.TRACES else None
+            checked.payload = usual or json_codec.to_protobuf(json_codec.loads(body), _REQUEST[signal], checked.reject)
         elif len(body) > 2 * _MAX_TINY_FIELDS and body.translate(_BYTE_CLASSES).count(b"ts") > _MAX_TINY_FIELDS:
             raise TooDense
         if not _all_valid(signal, checked):
