@@ -1,8 +1,8 @@
 """Paces what scorers spend on models. It does no I/O, and is told the time as seconds since the epoch.
 
-Demand is what the scorers would spend at their full rates. The factor is what is left of the budget, over
-the demand expected for what is left of the period. So an ample budget is never throttled, and a short one is
-spread over all of the period's traffic, at about one rate.
+Demand is what the scorers would spend at their full rates. The factor is what is left of the budget, over what the
+recent demand would take in the rest of the period. So an ample budget is never throttled, and a short one is spread
+over the whole period.
 """
 
 import math
@@ -20,21 +20,19 @@ from tracegrade.scoring.usage import ModelCall
 Unit = Literal["tokens", "money"]
 Period = Literal["day", "month"]
 
-_CURRENCY = r"(?:us\$|[$€£¥]|usd|eur|gbp|dollars?|euros?)"
 _BUDGET = re.compile(
-    rf"(?P<before>{_CURRENCY})? ?(?P<number>(?:\d{{1,3}}(?:[, ]\d{{3}})+|\d+(?:_\d+)*)(?:\.\d+)?(?:e\+?\d\d?)?|\.\d+) ?"
-    rf"(?P<scale>k|m|b|thousand|million|billion)? ?(?:(?P<tokens>tok(?:ens?)?)|(?P<after>{_CURRENCY}))?"
-    r" ?(?:/|per|a|each|every)? ?(?:(?P<day>d|day|daily)|mo|month|monthly)"
+    r"(?P<sign>[$€£¥])? ?(?P<number>(?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d+)?(?:e\d\d?)?)"
+    r" ?(?P<scale>k|m|million|b)? ?(?P<unit>tok|tokens?|[$€£¥]|usd|eur|gbp)?"
+    r" ?(?:/|per|a)? ?(?P<period>d|day|daily|mo|month|monthly)"
 )
-_SCALES = {None: 1, "k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "billion": 1e9}
+_SCALES = {None: 1, "k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9}
 _AMOUNT = r"\s*[$€£¥]?(\d+\.?\d*|\.\d+)\s*"
 _PRICE = re.compile(rf"([\w-]+):/(\S+?)\s*={_AMOUNT}/{_AMOUNT}(?:/{_AMOUNT})?(?:/{_AMOUNT})?")
 _CACHE_WRITE_SURCHARGE = 1.25  # what Anthropic and OpenAI ask, over the price of input
 
 HOUR = 3600
 DAY = 24 * HOUR
-HISTORY_HOURS = 72
-RECENT_SECONDS = 600  # the time constant of the current demand
+HISTORY_HOURS, RECENT_HOURS = 24, 1
 SURGE_SECONDS = 3 * HOUR  # how long demand above the usual is expected to last
 FIRST_DAY_ALLOWANCE = 0.1  # of the budget: a first burst says little about the day
 SAMPLED_SECONDS_AGO = 60  # a trace is sampled on arrival, and scored once it has settled
@@ -43,6 +41,8 @@ UNKNOWN_CALL = ModelCall("", input_tokens=1000, output_tokens=200)
 
 
 class Limit(NamedTuple):
+    """`TRACEGRADE_BUDGET`."""
+
     amount: float
     unit: Unit
     period: Period
@@ -51,7 +51,7 @@ class Limit(NamedTuple):
         """When the day or month of `now` starts and ends, in UTC."""
         start = datetime.fromtimestamp(now, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
         if self.period == "day":
-            return start.timestamp(), start.timestamp() + 86_400
+            return start.timestamp(), start.timestamp() + DAY
         start = start.replace(day=1)
         return start.timestamp(), (start + timedelta(days=32)).replace(day=1).timestamp()
 
@@ -83,15 +83,16 @@ def is_paid(model: str) -> bool:
 
 def parse_budget(text: str) -> Limit:
     parts = _BUDGET.fullmatch(" ".join(text.lower().split()))
-    if parts is None or sum(parts[unit] is not None for unit in ("before", "tokens", "after")) != 1:
+    if parts is None or bool(parts["sign"]) == bool(parts["unit"]):
         raise ConfigError(
             f"TRACEGRADE_BUDGET is {text!r}. Give an amount, its unit and a day or a month, as in "
             "'2000000 tokens/day' or '50 USD/month'. In a shell, '$50/month' needs single quotes."
         )
-    amount = float(re.sub(r"[, _]", "", parts["number"])) * _SCALES[parts["scale"]]
+    amount = float(re.sub("[,_]", "", parts["number"])) * _SCALES[parts["scale"]]
     if not amount:
         raise ConfigError(f"TRACEGRADE_BUDGET is {text!r}, which allows nothing. Give more, or stop the judges.")
-    return Limit(amount, "tokens" if parts["tokens"] else "money", "day" if parts["day"] else "month")
+    unit: Unit = "tokens" if "tok" in parts[0] else "money"
+    return Limit(amount, unit, "day" if parts["period"].startswith("d") else "month")
 
 
 def parse_prices(text: str) -> dict[str, Price]:
@@ -128,6 +129,8 @@ class _Reservation(NamedTuple):
 
 
 class Budget:
+    """What has been spent and set aside in this period, and the factor on sample rates that follows from it."""
+
     def __init__(self, limit: Limit, prices: Mapping[str, Price], saved: bytes | None = None) -> None:
         self.limit = limit
         self.share = 1.0  # this replica's fraction of the budget
@@ -141,7 +144,6 @@ class Budget:
         self._period_end = 0.0
         self._pending: defaultdict[str, deque[_Reservation]] = defaultdict(deque)
         self._reserved = 0.0
-        self._recent = 0.0  # demand per second
         self._factors = deque([(-math.inf, 1.0)])  # of the last minute, with their times
 
     @property
@@ -199,7 +201,6 @@ class Budget:
             state.watching_since = now
         demand = cost / (reservation.factor or 1.0)
         state.demand[int(now // HOUR)] = state.demand.get(int(now // HOUR), 0.0) + demand
-        self._recent += demand / RECENT_SECONDS
 
     def dump(self) -> bytes:
         """The state for `saved`. Calls in flight count as spent, since a crash would not get their cost back."""
@@ -222,7 +223,6 @@ class Budget:
         for pending in self._pending.values():
             while pending and now - pending[0].at > RESERVATION_SECONDS:
                 self._reserved = max(self._reserved - pending.popleft().cost, 0.0)
-        self._recent *= math.exp(-max(now - factors[-1][0], 0) / RECENT_SECONDS)
         left, expected = self.limit.amount * self.share - self._spent, self._expected(now)
         # Once nothing is left the factor stands, so that what it samples gets a skip that says why.
         factor = factors[-1][1] if left <= 0 else 1.0 if expected <= left else float(f"{left / expected:.2g}")
@@ -231,31 +231,21 @@ class Budget:
             factors.popleft()
 
     def _expected(self, now: float) -> float:
-        """The demand from now to the period's end: the last days' by time of day, and any surge above it."""
-        state, this_hour = self._state, int(now // HOUR)
-        if not state.demand:
-            return 0.0
-        watched = max(now - max(state.watching_since, (this_hour - HISTORY_HOURS) * HOUR), 0.0)
-        total = sum(state.demand.values())
-        allowance = FIRST_DAY_ALLOWANCE * self.limit.amount * self.share * max(1 - watched / DAY, 0)
-        if total <= allowance:
-            return 0.0
-        mean = total / max(watched, HOUR / 4)
-
-        def usual(hour: int) -> float:
-            earlier = range(hour - 24, this_hour - HISTORY_HOURS - 1, -24)
-            seen = [state.demand.get(past, 0.0) for past in earlier if past * HOUR >= state.watching_since]
-            # Some weight stays on the mean, so that an hour that was idle yesterday has a budget today.
-            return 0.75 * sum(seen) / len(seen) / HOUR + 0.25 * mean if seen else mean
-
-        rates = [usual(hour) for hour in range(this_hour, this_hour + 24)]
+        """The demand from now to the period's end: the last day's pace, and any surge above it."""
+        usual = self._pace(now, HISTORY_HOURS)
+        surge = max(self._pace(now, RECENT_HOURS) - usual, 0)
         # Planning a little past the end keeps chance from emptying the budget in the last minutes.
-        remaining = self._period_end - now + HOUR / 4
-        days, rest = divmod(remaining + now % HOUR, DAY)
-        expected = days * HOUR * sum(rates) - rates[0] * (now % HOUR)
-        expected += sum(rate * min(max(rest - index * HOUR, 0), HOUR) for index, rate in enumerate(rates))
-        expected += max(self._recent - rates[0], 0) * min(remaining, SURGE_SECONDS)
-        return expected * (1 - allowance / total)
+        remaining = self._period_end - now + HOUR / 2
+        return usual * remaining + surge * min(remaining, SURGE_SECONDS)
+
+    def _pace(self, now: float, hours: int) -> float:
+        """The demand per second, in this hour and so many before it."""
+        state, first = self._state, now // HOUR - hours
+        demand = sum(cost for hour, cost in state.demand.items() if hour >= first)
+        watched = now - max(state.watching_since, first * HOUR)
+        first_day_left = max(1 - (now - state.watching_since) / DAY, 0)
+        allowance = FIRST_DAY_ALLOWANCE * self.limit.amount * self.share * first_day_left
+        return max(demand - allowance, 0) / max(watched, HOUR / 4)
 
 
 def _add(spent: dict[str, dict[str, float]], scorer: str, costs: Mapping[str, float]) -> None:
