@@ -54,12 +54,13 @@ class Room:
 class Body:
     """One request's bytes, which count against the room until its `with` block ends."""
 
-    __slots__ = ("_chunks", "_interrupt", "_room", "_step_size", "_step_time", "announced", "size")
-
-    def __init__(self, room: Room, announced: int = 0) -> None:
+    def __init__(self, room: Room, announced: int = 0, container: int | None = None) -> None:
+        """`announced` is the size that the sender gave. `container` is GZIP or ZLIB, if the body is compressed."""
         room.check_size(announced)
-        self._room, self.announced, self.size = room, announced, 0
-        self._chunks: list[bytes] | None = []
+        self._room, self._container = room, container
+        self.announced, self.size = announced, 0
+        self._chunks: list[bytes] | None = []  # None once it has been dropped
+        self._member: Any = None  # the decompressor. gzip allows several members in a row
 
     def __enter__(self) -> Self:
         return self
@@ -78,6 +79,20 @@ class Body:
         return self.size > 0 and time.monotonic() - self._step_time > _STEP_SECONDS
 
     def add(self, chunk: bytes) -> None:
+        if self._container is None:
+            self._keep(chunk)
+        else:
+            for piece in self._inflated(chunk, self._container):
+                self._keep(piece)
+
+    def whole(self) -> bytes:
+        self._room.uploads.discard(self)
+        joined, self._chunks = b"".join(self._kept()), None
+        if self._member and not self._member.eof:
+            raise badly_encoded("it is cut off")
+        return joined
+
+    def _keep(self, chunk: bytes) -> None:
         self._kept().append(chunk)
         self.size += len(chunk)
         self._room.used += len(chunk)
@@ -85,11 +100,6 @@ class Body:
         self._room.fit(self)
         if self in self._room.uploads and self.size - self._step_size >= _STEP_BYTES:
             self._step_size, self._step_time = self.size, time.monotonic()
-
-    def whole(self) -> bytes:
-        self._room.uploads.discard(self)
-        joined, self._chunks = b"".join(self._kept()), None
-        return joined
 
     def drop(self) -> None:
         self._release()
@@ -105,18 +115,11 @@ class Body:
         self._room.used -= self.size
         self._chunks, self.size = None, 0
 
-
-class Inflater:
-    """Gives a compressed body in pieces, so that one that inflates past the limit is refused at the limit."""
-
-    def __init__(self, container: int) -> None:
-        self._container = container
-        self._member: Any = None  # gzip allows several in a row
-
-    def pieces(self, chunk: bytes) -> Iterator[bytes]:
+    def _inflated(self, chunk: bytes, container: int) -> Iterator[bytes]:
+        """In pieces, so that a body that inflates past the limit is refused at the limit."""
         while chunk or (self._member and not self._member.eof):
             if self._member is None or self._member.eof:
-                self._member = isal_zlib.decompressobj(self._container)
+                self._member = isal_zlib.decompressobj(container)
             try:
                 piece = self._member.decompress(chunk, MIB)
             except _InflateError:
@@ -126,10 +129,6 @@ class Inflater:
                 yield piece
             elif not chunk:
                 break
-
-    def finish(self) -> None:
-        if self._member and not self._member.eof:
-            raise badly_encoded("it is cut off")
 
 
 def too_slow() -> Refusal:

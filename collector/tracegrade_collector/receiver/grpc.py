@@ -8,7 +8,7 @@ from google.rpc import error_details_pb2, status_pb2
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.receiver.bodies import GZIP, ZLIB, Body, Inflater
+from tracegrade_collector.receiver.bodies import GZIP, ZLIB, Body
 from tracegrade_collector.receiver.grpc_reads import GrpcReads
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.receiver.listeners import bind, connection_caps
@@ -22,6 +22,8 @@ _CONTAINERS = {b"\x1f": GZIP, b"\x78": ZLIB}
 
 
 class GrpcReceiver:
+    """Serves `Export` for each signal."""
+
     def __init__(self, settings: Settings, intake: Intake) -> None:
         self._intake = intake
         self._reads = GrpcReads(2 * intake.room.size)
@@ -81,8 +83,9 @@ class GrpcReceiver:
         try:
             if intake.needs_token:
                 intake.authorize(dict(context.invocation_metadata()).get("authorization"))
-            with Body(intake.room) as body:
-                _fill(body, await self._reads.read(context))
+            message = await self._reads.read(context)
+            with Body(intake.room, container=_CONTAINERS.get(message[:1])) as body:
+                body.add(message)
                 reply = await intake.accept(signal, body.whole())
         except Refusal as refusal:
             return self._refuse(refusal, context)
@@ -98,13 +101,3 @@ class GrpcReceiver:
         context.set_details(status.message)
         context.set_trailing_metadata((("grpc-status-details-bin", status.SerializeToString()),))
         return b""
-
-
-def _fill(body: Body, message: bytes) -> None:
-    if container := _CONTAINERS.get(message[:1]):
-        inflater = Inflater(container)
-        for piece in inflater.pieces(message):
-            body.add(piece)
-        inflater.finish()
-    else:
-        body.add(message)

@@ -12,7 +12,7 @@ from google.rpc import status_pb2
 
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.receiver.bodies import GZIP, UPLOAD_SECONDS, ZLIB, Body, Inflater, badly_encoded, too_slow
+from tracegrade_collector.receiver.bodies import GZIP, UPLOAD_SECONDS, ZLIB, Body, badly_encoded, too_slow
 from tracegrade_collector.receiver.connections import Connections
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.receiver.listeners import bind, connection_caps, tls_context
@@ -22,10 +22,12 @@ from tracegrade_collector.telemetry.metrics import Metrics
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 _SIGNALS = {signal.value: signal for signal in Signal}
-_CONTAINERS = {"gzip": GZIP, "x-gzip": GZIP, "deflate": ZLIB}
+_CONTAINERS = {"": None, "identity": None, "none": None, "gzip": GZIP, "x-gzip": GZIP, "deflate": ZLIB}
 
 
 class HttpReceiver:
+    """Routes each HTTP request, and answers it in its own content type."""
+
     def __init__(
         self, settings: Settings, intake: Intake, metrics: Metrics, readiness: Callable[[], tuple[bool, str]]
     ) -> None:
@@ -86,35 +88,31 @@ class HttpReceiver:
             raise Refusal(Status.NOT_FOUND, "post to /v1/traces, /v1/logs or /v1/metrics")
         if request.method != "POST":
             raise Refusal(Status.WRONG_METHOD, "use POST")
-        if _type_of(request) not in (PROTOBUF, JSON):
+        if (content_type := _type_of(request)) not in (PROTOBUF, JSON):
             raise Refusal(Status.UNSUPPORTED_TYPE, f"the Content-Type must be {PROTOBUF} or {JSON}")
-        return _reply(request, await self._export(_SIGNALS[name], request))
-
-    async def _export(self, signal: Signal, request: web.BaseRequest) -> Message | None:
-        with Body(self._intake.room, request.content_length or 0) as body:
-            if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            try:
-                async with asyncio.timeout(UPLOAD_SECONDS) as deadline:
-                    if not request.content.is_eof():
-                        body.arrives_slowly(partial(_expire, deadline))
-                    await self._receive(request, body)
-            except (HttpProcessingError, web.RequestPayloadError) as error:
-                raise badly_encoded(type(error).__name__) from None
-            except OSError:
-                raise too_slow() from None
-            payload = body.whole()
-            return await self._intake.accept(signal, payload, is_json=_type_of(request) == JSON) if payload else None
+        with Body(self._intake.room, request.content_length or 0, _container_of(request)) as body:
+            await self._receive(request, body)
+            payload, is_json = body.whole(), content_type == JSON
+            reply = await self._intake.accept(_SIGNALS[name], payload, is_json=is_json) if payload else None
+        return _response(content_type, reply)
 
     async def _receive(self, request: web.BaseRequest, body: Body) -> None:
-        inflater = _inflater_for(request)
-        while chunk := await request.content.readany():
-            self._connections.heard(request)
-            self._intake.room.check_size(request.content.total_bytes)
-            for piece in inflater.pieces(chunk) if inflater else (chunk,):
-                body.add(piece)
-        if inflater:
-            inflater.finish()
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        try:
+            if request.content.is_eof():  # as small bodies do, it came with its headers
+                body.add(request.content.read_nowait())
+                return
+            async with asyncio.timeout(UPLOAD_SECONDS) as deadline:
+                body.arrives_slowly(partial(_expire, deadline))
+                while chunk := await request.content.readany():
+                    self._connections.heard(request)
+                    self._intake.room.check_size(request.content.total_bytes)
+                    body.add(chunk)
+        except (HttpProcessingError, web.RequestPayloadError) as error:
+            raise badly_encoded(type(error).__name__) from None
+        except OSError:
+            raise too_slow() from None
 
 
 def _expire(deadline: asyncio.Timeout) -> None:
@@ -122,28 +120,27 @@ def _expire(deadline: asyncio.Timeout) -> None:
         deadline.reschedule(0)
 
 
-def _inflater_for(request: web.BaseRequest) -> Inflater | None:
+def _container_of(request: web.BaseRequest) -> int | None:
     encoding = request.headers.get("Content-Encoding", "").strip().lower()
-    if encoding in ("", "identity", "none"):
-        return None
     if encoding not in _CONTAINERS:
         raise Refusal(Status.UNSUPPORTED_TYPE, "the Content-Encoding must be gzip, or none")
-    return Inflater(_CONTAINERS[encoding])
+    return _CONTAINERS[encoding]
 
 
 def _type_of(request: web.BaseRequest) -> str:
     return request.headers.get("Content-Type", "").partition(";")[0].strip().lower()
 
 
-def _reply(request: web.BaseRequest, message: Message | None, status: int = 200) -> web.Response:
-    if _type_of(request) == PROTOBUF:
+def _response(content_type: str, message: Message | None, status: int = 200) -> web.Response:
+    if content_type == PROTOBUF:
         return web.Response(status=status, body=message.SerializeToString() if message else b"", content_type=PROTOBUF)
     body = msgspec.json.encode(json_codec.to_document(message)) if message else b"{}"
     return web.Response(status=status, body=body, content_type=JSON)
 
 
 def _refused(request: web.BaseRequest, refusal: Refusal) -> web.Response:
-    response = _reply(request, status_pb2.Status(code=refusal.status.grpc, message=str(refusal)), refusal.status.http)
+    status = status_pb2.Status(code=refusal.status.grpc, message=str(refusal))
+    response = _response(_type_of(request), status, refusal.status.http)
     if refusal.status is Status.UNAVAILABLE:
         response.headers["Retry-After"] = str(RETRY_SECONDS)
     elif refusal.status is Status.UNAUTHENTICATED:

@@ -17,6 +17,8 @@ from tracegrade_collector.telemetry.metrics import Metrics
 
 
 class Intake:
+    """Authorizes, checks, redacts and journals each request."""
+
     def __init__(
         self,
         settings: Settings,

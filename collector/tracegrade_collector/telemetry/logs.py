@@ -2,9 +2,12 @@
 
 import json
 import logging
+import math
 import time
 from collections.abc import Hashable
 from datetime import UTC, datetime
+
+from tracegrade.text import escaped
 
 log = logging.getLogger("tracegrade")
 _last_said: dict[Hashable, float] = {}
@@ -23,7 +26,9 @@ def configure(style: str, level: str) -> None:
 def warn_rarely(topic: Hashable, message: str, *arguments: object, every: float = 30) -> None:
     """Log a lasting problem now and then, however often it shows. `every=math.inf` logs it once."""
     now = time.monotonic()
-    if now - _last_said[topic] >= every if topic in _last_said else len(_last_said) < _MAX_TOPICS:
+    if topic not in _last_said and len(_last_said) >= _MAX_TOPICS:
+        return
+    if now - _last_said.get(topic, -math.inf) >= every:
         _last_said[topic] = now
         log.warning(message, *arguments)
 
@@ -35,7 +40,7 @@ def _time(record: logging.LogRecord) -> str:
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         # Senders choose service names, and backends their replies: neither may forge a line or move the cursor.
-        message = "".join(char if char.isprintable() else repr(char)[1:-1] for char in record.getMessage())
+        message = escaped(record.getMessage())
         stack = f"\n{self.formatException(record.exc_info)}" if record.exc_info else ""
         return f"{_time(record)} {record.levelname:<7} {message}{stack}"
 

@@ -14,6 +14,8 @@ _SCORES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 2, 3, 4, 5, 10, 10
 
 
 class Counter(defaultdict[Labels, float]):
+    """A count for each combination of label values."""
+
     def __init__(self, description: str, *labels: str) -> None:
         super().__init__(float)
         self.description, self.labels = description, labels
@@ -30,6 +32,8 @@ class Counter(defaultdict[Labels, float]):
 
 
 class Histogram:
+    """Counts by bucket, for each combination of label values."""
+
     def __init__(self, description: str, bounds: Sequence[float], *labels: str) -> None:
         self.description, self.labels, self._bounds = description, labels, bounds
         # One count a bucket, one for the rest, then the sum.
@@ -51,6 +55,8 @@ class Histogram:
 
 
 class Metrics:
+    """Every metric. An attribute `x` is exposed as `tracegrade_x`."""
+
     def __init__(self, extra_labels: Sequence[str] = ()) -> None:
         extra = self.extra_labels = [label_name(label) for label in extra_labels]
         self.accepted = Counter("Spans, log records and metrics that were journaled.", "signal")

@@ -249,7 +249,8 @@ class Pool(Generic[T]):
     def tick(self) -> None:
         now = time.monotonic()
         for group in self._groups:
-            group.tick(now)
+            if group.started:
+                group.tick(now)
         if now - self._thinned_at >= _THIN_SECONDS:
             self._thinned_at = now
             for isolated in self._isolated:
