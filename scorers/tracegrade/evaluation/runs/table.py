@@ -5,8 +5,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from tracegrade.evaluation.runs.deferred import Deferred, DeferredList
-
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_WIDTH = 10, 6, 24
 _NEEDS_PANDAS = "needs pandas: run `pip install 'tracegrade[pandas]'`, and this table will be a DataFrame."
 
@@ -59,10 +57,5 @@ def _cut(text: str) -> str:
 
 
 def make_table(records: Sequence[dict[str, Any]], columns: Sequence[str]) -> Any:
-    has_pandas = find_spec("pandas") is not None
     cells: dict[str, Any] = {name: [record.get(name) for record in records] for name in columns}
-    for name, column in cells.items():
-        if column and isinstance(column[-1], Deferred):
-            module = "tracegrade.evaluation.runs.deferred_array"
-            cells[name] = (import_module(module).DeferredArray if has_pandas else DeferredList)(column)
-    return import_module("pandas").DataFrame(cells) if has_pandas else Table(cells)
+    return import_module("pandas").DataFrame(cells) if find_spec("pandas") else Table(cells)

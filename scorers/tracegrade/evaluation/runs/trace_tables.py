@@ -1,15 +1,12 @@
 """The tables of `search_traces` and `result_df`."""
 
-import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from tracegrade.evaluation.runs.deferred import Deferred
 from tracegrade.evaluation.runs.records import Row
 from tracegrade.evaluation.runs.table import make_table
 from tracegrade.traces import Trace
 
-PLAIN_ROWS = 10_000  # in later rows, the large cells are deferred
 _COLUMNS = (
     *("trace", "client_request_id", "state", "request_time", "execution_duration"),
     *("request", "response", "trace_metadata", "tags", "spans", "assessments"),
@@ -17,27 +14,16 @@ _COLUMNS = (
 _RESULT_KINDS = ("value", "rationale", "error_message", "skip_reason")
 
 
-def _spans(trace: Trace) -> list[dict[str, Any]]:
-    return [span.to_dict() for span in trace.data.spans]
-
-
-def _assessments(trace: Trace) -> list[dict[str, Any]]:
-    return [assessment.to_dict() for assessment in trace.info.assessments]
-
-
-_LARGE: dict[str, Callable[[Trace], Any]] = {"trace": Trace.to_json, "spans": _spans, "assessments": _assessments}
-
-
 def trace_table(found: Iterable[tuple[Row | None, Trace]]) -> Any:
-    records = [_trace_cells(number, row, trace) for number, (row, trace) in enumerate(found)]
+    records = [_trace_cells(row, trace) for row, trace in found]
     return make_table(records, ["trace_id", *_COLUMNS])
 
 
 def result_table(found: Iterable[tuple[Row, Trace]]) -> Any:
     records = []
     filled: dict[str, dict[str, str]] = {}  # the columns of each name, by kind
-    for number, (row, trace) in enumerate(found):
-        record = _trace_cells(number, row, trace)
+    for row, trace in found:
+        record = _trace_cells(row, trace)
         for (name, kind), cell in _result_cells(row, trace).items():
             if cell is not None or kind == "value":
                 columns = filled.setdefault(name, {"value": f"{name}/value"})
@@ -59,15 +45,11 @@ def _result_cells(row: Row, trace: Trace) -> dict[tuple[str, str], Any]:
     return cells | {(grade.scorer, "skip_reason"): grade.skip for grade in row.grades if grade.skip is not None}
 
 
-def _trace_cells(number: int, row: Row | None, trace: Trace) -> dict[str, Any]:
+def _trace_cells(row: Row | None, trace: Trace) -> dict[str, Any]:
     info = trace.info
-    if number < PLAIN_ROWS:
-        large = {column: build(trace) for column, build in _LARGE.items()}
-    else:
-        pickled = pickle.dumps(trace)
-        large = {column: Deferred(build, pickled) for column, build in _LARGE.items()}
-    return large | {
+    return {
         "trace_id": trace.trace_id,
+        "trace": trace.to_json(),
         "client_request_id": info.client_request_id,
         "state": info.state.value,
         "request_time": info.request_time,
@@ -76,4 +58,6 @@ def _trace_cells(number: int, row: Row | None, trace: Trace) -> dict[str, Any]:
         "response": (row or trace).outputs,
         "trace_metadata": info.trace_metadata,
         "tags": info.tags,
+        "spans": [span.to_dict() for span in trace.data.spans],
+        "assessments": [assessment.to_dict() for assessment in info.assessments],
     }
