@@ -8,8 +8,8 @@ import pytest
 
 from tests.traces.building import Node, llm, plain, step
 from tracegrade.filters import compile_filter
+from tracegrade.judges.prompts.evidence import outline
 from tracegrade.judges.prompts.layout import Question, render
-from tracegrade.judges.prompts.outline import outline
 from tracegrade.judges.prompts.results import YES_NO
 from tracegrade.traces.binary import without_binary
 

@@ -75,7 +75,7 @@ def _load(specs: tuple[str, ...]) -> "list[Scorer]":
 
 def _preview(console: Console, scorer: "Scorer", trace: Trace, everything: list[Trace]) -> None:
     from tracegrade.judges import preview
-    from tracegrade.scoring.builtin import BuiltInScorer
+    from tracegrade.scoring.base import BuiltInScorer
     from tracegrade.scoring.case import Case
     from tracegrade.scoring.signature import bind
 

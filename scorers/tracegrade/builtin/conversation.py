@@ -15,8 +15,8 @@ from tracegrade.judges.previews import prompts_of
 from tracegrade.judges.prompts import evidence
 from tracegrade.judges.prompts.layout import Block, Question
 from tracegrade.judges.prompts.questions import UNSAFE, yes_no
+from tracegrade.judges.prompts.reply import Verdict, metadata
 from tracegrade.judges.prompts.results import SKIP, result_type
-from tracegrade.judges.prompts.verdict import Verdict, metadata
 from tracegrade.judges.yes_no import YesNoJudge, guidelines_plan
 from tracegrade.scoring.base import Scorer
 from tracegrade.scoring.case import Case

@@ -9,8 +9,8 @@ from tracegrade.judges.base import Plan
 from tracegrade.judges.prompts import evidence, questions
 from tracegrade.judges.prompts.evidence import Found, all_texts
 from tracegrade.judges.prompts.layout import Block, Question, numbered
+from tracegrade.judges.prompts.reply import Verdict, metadata
 from tracegrade.judges.prompts.results import per_document
-from tracegrade.judges.prompts.verdict import Verdict, metadata
 from tracegrade.judges.yes_no import YesNoJudge, groundedness_plan
 from tracegrade.scoring.case import Case
 

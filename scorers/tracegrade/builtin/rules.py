@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 import tracegrade.pii as pii
 from tracegrade.assessments import AssessmentSource, CategoricalRating, Feedback
-from tracegrade.scoring.builtin import BuiltInScorer
+from tracegrade.scoring.base import BuiltInScorer
 from tracegrade.scoring.case import Case
 
 PIIType = Literal["email", "phone", "ssn", "credit_card", "ip_address"]

@@ -12,7 +12,7 @@ from tracegrade.evaluation.analysis.metrics import Tally
 from tracegrade.evaluation.runs.records import Row, Run
 from tracegrade.evaluation.runs.restore import restored
 from tracegrade.evaluation.runs.store import RunFile, RunStore, write_file
-from tracegrade.evaluation.runs.trace_tables import result_table
+from tracegrade.evaluation.runs.table import result_table
 from tracegrade.traces import Trace
 
 

@@ -18,8 +18,8 @@ from tracegrade.errors import ConfigError
 from tracegrade.evaluation.analysis.gates import parse_criteria
 from tracegrade.evaluation.analysis.metrics import AGGREGATE
 from tracegrade.evaluation.data import data_rows
+from tracegrade.evaluation.engine.admission import calls_at_once
 from tracegrade.evaluation.engine.grading import RowGrader, inputs_of
-from tracegrade.evaluation.engine.pacing import calls_at_once
 from tracegrade.evaluation.engine.scheduler import Scheduler, drop_loop_if_stuck, event_loop
 from tracegrade.evaluation.experiments import current_experiment
 from tracegrade.evaluation.result import EvaluationResult

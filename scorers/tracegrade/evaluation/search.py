@@ -15,7 +15,7 @@ from tracegrade.evaluation.result import RunReference, list_runs, load_run
 from tracegrade.evaluation.runs.records import Row
 from tracegrade.evaluation.runs.restore import labelled, restored
 from tracegrade.evaluation.runs.store import RunStore
-from tracegrade.evaluation.runs.trace_tables import trace_table
+from tracegrade.evaluation.runs.table import trace_table
 from tracegrade.filters import compile_filter
 from tracegrade.text import bare_trace_id
 from tracegrade.traces import Trace

@@ -19,7 +19,7 @@ from tracegrade.judges.client.call import Target, ask
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.lessons import AlignmentReport, Lessons
 from tracegrade.judges.prompts.layout import SYSTEM, Question, render
-from tracegrade.judges.prompts.verdict import Verdict, metadata
+from tracegrade.judges.prompts.reply import Verdict, metadata
 from tracegrade.judges.providers import (
     LOCAL,
     checked_url,
@@ -31,7 +31,7 @@ from tracegrade.judges.providers import (
 )
 from tracegrade.judges.settings import max_chars, rate_limit
 from tracegrade.paths import data_dir
-from tracegrade.scoring.builtin import BuiltInScorer
+from tracegrade.scoring.base import BuiltInScorer
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.runner import Runner
 from tracegrade.traces import Trace

@@ -8,8 +8,8 @@ from typing import Any
 from tracegrade.errors import ConfigError, Skip
 from tracegrade.judges.base import Judge
 from tracegrade.judges.prompts import evidence
+from tracegrade.judges.prompts.evidence import outline
 from tracegrade.judges.prompts.layout import Block, Question
-from tracegrade.judges.prompts.outline import outline
 from tracegrade.judges.prompts.results import ResultType, result_type
 from tracegrade.scoring.base import Aggregation
 from tracegrade.scoring.case import Case

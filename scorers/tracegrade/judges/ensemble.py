@@ -14,8 +14,7 @@ from tracegrade.introspection import signature_of
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.previews import prompts_of
 from tracegrade.judges.prompts.results import as_bool
-from tracegrade.scoring.base import Aggregation, Scorer
-from tracegrade.scoring.builtin import BuiltInScorer
+from tracegrade.scoring.base import Aggregation, BuiltInScorer, Scorer
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import SCORER_ERROR, Outcome
 from tracegrade.scoring.runner import Runner

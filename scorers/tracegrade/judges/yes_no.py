@@ -8,8 +8,8 @@ from tracegrade.errors import ConfigError, Skip
 from tracegrade.judges.base import Judge, Plan
 from tracegrade.judges.prompts import questions
 from tracegrade.judges.prompts.layout import Block
+from tracegrade.judges.prompts.reply import Verdict
 from tracegrade.judges.prompts.results import SKIP
-from tracegrade.judges.prompts.verdict import Verdict
 
 
 class YesNoJudge(Judge):

@@ -15,9 +15,7 @@ from functools import cache, partial
 from time import monotonic, thread_time
 from typing import Any
 
-from tracegrade.evaluation.engine.cores import Cores
-from tracegrade.evaluation.engine.pacing import only_queued
-from tracegrade.evaluation.engine.slots import Slots
+from tracegrade.evaluation.engine.admission import Cores, Slots, only_queued
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.limits import timekeeper
 from tracegrade.scoring.outcome import Outcome

@@ -26,8 +26,7 @@ from tracegrade.judges.client.prefix_cache import PrefixCache
 from tracegrade.judges.client.quirks import CACHE_MARKS, Quirks, without
 from tracegrade.judges.failures import JudgeError, NoRoom
 from tracegrade.judges.prompts.layout import SYSTEM, Prompt, Question, content_size, render
-from tracegrade.judges.prompts.reply import is_nearly_json, read_reply
-from tracegrade.judges.prompts.verdict import Verdict
+from tracegrade.judges.prompts.reply import Verdict, is_nearly_json, read_reply
 from tracegrade.judges.providers import Endpoint, ModelName
 from tracegrade.judges.rate import Pace
 from tracegrade.scoring.progress import Progress, progress, queueing

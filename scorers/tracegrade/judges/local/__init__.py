@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from tracegrade.errors import ConfigError, Skip
 from tracegrade.judges.client import background
 from tracegrade.judges.prompts.layout import Question
-from tracegrade.judges.prompts.verdict import Verdict
+from tracegrade.judges.prompts.reply import Verdict
 from tracegrade.judges.providers import ModelName, require_extra
 from tracegrade.scoring.progress import queueing
 from tracegrade.scoring.usage import ModelCall, record_call
