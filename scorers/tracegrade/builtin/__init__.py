@@ -1,5 +1,9 @@
 """The scorers that ship with tracegrade."""
 
+import contextlib
+
+from pydantic import ValidationError
+
 from tracegrade.builtin.conversation import (
     ConversationalGuidelines,
     ConversationalRoleAdherence,
@@ -46,9 +50,12 @@ __all__ = [
 
 _CLASSES = [globals()[name] for name in __all__ if name[0].isupper()]
 BY_NAME: dict[str, type[Scorer]] = {kind.model_fields["name"].default: kind for kind in _CLASSES}
-_NEED_ARGUMENTS = (Guidelines, ConversationalGuidelines, RegexMatch, ResponseLength)
 
 
 def get_all_scorers() -> list[Scorer]:
     """One of each built-in scorer that needs no argument."""
-    return [kind(name=name) for name, kind in BY_NAME.items() if kind not in _NEED_ARGUMENTS]
+    scorers = []
+    for name, kind in BY_NAME.items():
+        with contextlib.suppress(ValidationError):
+            scorers.append(kind(name=name))
+    return scorers

@@ -10,7 +10,8 @@ from tracegrade.assessments import CategoricalRating, Feedback
 from tracegrade.builtin.response import HasGuidelines
 from tracegrade.errors import Skip
 from tracegrade.judges.base import Judge, Plan
-from tracegrade.judges.ensemble import member_outcome, only_feedback, raising
+from tracegrade.judges.ensemble import only_feedback, raising
+from tracegrade.judges.failures import NoRoom
 from tracegrade.judges.previews import prompts_of
 from tracegrade.judges.prompts import evidence
 from tracegrade.judges.prompts.layout import Block, Question
@@ -20,7 +21,7 @@ from tracegrade.judges.prompts.results import SKIP, result_type
 from tracegrade.judges.yes_no import YesNoJudge, guidelines_plan
 from tracegrade.scoring.base import Scorer
 from tracegrade.scoring.case import Case
-from tracegrade.scoring.threads import in_thread
+from tracegrade.scoring.runner import Runner
 
 _FRUSTRATION = Literal["none", "resolved", "unresolved"]
 
@@ -141,7 +142,9 @@ class KnowledgeRetention(_ConversationJudge):
 
         def conclude(verdicts: Sequence[Verdict]) -> Feedback:
             judged = [
-                (t, v.value == "yes", v.rationale) for t, v in zip(turns, verdicts, strict=True) if v.value != SKIP
+                (turn, verdict.value == "yes", verdict.rationale)
+                for turn, verdict in zip(turns, verdicts, strict=True)
+                if verdict.value != SKIP
             ]
             feedback = self._overall(judged)
             feedback.metadata = metadata(feedback.source.source_id, verdicts)
@@ -169,32 +172,19 @@ class KnowledgeRetention(_ConversationJudge):
     def _members(self) -> Sequence[Scorer]:
         return [self.last_turn_scorer] if self.last_turn_scorer else []
 
-    def check_ready(self) -> None:
-        if self.last_turn_scorer is None:
-            super().check_ready()
-        else:
-            self.last_turn_scorer.check_ready()
-
     def prompts(self, case: Case) -> list[str]:
         if self.last_turn_scorer is None:
             return super().prompts(case)
         return [prompt for history in _histories(case) for prompt in prompts_of(self.last_turn_scorer, history)]
 
-    def score_case(self, case: Case) -> Any:
-        if self.last_turn_scorer is None:
-            return super().score_case(case)
-        return in_thread(lambda: asyncio.run(self._judge(case))).result()
-
-    async def ascore_case(self, case: Case) -> Any:
-        # Not inherited, since the runner takes the nearest class's hook, which would be `score_case`.
-        return await super().ascore_case(case)
-
     async def _judge(self, case: Case) -> Any:
         if (scorer := self.last_turn_scorer) is None:
             return await super()._judge(case)
         judged = []
-        outcomes = await asyncio.gather(*(member_outcome(scorer, history) for history in _histories(case)))
+        outcomes = await asyncio.gather(*(Runner(scorer).ascore(history) for history in _histories(case)))
         for number, outcome in enumerate(outcomes, 1):
+            if isinstance(outcome.skip, NoRoom):  # the turn that went unjudged may be the one that fails
+                raise outcome.skip
             feedback = raising(only_feedback(outcome))
             if outcome.passed is not None:
                 judged.append((f"turn {number}", outcome.passed, feedback.rationale))

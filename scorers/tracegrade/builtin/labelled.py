@@ -12,7 +12,14 @@ from tracegrade.scoring.case import Case
 from tracegrade.text import compact
 
 
-class Correctness(YesNoJudge):
+class NeedsExpectations(YesNoJudge):
+    """A judge that skips every case without ground truth."""
+
+    def _needs_expectations(self) -> bool:
+        return True
+
+
+class Correctness(NeedsExpectations):
     """Does the response back up everything in `expected_facts` or `expected_response`?"""
 
     name: str = "correctness"
@@ -24,7 +31,7 @@ class Correctness(YesNoJudge):
         )
 
 
-class Equivalence(YesNoJudge):
+class Equivalence(NeedsExpectations):
     """Does the response have the meaning and the format of `expected_response`?"""
 
     name: str = "equivalence"
@@ -50,7 +57,7 @@ class Equivalence(YesNoJudge):
         return Plan([question], lambda verdicts: self.feedback(verdicts[0]))
 
 
-class ExpectationsGuidelines(YesNoJudge):
+class ExpectationsGuidelines(NeedsExpectations):
     """Does the exchange obey every rule in its own `guidelines` label?"""
 
     name: str = "expectations_guidelines"

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from tracegrade import keys
 from tracegrade.assessments import Feedback
+from tracegrade.builtin.labelled import NeedsExpectations
 from tracegrade.judges.base import Plan
 from tracegrade.judges.prompts import evidence, questions
 from tracegrade.judges.prompts.evidence import Found, all_texts
@@ -29,7 +30,7 @@ class RetrievalGroundedness(YesNoJudge):
         return Plan(plan.questions, lambda verdicts: [plan.conclude(verdicts)])
 
 
-class RetrievalSufficiency(YesNoJudge):
+class RetrievalSufficiency(NeedsExpectations):
     """Do the documents, taken together, hold enough to reach `expected_facts` or `expected_response`?"""
 
     name: str = "retrieval_sufficiency"

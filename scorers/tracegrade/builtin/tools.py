@@ -40,6 +40,9 @@ class ToolCallCorrectness(YesNoJudge):
     def declared_models(self) -> set[str]:
         return set() if self.should_exact_match else super().declared_models()
 
+    def _needs_expectations(self) -> bool:
+        return self.should_exact_match
+
     def plan(self, case: Case) -> Plan:
         if not self.should_exact_match:
             return super().plan(case)

@@ -19,7 +19,7 @@ from tracegrade.judges.providers import LOCAL, required_model
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
-from tracegrade.scoring.threads import in_thread
+from tracegrade.scoring.threads import on_own_loop
 from tracegrade.text import compact
 from tracegrade.traces import Trace
 
@@ -183,7 +183,7 @@ def _tried(judge: Judge, rows: Sequence[_Row]) -> tuple[list[Outcome], list[bool
 
         return await asyncio.gather(*map(score, rows))
 
-    outcomes = in_thread(lambda: asyncio.run(score_all())).result()
+    outcomes = on_own_loop(score_all())
     floats = [row.label for row in rows if isinstance(row.label, float)]
     tolerance = (max(floats) - min(floats) or abs(floats[0])) * CLOSE_ENOUGH if floats else 0
     return outcomes, [_agrees(outcome, row.label, tolerance) for outcome, row in zip(outcomes, rows, strict=True)]

@@ -4,8 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, Unpack, cast
 
 import msgspec
 from pydantic import Field, field_validator
@@ -32,8 +31,9 @@ from tracegrade.judges.providers import (
 from tracegrade.judges.settings import max_chars, rate_limit
 from tracegrade.paths import data_dir
 from tracegrade.scoring.base import BuiltInScorer
-from tracegrade.scoring.case import Case
+from tracegrade.scoring.case import Arguments, Case
 from tracegrade.scoring.runner import Runner
+from tracegrade.scoring.threads import on_own_loop
 from tracegrade.traces import Trace
 
 if TYPE_CHECKING:
@@ -54,6 +54,8 @@ class Judge(BuiltInScorer):
 
     A direct call raises `Skip` on missing data and `JudgeError` on a broken provider, so that a scorer that wraps a
     judge cannot take either for a "no". The runner records them as a skip and an error.
+
+    A judge that has members leaves the asking to them, and needs no model of its own.
     """
 
     model: str | None = None
@@ -97,6 +99,8 @@ class Judge(BuiltInScorer):
     # Calling
 
     def score_case(self, case: Case) -> Any:
+        if self._members():
+            return on_own_loop(self._judge(case))
         plan = self.plan(case)
         return plan.conclude(self.ask(plan.questions))
 
@@ -107,19 +111,9 @@ class Judge(BuiltInScorer):
             cause = error if isinstance(error, JudgeError) else JudgeError(str(error), failures.CONFIG)
             return Feedback(self.name, error=cause.as_assessment_error(), source=self.assessment_source)
 
-    async def acall(
-        self,
-        *,
-        inputs: Any = None,
-        outputs: Any = None,
-        expectations: dict[str, Any] | None = None,
-        trace: Trace | None = None,
-        session: list[Trace] | None = None,
-    ) -> Any:
+    async def acall(self, **arguments: Unpack[Arguments]) -> Any:
         """A direct call that does not block the event loop."""
-        return await self._judge(
-            Case(trace, inputs=inputs, outputs=outputs, expectations=expectations, session=session)
-        )
+        return await self._judge(Case(**arguments))
 
     def ask(self, questions: Sequence[Question]) -> list[Verdict]:
         return background.run(self._calls(questions)) if questions else []
@@ -172,8 +166,9 @@ class Judge(BuiltInScorer):
     # Setting up
 
     def check_ready(self) -> None:
-        name = required_model(self.model, self.name)
-        if name.provider == LOCAL:
+        if self._members():
+            super().check_ready()
+        elif (name := required_model(self.model, self.name)).provider == LOCAL:
             self._check_local()
             local.threshold_in(self.inference_params or {})
             local.check_ready(name)
@@ -220,8 +215,9 @@ class Judge(BuiltInScorer):
 
     def align(self, traces: Iterable[Trace], optimizer: "AlignmentOptimizer | None" = None) -> Self:
         """A new judge, tuned on the human Feedback that has this judge's name. Its `alignment` says how it did."""
-        aligned: Self = import_module("tracegrade.judges.alignment").align(self, traces, optimizer)
-        return aligned
+        from tracegrade.judges.alignment import align  # it imports this module
+
+        return cast(Self, align(self, traces, optimizer))
 
 
 async def _all(ask: Callable[[Question], Awaitable[Verdict]], questions: Sequence[Question]) -> list[Verdict]:

@@ -40,6 +40,8 @@ _SPOKEN = {
 
 
 class CustomJudge(Judge):
+    """What `make_judge` makes. The variables in its instructions say what it reads."""
+
     instructions: str
     feedback_value_type: Any = str
     include_timing_in_conversation: bool = False
@@ -52,6 +54,9 @@ class CustomJudge(Judge):
     @property
     def is_session_level_scorer(self) -> bool:
         return "conversation" in self.template_variables
+
+    def _needs_expectations(self) -> bool:
+        return "expectations" in self.template_variables
 
     def question(self, case: Case) -> Question:
         """The values go first, as fenced data, and the instructions point to them."""

@@ -4,7 +4,7 @@ import asyncio
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import msgspec
 
@@ -15,10 +15,10 @@ from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.previews import prompts_of
 from tracegrade.judges.prompts.results import as_bool
 from tracegrade.scoring.base import Aggregation, BuiltInScorer, Scorer
-from tracegrade.scoring.case import Case
+from tracegrade.scoring.case import Arguments, Case
 from tracegrade.scoring.outcome import SCORER_ERROR, Outcome
 from tracegrade.scoring.runner import Runner
-from tracegrade.scoring.threads import in_thread
+from tracegrade.scoring.threads import in_thread, on_own_loop
 from tracegrade.text import compact
 
 SUB_FEEDBACKS = "mlflow.ensemble.sub_feedbacks"
@@ -58,16 +58,14 @@ _BUILT_IN = {one.__name__: one for one in (majority_vote, mean, minimum, maximum
 
 
 class Ensemble(BuiltInScorer):
+    """What `make_scorer_ensemble` makes: one result from those of several scorers."""
+
     scorers: list[Scorer]
     ensemble_fn: Callable[..., Any]
 
     @property
     def is_session_level_scorer(self) -> bool:
         return self.scorers[0].is_session_level_scorer
-
-    def check_ready(self) -> None:
-        for member in self.scorers:
-            member.check_ready()
 
     def runs_user_code(self) -> bool:
         return self.ensemble_fn not in _BUILT_IN.values() or super().runs_user_code()
@@ -79,15 +77,14 @@ class Ensemble(BuiltInScorer):
         return [prompt for member in self.scorers for prompt in prompts_of(member, case)]
 
     def score_case(self, case: Case) -> Feedback:
-        # Members may be users' code, so they get a loop of their own.
-        return raising(in_thread(lambda: asyncio.run(self.ascore_case(case))).result())
+        return raising(on_own_loop(self.ascore_case(case)))
 
-    async def acall(self, **arguments: Any) -> Feedback:
+    async def acall(self, **arguments: Unpack[Arguments]) -> Feedback:
         """A direct call that does not block the event loop."""
         return raising(await self.ascore_case(Case(**arguments)))
 
     async def ascore_case(self, case: Case) -> Feedback:
-        outcomes = await asyncio.gather(*(member_outcome(member, case) for member in self.scorers))
+        outcomes = await asyncio.gather(*(Runner(member).ascore(case) for member in self.scorers))
         feedbacks = list(map(only_feedback, outcomes))
         members = msgspec.json.encode([_described(feedback) for feedback in feedbacks], enc_hook=str).decode()
         feedback = Feedback(self.name, source=AssessmentSource("CODE", self.name), metadata={SUB_FEEDBACKS: members})
@@ -148,11 +145,6 @@ def make_scorer_ensemble(
         aggregations=aggregations,
         pass_if=pass_if,
     )
-
-
-async def member_outcome(member: Scorer, case: Case) -> Outcome:
-    """Run a scorer inside another, whose model calls these are too."""
-    return await Runner(member).ascore(case)
 
 
 def raising(feedback: Feedback) -> Feedback:

@@ -1,9 +1,7 @@
 """The prompts that a scorer would send."""
 
-from tracegrade.errors import Skip
 from tracegrade.scoring.base import Scorer
 from tracegrade.scoring.case import Case
-from tracegrade.scoring.runner import INCOMPLETE
 from tracegrade.traces import Trace
 
 
@@ -14,9 +12,9 @@ def preview(scorer: Scorer, trace: Trace | list[Trace]) -> list[str]:
     where the judge would.
     """
     traces = trace if isinstance(trace, list) else [trace]
-    if not scorer.is_session_level_scorer and not all(one.is_complete for one in traces):
-        raise Skip(INCOMPLETE.reason, INCOMPLETE.code)
     cases = [Case(session=traces)] if scorer.is_session_level_scorer else list(map(Case, traces))
+    for case in cases:
+        case.check_whole()
     return [prompt for case in cases for prompt in prompts_of(scorer, case)]
 
 

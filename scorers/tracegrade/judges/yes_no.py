@@ -13,6 +13,8 @@ from tracegrade.judges.prompts.results import SKIP
 
 
 class YesNoJudge(Judge):
+    """Gives yes or no. The model may also say that there is nothing to judge, which is a skip."""
+
     def feedback(self, verdict: Verdict, **fields: Any) -> Feedback:
         if verdict.value == SKIP:
             raise Skip("the model found nothing to judge, such as a refusal with no claims", "nothing_to_judge")

@@ -162,25 +162,12 @@ def give_notices(scorer: "Scorer") -> bool:
             scorer.name,
             folder,
         )
-    if _needs_expectations(scorer):
+    if scorer._needs_expectations():
         log.warning(
             "%r compares with ground truth, so it will skip live traces on which the app recorded no expectations.",
             scorer.name,
         )
     return standing.status not in ("FAILED", "SHADOWED")
-
-
-def _needs_expectations(scorer: "Scorer") -> bool:
-    from tracegrade.builtin import Correctness, Equivalence, ExpectationsGuidelines, RetrievalSufficiency
-    from tracegrade.judges.ensemble import Ensemble
-
-    if isinstance(scorer, Ensemble):
-        return any(map(_needs_expectations, scorer.scorers))
-    return (
-        isinstance(scorer, Correctness | Equivalence | ExpectationsGuidelines | RetrievalSufficiency)
-        or getattr(scorer, "should_exact_match", False) is True
-        or "expectations" in getattr(scorer, "template_variables", ())
-    )
 
 
 def _change(

@@ -1,29 +1,25 @@
 """`Scorer`, and the base of the scorers that ship with tracegrade."""
 
+import inspect
 import statistics
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
 
 from tracegrade.assessments import Feedback, as_number
-from tracegrade.scoring.case import Case
+from tracegrade.scoring.case import Arguments, Case
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.sampling import Registration, ScorerSamplingConfig, ScorerStatus
-from tracegrade.scoring.signature import Parameter, declared
-from tracegrade.traces import Trace
+from tracegrade.scoring.signature import Parameter, bind, declared
 
 AGGREGATIONS = ("min", "max", "mean", "median", "variance", "p90")
 Aggregation = str | Callable[[list[float]], Any]
 
 
 class Scorer(BaseModel):
-    """Subclass this, add fields, and define `__call__` with any of the five scorer arguments.
-
-    Our own scorers define `score_case(case)` or `async ascore_case(case)` as well, which the runner prefers
-    unless a subclass overrides `__call__`.
-    """
+    """Subclass this, add fields, and define `__call__` with any of the five scorer arguments."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True, defer_build=True, protected_namespaces=())
 
@@ -40,7 +36,7 @@ class Scorer(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        if "__call__" in vars(cls) and not {"score_case", "ascore_case"} & vars(cls).keys():
+        if "__call__" in vars(cls):
             declared(cls.__call__, cls.__name__, method=True)
 
     @field_validator("aggregations")
@@ -54,18 +50,9 @@ class Scorer(BaseModel):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, *, outputs, ...).")
 
-    def run(
-        self,
-        *,
-        inputs: Any = None,
-        outputs: Any = None,
-        expectations: dict[str, Any] | None = None,
-        trace: Trace | None = None,
-        session: list[Trace] | None = None,
-    ) -> Any:
+    def run(self, **arguments: Unpack[Arguments]) -> Any:
         """Call the scorer as the runner does: declared arguments only, a time limit, and a checked result."""
-        case = Case(trace, inputs=inputs, outputs=outputs, expectations=expectations, session=session)
-        return Runner(self).call(case)
+        return Runner(self).call(Case(**arguments))
 
     @property
     def is_session_level_scorer(self) -> bool:
@@ -73,6 +60,8 @@ class Scorer(BaseModel):
 
     def check_ready(self) -> None:
         """Raise `ConfigError` if a model, key or extra is missing. Called before anything is scored."""
+        for member in self._members():
+            member.check_ready()
 
     def declared_models(self) -> set[str]:
         """Each `<provider>:/<model>` that it is known to call, before it has run."""
@@ -86,11 +75,20 @@ class Scorer(BaseModel):
         """The scorers that run inside this one."""
         return ()
 
+    def _needs_expectations(self) -> bool:
+        """Whether it is known to skip every case that has none."""
+        return any(member._needs_expectations() for member in self._members())
+
     def _body(self) -> Callable[..., Any]:
         return self.__call__
 
     def _parameters(self) -> tuple[Parameter, ...]:
         return declared(self._body(), self.name)
+
+    def _entry_point(self) -> tuple[Callable[[Case], Any], bool]:
+        """How the runner calls it on a case, and whether that gives something to await."""
+        body, parameters = self._body(), self._parameters()
+        return lambda case: body(**bind(parameters, case)), inspect.iscoroutinefunction(body)
 
     # How results are read
 
@@ -167,19 +165,18 @@ class BuiltInScorer(Scorer):
 
     model_config = ConfigDict(extra="forbid")
 
-    def __call__(
-        self,
-        *,
-        inputs: Any = None,
-        outputs: Any = None,
-        expectations: dict[str, Any] | None = None,
-        trace: Trace | None = None,
-        session: list[Trace] | None = None,
-    ) -> Any:
-        return self.score_case(Case(trace, inputs=inputs, outputs=outputs, expectations=expectations, session=session))
+    def __call__(self, **arguments: Unpack[Arguments]) -> Any:
+        return self.score_case(Case(**arguments))
 
     def score_case(self, case: Case) -> Any:
+        """A scorer that waits also defines `async ascore_case(case)`, which the runner then calls."""
         raise NotImplementedError
+
+    def _entry_point(self) -> tuple[Callable[[Case], Any], bool]:
+        if type(self).__call__ is not BuiltInScorer.__call__:  # a user's subclass has its own
+            return super()._entry_point()
+        score = getattr(self, "ascore_case", self.score_case)
+        return score, inspect.iscoroutinefunction(score)
 
     @property
     def is_session_level_scorer(self) -> bool:

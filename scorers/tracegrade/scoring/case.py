@@ -1,6 +1,6 @@
 """What one scorer call is about."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 from tracegrade.assessments import Expectation
 from tracegrade.errors import Skip
@@ -8,6 +8,16 @@ from tracegrade.traces import Trace
 from tracegrade.traces.answer import row_answer
 from tracegrade.traces.missing import without_answer
 from tracegrade.traces.text import row_question
+
+
+class Arguments(TypedDict, total=False):
+    """What a direct call of a scorer takes."""
+
+    inputs: Any
+    outputs: Any
+    expectations: dict[str, Any] | None
+    trace: Trace | None
+    session: list[Trace] | None
 
 
 class Case:
@@ -61,6 +71,11 @@ class Case:
     def subject(self) -> Trace | None:
         """The trace that the results go on: of a session, its last turn."""
         return self.session[-1] if self.session else self.trace
+
+    def check_whole(self) -> None:
+        """A part of a trace is never scored as if it were all of it."""
+        if self.trace is not None and not self.trace.is_complete:
+            raise Skip("incomplete trace: its root never arrived, and it has several topmost spans", "incomplete")
 
     def need(self, what: str) -> Any:
         """The named value, or a `Skip` that says why there is none."""

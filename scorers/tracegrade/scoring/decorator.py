@@ -1,7 +1,7 @@
 """`@scorer`: a function as a `Scorer`."""
 
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from pydantic import PrivateAttr
 
@@ -10,6 +10,8 @@ from tracegrade.scoring.base import Aggregation, Scorer
 
 
 class FunctionScorer(Scorer):
+    """What `@scorer` makes. A direct call goes to the function as it is."""
+
     _function: Callable[..., Any] = PrivateAttr()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -23,29 +25,18 @@ class FunctionScorer(Scorer):
         return self._function
 
 
-@overload
-def scorer(
-    func: Callable[..., Any],
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    aggregations: list[Aggregation] | None = None,
-    pass_if: Callable[[Any], Any] | None = None,
-    timeout: float | None = None,
-) -> Scorer: ...
+class _Options(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    aggregations: list[Aggregation] | None
+    pass_if: Callable[[Any], Any] | None
+    timeout: float | None
 
 
 @overload
-def scorer(
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    aggregations: list[Aggregation] | None = None,
-    pass_if: Callable[[Any], Any] | None = None,
-    timeout: float | None = None,
-) -> Callable[[Callable[..., Any]], Scorer]: ...
-
-
+def scorer(func: Callable[..., Any], **options: Unpack[_Options]) -> Scorer: ...
+@overload
+def scorer(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Scorer]: ...
 def scorer(
     func: Callable[..., Any] | None = None,
     *,

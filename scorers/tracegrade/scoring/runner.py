@@ -1,9 +1,8 @@
 """The one runner. The collector and `evaluate()` both use it, so their results cannot drift apart."""
 
 import asyncio
-import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +14,11 @@ from tracegrade.scoring.case import Case
 from tracegrade.scoring.limits import time_limit
 from tracegrade.scoring.outcome import Outcome, timeout_message
 from tracegrade.scoring.returns import as_feedbacks
-from tracegrade.scoring.signature import bind
 from tracegrade.scoring.threads import in_thread
 from tracegrade.scoring.usage import Meter, ModelCall
 
 if TYPE_CHECKING:
     from tracegrade.scoring.base import Scorer
-
-INCOMPLETE = Skip("incomplete trace: its root never arrived, and it has several topmost spans", "incomplete")
 
 
 class Runner:
@@ -33,7 +29,7 @@ class Runner:
         self.name = scorer.name
         limit = scorer.timeout if scorer.timeout is not None else default_timeout
         self.timeout = (current_settings().scorer_timeout_seconds if limit is None else limit) or None
-        self._invoke, self.is_async = _entry_point(scorer)
+        self._invoke, self.is_async = scorer._entry_point()
         self._late_calls: deque[ModelCall] = deque()
 
     def score(self, case: Case) -> Outcome:
@@ -89,8 +85,7 @@ class Runner:
         return feedbacks[0] if isinstance(returned, Feedback) or (feedbacks and feedbacks[0].error) else returned
 
     def _start(self, case: Case) -> Any:
-        if case.trace is not None and not case.trace.is_complete:
-            raise Skip(INCOMPLETE.reason, INCOMPLETE.code)
+        case.check_whole()
         return self._invoke(case)
 
     @staticmethod
@@ -115,18 +110,6 @@ def _placed(outcome: Outcome, case: Case) -> Outcome:
             if case.session and trace.session_id:
                 feedback.metadata = (feedback.metadata or {}) | {keys.SESSION: trace.session_id}
     return outcome
-
-
-def _entry_point(scorer: "Scorer") -> tuple[Callable[[Case], Any], bool]:
-    """How to call the scorer on a case, and whether that gives something to await."""
-    for cls in type(scorer).__mro__:
-        for hook in ("ascore_case", "score_case"):
-            if hook in vars(cls):
-                return getattr(scorer, hook), hook == "ascore_case"
-        if "__call__" in vars(cls):
-            break
-    body, parameters = scorer._body(), scorer._parameters()
-    return lambda case: body(**bind(parameters, case)), inspect.iscoroutinefunction(body)
 
 
 async def _awaited(pending: Awaitable[Any]) -> Any:

@@ -1,11 +1,12 @@
 """Runs code that may never return."""
 
+import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tracegrade.scoring.progress import progress, tracked
 
@@ -26,3 +27,8 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, name="tracegrade-scorer", daemon=True).start()
     return future
+
+
+def on_own_loop(work: Coroutine[Any, Any, T]) -> T:
+    """Wait for async work that may run users' code. The caller's thread may have a running loop already."""
+    return in_thread(lambda: asyncio.run(work)).result()

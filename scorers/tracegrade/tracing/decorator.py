@@ -15,8 +15,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 @overload
-def trace(func: F, /) -> F: ...
-@overload
 def trace(
     func: F,
     name: str | None = None,
