@@ -1,35 +1,33 @@
-"""Turns `Source` values into scorers.
-
-The collector's main process only calls `read_sources` and `applies`. `load` runs users' code, in workers.
-"""
+"""Turns `Source` values into scorers. It runs users' code, so in the collector only workers call it."""
 
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
 
 from tracegrade.errors import ConfigError
 from tracegrade.filters import applies
+from tracegrade.registry.files import ScorerFile
 from tracegrade.registry.spec import Source, read_sources
 from tracegrade.registry.user_code import cause_of
+from tracegrade.scoring import Scorer
 from tracegrade.text import did_you_mean
-
-if TYPE_CHECKING:
-    from tracegrade.registry.files import ScorerFile
-    from tracegrade.scoring import Scorer
-    from tracegrade.traces import Trace
+from tracegrade.traces import Trace
 
 
 @dataclass(frozen=True, slots=True)
 class LiveScorer:
-    scorer: "Scorer"
+    """A loaded scorer, with the share and the kind of traffic that it sees."""
+
+    scorer: Scorer
     rate: float
     filter_string: str | None
     service: str | None
     version: str
     source: Source
 
-    def applies(self, trace: "Trace") -> bool:
+    def applies(self, trace: Trace) -> bool:
         return applies(self.filter_string, self.service, trace)
 
 
@@ -68,14 +66,12 @@ def load(
     return list(loaded.values())
 
 
-def load_scorers(spec: str) -> "list[Scorer]":
+def load_scorers(spec: str) -> list[Scorer]:
     """The scorers that a list in the form of `TRACEGRADE_SCORERS` names, whatever their rates."""
     return [live.scorer for live in load(read_sources(spec, None))]
 
 
-def _scorers_of(source: Source, files: "dict[tuple[str, str], ScorerFile]") -> list[LiveScorer]:
-    from tracegrade.registry.files import ScorerFile
-
+def _scorers_of(source: Source, files: dict[tuple[str, str], ScorerFile]) -> list[LiveScorer]:
     settings = source.rate, source.filter_string, source.service
     if source.kind == "registered":
         from tracegrade.registry.packing import unpack
@@ -96,9 +92,7 @@ def _scorers_of(source: Source, files: "dict[tuple[str, str], ScorerFile]") -> l
     return found
 
 
-def _built_in(name: str) -> "Scorer":
-    from pydantic import ValidationError
-
+def _built_in(name: str) -> Scorer:
     from tracegrade.builtin import BY_NAME
 
     def plain(spelling: str) -> str:
@@ -121,7 +115,7 @@ def _built_in(name: str) -> "Scorer":
         ) from None
 
 
-def _check_ready(scorer: "Scorer") -> None:
+def _check_ready(scorer: Scorer) -> None:
     try:
         scorer.check_ready()
     except Exception as error:

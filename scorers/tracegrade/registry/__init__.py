@@ -1,7 +1,6 @@
 """Which scorers run live: those that `TRACEGRADE_SCORERS` names, and those registered in the data directory.
 
-The collector's main process imports this package and runs no scorer, so pydantic and the built-ins are
-imported only where a scorer is loaded.
+Reading the list runs no scorer, so what it takes to load one is imported only when that is asked for.
 """
 
 from tracegrade.registry.lifecycle import delete_scorer, get_scorer, list_scorers

@@ -3,7 +3,7 @@
 import logging
 import math
 from numbers import Real
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar, cast
 
 from tracegrade.errors import ConfigError
 from tracegrade.filters import compile_filter
@@ -17,12 +17,14 @@ from tracegrade.text import did_you_mean
 if TYPE_CHECKING:
     from tracegrade.scoring import Scorer, ScorerSamplingConfig
 
+S = TypeVar("S", bound="Scorer")
+
 log = logging.getLogger("tracegrade")
 
 _LOAD_PATIENCE = 20  # seconds for which `start` waits to hear whether a running collector could load the scorer
 
 
-def register(scorer: "Scorer", name: str | None = None, experiment_id: str | None = None) -> "Scorer":
+def register(scorer: S, name: str | None = None, experiment_id: str | None = None) -> S:
     from tracegrade.registry.packing import definition, pack
 
     name = scorer.name if name is None else name
@@ -33,8 +35,8 @@ def register(scorer: "Scorer", name: str | None = None, experiment_id: str | Non
     copy._registration = None
     if recorded := recording.get():
         recorded.originals.append(scorer)
-        recorded.scorers[name] = _with(copy, 1, 0.0, None, service)
-        return recorded.scorers[name]
+        recorded.scorers[name] = copy = _with(copy, 1, 0.0, None, service)
+        return copy
     store = ScorerStore(data_dir())
     earlier = store.get(name)
     if service and earlier and earlier.service not in (None, service):
@@ -50,8 +52,8 @@ def register(scorer: "Scorer", name: str | None = None, experiment_id: str | Non
 
 
 def start(
-    scorer: "Scorer", sampling_config: "ScorerSamplingConfig", name: str | None = None, experiment_id: str | None = None
-) -> "Scorer":
+    scorer: S, sampling_config: "ScorerSamplingConfig", name: str | None = None, experiment_id: str | None = None
+) -> S:
     rate, filter_string = _checked(sampling_config)
     if not rate:
         raise ConfigError("Starting a scorer needs a sample rate above 0: ScorerSamplingConfig(sample_rate=0.2).")
@@ -64,12 +66,12 @@ def start(
 
 
 def update(
-    scorer: "Scorer", sampling_config: "ScorerSamplingConfig", name: str | None = None, experiment_id: str | None = None
-) -> "Scorer":
+    scorer: S, sampling_config: "ScorerSamplingConfig", name: str | None = None, experiment_id: str | None = None
+) -> S:
     return _change(scorer, name, experiment_id, *_checked(sampling_config))
 
 
-def stop(scorer: "Scorer", name: str | None = None, experiment_id: str | None = None) -> "Scorer":
+def stop(scorer: S, name: str | None = None, experiment_id: str | None = None) -> S:
     return _change(scorer, name, experiment_id, 0.0, None)
 
 
@@ -170,9 +172,7 @@ def give_notices(scorer: "Scorer") -> bool:
     return standing.status not in ("FAILED", "SHADOWED")
 
 
-def _change(
-    scorer: "Scorer", name: str | None, experiment_id: str | None, rate: float | None, filter_string: str | None
-) -> "Scorer":
+def _change(scorer: S, name: str | None, experiment_id: str | None, rate: float | None, filter_string: str | None) -> S:
     name = name or scorer.name
     # Naming a service when stopping must not leave the scorer limited to it.
     service = _service(experiment_id) if rate != 0 else None
@@ -180,18 +180,19 @@ def _change(
         known = recorded.scorers[name] if name in recorded.scorers else register(scorer, name)
         assert known._registration is not None
         _, old_rate, old_filter, old_service = known._registration
-        rate, filter_string = old_rate if rate is None else rate, old_filter if filter_string is None else filter_string
+        rate = old_rate if rate is None else rate
+        filter_string = old_filter if filter_string is None else filter_string
         recorded.scorers[name] = _with(known, 1, rate, filter_string or None, service or old_service)
-        return recorded.scorers[name]
+        return cast(S, recorded.scorers[name])
     find(name, None, experiment_id)
     ScorerStore(data_dir()).configure(name, rate, filter_string, service)
     entry = find(name)
     if (scorer.name, scorer.scorer_version) != (name, entry.version):
-        return get_scorer(name=name)
+        return cast(S, get_scorer(name=name))
     return _with(scorer, entry.version, entry.rate, entry.filter_string, entry.service)
 
 
-def _with(scorer: "Scorer", version: int, rate: float, filter_string: str | None, service: str | None) -> "Scorer":
+def _with(scorer: S, version: int, rate: float, filter_string: str | None, service: str | None) -> S:
     from tracegrade.scoring.sampling import Registration
 
     copy = scorer.model_copy()

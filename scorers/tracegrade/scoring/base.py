@@ -3,7 +3,6 @@
 import inspect
 import statistics
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import Any, ClassVar, Self, Unpack
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
@@ -115,31 +114,35 @@ class Scorer(BaseModel):
             return statistics.mean(feedback.value for feedback in feedbacks)
         return min(feedbacks, key=lambda feedback: (False, None, True).index(self.passes(feedback))).value
 
-    # Live scoring. The registry stores scorers, so it sits above this module and is looked up when needed.
+    # Live scoring. The registry imports this module, so each method imports it when it is called.
 
     def register(self, name: str | None = None, experiment_id: str | None = None) -> Self:
         """Store a copy of this scorer for the collector. It does not score until it is started."""
-        return self._lifecycle("register", name=name, experiment_id=experiment_id)
+        from tracegrade.registry import lifecycle
+
+        return lifecycle.register(self, name, experiment_id)
 
     def start(
         self, *, sampling_config: ScorerSamplingConfig, name: str | None = None, experiment_id: str | None = None
     ) -> Self:
         """Score a share of live traces with this registered scorer."""
-        return self._lifecycle("start", sampling_config=sampling_config, name=name, experiment_id=experiment_id)
+        from tracegrade.registry import lifecycle
+
+        return lifecycle.start(self, sampling_config, name, experiment_id)
 
     def update(
         self, *, sampling_config: ScorerSamplingConfig, name: str | None = None, experiment_id: str | None = None
     ) -> Self:
         """Change the rate or the filter. A field that is None stays as it is."""
-        return self._lifecycle("update", sampling_config=sampling_config, name=name, experiment_id=experiment_id)
+        from tracegrade.registry import lifecycle
+
+        return lifecycle.update(self, sampling_config, name, experiment_id)
 
     def stop(self, *, name: str | None = None, experiment_id: str | None = None) -> Self:
         """Stop scoring, and stay registered."""
-        return self._lifecycle("stop", name=name, experiment_id=experiment_id)
+        from tracegrade.registry import lifecycle
 
-    def _lifecycle(self, step: str, **arguments: Any) -> Self:
-        changed: Self = getattr(import_module("tracegrade.registry.lifecycle"), step)(self, **arguments)
-        return changed
+        return lifecycle.stop(self, name, experiment_id)
 
     @property
     def status(self) -> ScorerStatus:
