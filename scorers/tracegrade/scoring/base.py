@@ -12,6 +12,7 @@ from tracegrade.scoring.case import Arguments, Case
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.sampling import Registration, ScorerSamplingConfig, ScorerStatus
 from tracegrade.scoring.signature import Parameter, bind, declared
+from tracegrade.traces import Trace
 
 AGGREGATIONS = ("min", "max", "mean", "median", "variance", "p90")
 Aggregation = str | Callable[[list[float]], Any]
@@ -35,7 +36,7 @@ class Scorer(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        if "__call__" in vars(cls):
+        if "__call__" in vars(cls) and cls.__module__ != __name__:  # BuiltInScorer takes all five
             declared(cls.__call__, cls.__name__, method=True)
 
     @field_validator("aggregations")
@@ -168,8 +169,17 @@ class BuiltInScorer(Scorer):
 
     model_config = ConfigDict(extra="forbid")
 
-    def __call__(self, **arguments: Unpack[Arguments]) -> Any:
-        return self.score_case(Case(**arguments))
+    def __call__(
+        self,
+        *,
+        inputs: Any = None,
+        outputs: Any = None,
+        expectations: dict[str, Any] | None = None,
+        trace: Trace | None = None,
+        session: list[Trace] | None = None,
+    ) -> Any:
+        # Spelled out, since `@scorer` reads the signature of whatever it wraps.
+        return self.score_case(Case(trace, inputs=inputs, outputs=outputs, expectations=expectations, session=session))
 
     def score_case(self, case: Case) -> Any:
         """A scorer that waits also defines `async ascore_case(case)`, which the runner then calls."""

@@ -5,9 +5,13 @@
 import functools
 import os
 import threading
+from importlib import import_module
 from typing import TYPE_CHECKING, cast
+from urllib.parse import urlsplit
 
 from opentelemetry import trace as otel
+
+from tracegrade.remote import otlp_protocol, otlp_variable
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
@@ -51,22 +55,15 @@ def _tracer(provider: otel.TracerProvider) -> otel.Tracer:
     return provider.get_tracer("tracegrade")
 
 
-def _setting(name: str) -> str:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
-
-
 def has_endpoint() -> bool:
-    return bool(_setting("ENDPOINT")) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
+    return bool(otlp_variable("traces", "ENDPOINT")[1]) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
 
 
 def _exporting_processor() -> "SpanProcessor":
-    from importlib import import_module
-    from urllib.parse import urlsplit
-
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    endpoint = _setting("ENDPOINT")
+    (_, endpoint), (_, named) = otlp_variable("traces", "ENDPOINT"), otlp_variable("traces", "PROTOCOL")
     address = urlsplit(endpoint if "//" in endpoint else f"//{endpoint}").netloc
-    is_grpc = _setting("PROTOCOL") == "grpc" or (not _setting("PROTOCOL") and address.endswith("4317"))
-    module = import_module(f"opentelemetry.exporter.otlp.proto.{'grpc' if is_grpc else 'http'}.trace_exporter")
+    transport = "grpc" if otlp_protocol(named, address) == "grpc" else "http"
+    module = import_module(f"opentelemetry.exporter.otlp.proto.{transport}.trace_exporter")
     return BatchSpanProcessor(module.OTLPSpanExporter())

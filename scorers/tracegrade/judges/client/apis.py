@@ -8,9 +8,7 @@ import contextlib
 import logging
 import os
 import re
-import time
 from collections.abc import Mapping
-from email.utils import parsedate_to_datetime
 from hashlib import blake2s
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -23,6 +21,7 @@ from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.prompts.layout import SYSTEM, Prompt
 from tracegrade.judges.prompts.results import ResultType
 from tracegrade.judges.providers import OPENAI_URL, Endpoint
+from tracegrade.remote import retry_after_seconds, without_secrets
 from tracegrade.scoring.usage import ModelCall
 
 CACHEABLE_CHARS = 4096  # about 1,024 tokens, below which providers cache nothing
@@ -130,15 +129,17 @@ class ChatApi:
         try:
             raw = await self._client.post(self.path, cast_to=bytes, body=body, options=options)
         except self._sdk.APIStatusError as error:
-            problem = _refusal(uri, error.status_code, _masked(error.response.text, secrets), error.response.headers)
+            problem = _refusal(
+                uri, error.status_code, without_secrets(error.response.text, secrets), error.response.headers
+            )
         except Exception as error:  # the SDK lets some of aiohttp's own errors through
             problem = self._unreachable(uri, error, secrets)
         else:
             # A short secret, such as a placeholder key, may be an ordinary word of a rationale.
-            text = _masked(raw.decode(errors="replace"), secrets, shortest=12)
+            text = without_secrets(raw.decode(errors="replace"), secrets, shortest=12)
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
                 return self._completion(msgspec.json.decode(text))
-            problem = _refusal(uri, 200, _masked(text, secrets), {})
+            problem = _refusal(uri, 200, without_secrets(text, secrets), {})
         raise problem
 
     def _unreachable(self, uri: str, error: BaseException, secrets: list[str]) -> Rejected:
@@ -149,7 +150,7 @@ class ChatApi:
         if isinstance(error, TimeoutError):
             problem = Rejected(f"{uri} did not answer in time at {self._endpoint.url}.", failures.TIMEOUT)
         else:
-            cause = _masked(f"{type(error).__name__}: {error}", secrets)[:200]
+            cause = without_secrets(f"{type(error).__name__}: {error}", secrets)[:200]
             problem = Rejected(f"{uri} cannot be reached at {self._endpoint.url} ({cause}).", failures.UNAVAILABLE)
         problem.retry = True
         return problem
@@ -228,13 +229,6 @@ def _text(content: Any) -> str:
     return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
 
 
-def _masked(text: str, secrets: list[str], shortest: int = 4) -> str:
-    for secret in secrets:
-        if len(secret) >= shortest:
-            text = text.replace(secret, "[key]").replace(secret.replace("/", "\\/"), "[key]")
-    return text
-
-
 def _refusal(uri: str, status: int, text: str, headers: Mapping[str, str]) -> Rejected:
     error = _error_object(text)
     if status == 200 and isinstance(error.get("code"), int):  # some gateways send the real status in the body
@@ -283,10 +277,6 @@ def _error_object(text: str) -> dict[str, Any]:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        if re.fullmatch(r"\d{1,9}(\.\d+)?", value := headers.get(name, "").strip()):
-            return float(value) * unit
-    try:
-        return max(parsedate_to_datetime(value).timestamp() - time.time(), 0)
-    except (ValueError, OverflowError):
-        return None
+    if (milliseconds := retry_after_seconds(headers.get("retry-after-ms", ""))) is not None:
+        return milliseconds / 1000
+    return retry_after_seconds(headers.get("retry-after", ""))
