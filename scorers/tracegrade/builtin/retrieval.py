@@ -25,8 +25,8 @@ class RetrievalGroundedness(YesNoJudge):
 
     def plan(self, case: Case) -> Plan:
         found, support = evidence.grounds(case.need("trace"))
-        request = evidence.latest_request(case.need("question"))
-        plan = groundedness_plan(self, request, case.need("answer"), support, span_id=_only_span(found))
+        request, response = case.need("question"), case.need("answer")
+        plan = groundedness_plan(self, request, response, support, span_id=_only_span(found))
         return Plan(plan.questions, lambda verdicts: [plan.conclude(verdicts)])
 
 

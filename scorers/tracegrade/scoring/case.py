@@ -7,7 +7,7 @@ from tracegrade.errors import Skip
 from tracegrade.traces import Trace
 from tracegrade.traces.answer import row_answer
 from tracegrade.traces.missing import without_answer
-from tracegrade.traces.text import row_question
+from tracegrade.traces.rows import row_question
 
 
 class Arguments(TypedDict, total=False):

@@ -166,11 +166,11 @@ def find_history(turn: Turn, question: str | None) -> list[Message]:
     if turn.input_span is not None:
         sources.append(turn.input_span.input_messages)
     systems = ([message for message in found if message.role == "system" and message.content] for found in sources)
-    earlier = (_before(question, messages) for messages in sources)
+    earlier = (earlier_turns(question, messages) for messages in sources)
     return next(filter(None, systems), []) + max(earlier, key=len, default=[])
 
 
-def _before(question: str | None, messages: list[Message]) -> list[Message]:
+def earlier_turns(question: str | None, messages: list[Message]) -> list[Message]:
     asking = (index for index in reversed(range(len(messages))) if messages[index].role == "user")
     end = next((i for i in asking if question and question in (messages[i].content or "")), last_user_index(messages))
     return [item for item in messages[: end or 0] if item.content and item.role in ("user", "assistant", "tool")]

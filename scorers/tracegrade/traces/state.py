@@ -9,8 +9,8 @@ from tracegrade.traces.streams import stream_events
 from tracegrade.traces.text import QUESTION_KEYS
 from tracegrade.traces.values import as_dict, to_plain
 
-_HISTORY_KEYS = frozenset(("history", "chat_history", "message_history", "conversation_history", "past_messages"))
-_BOOKKEEPING_KEYS = (_HISTORY_KEYS - {"history"}) | {
+HISTORY_KEYS = frozenset(("history", "chat_history", "message_history", "conversation_history", "past_messages"))
+_BOOKKEEPING_KEYS = (HISTORY_KEYS - {"history"}) | {
     *("intermediate_steps", "agent_scratchpad", "agent_outcome", "remaining_steps", "is_last_step", "past_steps"),
     *("__interrupt__", "goto", "checkpoint", "checkpoint_id", "channel_values", "configurable", "lc"),
     *("tasks_output", "raw_responses", "new_items", "last_agent", "session_state", "tool_calls"),
@@ -84,7 +84,7 @@ def _last_question(messages: list[Message]) -> int | None:
 
 
 def _is_history(key: str, item: Any, question: str | None) -> bool:
-    if question is None or not (key in _HISTORY_KEYS or key == "messages"):
-        return key in _HISTORY_KEYS and isinstance(item, list) and bool(parse_messages(item))
+    if question is None or not (key in HISTORY_KEYS or key == "messages"):
+        return key in HISTORY_KEYS and isinstance(item, list) and bool(parse_messages(item))
     asked = [message.content or "" for message in parse_messages(as_dict(item) or item) if message.role == "user"]
-    return key in _HISTORY_KEYS or (bool(asked) and question not in asked[-1] and question != "")
+    return key in HISTORY_KEYS or (bool(asked) and question not in asked[-1] and question != "")

@@ -40,15 +40,6 @@ def request_text(value: Any) -> str:
     return as_text(value)
 
 
-def row_question(inputs: Any) -> str:
-    """The question in inputs that were given and not traced: their lone field, or else `request_text`."""
-    lone = next(iter(inputs.values())) if isinstance(inputs, dict) and len(inputs) == 1 else inputs
-    if isinstance(lone, str):
-        return lone
-    is_list = isinstance(lone, list) and "messages" not in as_dict(inputs)
-    return (is_list and user_text(parse_messages(to_plain(lone)))) or request_text(inputs)
-
-
 def response_text(value: Any) -> str:
     """A string as it is, the text of a model's response or of the last message, or else the value as JSON."""
     if isinstance(value, str):

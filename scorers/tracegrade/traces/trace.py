@@ -28,8 +28,8 @@ from tracegrade.traces.metadata import app_metadata
 from tracegrade.traces.origins import resource_attributes
 from tracegrade.traces.question import find_history, find_question
 from tracegrade.traces.retrievals import Retrieval
+from tracegrade.traces.rows import row_history, row_question
 from tracegrade.traces.span import Span
-from tracegrade.traces.text import row_question
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import as_str, from_json, is_placeholder
 
@@ -145,7 +145,7 @@ class Trace:
     @lazy
     def history(self) -> list[Message]:
         """The system message and the earlier turns that the trace carries."""
-        return [] if self._is_row else find_history(self._turn, self.question)
+        return row_history(self.inputs, self.question) if self._is_row else find_history(self._turn, self.question)
 
     @lazy
     def retrievals(self) -> list[Retrieval]:

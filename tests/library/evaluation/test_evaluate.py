@@ -1,5 +1,6 @@
 import asyncio
 import datetime
+import json
 import os
 import signal
 import subprocess
@@ -21,6 +22,7 @@ from tracegrade import (
     RelevanceToQuery,
     RetrievalGroundedness,
     Safety,
+    Trace,
     evaluate,
     list_runs,
     load_run,
@@ -289,3 +291,44 @@ def test_terminal_output_shows_markup_and_escape_codes_as_text(capsys):
 
     evaluate(sheet(1), [scorer(fails, name="[red]x")])
     assert r"[red]x errors: 1 x ValueError: [bold]\x1b[2J[/nope]" in capsys.readouterr().out
+
+
+TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Do you sell kettles?"},
+    {"role": "assistant", "content": "Yes, we do."},
+    {"role": "user", "content": "In red?"},
+]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        TURNS,
+        json.dumps(TURNS),
+        {"messages": TURNS},
+        {"messages": TURNS, "model": "small"},
+        {"messages": [*TURNS, {"role": "assistant", "content": "Yes, in red."}]},
+        {"request": {"messages": TURNS}},
+        {"input": TURNS, "temperature": 0},
+        {"chat": TURNS},
+        {"question": "In red?", "messages": TURNS[:-1]},
+        {"question": "In red?", "chat_history": TURNS[:-1]},
+        {"ask": "In red?", "history": TURNS[:-1]},
+    ],
+)
+def test_the_question_of_a_conversation_is_its_last_user_turn(inputs):
+    @scorer
+    def reads(inputs: str, trace):
+        return Feedback(value=[inputs, *(message.content for message in trace.history)])
+
+    expected = ["In red?", "Be brief.", "Do you sell kettles?", "Yes, we do."]
+    result = evaluate([{"inputs": inputs, "outputs": "Yes."}], [reads], quiet=True)
+    [(row, stored)] = result.traces()
+    assert row.grades[0].scores[0].value == expected
+    assert reads.run(trace=Trace.from_json(stored.to_json())).value == expected
+
+
+def test_a_transcript_that_is_only_material_stays_in_the_question():
+    inputs = {"task": "Sum this up", "transcript": TURNS}
+    assert json.loads(Trace.from_values(inputs, "Kettles.").question) == inputs

@@ -82,7 +82,7 @@ class RowGrader:
             trace.session_id = example.trace.session_id
             row = self._row_of(position, trace, "trace", inputs_of(example), example.outputs, example.expectations)
             row.outputs = trace.outputs if example.outputs is None else example.outputs
-            case = _GivenCase(trace, inputs=example.inputs, outputs=example.outputs)
+            case = Case(trace, inputs=example.inputs, outputs=example.outputs)
             if (answer := case.answer) is not None:
                 row.no_answer = why_no_answer(answer, example.expectations)
             return row, case
@@ -184,17 +184,7 @@ def _add_expectations(trace: Trace, expectations: dict[str, Any]) -> None:
         trace.info.assessments = [*trace.info.assessments, *labels]
 
 
-class _GivenCase(Case):
-    """Given inputs make the question as they do on an answer sheet: whole, with no guess at which key matters."""
-
-    __slots__ = ()
-
-    @property
-    def question(self) -> str | None:
-        return super().question if self._inputs is None else Trace.from_values(self._inputs, None).question
-
-
-class _PredictedCase(_GivenCase):
+class _PredictedCase(Case):
     """Where the application returned a value that cannot be read, its trace may still have the text."""
 
     __slots__ = ()

@@ -10,9 +10,6 @@ from tracegrade.scoring.case import Case
 from tracegrade.text import compact
 from tracegrade.traces import Message, Span, SpanType, Trace
 from tracegrade.traces.messages import parse_messages
-from tracegrade.traces.state import this_turn
-from tracegrade.traces.text import row_question
-from tracegrade.traces.values import maybe_structure
 
 
 class Found(NamedTuple):
@@ -55,13 +52,6 @@ def tool_calls(trace: Trace) -> list[Block]:
     if not (trace.tool_calls or trace.available_tools or any(span.is_model_call for span in trace.data.spans)):
         raise Skip("no tool call or model call was recorded", "no_tool_calls")
     return numbered("tool call", map(described_call, trace.tool_calls)) or [Block("tool calls", "(none)")]
-
-
-def latest_request(question: str) -> str:
-    """A row's question can be a whole conversation, with the assistant's earlier turns in it."""
-    whole = maybe_structure(question)
-    latest = this_turn(whole)
-    return question if latest == whole else row_question(latest) or question
 
 
 def grounds(trace: Trace) -> tuple[list[Found], list[Block]]:
