@@ -16,6 +16,8 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     except NameError:
         as_text: dict[str, Any] = {"annotation_format": import_module("annotationlib").Format.STRING}
         return inspect.signature(function, **as_text)
+    except ValueError:  # a built-in, such as max, has none to read
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
 def annotations_as_text(function: Callable[..., Any]) -> dict[str, str]:

@@ -81,6 +81,8 @@ def _tamed(value: Any, seen: set[int], depth: int = 0) -> Any:
     """The same value without what the encoder refuses: odd keys, lone surrogates, cycles, broken objects."""
     if isinstance(value, str):
         return value.encode(errors="replace").decode()
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
     if isinstance(value, dict | list | tuple):
         if id(value) in seen or depth > 50:
             return "..."

@@ -196,10 +196,7 @@ def _file_rows(
 
 
 def _parameters(function: Callable[..., Any] | None) -> list[str]:
-    try:
-        parameters = signature_of(function).parameters.values() if callable(function) else ()
-    except ValueError:  # a built-in
-        return []
+    parameters = signature_of(function).parameters.values() if callable(function) else ()
     return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 

@@ -10,7 +10,6 @@ import msgspec
 from pydantic import Field, field_validator
 
 from tracegrade.assessments import AssessmentSource, Feedback
-from tracegrade.environment import current_settings
 from tracegrade.errors import ConfigError
 from tracegrade.judges import failures, local
 from tracegrade.judges.client import background
@@ -29,7 +28,6 @@ from tracegrade.judges.providers import (
     required_model,
 )
 from tracegrade.judges.settings import max_chars, rate_limit
-from tracegrade.paths import data_dir
 from tracegrade.scoring.base import BuiltInScorer
 from tracegrade.scoring.case import Arguments, Case
 from tracegrade.scoring.runner import Runner
@@ -139,21 +137,8 @@ class Judge(BuiltInScorer):
         endpoint = find_endpoint(name, self.base_url, self.extra_headers)
         if name.provider == "anthropic":
             require_extra(name, "anthropic")
-        settings = current_settings()
-        return Target(
-            name,
-            endpoint,
-            params=self.inference_params or {},
-            headers=self.extra_headers or {},
-            judge=self.name,
-            limit=Runner(self).timeout,
-            started=time.monotonic(),
-            max_chars=max_chars(name),
-            concurrency=settings.judge_concurrency,
-            cache_days=settings.judge_cache_days,
-            per_minute=rate_limit(name),
-            data=data_dir(),
-        )
+        params, headers = self.inference_params or {}, self.extra_headers or {}
+        return Target(name, endpoint, params, headers, self.name, limit=Runner(self).timeout, started=time.monotonic())
 
     def prompts(self, case: Case) -> list[str]:
         """What would be sent for this case. It needs no key, and calls nobody."""
@@ -173,7 +158,7 @@ class Judge(BuiltInScorer):
             local.threshold_in(self.inference_params or {})
             local.check_ready(name)
         else:
-            self._target()
+            rate_limit(self._target().name)
 
     def _check_local(self) -> None:
         if not self.runs_locally:

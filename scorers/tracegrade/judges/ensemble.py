@@ -106,7 +106,7 @@ class Ensemble(BuiltInScorer):
         return feedback
 
     async def _combined(self, feedbacks: list[Feedback]) -> Any:
-        takes_feedbacks = next(iter(_parameters(self.ensemble_fn)), None) == "feedbacks"
+        takes_feedbacks = next(iter(signature_of(self.ensemble_fn).parameters), None) == "feedbacks"
         arguments = feedbacks if takes_feedbacks else [member.value for member in feedbacks]
         if self.ensemble_fn in _BUILT_IN.values():
             return self.ensemble_fn(arguments)
@@ -167,13 +167,6 @@ def _described(feedback: Feedback) -> dict[str, Any]:
     described = feedback.to_dict()
     described["feedback"].get("error", {}).pop("stack_trace", None)
     return {key: value for key, value in described.items() if not key.endswith("_time")}
-
-
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    try:
-        return list(signature_of(function).parameters)
-    except ValueError:  # built-ins such as max have no signature
-        return []
 
 
 def _ballot(value: Any) -> str:

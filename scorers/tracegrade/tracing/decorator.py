@@ -82,10 +82,7 @@ _Begin = Callable[[tuple[Any, ...], dict[str, Any]], Scope]
 
 
 def _binder(func: _Function) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:
-    try:
-        signature = signature_of(func)
-    except ValueError:  # a built-in
-        signature = inspect.Signature()
+    signature = signature_of(func)
 
     def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:

@@ -120,6 +120,6 @@ def with_steps(
         )
         for number, (name, values, error) in enumerate(steps, 1)
     ]
-    whole_trace = Trace.from_groups([(origin, [*spans, *children])])
+    whole_trace = Trace([(origin, [*spans, *children])])
     whole_trace.inputs, whole_trace.outputs = trace.inputs, trace.outputs  # the caller's objects, not their JSON
     return whole_trace

@@ -135,4 +135,4 @@ def _encoded(spans: list[ReadableSpan], new_root: tuple[bytes, dict[str, Any]] |
                 taken = {pair.key for pair in span.attributes}
                 added = (attribute(9, key, value) for key, value in new_root[1].items() if key not in taken)
                 span.MergeFromString(b"".join(added))
-    return Trace.from_groups(split(request.SerializeToString()))
+    return Trace(split(request.SerializeToString()))

@@ -30,10 +30,7 @@ class Predictor:
 
     def check(self, all_inputs: Sequence[Any]) -> None:
         """Refuse inputs that the function cannot take, before any call is paid for."""
-        try:
-            signature = signature_of(self._function)
-        except ValueError:  # a built-in
-            return
+        signature = signature_of(self._function)
         fitting = set()
         for number, inputs in enumerate(all_inputs, 1):
             if inputs is None:

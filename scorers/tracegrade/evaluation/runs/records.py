@@ -1,37 +1,19 @@
 """What is stored of a run. These types are the format of the run store and of run files."""
 
-from dataclasses import asdict
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from tracegrade.assessments import AssessmentError, AssessmentSource, Feedback
 from tracegrade.evaluation.runs.unseen import SkipKind, kind_of_reason
-from tracegrade.text import as_text, to_json
+from tracegrade.text import as_text, encodable, to_json
 
 FORMAT_VERSION = 1
 
 
 def encode(value: Any) -> bytes:
     """JSON, whatever users' code put in it."""
-    try:
-        return msgspec.json.encode(value)
-    except (TypeError, ValueError, RecursionError, OverflowError):
-        return to_json(_unstructured(value)).encode()
-
-
-def _unstructured(value: Any) -> Any:
-    """Our own records as dicts, so that one odd value in them does not cost the rest."""
-    if isinstance(value, Row | Grade | StoredFeedback | Run):
-        return {name: _unstructured(item) for name, item in msgspec.structs.asdict(value).items()}
-    if isinstance(value, AssessmentError):
-        return asdict(value)
-    return [_unstructured(item) for item in value] if isinstance(value, list) and _holds_records(value) else value
-
-
-def _holds_records(items: list[Any]) -> bool:
-    return bool(items) and isinstance(items[0], Grade | StoredFeedback)
+    return to_json(value).encode()
 
 
 def text_of(value: Any) -> str:
@@ -60,8 +42,8 @@ class StoredFeedback(Struct, omit_defaults=True, gc=False):
     def of(cls, feedback: Feedback, passed: bool | None) -> "StoredFeedback":
         source, error = feedback.source, feedback.error
         if error is not None:  # users' code may have put anything in these fields
-            texts = (text and str(text) for text in (error.error_message, error.stack_trace))
-            error = AssessmentError(str(error.error_code), *texts)
+            texts = (text and encodable(str(text)) for text in (error.error_message, error.stack_trace))
+            error = AssessmentError(encodable(str(error.error_code)), *texts)
         span_id = None if feedback.span_id is None else str(feedback.span_id)
         return cls(
             feedback.name,

@@ -14,7 +14,7 @@ from tracegrade.traces import Trace
 def bare_trace(row: Row, marked_as: str | None = None) -> Trace:
     """The row's trace without its results. With `marked_as`, its resources name that run."""
     if row.spans:
-        trace = Trace.from_groups(split(row.spans), split(row.logs))
+        trace = Trace(split(row.spans), split(row.logs))
     else:
         trace = Trace.from_values(
             row.inputs,
@@ -31,7 +31,7 @@ def bare_trace(row: Row, marked_as: str | None = None) -> Trace:
             (Origin(resource if key in resource else resource + mark, scope), spans)
             for (resource, scope), spans in trace.groups()
         ]
-        trace = Trace.from_groups(groups, trace.log_groups())
+        trace = Trace(groups, trace.log_groups())
     if row.spans:
         trace.info.tags |= row.tags
         trace.info.trace_metadata |= row.metadata

@@ -35,17 +35,11 @@ _OUT_OF_QUOTA = re.compile(r"insufficient_quota|credit.balance|billing_error", r
 
 
 class Completion(NamedTuple):
+    """A model's reply, and what it cost."""
+
     text: str
     stop: str | None  # None if the model finished
-    input_tokens: int
-    output_tokens: int
-    cached_tokens: int
-    estimated: bool = False
-    cache_write_tokens: int = 0
-
-    def usage(self, model: str) -> ModelCall:
-        tokens = self.input_tokens, self.output_tokens, self.cached_tokens
-        return ModelCall(model, *tokens, cache_write_tokens=self.cache_write_tokens)
+    usage: ModelCall
 
 
 class Rejected(JudgeError):
@@ -100,7 +94,7 @@ class ChatApi:
             body["prompt_cache_key"] = blake2s(prompt.blocks[0].encode(), digest_size=12).hexdigest()
         return body
 
-    def _completion(self, reply: dict[str, Any]) -> Completion:
+    def _completion(self, uri: str, reply: dict[str, Any]) -> Completion:
         choice, usage = reply["choices"][0], reply.get("usage") or {}
         message, finish = choice["message"], choice.get("finish_reason")
         stop = finish if finish in ("length", "model_length", "content_filter", "error") else None
@@ -110,14 +104,9 @@ class ChatApi:
         written = _count(details, "cache_write_tokens") or _count(usage, "cache_creation_input_tokens")
         if read + written > sent:  # then the prompt was counted without them
             sent += read + written
-        return Completion(
-            _text(message.get("content") or message.get("refusal") or ""),
-            "refusal" if message.get("refusal") else stop,
-            sent,
-            _output_tokens(usage, sent),
-            read,
-            cache_write_tokens=written,
-        )
+        spent = ModelCall(uri, sent, _output_tokens(usage, sent), cached_tokens=read, cache_write_tokens=written)
+        refusal = message.get("refusal")
+        return Completion(_text(message.get("content") or refusal or ""), "refusal" if refusal else stop, spent)
 
     async def send(self, uri: str, body: dict[str, Any], headers: Mapping[str, str], seconds: float) -> Completion:
         """Raises `Rejected`. SDK exceptions hold the request and its key, so none is ever chained to it."""
@@ -138,7 +127,7 @@ class ChatApi:
             # A short secret, such as a placeholder key, may be an ordinary word of a rationale.
             text = without_secrets(raw.decode(errors="replace"), secrets, shortest=12)
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-                return self._completion(msgspec.json.decode(text))
+                return self._completion(uri, msgspec.json.decode(text))
             problem = _refusal(uri, 200, without_secrets(text, secrets), {})
         raise problem
 
@@ -184,17 +173,12 @@ class MessagesApi(ChatApi):
             body["output_config"] = {"format": {"type": "json_schema", "schema": result.schema}}
         return body
 
-    def _completion(self, reply: dict[str, Any]) -> Completion:
+    def _completion(self, uri: str, reply: dict[str, Any]) -> Completion:
         usage, stop = reply.get("usage") or {}, reply.get("stop_reason")
         read, written = (_count(usage, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
-        return Completion(
-            _text(reply["content"]),
-            None if stop in ("end_turn", "stop_sequence") else stop,
-            _count(usage, "input_tokens") + read + written,
-            _count(usage, "output_tokens"),
-            read,
-            cache_write_tokens=written,
-        )
+        sent = _count(usage, "input_tokens") + read + written
+        spent = ModelCall(uri, sent, _count(usage, "output_tokens"), cached_tokens=read, cache_write_tokens=written)
+        return Completion(_text(reply["content"]), None if stop in ("end_turn", "stop_sequence") else stop, spent)
 
 
 def api_for(endpoint: Endpoint) -> ChatApi:

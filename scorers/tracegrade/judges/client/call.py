@@ -11,11 +11,11 @@ import re
 import time
 from collections.abc import AsyncIterator, Mapping
 from hashlib import blake2b
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from tracegrade.environment import current_settings
 from tracegrade.judges import failures
 from tracegrade.judges.client.apis import Completion, Rejected, api_for
 from tracegrade.judges.client.background import shared
@@ -29,6 +29,8 @@ from tracegrade.judges.prompts.layout import SYSTEM, Prompt, Question, content_s
 from tracegrade.judges.prompts.reply import Verdict, is_nearly_json, read_reply
 from tracegrade.judges.providers import Endpoint, ModelName
 from tracegrade.judges.rate import Pace
+from tracegrade.judges.settings import max_chars, rate_limit
+from tracegrade.paths import data_dir
 from tracegrade.scoring.progress import Progress, progress, queueing
 from tracegrade.scoring.usage import ModelCall, record_call
 
@@ -55,11 +57,6 @@ class Target(NamedTuple):
     judge: str
     limit: float | None  # in seconds
     started: float
-    max_chars: int
-    concurrency: int
-    cache_days: float
-    per_minute: float | None  # the user's rate limit
-    data: Path
 
 
 class _Model:
@@ -94,8 +91,8 @@ class _Call:
         self.target, self.question, self.uri = target, question, str(target.name)
         self.model = shared(_Model, target.endpoint, target.name)
         self.health = self.model.health
-        self.slots = shared(_concurrency, target.name, target.endpoint.url, target.concurrency)
-        self.max_chars = target.max_chars
+        self.slots = shared(_concurrency, target.name, target.endpoint.url, current_settings().judge_concurrency)
+        self.max_chars = max_chars(target.name)
         self.prompt: Prompt = render(question, self.max_chars)
         self.schema = msgspec.json.encode(question.result.schema)
         self.progress = progress.get() or Progress(math.inf)
@@ -107,11 +104,13 @@ class _Call:
         self.stage = "queued"
         self.sent_at = 0.0
         self.probe = False
+        self.paid: list[ModelCall] = []
+        self.estimated = False
         self.last_problem: JudgeError | None = None
 
     async def verdict(self) -> Verdict:
         key = self._key()
-        cache = shared(VerdictCache, self.target.data, self.target.cache_days)
+        cache = shared(VerdictCache, data_dir(), current_settings().judge_cache_days)
         while twin := self.model.pending.get(key):
             theirs = await asyncio.shield(twin)
             if isinstance(theirs, JudgeError):
@@ -170,12 +169,7 @@ class _Call:
             return self._read(first)
         # At temperature 0, the same prompt would get the same reply.
         self.prompt = self.prompt._replace(task=f"{self.prompt.task}\n\n{_VALID_JSON}")
-        verdict = self._read(await self._from_model())
-        verdict.input_tokens += first.input_tokens
-        verdict.output_tokens += first.output_tokens
-        verdict.cached_tokens += first.cached_tokens
-        verdict.cache_write_tokens += first.cache_write_tokens
-        return verdict
+        return self._read(await self._from_model())
 
     async def _from_model(self) -> Completion:
         api, quirks, result = api_for(self.target.endpoint), self.model.quirks, self.question.result
@@ -231,9 +225,9 @@ class _Call:
             await asyncio.sleep(early)
         if not self.probe and (slots.is_over_limit or self.health.holds_back):
             return False
-        if target.per_minute:
+        if per_minute := rate_limit(target.name):
             self.stage = "paced"
-            await shared(Pace, target.data, target.name.provider, target.per_minute).wait()
+            await shared(Pace, data_dir(), target.name.provider, per_minute).wait()
         return True
 
     async def _attempt(self, body: dict[str, Any]) -> Completion:
@@ -261,8 +255,13 @@ class _Call:
         usage = ModelCall(self.uri, ok=False)
         try:
             seconds = target.limit or LONGEST_REQUEST
-            completion = self._counted(await api_for(target.endpoint).send(self.uri, body, target.headers, seconds))
-            usage = completion.usage(self.uri)
+            completion = await api_for(target.endpoint).send(self.uri, body, target.headers, seconds)
+            usage = completion.usage
+            if not (usage.input_tokens or usage.output_tokens):  # a silent server must not be free of the budget
+                usage.input_tokens = _estimated_tokens(SYSTEM + self.prompt.text)
+                usage.output_tokens = _estimated_tokens(completion.text)
+                self.estimated = True
+            self.paid.append(usage)
             return completion
         except asyncio.CancelledError:
             usage.input_tokens = _estimated_tokens(SYSTEM + self.prompt.text)  # it is billed all the same
@@ -271,13 +270,6 @@ class _Call:
             self.slots.in_flight -= 1
             usage.seconds = time.monotonic() - self.sent_at
             record_call(usage)
-
-    def _counted(self, completion: Completion) -> Completion:
-        """A server that reports no usage must not be free of the budget."""
-        if completion.input_tokens or completion.output_tokens:
-            return completion
-        sent, written = _estimated_tokens(SYSTEM + self.prompt.text), _estimated_tokens(completion.text)
-        return completion._replace(input_tokens=sent, output_tokens=written, estimated=True)
 
     def _retry_delay(self, problem: Rejected, attempt: int) -> float | None:
         """None to give up."""
@@ -310,14 +302,14 @@ class _Call:
         return True
 
     def _read(self, completion: Completion) -> Verdict:
-        text, stop = completion[:2]
+        text, stop = completion.text, completion.stop
         if stop in ("refusal", "content_filter"):
             raise JudgeError(f"{self.uri} refused to judge this content ({stop}).", failures.REFUSED, text)
         if stop is not None:
             message = f"The reply of {self.uri} was cut off ({stop}). Allow it more tokens in inference_params."
             raise JudgeError(message, failures.BAD_REPLY, text)
         value, rationale = read_reply(text, self.question, self.uri)
-        return Verdict(value, rationale, self.prompt.cut, *completion[2:])
+        return Verdict(value, rationale, self.prompt.cut, self.paid, self.estimated)
 
 
 def _concurrency(name: ModelName, url: str, ceiling: int) -> Concurrency:

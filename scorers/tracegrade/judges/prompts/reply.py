@@ -10,6 +10,7 @@ import msgspec
 from tracegrade.judges import failures
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.prompts.layout import Question
+from tracegrade.scoring.usage import ModelCall
 from tracegrade.text import compact
 
 # Not msgspec: models put raw line breaks in strings, and prose around the object.
@@ -96,14 +97,13 @@ def _squashed(text: str) -> str:
 
 
 class Verdict(msgspec.Struct):
+    """A model's answer to one question."""
+
     value: Any
     rationale: str
     cut: int = 0  # characters of content that the model did not see
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
+    calls: Sequence[ModelCall] = ()  # that were paid for it
     estimated: bool = False  # the provider reported no tokens
-    cache_write_tokens: int = 0
     reused: bool = False
 
     def stored(self) -> bytes:
@@ -118,15 +118,12 @@ class Verdict(msgspec.Struct):
 
 
 def metadata(model: str, verdicts: Sequence[Verdict]) -> dict[str, Any]:
-    described = {
-        "model": model,
-        "input_tokens": str(sum(verdict.input_tokens for verdict in verdicts)),
-        "output_tokens": str(sum(verdict.output_tokens for verdict in verdicts)),
-    }
-    if cached := sum(verdict.cached_tokens for verdict in verdicts):
-        described["cached_tokens"] = str(cached)
-    if written := sum(verdict.cache_write_tokens for verdict in verdicts):
-        described["cache_write_tokens"] = str(written)
+    """What a Feedback says of the calls behind it."""
+    described = {"model": model}
+    for kind in ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens"):
+        tokens = sum(getattr(call, kind) for verdict in verdicts for call in verdict.calls)
+        if tokens or not kind.startswith("cache"):
+            described[kind] = str(tokens)
     if any(verdict.estimated for verdict in verdicts):
         described["estimated_tokens"] = "true"
     if verdicts and all(verdict.reused for verdict in verdicts):
