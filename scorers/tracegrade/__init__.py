@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 # Cheapest first. Each lists its public names in `__all__`.
 _MODULES = ("errors", "assessments", "traces", "scoring", "tracing", "judges", "builtin", "registry", "evaluation")
+# Not public, but release 0.1.0 exported them, so a scorer in its registry may use them.
+_UNLISTED = ("is_genai_log", "traces_from_groups", "is_judge_call", "parse_rate_limits", "set_rate_share")
 
 if TYPE_CHECKING:
     from tracegrade.assessments import *
@@ -27,11 +29,11 @@ else:
             return __dir__()
         if name == "__version__":
             return import_module("importlib.metadata").version(__name__)
-        if name in _MODULES:
+        if name in _MODULES or name == "keys":  # or `from tracegrade import keys` would search them all
             return import_module(f"{__name__}.{name}")
         if not name.startswith("_"):
             for module in (import_module(f"{__name__}.{part}") for part in _MODULES):
-                if name in module.__all__:
+                if name in module.__all__ or (name in _UNLISTED and hasattr(module, name)):
                     globals()[name] = getattr(module, name)
                     return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

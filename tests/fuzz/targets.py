@@ -10,7 +10,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tests.support import corpus
 from tests.support import spans as build
-from tracegrade import JudgeError, Trace, traces_from_groups
+from tracegrade import JudgeError, Trace
 from tracegrade.filters import Filter
 from tracegrade.filters.syntax import FilterError
 from tracegrade.judges.prompts.layout import Block, Question
@@ -20,6 +20,7 @@ from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import BadRequest, check
+from tracegrade.traces.trace import traces_from_groups
 from tracegrade_collector.privacy.redact import Redactor
 from tracegrade_collector.privacy.strip import strip_content
 

@@ -2,7 +2,7 @@
 
 from tracegrade import keys
 from tracegrade.filters import applies
-from tracegrade.judges import is_judge_call
+from tracegrade.judges.own_calls import is_judge_call
 from tracegrade.traces import Trace
 from tracegrade_collector.workers.protocol import ScorerInfo
 

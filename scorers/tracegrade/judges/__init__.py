@@ -1,24 +1,13 @@
 """LLM judges: custom ones, the judge functions, ensembles, alignment, and the client that all of them share.
 
-Names are loaded on first use, because a worker that runs only code scorers needs `is_judge_call` alone.
+Names are loaded on first use, because a worker that runs only code scorers imports this package for `own_calls`.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-# Cheapest first.
-_MODULES = (
-    "own_calls",
-    "failures",
-    "settings",
-    "rate",
-    "lessons",
-    "previews",
-    "ensemble",
-    "custom",
-    "functions",
-    "alignment",
-)
+_FOR_THE_COLLECTOR = {"is_judge_call": "own_calls", "parse_rate_limits": "settings", "set_rate_share": "rate"}
+_MODULES = ("failures", "lessons", "previews", "ensemble", "custom", "functions", "alignment")  # cheapest first
 
 if TYPE_CHECKING:
     from tracegrade.judges.alignment import AlignmentOptimizer, RulesAndExamples
@@ -37,13 +26,12 @@ if TYPE_CHECKING:
         meets_guidelines,
     )
     from tracegrade.judges.lessons import AlignmentReport
-    from tracegrade.judges.own_calls import is_judge_call
     from tracegrade.judges.previews import preview
-    from tracegrade.judges.rate import set_rate_share
-    from tracegrade.judges.settings import parse_rate_limits
 else:
 
     def __getattr__(name):
+        if name in _FOR_THE_COLLECTOR:
+            return getattr(import_module(f"{__name__}.{_FOR_THE_COLLECTOR[name]}"), name)
         if name in __all__:
             for module in (import_module(f"{__name__}.{part}") for part in _MODULES):
                 if name in vars(module):
@@ -67,7 +55,6 @@ __all__ = [
     "is_context_sufficient",
     "is_correct",
     "is_grounded",
-    "is_judge_call",
     "is_safe",
     "is_tool_call_correct",
     "is_tool_call_efficient",
@@ -78,7 +65,5 @@ __all__ = [
     "mean",
     "meets_guidelines",
     "minimum",
-    "parse_rate_limits",
     "preview",
-    "set_rate_share",
 ]

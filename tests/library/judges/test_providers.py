@@ -15,8 +15,9 @@ import tracegrade as tg
 from tests.library.judges.helpers import at_once, error_code, score, score_many, score_together, value
 from tests.support.provider import KEY, Provider, Reply, failure, verdict
 from tests.support.servers import free_port, wait_until
-from tracegrade.judges import parse_rate_limits, set_rate_share
 from tracegrade.judges.client import cache, health
+from tracegrade.judges.rate import set_rate_share
+from tracegrade.judges.settings import parse_rate_limits
 from tracegrade.paths import data_dir
 from tracegrade.scoring.case import Case
 
@@ -349,7 +350,7 @@ def test_call_that_gets_no_turn_under_the_rate_limit_is_a_skip(provider, monkeyp
 
 def test_replica_keeps_to_its_share_for_as_long_as_it_lives(provider, monkeypatch):
     monkeypatch.setenv("TRACEGRADE_JUDGE_RATE_LIMITS", "openai=600")
-    python("from tracegrade.judges import set_rate_share; set_rate_share(0.01)").communicate()
+    python("from tracegrade.judges.rate import set_rate_share; set_rate_share(0.01)").communicate()
     assert set(map(value, score_many(tg.Safety(timeout=8), 3))) == {"yes"}
     set_rate_share(0.1)
     score_many(tg.Safety(), 2, "shared")
@@ -449,7 +450,7 @@ def test_one_call_warms_a_prefix_that_is_long_enough_to_cache(provider, size):
 
 
 def test_recognising_judge_calls_does_not_load_the_judges():
-    code = "import sys; from tracegrade.judges import is_judge_call; sys.exit('tracegrade.judges.base' in sys.modules)"
+    code = "import sys, tracegrade.judges.own_calls; sys.exit('tracegrade.judges.base' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from pydantic import PrivateAttr
 
+import tracegrade
 from tracegrade import ConfigError, Expectation, Feedback, Scorer, Skip, Trace, scorer
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import NameOwners
@@ -253,3 +254,8 @@ def test_sampling_is_even_on_ids_that_head_sampling_skewed():
 def test_infinite_timeout_is_refused_at_definition():
     with pytest.raises(ValueError, match="finite"):
         scorer(lambda outputs: 1, timeout=float("inf"))
+
+
+def test_only_names_for_users_are_listed():
+    internal = {"is_judge_call", "parse_rate_limits", "set_rate_share"}
+    assert "Safety" in tracegrade.__all__ and internal.isdisjoint(tracegrade.__all__)

@@ -111,7 +111,7 @@ class IsolatedLoop:
 
     def _take_share(self, share: float) -> None:
         if share != self._share:
-            from tracegrade.judges import set_rate_share
+            from tracegrade.judges.rate import set_rate_share
 
             self._share = share
             set_rate_share(share)
