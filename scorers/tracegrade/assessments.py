@@ -27,12 +27,16 @@ _VERDICTS = {"yes": 1.0, "pass": 1.0, "no": 0.0, "fail": 0.0}
 
 
 class CategoricalRating(StrEnum):
+    """The value of a yes/no judge. Each member equals its text."""
+
     YES = "yes"
     NO = "no"
     UNKNOWN = "unknown"
 
 
 class AssessmentSourceType:
+    """The kinds of author that an assessment can have."""
+
     HUMAN = "HUMAN"
     CODE = "CODE"
     LLM_JUDGE = "LLM_JUDGE"
@@ -45,6 +49,8 @@ _SOURCE_TYPES = {name: value for name, value in vars(AssessmentSourceType).items
 
 @dataclass(slots=True)
 class AssessmentSource:
+    """Who made an assessment: the kind, and the name of the person, scorer or model."""
+
     source_type: str
     source_id: str = "default"
 
@@ -57,6 +63,8 @@ class AssessmentSource:
 
 @dataclass(slots=True)
 class AssessmentError:
+    """Why a Feedback has no value."""
+
     error_code: str
     error_message: str | None = None
     stack_trace: str | None = None
@@ -75,11 +83,15 @@ class AssessmentError:
 
 
 class FeedbackValue(NamedTuple):
+    """What `assessment.feedback` gives, as in MLflow."""
+
     value: Any
     error: AssessmentError | None
 
 
 class ExpectationValue(NamedTuple):
+    """What `assessment.expectation` gives, as in MLflow."""
+
     value: Any
 
 

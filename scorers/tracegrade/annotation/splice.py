@@ -54,7 +54,8 @@ def splice(span: bytes, mark: bytes) -> bytes:
     for index in reversed(range(len(old.attributes))):
         if old.attributes[index].key in outdated:
             del old.attributes[index]
-    # Another collector graded this trace before us. Its verdict still counts, but for errors that we made up for.
+    # Where another collector scored the trace first, the worse verdict wins. Its "error" no longer counts once each
+    # scorer that failed there has a result from here.
     stands = earlier != "error" or any(pair.key.startswith(keys.ERROR_PREFIX) for pair in old.attributes)
     if keys.VERDICT in added and earlier in VERDICTS and stands:
         added[keys.VERDICT].string_value = min(earlier, added[keys.VERDICT].string_value, key=VERDICTS.index)

@@ -7,7 +7,7 @@ from tracegrade.judges.base import Plan
 from tracegrade.judges.prompts import questions
 from tracegrade.judges.prompts.evidence import expectations
 from tracegrade.judges.prompts.layout import Block, Question
-from tracegrade.judges.yes_no import YesNoJudge, guidelines_plan, settled
+from tracegrade.judges.yes_no import YesNoJudge, decided_in_code, guidelines_plan
 from tracegrade.scoring.case import Case
 from tracegrade.text import compact
 
@@ -42,11 +42,11 @@ class Equivalence(NeedsExpectations):
         answer, outputs = case.need("answer"), case.outputs
         if isinstance(outputs, int | float) and isinstance(expected, int | float):
             same = math.isclose(outputs, expected, rel_tol=1e-9)
-            return settled(self, same, f"The response is {outputs}, and {expected} was expected.")
+            return decided_in_code(self, same, f"The response is {outputs}, and {expected} was expected.")
         # A structured label is compared with the whole value, not with the text that was found in it.
         given = compact(outputs) if isinstance(expected, dict | list) and outputs is not None else answer
         if given == compact(expected):
-            return settled(self, True, "The response is identical to the expected one.")
+            return decided_in_code(self, True, "The response is identical to the expected one.")
         question = questions.yes_no(
             "Is the response equivalent to the expected block? It must mean the same, adding and omitting nothing of "
             "substance, and have the same format, such as prose, a list or JSON with the same fields. "

@@ -73,6 +73,8 @@ class Summarization(YesNoJudge):
 
 
 class HasGuidelines(YesNoJudge):
+    """A judge that is given its rules when it is made."""
+
     guidelines: str | list[str]
 
     @field_validator("guidelines")

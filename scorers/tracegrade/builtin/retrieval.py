@@ -8,7 +8,7 @@ from tracegrade.assessments import Feedback
 from tracegrade.builtin.labelled import NeedsExpectations
 from tracegrade.judges.base import Plan
 from tracegrade.judges.prompts import evidence, questions
-from tracegrade.judges.prompts.evidence import Found, all_texts
+from tracegrade.judges.prompts.evidence import Retrieved, all_texts
 from tracegrade.judges.prompts.layout import Block, Question, numbered
 from tracegrade.judges.prompts.reply import Verdict, metadata
 from tracegrade.judges.prompts.results import per_document
@@ -65,7 +65,7 @@ class RetrievalRelevance(YesNoJudge):
         ]
         return Plan(asked, lambda verdicts: self._feedbacks(found, verdicts))
 
-    def _feedbacks(self, found: list[Found], verdicts: Sequence[Verdict]) -> list[Feedback]:
+    def _feedbacks(self, found: list[Retrieved], verdicts: Sequence[Verdict]) -> list[Feedback]:
         by_text = dict(zip(all_texts(found), (one for verdict in verdicts for one in verdict.value), strict=True))
         source = self.assessment_source
         feedbacks: list[Feedback] = []
@@ -96,5 +96,5 @@ class RetrievalRelevance(YesNoJudge):
         return super().roll_up(feedbacks)
 
 
-def _only_span(found: list[Found]) -> str | None:
+def _only_span(found: list[Retrieved]) -> str | None:
     return found[0].span_id if len(found) == 1 else None

@@ -12,7 +12,7 @@ from tracegrade.judges.base import Plan
 from tracegrade.judges.prompts import evidence, questions
 from tracegrade.judges.prompts.layout import Question
 from tracegrade.judges.prompts.questions import call_fields
-from tracegrade.judges.yes_no import YesNoJudge, settled
+from tracegrade.judges.yes_no import YesNoJudge, decided_in_code
 from tracegrade.scoring.case import Case
 
 
@@ -48,7 +48,9 @@ class ToolCallCorrectness(YesNoJudge):
             return super().plan(case)
         if (expected := _expected_calls(case)) is None:
             raise Skip("no expectations: an exact match needs expected_tool_calls", "no_expectations")
-        return settled(self, *_match(case.need("trace").tool_calls, expected, ordered=self.should_consider_ordering))
+        return decided_in_code(
+            self, *_match(case.need("trace").tool_calls, expected, ordered=self.should_consider_ordering)
+        )
 
     def question(self, case: Case) -> Question:
         trace = case.need("trace")

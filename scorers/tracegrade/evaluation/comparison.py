@@ -21,6 +21,8 @@ MIN_PAIRS = 6  # with fewer, no result can be significant at 0.05
 
 
 class RowChange(NamedTuple):
+    """A row whose value differs between the two runs."""
+
     row: int  # in the candidate's data, from 1
     trace_id: str
     baseline_trace_id: str
@@ -78,6 +80,8 @@ class ScorerComparison:
 
 @dataclass(repr=False)
 class ComparisonResult:
+    """What `compare_evaluations` gives: each metric's change, and the rows that paired up."""
+
     candidate: EvaluationResult
     baseline: EvaluationResult
     confidence_level: float

@@ -1,4 +1,4 @@
-"""Everything that `evaluate()` takes as `data`, as one list of examples."""
+"""Everything that `evaluate()` takes as `data`, as one list of rows."""
 
 import contextlib
 import os

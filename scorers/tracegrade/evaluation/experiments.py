@@ -10,6 +10,8 @@ _current: str | None = None
 
 
 class Experiment(NamedTuple):
+    """What `set_experiment` gives. Its id is its name."""
+
     name: str
     experiment_id: str
 

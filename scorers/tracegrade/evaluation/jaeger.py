@@ -28,6 +28,8 @@ def configured(url: str | None) -> "Jaeger | None":
 
 
 class Jaeger:
+    """One Jaeger server, by the address of its UI."""
+
     def __init__(self, url: str) -> None:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme not in ("http", "https") or not parts.hostname:

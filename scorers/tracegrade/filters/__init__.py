@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tracegrade.filters.syntax import Clause, FilterError, Group, parse
+from tracegrade.filters.syntax import Clause, FilterError, Junction, parse
 from tracegrade.keys import RUN_ID
 from tracegrade.text import bare_trace_id, compact, did_you_mean
 
@@ -132,7 +132,7 @@ class Filter:
         known: dict[int, int] = {}
         return (self._test(trace, span, known) for span in (trace.data.spans if self._per_span else [None]))
 
-    def _compile(self, node: Group | Clause) -> _Test:
+    def _compile(self, node: Junction | Clause) -> _Test:
         if isinstance(node, Clause):
             return self._clause(node)
         parts = [self._compile(part) for part in node.parts]

@@ -1,4 +1,4 @@
-"""Parses a filter into a tree. What its keys mean is for `filters`."""
+"""Parses a filter into a tree. The package's `Filter` gives its keys their meaning."""
 
 import re
 from typing import NamedTuple
@@ -33,11 +33,15 @@ class FilterError(ConfigError):
 
 
 class Value(NamedTuple):
+    """A number or a text, and its offset in the filter."""
+
     value: str | float
     at: int
 
 
 class Clause(NamedTuple):
+    """One test of one key, with the offsets that an error points to."""
+
     key: str
     operator: str  # a sign, LIKE, ILIKE, RLIKE, IN, or NULL
     negated: bool
@@ -46,9 +50,11 @@ class Clause(NamedTuple):
     operator_at: int
 
 
-class Group(NamedTuple):
+class Junction(NamedTuple):
+    """Parts of which all, or any, must hold."""
+
     joiner: str  # AND or OR
-    parts: "tuple[Group | Clause, ...]"
+    parts: "tuple[Junction | Clause, ...]"
 
 
 class _Token(NamedTuple):
@@ -57,7 +63,7 @@ class _Token(NamedTuple):
     at: int
 
 
-def parse(text: str) -> Group | Clause:
+def parse(text: str) -> Junction | Clause:
     parser = _Parser(text)
     tree = parser.expression(0)
     if parser.next.kind != "end":
@@ -89,16 +95,16 @@ class _Parser:
             return FilterError.at(self.text, at, "this is a typographic quote. Use straight quotes.")
         return FilterError.at(self.text, at, f"expected {what}, found {repr(found) if found else 'the end'}.")
 
-    def expression(self, depth: int) -> Group | Clause:
-        alternatives: list[Group | Clause] = []
+    def expression(self, depth: int) -> Junction | Clause:
+        alternatives: list[Junction | Clause] = []
         while not alternatives or self.accept("OR"):
             parts = [self.term(depth)]
             while self.accept("AND"):
                 parts.append(self.term(depth))
-            alternatives.append(Group("AND", tuple(parts)) if len(parts) > 1 else parts[0])
-        return Group("OR", tuple(alternatives)) if len(alternatives) > 1 else alternatives[0]
+            alternatives.append(Junction("AND", tuple(parts)) if len(parts) > 1 else parts[0])
+        return Junction("OR", tuple(alternatives)) if len(alternatives) > 1 else alternatives[0]
 
-    def term(self, depth: int) -> Group | Clause:
+    def term(self, depth: int) -> Junction | Clause:
         if depth > MAX_DEPTH:
             raise FilterError.at(self.text, self.next.at, f"parentheses nest more than {MAX_DEPTH} deep.")
         if not self.accept("("):

@@ -41,7 +41,7 @@ class AlignmentOptimizer(ABC):
     def align(self, judge: Judge, traces: list[Trace]) -> Judge: ...
 
 
-class _Row(NamedTuple):
+class _LabelledTrace(NamedTuple):
     trace: Trace
     question: Question
     label: Any
@@ -115,7 +115,7 @@ def _as_traces(traces: Any) -> list[Trace]:
     return list({trace.trace_id: trace for trace in traces}.values())
 
 
-def _rows(judge: Judge, traces: Iterable[Trace]) -> list[_Row]:
+def _rows(judge: Judge, traces: Iterable[Trace]) -> list[_LabelledTrace]:
     rows, name = [], judge.name.strip().casefold()
     for trace in traces:
         labels = [
@@ -129,7 +129,7 @@ def _rows(judge: Judge, traces: Iterable[Trace]) -> list[_Row]:
         except Skip:
             continue
         if questions:
-            rows.append(_Row(trace, questions[0], *_consensus(labels, questions[0], trace)))
+            rows.append(_LabelledTrace(trace, questions[0], *_consensus(labels, questions[0], trace)))
     return rows
 
 
@@ -149,9 +149,9 @@ def _consensus(labels: list[Feedback], question: Question, trace: Trace) -> tupl
     return winner, next((reason for value, reason in given if value == winner and reason), None)
 
 
-def _split(judge: Judge, rows: list[_Row]) -> tuple[list[_Row], list[_Row]]:
+def _split(judge: Judge, rows: list[_LabelledTrace]) -> tuple[list[_LabelledTrace], list[_LabelledTrace]]:
     """Traces with the same content go to one side, or a held-out row would be among the examples."""
-    alike: dict[bytes, list[_Row]] = {}
+    alike: dict[bytes, list[_LabelledTrace]] = {}
     for row in rows:
         alike.setdefault(blake2s(repr(row.question.blocks).encode()).digest(), []).append(row)
     if len(alike) < FEWEST_TRACES:
@@ -171,13 +171,13 @@ def _split(judge: Judge, rows: list[_Row]) -> tuple[list[_Row], list[_Row]]:
     return [row for row in rows if row.trace.trace_id not in kept_back], held_out
 
 
-def _tried(judge: Judge, rows: Sequence[_Row]) -> tuple[list[Outcome], list[bool | None]]:
+def _tried(judge: Judge, rows: Sequence[_LabelledTrace]) -> tuple[list[Outcome], list[bool | None]]:
     """Each row's outcome, and whether it agrees with the label: None where the judge broke."""
 
     async def score_all() -> list[Outcome]:
         runner, slots = Runner(judge), asyncio.Semaphore(IN_FLIGHT)
 
-        async def score(row: _Row) -> Outcome:
+        async def score(row: _LabelledTrace) -> Outcome:
             async with slots:
                 return await runner.ascore(Case(row.trace))
 

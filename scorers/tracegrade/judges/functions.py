@@ -23,6 +23,8 @@ P = ParamSpec("P")
 
 
 class Options(TypedDict, total=False):
+    """What every judge function takes, besides the values to judge."""
+
     name: str | None
     model: str | None
     inference_params: dict[str, Any] | None
@@ -31,6 +33,8 @@ class Options(TypedDict, total=False):
 
 
 class JudgeFunction(Protocol[P]):
+    """A function such as `is_safe`, with its async twin."""
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Feedback: ...
     def acall(self, *args: P.args, **kwargs: P.kwargs) -> Awaitable[Feedback]: ...
 

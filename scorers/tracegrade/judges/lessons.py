@@ -28,6 +28,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Lessons:
+    """The rules and the labelled examples that an aligned judge adds to its prompts."""
+
     rules: tuple[str, ...] = ()
     examples: tuple[Example, ...] = ()
 

@@ -17,6 +17,8 @@ NO_KEY = "no-key"  # given to the SDK so that it never falls back to OPENAI_API_
 
 
 class Provider(NamedTuple):
+    """Where one provider's key and address come from."""
+
     keys: tuple[str, ...]
     url: str | None  # None where every customer has an address of their own
     path: str = "/v1"  # added to an address that has none
@@ -55,6 +57,8 @@ _KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
 
 
 class ModelName(NamedTuple):
+    """A parsed `<provider>:/<model>`."""
+
     provider: str
     model: str
 
@@ -64,6 +68,8 @@ class ModelName(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """The address that a judge calls, and the key that it shows there."""
+
     provider: str
     url: str
     key: str = field(repr=False)

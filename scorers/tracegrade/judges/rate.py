@@ -31,7 +31,7 @@ def set_rate_share(fraction: float) -> None:
 
 
 class Pace:
-    """The file holds the time at which the provider's next call is due. Up to a second's calls may go at once."""
+    """Spaces one provider's calls, by a file that says when the next is due. A second's calls may go at once."""
 
     def __init__(self, data: Path, provider: str, per_minute: float) -> None:
         self._folder = _folder(data)

@@ -53,7 +53,7 @@ def groundedness_plan(judge: Judge, request: Any, response: Any, evidence: Seque
     return Plan([questions.grounded(request, response, evidence)], conclude)
 
 
-def settled(judge: Judge, passed: bool, rationale: str) -> Plan:
+def decided_in_code(judge: Judge, passed: bool, rationale: str) -> Plan:
     """A verdict that code reached, with no model call."""
     value, source = CategoricalRating("yes" if passed else "no"), AssessmentSource("CODE", judge.name)
     return Plan([], lambda _: Feedback(judge.name, value, source=source, rationale=rationale))

@@ -22,6 +22,8 @@ MARKER = re.compile(r"\[REDACTED:([a-z]+)(?::[a-p]{16})?\]")
 
 
 class Found(NamedTuple):
+    """A stretch of text, and the kind of data in it."""
+
     start: int
     end: int
     kind: str

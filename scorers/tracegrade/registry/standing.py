@@ -17,6 +17,8 @@ _POLL_SECONDS = 0.05
 
 
 class Standing(NamedTuple):
+    """Whether a registered scorer runs and, if it does not, why."""
+
     status: Literal["STARTED", "STOPPED", "LOADING", "FAILED", "SHADOWED"]
     problem: str | None = None
 

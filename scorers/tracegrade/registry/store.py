@@ -56,7 +56,7 @@ class Entry(NamedTuple):
 
 
 class ScorerStore:
-    """Each call opens the file afresh, so it follows a data directory that is replaced. Only `add` creates it."""
+    """The registered scorers. Each call opens the file afresh, in case it was replaced. Only `add` creates it."""
 
     def __init__(self, data_dir: Path) -> None:
         self.path = data_dir / "registry.db"

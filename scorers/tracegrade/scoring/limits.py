@@ -43,7 +43,9 @@ class _OwnTimeLimit(TimeLimit):
     def __init__(self, seconds: float | None, keeper: Timekeeper) -> None:
         super().__init__(None)
         loop = asyncio.get_running_loop()
-        self._keeper, self._is_open, self._has_thread = keeper, True, False
+        self._keeper = keeper
+        self._is_open = True
+        self._has_thread = False
         self._watch = Stopwatch(loop, _stopwatch.get())
         self._watch.on_expiry = partial(loop.call_soon_threadsafe, self._expire)
         self._watch.restart(seconds)
@@ -59,7 +61,7 @@ class _OwnTimeLimit(TimeLimit):
         if not self._has_thread:  # a thread stays watched, so that it is stopped if it spins
             self._keeper.watches.discard(self._watch)
         await super().__aexit__(kind, *error)
-        if kind is None and self.expired():  # it held the loop, so it could not be cancelled
+        if kind is None and self.expired():  # the call ran over without awaiting, so nothing could cancel it
             raise TimeoutError
 
     def _expire(self) -> None:

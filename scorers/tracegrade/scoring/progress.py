@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Progress:
-    """Of one live scorer call, with the judges that run inside it."""
+    """What one live scorer call, with the judges inside it, is doing now."""
 
     deadline: float  # on the monotonic clock
     has_asked: bool = False

@@ -10,11 +10,15 @@ _SALTED = blake2s(digest_size=8, person=b"tg-score")
 
 @dataclass(frozen=True)
 class ScorerSamplingConfig:
+    """The share of live traces to score, and a filter that they must match."""
+
     sample_rate: float | None = None
     filter_string: str | None = None
 
 
 class ScorerStatus(StrEnum):
+    """Whether a scorer is in the registry, and whether it scores live traffic."""
+
     UNREGISTERED = "UNREGISTERED"
     STARTED = "STARTED"
     STOPPED = "STOPPED"

@@ -15,6 +15,8 @@ _TEXT_HINT = re.compile(r"(typing\.)?Optional\[str\]|(None ?\| ?)?str( ?\| ?None
 
 
 class Parameter(NamedTuple):
+    """One scorer argument that a function declares."""
+
     name: str
     source: str  # the attribute of `Case` that fills it
     required: bool
@@ -24,7 +26,7 @@ class Parameter(NamedTuple):
 def declared(function: Callable[..., Any], owner: str, *, method: bool = False) -> tuple[Parameter, ...]:
     """The scorer arguments of `function`. Raises if the runner could not call it."""
     found = []
-    for name, parameter in list(signature_of(function).parameters.items())[method:]:
+    for name, parameter in list(signature_of(function).parameters.items())[1 if method else 0 :]:
         has_default = parameter.default is not parameter.empty
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue

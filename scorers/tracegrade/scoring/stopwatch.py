@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _TICK = 0.02
-_LONGEST_TICK = 0.035  # beyond which the timekeeper was held up too, as every call was
+_LONGEST_TICK = 0.035  # a longer one means that the whole process was held up, which is no call's fault
 _CALM = 0.1  # of a core
 _COMPUTING = 0.002  # seconds of CPU in a tick, which is more than polling takes
-_LATELY = 0.5
+_LATELY = 0.5  # seconds for which a call that has computed still counts as computing
 _LEAST_SHARE = 0.1  # of its fair share of a tick, so that a call that polls for ever runs out of time too
 _GRACE = 0.05  # seconds of CPU that a call may use once it is out of time
 _HAS_THREAD_CLOCKS = hasattr(time, "pthread_getcpuclockid")  # without them, calls get equal shares of a busy tick
@@ -38,9 +38,9 @@ class Stopwatch:
         self.on_expiry: Callable[[], object] = lambda: None
         self.restart(None)
         self.expired = False
-        self.cpu_seen = self.cpu_at_expiry = 0.0  # by the timekeeper
+        self.cpu_seen = self.cpu_at_expiry = 0.0  # its CPU time at the last tick, and when it ran out
         self.computed_at = -math.inf
-        self.still_ticks = 0  # in which it has used no CPU. A thread that waits for the interpreter uses a little
+        self.still_ticks = 0  # ticks in a row with no CPU at all. Waiting for the GIL uses a little
         self.thread: int | None = None  # while its code runs
         self._lock = threading.Lock()
         self._clock = 0
@@ -114,7 +114,7 @@ class Timekeeper:
             self.watches.discard(watch)
 
     def seconds_of(self, watch: Stopwatch) -> float:
-        """With the time since the last tick."""
+        """The time charged to this call, with what has passed since the last tick."""
         return watch.seconds + min(time.monotonic() - max(self._ticked_at, watch.started), _LONGEST_TICK)
 
     def has_idle_core(self, watches: list[Stopwatch]) -> bool:
@@ -144,7 +144,7 @@ class Timekeeper:
         self._probe({watch.loop for watch in used if watch.loop})
 
     def _charges(self, used: dict[Stopwatch, float], elapsed: float, others_compute: bool) -> dict[Stopwatch, float]:
-        """`others_compute` is about unwatched threads, such as the app's or a scorer's own pool."""
+        """Each call's own part of this tick. `others_compute` if unwatched threads, such as the app's, are busy."""
         computing = {watch for watch in used if watch.computed_at > self._ticked_at - _LATELY}
         # An async call cannot go on while another has its loop.
         free = [watch for watch in used if watch.thread or used[watch] or watch.loop not in self._blocked]
@@ -169,7 +169,7 @@ class Timekeeper:
     def _charge(self, watch: Stopwatch, seconds: float) -> None:
         watch.seconds = min(watch.seconds + seconds, self._ticked_at - watch.started)
         if watch.expired:
-            # Not a call that waits: it might be woken with a lock that it would then never release.
+            # Only a call that computes is interrupted. One that waits might wake with a lock, and never release it.
             if watch.cpu_seen - watch.cpu_at_expiry > _GRACE:
                 watch.interrupt()
         elif watch.limit and watch.seconds > watch.limit:

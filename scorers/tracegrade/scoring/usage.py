@@ -13,6 +13,8 @@ import msgspec
 
 
 class ModelCall(msgspec.Struct, array_like=True, gc=False):
+    """What one request to a model cost. Stored as an array, so add fields only at the end."""
+
     model: str  # <provider>:/<model>
     input_tokens: int = 0
     output_tokens: int = 0  # with those spent on thinking
@@ -33,7 +35,7 @@ class Meter:
 
     def __init__(self, late: deque[ModelCall]) -> None:
         self._outer = _meter.get()
-        self._late = deque(maxlen=0) if self._outer else late  # the outermost reports them, once
+        self._late = deque(maxlen=0) if self._outer else late  # only the outermost meter keeps late calls
         self._calls: list[ModelCall] | None = []
 
     def __enter__(self) -> "Meter":

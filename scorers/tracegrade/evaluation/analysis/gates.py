@@ -29,6 +29,8 @@ class GateStatus(IntEnum):
 
 
 class Gate(NamedTuple):
+    """A condition on a run, and how it came out."""
+
     condition: str
     status: GateStatus
     detail: str
@@ -43,6 +45,8 @@ def overall(gates: Iterable[Gate]) -> GateStatus:
 
 
 class Criterion(NamedTuple):
+    """One condition of `quality_criteria`, such as `latency/p90 <= 2`."""
+
     text: str
     scorer: str
     name: str

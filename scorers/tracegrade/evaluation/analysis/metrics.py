@@ -87,6 +87,8 @@ class Calls:
 
 
 class Tally:
+    """The counts and values of a whole run, from one pass over its rows."""
+
     def __init__(self, scorers: Iterable[str], rows: Iterable[Row]) -> None:
         self.rows = 0
         self.calls = {scorer: Calls() for scorer in scorers}

@@ -39,7 +39,7 @@ _PLACES = {name: place for place, names in _NAMES.items() for name in names} | {
 
 
 class Columns:
-    """`parameters` are those of the `predict_fn`: a column that is named after one is an input."""
+    """The meaning of one table's columns. One that is named after a parameter of `predict_fn` is an input."""
 
     def __init__(self, parameters: Collection[str] = ()) -> None:
         self._parameters = {_plain(name): name for name in parameters}

@@ -47,10 +47,9 @@ def read_text(path: Path, raw: bytes, encoding: str | None) -> str:
 def json_records(path: Path, text: str) -> list[FileRecord]:
     """The values of an array, or of a file that has one value after another."""
     try:
-        records = list(_json_values(path, text))
-    except ConfigError:
-        records = list(_json_values(path, _LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text))))
-    return records
+        return list(_json_values(path, text))
+    except ConfigError:  # try again without comments and trailing commas
+        return list(_json_values(path, _LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text))))
 
 
 def _json_values(path: Path, text: str) -> Iterator[FileRecord]:
@@ -61,7 +60,7 @@ def _json_values(path: Path, text: str) -> Iterator[FileRecord]:
     position, counted, line, number = skip(0), 0, 1, 0
     in_array = False
     while position < len(text):
-        if text[position] == "[]"[in_array]:
+        if text[position] == ("]" if in_array else "["):
             in_array = not in_array
             position = skip(position + 1)
             continue

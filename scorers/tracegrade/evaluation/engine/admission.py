@@ -16,9 +16,14 @@ from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.stopwatch import Stopwatch, Timekeeper
 
+T = TypeVar("T")
+
+_HEAVY = 0.02  # seconds of CPU a call
+_QUEUE_SHARE = 0.25  # of a judge's time limit
+
 
 class Slots:
-    """A free slot goes to the earliest row that has no call running, and failing that to the earliest row.
+    """Bounds the calls in flight. A free slot goes to the earliest row with no call running, or else the earliest.
 
     So in a busy run the judges of a row follow each other directly, and each finds the row's prompt prefix in the
     provider's cache. Started together, all but one would hold a slot only to wait for that.
@@ -58,13 +63,8 @@ class Slots:
                 turn.set_result(None)
 
 
-T = TypeVar("T")
-
-_HEAVY = 0.02  # seconds of CPU a call
-
-
 class Cores(Generic[T]):
-    """Starts a held call whenever each one that computes has a core, so code that releases the GIL uses them all."""
+    """Holds back calls that compute until a core is idle. More threads would only starve the calls that wait."""
 
     def __init__(self, keeper: Timekeeper, start: Callable[[T], Stopwatch]) -> None:
         self._keeper, self._start = keeper, start
@@ -99,11 +99,11 @@ class Cores(Generic[T]):
             self.started(runner, self._start(call))
 
 
-_QUEUE_SHARE = 0.25  # of a judge's time limit
-
-
 def calls_at_once(scorers: Iterable[Scorer], concurrency: int) -> int:
-    """No more scorer calls than the rate limit serves early in their time limit."""
+    """No more scorer calls than the rate limit serves early in their time limit.
+
+    A judge's time runs while it queues for the rate limit, so the other rows wait in the scheduler, where none does.
+    """
     if not current_settings().judge_rate_limits:
         return concurrency
     for scorer in scorers:

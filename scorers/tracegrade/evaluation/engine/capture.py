@@ -73,6 +73,8 @@ class _StandInTracer(otel.Tracer):
 
 
 class Recorder:
+    """Opens a trace around each call of the application, and gives it back whole."""
+
     def __init__(self, run_id: str, name: str) -> None:
         with _lock:
             # Not set_tracer_provider(), which works once: the app must still be able to call it.

@@ -1,4 +1,4 @@
-"""Takes one example to a finished row: its trace, each scorer's call, and the record of the outcomes."""
+"""Takes one row of the data to a stored row: its trace, each scorer's call, and the record of the outcomes."""
 
 import copy
 import time
@@ -33,6 +33,8 @@ def inputs_of(example: DataRow) -> Any:
 
 
 class RowGrader:
+    """Makes the stored `Row` for each position of one run's data."""
+
     def __init__(
         self, examples: Sequence[DataRow], scorers: Sequence[Scorer], predictor: "Predictor | None", only_missing: bool
     ) -> None:

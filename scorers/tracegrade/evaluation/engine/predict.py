@@ -13,12 +13,16 @@ from tracegrade.traces import Trace
 
 
 class Prediction(NamedTuple):
+    """What one call of the application returned or raised, and its trace."""
+
     trace: Trace
     outputs: Any
     error: str | None
 
 
 class Predictor:
+    """Calls a `predict_fn` of any kind, on at most `concurrency` rows at once."""
+
     def __init__(self, function: Callable[..., Any], run_id: str, concurrency: int) -> None:
         if not callable(function):
             raise ConfigError(f"predict_fn is a {type(function).__name__}. Give the function, without calling it.")

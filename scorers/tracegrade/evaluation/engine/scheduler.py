@@ -56,12 +56,12 @@ class _Call:
     deliver: Callable[[Outcome], None]
     started: float = 0.0
     seconds: float = 0.0
-    cpu: float = 0.0  # if it was long
+    cpu: float = 0.0  # measured only for a long call
     outcome: Outcome | BaseException | None = None
 
 
 class Scheduler:
-    """`on_stop` hears of a KeyboardInterrupt in a scorer, and of any fault of ours."""
+    """Runs the scorer calls of one run. `on_stop` gets a scorer's KeyboardInterrupt, and any fault of ours."""
 
     def __init__(self, concurrency: int, on_stop: Callable[[BaseException], None]) -> None:
         self._slots = Slots(concurrency)
@@ -118,7 +118,7 @@ class Scheduler:
             self._on_stop(error)
 
     async def _await(self, call: _Call) -> None:
-        async with self._slots.one_for(call.deliver):  # `deliver` is the row's own
+        async with self._slots.one_for(call.deliver):  # each row has one `deliver`, which so stands for the row
             try:
                 while only_queued(outcome := await call.runner.ascore(call.case)):
                     pass
@@ -194,7 +194,7 @@ class Scheduler:
                 return
             seconds = call.seconds = monotonic() - call.started
             if seconds > _PATIENCE or (limit and seconds > limit):
-                # The thread's CPU time is nearly all this call's, since it stops at its first long one.
+                # A thread ends after its first long call, so nearly all of its CPU time is this call's.
                 call.cpu = min(thread_time(), seconds)
                 overran = limit and max(call.cpu, self._keeper.seconds_of(watch)) > limit
                 call.outcome = _timed_out(call.runner, outcome.calls) if overran else outcome

@@ -37,7 +37,8 @@ def render(result: EvaluationResult, comparison: ComparisonResult | None, gates:
 def _data(result: EvaluationResult, comparison: ComparisonResult | None, gates: Sequence[Gate]) -> dict[str, Any]:
     run, tally = result.run, result.tally
     changes: dict[int, dict[str, str]] = {}
-    for name, metric in comparison.scorers.items() if comparison else ():
+    compared = comparison.scorers if comparison else {}
+    for name, metric in compared.items():
         for way, moved in (("worse", metric.worse), ("better", metric.better)):
             for change in moved:
                 changes.setdefault(change.row - 1, {})[name] = way

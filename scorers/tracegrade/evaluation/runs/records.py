@@ -99,6 +99,8 @@ class Grade(Struct, omit_defaults=True, gc=False):
 
 
 class Row(Struct, omit_defaults=True, gc=False):
+    """One row of a run: its data, its trace and what each scorer made of it."""
+
     position: int  # in the data, from 0
     trace_id: str
     time_ns: int
@@ -126,6 +128,8 @@ class Row(Struct, omit_defaults=True, gc=False):
 
 
 class Run(Struct, omit_defaults=True):
+    """One call of `evaluate()`, without its rows."""
+
     run_id: str
     time_ms: int
     scorers: list[str]

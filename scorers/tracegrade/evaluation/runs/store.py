@@ -31,7 +31,7 @@ _decode_run = msgspec.json.Decoder(Run).decode
 
 
 class RunStore:
-    """Connects for each use, so that a result can be kept, shared between threads or pickled."""
+    """The stored runs. It connects for each use, so that a result can be kept, shared between threads or pickled."""
 
     def __init__(self) -> None:
         self.path: Path = data_dir().absolute() / "runs.db"
@@ -80,7 +80,9 @@ class RunStore:
     def find(self, reference: str) -> Run:
         """The run with this id or start of an id, the newest of this name, or the `latest`."""
         runs = self.runs()
-        named = [run for run in runs if reference in (run.run_id, run.name)] or runs[: reference == "latest"]
+        named = [run for run in runs if reference in (run.run_id, run.name)]
+        if reference == "latest" and not named:
+            named = runs
         started = [run for run in runs if len(reference) >= 4 and run.run_id.startswith(reference.lower())]
         if named or len(started) == 1:
             return (named or started)[0]

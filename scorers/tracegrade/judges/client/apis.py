@@ -47,7 +47,7 @@ class Rejected(JudgeError):
 
     status = 0  # 0 if there was no response
     said = ""  # the provider's own words
-    parameter = ""  # the one that it blames
+    parameter = ""  # the parameter that the provider blames
     retry = False
     retry_after: float | None = None
 
@@ -158,7 +158,7 @@ class MessagesApi(ChatApi):
     def body(self, model: str, prompt: Prompt, result: ResultType, *, mark_cache: bool) -> dict[str, Any]:
         content: list[dict[str, Any]] = [{"type": "text", "text": text} for text in (*prompt.blocks, prompt.task)]
         if mark_cache:
-            # Other judges stop after the response or the request, or read every block.
+            # Mark where other judges' prompts may end: after the response, the request or the last block.
             ends = cacheable_ends(prompt)
             for index in {*(end for end in ends if end < 2), *ends[-1:]}:
                 content[index]["cache_control"] = {"type": "ephemeral"}

@@ -25,6 +25,8 @@ CREATE INDEX IF NOT EXISTS by_age ON verdicts (stored)
 
 
 class VerdictCache:
+    """The verdicts of the last `days`, by a hash of the whole request."""
+
     def __init__(self, data: Path, days: float) -> None:
         self._path = data / FILE
         self._seconds = days * 86_400

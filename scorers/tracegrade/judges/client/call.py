@@ -35,7 +35,7 @@ from tracegrade.scoring.progress import Progress, progress, queueing
 from tracegrade.scoring.usage import ModelCall, record_call
 
 ATTEMPTS = 5
-REFUSALS = 12  # after which it is likelier the prompt than bad luck
+REFUSALS = 12  # of one call while others are answered. Past this, the prompt is the likelier cause
 FIRST_BACKOFF = 0.25
 LONGEST_RETRY_AFTER = 60
 LONGEST_REQUEST = 600
@@ -136,7 +136,7 @@ class _Call:
     def out_of_time(self) -> Exception:
         if self.stage == "paced" and self.last_problem is None:
             return NoRoom("over TRACEGRADE_JUDGE_RATE_LIMITS: the call got no turn within its time limit")
-        # The collector asks again later. Any other caller must hear of a model that answers nobody.
+        # `NoRoom` means "ask again". Outside the collector, that needs proof that the model answers other calls.
         may_work = self.health.answered_at > self.target.started or (progress.get() and not self.last_problem)
         if self.stage != "sent" and may_work:
             return NoRoom(f"over the capacity of {self.uri}: the call got no turn within its time limit")
@@ -272,7 +272,7 @@ class _Call:
             record_call(usage)
 
     def _retry_delay(self, problem: Rejected, attempt: int) -> float | None:
-        """None to give up."""
+        """The seconds until the next attempt, or None to give up."""
         health, asked = self.health, problem.retry_after or 0
         if not problem.retry:
             if problem.code == failures.QUOTA:
@@ -288,13 +288,13 @@ class _Call:
         if problem.retry_after is not None:
             return asked * random.uniform(1, 1.25)
         if _is_overload(problem) and not self.slots.in_flight:
-            health.hold_off(FIRST_BACKOFF)  # it takes none now, so the next in line need not try either
+            health.hold_off(FIRST_BACKOFF)  # the model takes no call at all, so queued calls wait too
         return FIRST_BACKOFF * 2.0 ** (attempt - 1) * random.uniform(0.5, 1)
 
     def _shorten(self, problem: Rejected) -> bool:
-        # Not remembered: the refusal is free, and one trace dense in tokens must not get the others cut.
+        # The smaller size is for this call only: a refusal is free, and other traces may take fewer tokens a character.
         counts = sorted({int(count) for count in _TOKEN_COUNT.findall(problem.said)})
-        fits = counts[-2] / counts[-1] if len(counts) > 1 else 0.75  # the window and the prompt, if it says
+        fits = counts[-2] / counts[-1] if len(counts) > 1 else 0.75  # the two largest are window and prompt
         self.max_chars = int(min(self.max_chars, content_size(self.question)) * ROOM_FOR_CONTENT * fits)
         if self.max_chars < SMALLEST_CONTENT:
             return False
@@ -333,7 +333,7 @@ def _seconds_until(deadline: float) -> float | None:
 
 
 def _suppress_instrumentation() -> None:
-    """For this task only. Its context is empty too, so no gateway files the call under the caller's trace."""
+    """Give this task an empty context in which nothing is traced, so the call never joins the caller's trace."""
     from opentelemetry import context
 
     # Instrumentations look for the API's own key, and older ones for its plain name.

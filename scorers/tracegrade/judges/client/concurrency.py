@@ -11,7 +11,7 @@ from collections import deque
 from typing import NamedTuple
 
 FEW = 4  # this many in flight are taken not to queue at the provider
-LONGEST_HOLD = 12  # times a refusal's Retry-After, which so costs under a tenth of the capacity
+LONGEST_HOLD = 12  # in multiples of a Retry-After, so that probing for more costs under a tenth of the capacity
 SHARED_SECONDS = 60  # for which a model that was asked keeps its part of the ceiling
 _SMOOTHING = 0.2
 
@@ -32,7 +32,7 @@ class Sent(NamedTuple):
     """How things stood when a request was sent."""
 
     at: float
-    company: int  # the requests in flight, with this one
+    load: int  # the requests in flight, with this one
     answers: int
 
 
@@ -48,15 +48,15 @@ class Concurrency:
         self._answers = 0
         self._pace, self._paced_at = 0.0, 0.0  # recent answers a second, and when that was so
 
-        self._limit = float(ceiling.size)  # what the provider takes
+        self._limit = float(ceiling.size)  # the requests at once that the provider takes
         self._refused_at = 0  # the limit that the last refusal set
-        self._refusing_since = math.inf  # until a request that was sent later is answered
-        self._holds = 1  # how many times a Retry-After the limit then stays as it is
+        self._refusing_since = math.inf  # the first refusal's time, until a request sent after it is answered
+        self._holds = 1  # for how many Retry-After periods the limit may not rise after a refusal
         self._held_until = 0.0
         self._next_start = 0.0
 
-        self._timely = math.inf  # what it answers in time
-        self._company = 0.0  # the mean of the requests in flight when one is sent
+        self._timely = math.inf  # the requests at once that the provider answers in time
+        self._mean_load = 0.0  # the mean of the requests in flight when one is sent
         self._unqueued_latency = 0.0
 
     async def acquire(self) -> None:
@@ -94,22 +94,22 @@ class Concurrency:
         return Sent(time.monotonic(), self.in_flight, self._answers)
 
     def answered(self, sent: Sent, time_limit: float) -> None:
-        now, company = time.monotonic(), sent.company
+        now, load = time.monotonic(), sent.load
         seconds = now - sent.at
         self._answers += 1
-        self._pace, self._paced_at = self._pace_at(now) + 1 / self._memory, now
+        self._pace, self._paced_at = self._pace_at(now) + 1 / self._averaging_seconds, now
         if sent.at > self._refusing_since:
             self._refusing_since = math.inf
-        if now >= self._held_until and company + 1 > self._limit / 2:
+        if now >= self._held_until and load + 1 > self._limit / 2:
             is_near = self._holds > 1 and self._limit <= 1.25 * self._refused_at + 1
             self._limit = min(self._limit + (max(0.5 / self._limit, 0.1) if is_near else 1), self._ceiling.size)
         self.latency = _smoothed(self.latency, seconds)
-        self._company = _smoothed(self._company, company)
-        if company <= FEW:
+        self._mean_load = _smoothed(self._mean_load, load)
+        if load <= FEW:
             self._unqueued_latency = _smoothed(self._unqueued_latency, seconds)
         # By Little's law, this many in flight are answered within the time that we can spare.
         spare = max(time_limit / 6, 2 * self._unqueued_latency)
-        self._timely = max(self._company * spare / max(self.latency, 1e-6), FEW)
+        self._timely = max(self._mean_load * spare / max(self.latency, 1e-6), FEW)
 
     def refused(self, sent: Sent, retry_after: float) -> None:
         """The provider had no room for this request."""
@@ -117,7 +117,7 @@ class Concurrency:
             return  # a quota that is used up says nothing about how many it takes at once
         now = time.monotonic()
         self._refusing_since = min(self._refusing_since, now)
-        # It took those that were in flight beside this one, and has lately served this many at once.
+        # Its capacity is the larger of two counts: the requests that it took beside this one, and its recent load.
         taken = max(self.in_flight + self._answers - sent.answers, round(self._pace_at(now) * self.latency), 1)
         if now >= self._held_until:
             # Refused again at about the same level: that is its capacity, so try for more ever less often.
@@ -131,11 +131,11 @@ class Concurrency:
         self._timely = max(min(self._timely, self.in_flight / 2), FEW)
 
     @property
-    def _memory(self) -> float:
+    def _averaging_seconds(self) -> float:
         return 3 + 2 * self.latency
 
     def _pace_at(self, now: float) -> float:
-        return self._pace * math.exp((self._paced_at - now) / self._memory)
+        return self._pace * math.exp((self._paced_at - now) / self._averaging_seconds)
 
     def _allowed(self) -> float:
         return min(self._limit, self._timely, self._ceiling.part_of(self))

@@ -13,7 +13,7 @@ from tracegrade.judges.failures import JudgeError
 log = logging.getLogger("tracegrade.judges")
 
 FAILURES_BEFORE_PAUSE = 5
-PAUSE = 1.0  # it does not grow: one probe a second is no load, and each second of delay costs verdicts
+PAUSE = 1.0  # seconds. No backoff: one probe a second is no load, and each second of delay costs verdicts
 QUOTA_PAUSE = 30.0
 PATIENT_SECONDS = 30.0  # this far into an outage, calls wait for the next probe instead of failing at once
 PROBE_SECONDS = 10.0  # later on, they wait only for a probe that is under way and younger than this

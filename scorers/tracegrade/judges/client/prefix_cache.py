@@ -14,7 +14,7 @@ MOST_REMEMBERED = 20_000
 
 
 class PrefixCache:
-    """One model's prefixes."""
+    """Which prefixes one model's provider has cached, and which are on their way there."""
 
     def __init__(self) -> None:
         self._warming: dict[int, asyncio.Event] = {}
@@ -26,7 +26,7 @@ class PrefixCache:
         now = time.monotonic()
         cold = [prefix for prefix in prefixes if self._warm_until.get(prefix, 0) < now]
         ahead = next((self._warming[prefix] for prefix in reversed(cold) if prefix in self._warming), None)
-        # A follower leads nobody, so that no call waits for more than one other.
+        # A call that waits for another warms no prefix itself, so waits never form a chain.
         mine = [] if ahead else cold
         done = asyncio.Event()
         self._warming.update(dict.fromkeys(mine, done))

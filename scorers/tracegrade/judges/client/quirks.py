@@ -13,7 +13,7 @@ _STRUCTURE = re.compile(r"response.format|output.(config|format)|schema|structur
 
 
 class Quirks:
-    """A refusal counts once a request without the parameter has worked, since an error may merely mention it."""
+    """The parameters to leave out. An error may merely mention one, so it is kept out only once that has worked."""
 
     def __init__(self) -> None:
         self._refused: set[str] = set()

@@ -18,6 +18,8 @@ CROSS_ENCODER_CUT = 0.5
 
 
 class Encoder:
+    """One loaded model with its tokenizer."""
+
     def __init__(self, model: Path, tokenizer: Path) -> None:
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()

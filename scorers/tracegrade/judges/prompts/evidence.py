@@ -11,8 +11,10 @@ from tracegrade.text import compact
 from tracegrade.traces import Message, Span, SpanType, Trace
 from tracegrade.traces.messages import parse_messages
 
+WORTH_A_REFERENCE = 80  # characters from which an outline points back to a text, and does not repeat it
 
-class Found(NamedTuple):
+
+class Retrieved(NamedTuple):
     """What one retriever span found."""
 
     span_id: str
@@ -26,13 +28,13 @@ def expectations(case: Case) -> dict[str, Any]:
     return case.expectations or {}
 
 
-def retrievals(trace: Trace, *, whole: bool) -> list[Found]:
+def retrievals(trace: Trace, *, whole: bool) -> list[Retrieved]:
     """With `whole`, documents that were not recorded are a skip, since the response may rest on just those."""
     lost = [found.span for found in trace.retrievals if found.documents is None]
     if len(lost) == len(trace.retrievals) or (whole and not all(span.failed for span in lost)):
         raise trace.why_missing("documents")
     return [
-        Found(span.span_id, {n: one.page_content for n, one in enumerate(documents) if one.page_content.strip()})
+        Retrieved(span.span_id, {n: one.page_content for n, one in enumerate(documents) if one.page_content.strip()})
         for span, documents in trace.retrievals
         if documents is not None
     ]
@@ -42,7 +44,7 @@ def documents(trace: Trace) -> list[Block]:
     return numbered("document", all_texts(retrievals(trace, whole=True))) or [Block("documents", "(none were found)")]
 
 
-def all_texts(found: list[Found]) -> list[str]:
+def all_texts(found: list[Retrieved]) -> list[str]:
     """Each once: several searches often find the same document."""
     return list(dict.fromkeys(text for retrieval in found for text in retrieval.documents.values()))
 
@@ -54,7 +56,7 @@ def tool_calls(trace: Trace) -> list[Block]:
     return numbered("tool call", map(described_call, trace.tool_calls)) or [Block("tool calls", "(none)")]
 
 
-def grounds(trace: Trace) -> tuple[list[Found], list[Block]]:
+def grounds(trace: Trace) -> tuple[list[Retrieved], list[Block]]:
     """What was retrieved, and all that a response may rest on: documents, tool results, and what others said before.
 
     The assistant's own earlier turns are left out, or an invention would pass once it is repeated.
@@ -107,10 +109,8 @@ def system_messages(session: Sequence[Trace]) -> list[Block]:
     return [Block(f"system message from turn {number}", text) for text, number in first_seen.items()]
 
 
-WORTH_A_REFERENCE = 80  # characters
-
-
 def outline(trace: Trace) -> list[Block]:
+    """A whole trace as a judge reads it: one block a span, with nothing said twice."""
     spans = trace.data.spans
     if all(span.inputs is None and span.outputs is None and not span.output_messages for span in spans):
         raise trace.why_missing("outputs")

@@ -26,6 +26,8 @@ _FENCE_CHARS = 50
 
 
 class Block(NamedTuple):
+    """One piece of the trace's content, which gets a fence of its own."""
+
     label: str  # ours, never the trace's
     text: str
 
@@ -39,6 +41,8 @@ class Question(NamedTuple):
 
 
 class Prompt(NamedTuple):
+    """A question as it is sent: its blocks fenced, and cut to fit."""
+
     blocks: list[str]
     task: str
     cut: int  # characters of content left out

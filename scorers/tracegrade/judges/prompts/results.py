@@ -23,6 +23,8 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 
 
 class ResultType(NamedTuple):
+    """How to ask for one type of result, and how to check it."""
+
     schema: dict[str, Any]  # of the whole reply
     instruction: str  # the same in words, for models that take no schema
     read: Callable[[Any], Any]
@@ -87,7 +89,7 @@ def _value(annotation: Any, *, nested: bool = False) -> _Value:
     if origin is Literal and all(type(choice) in _PRIMITIVES for choice in arguments):
         return _choice(arguments)
     if origin in (Union, types.UnionType) and len(arguments) == 2 and type(None) in arguments:
-        inner = _value(arguments[arguments[0] is type(None)], nested=True)
+        inner = _value(next(kind for kind in arguments if kind is not type(None)), nested=True)
         return _Value(
             {"anyOf": [inner.schema, {"type": "null"}]},
             f"{inner.words}, or null",
