@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tracegrade.otlp.groups import Origin, join, split
-from tracegrade_collector.exporter.parcels import Parcel
+from tracegrade_collector.exporter.pending import PendingExport
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.suspects import Piece
 from tracegrade_collector.exporter.transport import TimedOut
@@ -102,7 +102,7 @@ class Simulation:
             self.unsettled.difference_update(heads[part.start : part.stop])
 
         payload = join([(Origin(b"", b""), [head.ljust(size) for head in heads])])
-        self.schedule.put(Parcel(payload, len(heads), lambda: settle(range(len(heads))), settle), self.now)
+        self.schedule.put(PendingExport(payload, len(heads), lambda: settle(range(len(heads))), settle), self.now)
 
     def _start(self, piece):
         model, payload = self.model, piece.payload()

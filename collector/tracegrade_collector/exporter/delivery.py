@@ -6,10 +6,9 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.connection import Connection
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.suspects import Piece
-from tracegrade_collector.exporter.transport import Denied, ExportError, Misconfigured, NotServed, Refused
+from tracegrade_collector.exporter.transport import Connection, Denied, ExportError, Misconfigured, NotServed, Refused
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.supervision import report
 from tracegrade_collector.telemetry.logs import log, warn_rarely

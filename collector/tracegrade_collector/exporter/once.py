@@ -8,13 +8,12 @@ from functools import partial
 from tracegrade.errors import ConfigError, TracegradeError
 from tracegrade.otlp.groups import count_items
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.connection import Connection
 from tracegrade_collector.exporter.delivery import Delivery
 from tracegrade_collector.exporter.destination import Destination, destination_of
-from tracegrade_collector.exporter.parcels import Parcel
+from tracegrade_collector.exporter.pending import PendingExport
 from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.exporter.schedule import Schedule
-from tracegrade_collector.exporter.transport import ExportError, Throttled, connect
+from tracegrade_collector.exporter.transport import Connection, ExportError, Throttled, connect
 from tracegrade_collector.telemetry.metrics import Metrics
 
 _ROUNDS = 4  # of failure, before it gives up on a backend that takes nothing
@@ -65,7 +64,7 @@ class OneOff:
             for payload in payloads:
                 if not await until(lambda: not queue.full):
                     return schedule.error
-                queue.put(Parcel(payload, count_items(payload), lambda: None))
+                queue.put(PendingExport(payload, count_items(payload), lambda: None))
             return None if await until(lambda: queue.idle) else schedule.error
         finally:
             running.cancel()

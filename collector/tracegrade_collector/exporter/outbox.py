@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tracegrade.otlp.groups import Item, count_items
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.gathering import Done, Gathering, Progress
-from tracegrade_collector.exporter.parcels import Parcel
+from tracegrade_collector.exporter.pending import PendingExport
 from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -57,10 +57,10 @@ class Outbox:
     def add_request(
         self, signal: Signal, payload: bytes, count: int | None, done: Done, *, progress: Progress | None = None
     ) -> None:
-        """The callbacks are those of a `Parcel`."""
+        """The callbacks are those of a `PendingExport`."""
         count = count_items(payload) if count is None else count
         if queue := self.queues.get(signal):
-            queue.put(Parcel(payload, count, done, progress))
+            queue.put(PendingExport(payload, count, done, progress))
         else:
             self._let_go(signal, count, "no_destination")
             done()
@@ -69,7 +69,7 @@ class Outbox:
         """Send something that is not in the journal, if there is room."""
         queue = self.queues.get(signal)
         if queue and not queue.full:
-            queue.put(Parcel(payload, count, lambda: None))
+            queue.put(PendingExport(payload, count, lambda: None))
         else:
             self._let_go(signal, count, "queue_full" if queue else "no_destination")
 
@@ -83,4 +83,6 @@ class Outbox:
     def _seal(self) -> None:
         if gathering := self._gathering:
             self._gathering = None
-            self._spans.put(Parcel(gathering.take_payload(), gathering.count, gathering.done, gathering.progress))
+            self._spans.put(
+                PendingExport(gathering.take_payload(), gathering.count, gathering.done, gathering.progress)
+            )

@@ -5,7 +5,7 @@ import math
 import time
 
 from tracegrade_collector.exporter.delivery import Delivery, call_each
-from tracegrade_collector.exporter.parcels import Parcel
+from tracegrade_collector.exporter.pending import PendingExport
 from tracegrade_collector.exporter.suspects import Piece
 
 
@@ -31,10 +31,10 @@ class ExportQueue:
     def stuck_seconds(self) -> float:
         return self._schedule.stuck_seconds(time.monotonic())
 
-    def put(self, parcel: Parcel) -> None:
-        if not parcel.count:
-            call_each(parcel.finish(0, 0))
-        elif self._schedule.put(parcel, time.monotonic()):
+    def put(self, export: PendingExport) -> None:
+        if not export.count:
+            call_each(export.finish(0, 0))
+        elif self._schedule.put(export, time.monotonic()):
             self.delivery.changed.set()
 
     async def run(self) -> None:

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from tracegrade_collector.exporter import transport
-from tracegrade_collector.exporter.parcels import Parcel, Run, cut_after, take_batch
+from tracegrade_collector.exporter.pending import PendingExport, Run, cut_after, take_batch
 from tracegrade_collector.exporter.suspects import Piece, Suspects, backoff
 from tracegrade_collector.exporter.window import SizeLimit, Window
 
 _FULL_BYTES = 16 * 2**20
 # If all that is queued is poison, only what is behind it can show that the backend is up. Each failure lets more in.
 _ROOM_FOR_A_MISS, _MOST_MISSES = 2 * 2**20, 16
-_GOOD_BATCH, _MANY_PARCELS, _LINGER = 256 * 2**10, 256, 0.02  # small parcels wait a moment for company
+_GOOD_BATCH, _MANY_EXPORTS, _LINGER = 256 * 2**10, 256, 0.02  # small exports wait a moment for company
 _LONGEST_ASKED = 300.0
 _OUTAGE, _ROUNDS_TO_DOUBT_SIZE = 3, 7  # rounds of failure
 _SURELY_SMALL = 128 * 2**10
@@ -46,7 +46,7 @@ class Schedule:
         self.error: transport.ExportError | None = None  # the last one
         self.rounds = 0  # of failure. Requests that were in flight together make one
         self._newly_failed = self._probes = 0
-        self._probed = -1  # the number of the newest parcel that a probe was taken from
+        self._probed = -1  # the number of the newest export that a probe was taken from
 
     @property
     def full(self) -> bool:
@@ -66,14 +66,14 @@ class Schedule:
     def stuck_seconds(self, now: float) -> float:
         return 0.0 if self.idle else now - self._moved_at
 
-    def put(self, parcel: Parcel, now: float) -> bool:
-        """Whether `take` may now say something else. It will not for a parcel that waits behind others."""
+    def put(self, export: PendingExport, now: float) -> bool:
+        """Whether `take` may now say something else. It will not for an export that waits behind others."""
         if not self._weight:
             self._moved_at = now
         if is_first := not self._fresh:
             self._linger_until = now + self._linger
-        self._fresh.append(parcel.whole())
-        self._weight += parcel.weight
+        self._fresh.append(export.whole())
+        self._weight += export.weight
         return is_first
 
     def hurry(self, deadline: float) -> None:
@@ -133,10 +133,10 @@ class Schedule:
     def finish(self, piece: Piece, now: float) -> list[Callable[[], None]]:
         """Forget the piece, and give the callbacks that are due."""
         self._moved_at, callbacks = now, []
-        for parcel, start, stop, _ in piece.runs:
-            self._weight -= parcel.weight
-            callbacks += parcel.finish(start, stop)
-            self._weight += parcel.weight
+        for export, start, stop, _ in piece.runs:
+            self._weight -= export.weight
+            callbacks += export.finish(start, stop)
+            self._weight += export.weight
         return callbacks
 
     @property
@@ -164,7 +164,7 @@ class Schedule:
             return self._probe(batch) if now >= self._retry_at else min(wake_at, self._retry_at)
 
         first, gather = self._fresh[0], min(batch, window.gather)
-        if now < self._linger_until and first.size < min(_GOOD_BATCH, batch) and len(self._fresh) < _MANY_PARCELS:
+        if now < self._linger_until and first.size < min(_GOOD_BATCH, batch) and len(self._fresh) < _MANY_EXPORTS:
             return min(wake_at, self._linger_until)
         if not self._has_room(max(first.size if first.items == 1 else min(first.size, batch), gather)):
             overtake_at = max(sent_at) + 2 * window.latency + 0.1 if len(sent_at) == len(self._flying) else math.inf
@@ -190,8 +190,8 @@ class Schedule:
     def _probe(self, batch: float) -> Piece:
         """Nothing gets through. One item, each time from elsewhere, is the likeliest to, and costs the least."""
         self._probes += 1
-        if self._fresh and self._probes % 4 and self._fresh[-1].parcel.number > self._probed:
-            self._probed = self._fresh[-1].parcel.number
+        if self._fresh and self._probes % 4 and self._fresh[-1].export.number > self._probed:
+            self._probed = self._fresh[-1].export.number
             source = Piece([self._fresh.pop()])
         elif self._fresh and self._probes % 2 == 0:
             index = self._rng.randrange(len(self._fresh))

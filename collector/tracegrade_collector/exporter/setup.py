@@ -5,13 +5,12 @@ from functools import partial
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.connection import Connection
 from tracegrade_collector.exporter.delivery import Delivery
 from tracegrade_collector.exporter.destination import Destination, destination_of
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.exporter.schedule import Schedule
-from tracegrade_collector.exporter.transport import Transport, connect
+from tracegrade_collector.exporter.transport import Connection, Transport, connect
 from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.receiver.listeners import is_loopback, reaches
 from tracegrade_collector.settings import Settings

@@ -10,7 +10,7 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from tracegrade_collector.exporter.parcels import Run, cut_after
+from tracegrade_collector.exporter.pending import Run, cut_after
 from tracegrade_collector.exporter.transport import ExportError, TimedOut, Unavailable
 from tracegrade_collector.exporter.window import Flight
 
@@ -45,7 +45,7 @@ class Piece:
             self.items += stop - start
 
     def payload(self) -> bytes:
-        return b"".join([parcel.payload(start, stop) for parcel, start, stop, _ in self.runs])
+        return b"".join([export.payload(start, stop) for export, start, stop, _ in self.runs])
 
     def part(self, runs: list[Run]) -> "Piece":
         return Piece(runs, is_suspect=True, strikes=self.strikes, failed_at=self.failed_at)

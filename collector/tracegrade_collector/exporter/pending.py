@@ -10,12 +10,12 @@ from typing import NamedTuple
 from tracegrade.otlp.groups import Item, Origin, pack, split
 
 _ITEM_FRAME, _ORIGIN_FRAME = 6, 12  # the most bytes that protobuf puts around each
-_OVERHEAD = 500  # bytes that a queued parcel costs besides its payload
+_OVERHEAD = 500  # bytes that a queued export costs besides its payload
 _GONE: Item = Origin(b"", b""), b""
 _numbers = count()
 
 
-class Parcel:
+class PendingExport:
     """One request. It stays bytes unless it has to be cut.
 
     `done` is called once every item is accepted, parked or let go. Before that, `progress` is called with the
@@ -73,9 +73,9 @@ class Parcel:
 
 
 class Run(NamedTuple):
-    """Items of one parcel that follow each other. `size` is about that of a request that holds them, and no less."""
+    """Items of one export that follow each other. `size` is about that of a request that holds them, and no less."""
 
-    parcel: Parcel
+    export: PendingExport
     start: int
     stop: int
     size: int
@@ -86,18 +86,18 @@ class Run(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, int]:
-        return self.parcel.number, self.start
+        return self.export.number, self.start
 
     def cut(self, at: int) -> tuple[list["Run"], list["Run"]]:
         """What is before position `at`, and the rest. Either may be nothing."""
         if not self.start < at < self.stop:
             return ([self], []) if at >= self.stop else ([], [self])
-        return [self.parcel.run(self.start, at)], [self.parcel.run(at, self.stop)]
+        return [self.export.run(self.start, at)], [self.export.run(at, self.stop)]
 
     def cut_to(self, size: float) -> tuple[list["Run"], list["Run"]]:
         if self.size <= size or self.items == 1:
             return [self], []
-        return self.cut(self.parcel.stop_within(self.start, size))
+        return self.cut(self.export.stop_within(self.start, size))
 
 
 def take_batch(runs: deque[Run], cut_at: float, gather: float, *, fills: bool = False) -> list[Run]:
