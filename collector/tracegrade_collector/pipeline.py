@@ -165,8 +165,7 @@ class Pipeline:
         """Forward everything, with scores where there is time. `run` keeps going meanwhile."""
         start, tracker, chain = time.monotonic(), self._tracker, self._chain
         self.sessions.paused = True
-        for queue in self._outbox.queues.values():
-            queue.delivery.hurry(start + _EXPORT_SECONDS)
+        self._outbox.hurry(start + _EXPORT_SECONDS)
         if self._shared:  # the rest of an open trace goes to the next owner, and so must all of it
             await self._shared.leave()
             return

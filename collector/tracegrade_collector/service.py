@@ -161,9 +161,8 @@ class _Collector:
     def _build_pipeline(self, journal: Journal, grader: Grader, health: Health, wrap: Wrap | None) -> Pipeline:
         settings, metrics, replica = self._settings, self._metrics, self._replica
         outbox = build_outbox(self._destinations, self._parking, metrics, _stripper(settings, grader), wrap)
-        for queue in outbox.queues.values():
-            self._stack.push_async_callback(queue.delivery.transport.close)
-            self.loops.append(queue.run)
+        self._stack.push_async_callback(outbox.close)
+        self.loops.append(outbox.run)
         ledger = replica.ledger(grader) if replica else Ledger(settings, self._database, journal, grader.receipts)
         pipeline = Pipeline(settings, ledger, journal, grader, outbox, metrics, replica.journal if replica else None)
         self._stack.push_async_callback(pipeline.close)

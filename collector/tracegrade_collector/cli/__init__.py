@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from tracegrade.errors import TracegradeError
+from tracegrade.text import escaped
 
 
 class _Commands(click.Group):
@@ -24,8 +25,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TracegradeError as error:
-            shown = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(error))
-            click.echo(f"Error: {shown}", err=True)
+            click.echo("Error: " + escaped(str(error), keep="\n"), err=True)
             sys.exit(2)
 
 

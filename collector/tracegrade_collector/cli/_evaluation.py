@@ -24,7 +24,7 @@ EXIT_STATUSES = (
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
+def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def add(command: F) -> F:
         for option in reversed(options):
             command = option(command)
@@ -33,29 +33,25 @@ def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
     return add
 
 
-def run_options(command: F) -> F:
-    return _options(
-        click.option("--require", multiple=True, metavar="CONDITION", help="A gate, such as 'safety>=0.99'."),
-        click.option(
-            "--max-error-rate",
-            type=click.FloatRange(0, 1),
-            default=0.05,
-            show_default=True,
-            help="The share of a scorer's rows that may go unseen before its gates are undecided.",
-        ),
-        click.option("--html", type=FILE, help="Write the report to this file."),
-        click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables."),
-    )(command)
-
-
-def comparison_options(command: F) -> F:
-    return _options(
-        click.option("--no-worse", is_flag=True, help="A gate: no metric may drop below the baseline's."),
-        click.option("--metric", "metrics", multiple=True, help="With --no-worse: check only this metric."),
-        click.option("--tolerance", type=click.FloatRange(0), help="With --no-worse: the drop to allow."),
-        click.option("--significant", is_flag=True, help="With --no-worse: count only drops with p < 0.05."),
-        click.option("--lower-is-better", multiple=True, metavar="METRIC", help="A metric that should go down."),
-    )(command)
+run_options = _options(
+    click.option("--require", multiple=True, metavar="CONDITION", help="A gate, such as 'safety>=0.99'."),
+    click.option(
+        "--max-error-rate",
+        type=click.FloatRange(0, 1),
+        default=0.05,
+        show_default=True,
+        help="The share of a scorer's rows that may go unseen before its gates are undecided.",
+    ),
+    click.option("--html", type=FILE, help="Write the report to this file."),
+    click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables."),
+)
+comparison_options = _options(
+    click.option("--no-worse", is_flag=True, help="A gate: no metric may drop below the baseline's."),
+    click.option("--metric", "metrics", multiple=True, help="With --no-worse: check only this metric."),
+    click.option("--tolerance", type=click.FloatRange(0), help="With --no-worse: the drop to allow."),
+    click.option("--significant", is_flag=True, help="With --no-worse: count only drops with p < 0.05."),
+    click.option("--lower-is-better", multiple=True, metavar="METRIC", help="A metric that should go down."),
+)
 
 
 @dataclass

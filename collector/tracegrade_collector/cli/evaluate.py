@@ -14,12 +14,10 @@ import click
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation import evaluate, load_run, read_dataset, search_traces
 from tracegrade.evaluation.analysis.gates import Gate, GateStatus
-from tracegrade.evaluation.report import display
 from tracegrade.evaluation.running import CONCURRENCY
 from tracegrade.loading import load_scorers
 from tracegrade.otlp.signals import Signal
 from tracegrade.registry.user_code import explained
-from tracegrade.text import console
 from tracegrade_collector.cli._evaluation import (
     EXIT_STATUSES,
     FILE,
@@ -39,12 +37,16 @@ from tracegrade_collector.cli._evaluation import (
 @click.option("--encoding", help="The encoding of FILE, if it is not Unicode.")
 @click.option("--sheet", help="The sheet to read, if FILE is a workbook with several tables.")
 @click.option("--service", help="Score this service's traces from Jaeger, in place of a FILE.")
-@click.option("--jaeger", metavar="URL", help="The address of Jaeger's UI.  [default: TRACEGRADE_JAEGER_URL]")
+@click.option(
+    "--jaeger", "jaeger_url", metavar="URL", help="The address of Jaeger's UI.  [default: TRACEGRADE_JAEGER_URL]"
+)
 @click.option("--since", metavar="TIME", help="An age such as 7d, or a date and time.  [default: 1d]")
 @click.option("--until", metavar="TIME", help="Likewise.  [default: now]")
 @click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="Only traces with this tag: eval.safety=no")
 @click.option("--filter", "filter_string", help="Only traces from Jaeger that match this filter string.")
-@click.option("--limit", type=click.IntRange(1), help="At most this many traces from Jaeger, newest first.")
+@click.option(
+    "--limit", "max_results", type=click.IntRange(1), help="At most this many traces from Jaeger, newest first."
+)
 @click.option("--only-missing", is_flag=True, help="Leave out a scorer where the trace has its result already.")
 @click.option("--concurrency", type=click.IntRange(1), default=CONCURRENCY, show_default=True, help="Calls at once.")
 @click.option("--name", help="A name by which to refer to the run.")
@@ -61,12 +63,7 @@ def command(
     encoding: str | None,
     sheet: str | None,
     service: str | None,
-    jaeger: str | None,
-    since: str | None,
-    until: str | None,
     tags: tuple[str, ...],
-    filter_string: str | None,
-    limit: int | None,
     only_missing: bool,
     concurrency: int,
     name: str | None,
@@ -80,11 +77,12 @@ def command(
 
     FILE is CSV, JSON, JSON Lines or .xlsx, an OTLP file or folder, or a download from Jaeger's UI.
     """
+    search = {key: options.pop(key) for key in ("jaeger_url", "since", "until", "filter_string", "max_results")}
     review = Review(**options)
-    search = jaeger, since, until, tags, filter_string, limit
     mistakes = {
         "Give either a FILE or a --service.": (file is None) == (service is None),
-        "--jaeger, --since, --until, --tag, --filter and --limit need --service.": file and any(search),
+        "--jaeger, --since, --until, --tag, --filter and --limit need --service.": file
+        and (tags or any(search.values())),
         "Write a tag as KEY=VALUE, such as eval.safety=no.": any("=" not in tag for tag in tags),
         "--no-worse and --lower-is-better need a --baseline.": (review.no_worse or review.lower_is_better)
         and not baseline,
@@ -96,7 +94,9 @@ def command(
         if made:
             raise click.UsageError(message)
     if export or write_back:
-        _check_backend()
+        from tracegrade_collector.exporter.destination import required_destination
+
+        required_destination(Signal.TRACES)  # before anything is paid for
         os.environ["OTEL_TRACES_EXPORTER"] = "none"  # the spans of --predict go out once, with their results
     earlier = load_run(baseline) if baseline else None
     # What users' code prints must not end up in the JSON.
@@ -109,16 +109,8 @@ def command(
             if write_back and all(isinstance(row, dict) and "trace" not in row for row in data):
                 raise ConfigError(f"{file} holds no traces, so there is nothing to write back to. Use --export.")
         else:
-            data = search_traces(
-                service=service,
-                jaeger_url=jaeger,
-                since=since,
-                until=until,
-                tags=dict(tag.split("=", 1) for tag in tags),
-                filter_string=filter_string,
-                max_results=limit,
-                return_type="list",
-            )
+            wanted_tags = dict(tag.split("=", 1) for tag in tags)
+            data = search_traces(service=service, tags=wanted_tags, return_type="list", **search)
             if not data:
                 raise ConfigError(f"No trace of {service!r} matches. Try a longer --since, or fewer tags.")
         result = evaluate(
@@ -133,7 +125,7 @@ def command(
             quiet=review.as_json,
         )
     if result.interrupted:
-        display.say(console(stderr=True), display.plain(f"Kept the finished rows as run {result.run_id}"))
+        note(f"Kept the finished rows as run {result.run_id}")
         sys.exit(INTERRUPTED)
     if save:
         note(f"Saved the run to {result.save(save)}")
@@ -145,13 +137,6 @@ def command(
     if not (gates or result.tally.series or nothing_was_missing):
         gates.append(Gate("the run", GateStatus.UNDECIDED, "no scorer gave a value"))
     review.finish(result, comparison, gates)
-
-
-def _check_backend() -> None:
-    from tracegrade_collector.exporter.destination import destination_of
-
-    if destination_of(Signal.TRACES) is None:
-        raise ConfigError("There is no backend to send to. Set OTEL_EXPORTER_OTLP_ENDPOINT.")
 
 
 def _function(reference: str) -> Callable[..., Any]:

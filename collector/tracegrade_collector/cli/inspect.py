@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tracegrade.errors import ConfigError, Skip
-from tracegrade.text import as_text
+from tracegrade.text import as_text, bare_trace_id, console
 from tracegrade.traces import Trace, read_traces
 from tracegrade.traces.tree import plain, render
 
@@ -39,29 +39,23 @@ def command(file: Path, trace_id: str | None, specs: tuple[str, ...], limit: int
     if not traces:
         raise ConfigError(f"{file} has no spans.")
     if trace_id:
-        traces = [trace for trace in traces if trace.trace_id.startswith(trace_id.lower().removeprefix("tr-"))]
+        traces = [trace for trace in traces if trace.trace_id.startswith(bare_trace_id(trace_id))]
         if not traces:
             raise ConfigError(f"No trace id in {file} starts with {trace_id!r}. Leave out --trace to list them.")
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = max(console.width, 200)
-    if hasattr(console.file, "reconfigure"):
-        console.file.reconfigure(errors="backslashreplace")
+    out = console()
     for trace in traces[:limit]:
         heading = Text(f"trace {trace.trace_id}", "bold").append(plain(f"  {trace.service or ''}  "), "not bold")
-        console.print(heading.append(trace.info.state, "green" if trace.info.state == "OK" else "red"))
-        console.print(render(trace, full=full))
+        out.print(heading.append(trace.info.state, "green" if trace.info.state == "OK" else "red"))
+        out.print(render(trace, full=full))
         for item in trace.info.assessments:
             error = item.feedback.error if item.feedback else None
             result = f"error {error.error_code}" if error else as_text(item.value)
-            console.print(Text(plain(f"{'scored' if item.feedback else 'expected'} {item.name}: {result}")))
+            out.print(Text(plain(f"{'scored' if item.feedback else 'expected'} {item.name}: {result}")))
         for scorer in scorers:
-            _preview(console, scorer, trace, everything)
-        console.print()
+            _preview(out, scorer, trace, everything)
+        out.print()
     if len(traces) > limit:
-        console.print(
-            Text(f"Traces not shown: {len(traces) - limit:,}. Raise --limit, or choose one with --trace.", "dim")
-        )
+        out.print(Text(f"Traces not shown: {len(traces) - limit:,}. Raise --limit, or choose one with --trace.", "dim"))
 
 
 def _load(specs: tuple[str, ...]) -> "list[Scorer]":
@@ -73,14 +67,14 @@ def _load(specs: tuple[str, ...]) -> "list[Scorer]":
     return [live.scorer for live in load(read_sources(",".join(specs), None), check=False)]
 
 
-def _preview(console: Console, scorer: "Scorer", trace: Trace, everything: list[Trace]) -> None:
+def _preview(out: Console, scorer: "Scorer", trace: Trace, everything: list[Trace]) -> None:
     from tracegrade.judges import preview
     from tracegrade.scoring.base import BuiltInScorer
     from tracegrade.scoring.case import Case
     from tracegrade.scoring.signature import bind
 
     def say(text: str, style: str = "bold") -> None:
-        console.print(Text(plain(text), style), soft_wrap=True)
+        out.print(Text(plain(text), style), soft_wrap=True)
 
     turns = [trace]
     try:

@@ -12,6 +12,7 @@ from tracegrade.registry import lifecycle
 from tracegrade.registry.spec import parse_rate, read_sources
 from tracegrade.registry.standing import Standing, standing_of
 from tracegrade.registry.store import Entry, ScorerStore
+from tracegrade.text import escaped
 
 
 @click.group(name="scorers")
@@ -131,4 +132,4 @@ def _described(entry: Entry, standing: Standing) -> dict[str, object]:
 
 
 def _say(line: str) -> None:
-    click.echo("".join(char if char.isprintable() else repr(char)[1:-1] for char in line))
+    click.echo(escaped(line))

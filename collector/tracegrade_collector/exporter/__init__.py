@@ -1,1 +1,1 @@
-"""OTLP out: a queue for each signal, with batching and retries around a transport."""
+"""OTLP out: a `Delivery` for each signal, with batching and retries around a transport."""

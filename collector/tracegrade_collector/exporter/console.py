@@ -6,13 +6,13 @@ from collections import Counter
 from typing import Any
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
-from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from tracegrade import keys
 from tracegrade.otlp.groups import split
+from tracegrade.text import console
 from tracegrade.traces import Trace, traces_from_groups
 from tracegrade.traces.tree import plain, render
 
@@ -21,10 +21,10 @@ _MARKS = (keys.EVENT.encode(), keys.VERDICT.encode(), keys.SKIPPED_PREFIX.encode
 
 
 class ConsoleTransport:
+    """A `Transport` that prints."""
+
     def __init__(self) -> None:
-        self._console = Console(highlight=False)
-        if hasattr(self._console.file, "reconfigure"):
-            self._console.file.reconfigure(errors="backslashreplace")
+        self._console = console()
         self._turn = asyncio.Lock()
 
     async def send(self, payload: bytes) -> tuple[int, str]:

@@ -1,4 +1,4 @@
-"""Carries out one request of a schedule, and counts and logs what came of it."""
+"""Carries out a schedule: starts each request when it is due, and counts and logs what came of it."""
 
 import asyncio
 import math
@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from tracegrade.otlp.signals import Signal
+from tracegrade_collector.exporter.pending import PendingExport
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.suspects import Piece
 from tracegrade_collector.exporter.transport import Connection, Denied, ExportError, Misconfigured, NotServed, Refused
@@ -20,12 +21,12 @@ _NOT_SERVED_SECONDS = _DENIED_SECONDS = 60
 
 
 class Delivery:
-    """The way of one signal to its backend."""
+    """The export of one signal. It never refuses: the pipeline stops reading the journal while its schedule is full."""
 
     def __init__(
         self,
         signal: Signal,
-        transport: Connection,
+        connection: Connection,
         schedule: Schedule,
         name: str,
         metrics: Metrics,
@@ -35,21 +36,41 @@ class Delivery:
         spans: "Delivery | None" = None,
     ) -> None:
         """`transform` sees everything on its way out. Logs and metrics get `spans`, and are let go, not parked."""
-        self.signal, self.transport, self.schedule = signal, transport, schedule
-        self._name, self._metrics, self._park, self._transform, self._spans = name, metrics, park, transform, spans
-        self.changed = asyncio.Event()  # set when the schedule may have something new to say
+        self.signal, self.connection, self.schedule = signal, connection, schedule
+        self._name, self._metrics, self._park = name, metrics, park
+        self._transform, self._spans = transform, spans
+        self._changed = asyncio.Event()  # set when the schedule may have something new to say
         self._accepted_at = self._not_served_until = -math.inf
         self._denied_since = math.inf
         self._has_warned = False
 
+    def put(self, export: PendingExport) -> None:
+        if not export.count:
+            call_each(export.finish(0, 0))
+        elif self.schedule.put(export, time.monotonic()):
+            self._changed.set()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        async with asyncio.TaskGroup() as requests:
+            while True:
+                self._changed.clear()
+                while isinstance(due := self.schedule.take(now := time.monotonic()), Piece):
+                    requests.create_task(self._attempt(due))
+                # The loop's timers count whole milliseconds, and would otherwise fire just before the time.
+                timer = loop.call_later(due - now + 0.001, self._changed.set) if due < math.inf else None
+                await self._changed.wait()
+                if timer:
+                    timer.cancel()
+
     def hurry(self, deadline: float) -> None:
         self.schedule.hurry(deadline)
-        self.changed.set()
+        self._changed.set()
 
-    async def attempt(self, piece: Piece) -> None:
+    async def _attempt(self, piece: Piece) -> None:
         if await self._settles(piece):
             call_each(self.schedule.finish(piece, time.monotonic()))
-        self.changed.set()
+        self._changed.set()
 
     async def _settles(self, piece: Piece) -> bool:
         """Whether the piece's items are now accepted, parked or let go."""
@@ -63,10 +84,10 @@ class Delivery:
                 payload = await self._transform(self.signal, payload)
             cause = "it could not be encoded"
             seconds = self.schedule.window.seconds_for(piece.flight.size, piece.items, piece.timeouts)
-            rejected, message = await self.transport.send(payload, seconds)
+            rejected, message = await self.connection.send(payload, seconds)
         except ExportError as error:
             return await self._failed(piece, payload, error)
-        except Exception as error:  # it would come back at every restart
+        except Exception as error:  # park the piece, or it would raise again after every restart
             report("export", error)
             return await self._failed(piece, payload, Refused(cause))
         self._accepted(piece, min(max(rejected, 0), piece.items), message)
@@ -99,18 +120,20 @@ class Delivery:
         elif self._spans:
             self._let_go(piece, "refused", error)
         else:
-            self.changed.set()  # the rest need not wait for the disk
+            self._changed.set()  # the rest need not wait for the disk
             await self._park(self.signal, payload, str(error))
         return True
 
     def _is_unwanted(self, piece: Piece, error: ExportError, now: float) -> bool:
         """Whether the backend takes no logs or metrics from us. Credentials that fail for spans too are waited out."""
         spans = self._spans
-        if spans is None or not isinstance(error, Denied):
-            return spans is not None and isinstance(error, NotServed)
+        if spans is None:
+            return False
+        if not isinstance(error, Denied):
+            return isinstance(error, NotServed)
         if spans.schedule.failing:
             return False
-        # If these were taken before, the key may have expired since the last spans left.
+        # If the backend used to take this signal, the key may have expired for spans too. Only later spans can tell.
         since = self._denied_since if self._accepted_at > -math.inf else -math.inf
         return since < spans._accepted_at < piece.flight.sent_at or now - self._denied_since > _DENIED_SECONDS
 

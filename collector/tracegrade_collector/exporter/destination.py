@@ -19,6 +19,8 @@ DEFAULT_TIMEOUT = 10.0
 
 @dataclass(frozen=True)
 class Destination:
+    """The backend of one signal, and how to speak to it."""
+
     signal: Signal
     variable: str  # the one that gave the endpoint
     protocol: str
@@ -92,6 +94,12 @@ def destination_of(signal: Signal) -> Destination | None:
     return Destination(
         signal, variable, protocol, url, headers, _timeout(signal), compression.lower() == "gzip", *files
     )
+
+
+def required_destination(signal: Signal) -> Destination:
+    if (destination := destination_of(signal)) is None:
+        raise ConfigError("There is no backend to send to. Set OTEL_EXPORTER_OTLP_ENDPOINT.")
+    return destination
 
 
 def _lookup(signal: Signal, option: str) -> tuple[str, str]:

@@ -29,6 +29,8 @@ _CUT_OFF = re.compile(r"reset|socket closed|stream removed|broken pipe|end of TC
 
 
 class GrpcTransport:
+    """A `Transport` on one gRPC channel."""
+
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
         options = {

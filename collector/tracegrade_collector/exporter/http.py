@@ -35,6 +35,8 @@ _KINDS: dict[int, type[transport.ExportError]] = {
 
 
 class HttpTransport:
+    """A `Transport` on a pool of HTTP connections."""
+
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
         self._is_json = destination.protocol == "http/json"

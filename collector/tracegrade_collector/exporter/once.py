@@ -1,17 +1,17 @@
 """Export from a command, without a collector or a journal: a failure is reported, not waited out."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 
-from tracegrade.errors import ConfigError, TracegradeError
+from tracegrade.errors import TracegradeError
 from tracegrade.otlp.groups import count_items
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.delivery import Delivery
-from tracegrade_collector.exporter.destination import Destination, destination_of
+from tracegrade_collector.exporter.destination import Destination, required_destination
 from tracegrade_collector.exporter.pending import PendingExport
-from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.transport import Connection, ExportError, Throttled, connect
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -44,14 +44,14 @@ class OneOff:
         destination = self._destination
         schedule = Schedule(destination.timeout, linger=0)
         delivery = Delivery(destination.signal, self.connection, schedule, str(destination), self._metrics, self._note)
-        queue = ExportQueue(delivery)
-        running = asyncio.create_task(queue.run())
+        running = asyncio.create_task(delivery.run())
 
         def is_hopeless() -> bool:
+            stuck_seconds = schedule.stuck_seconds(time.monotonic())
             if isinstance(schedule.error, Throttled):
-                return queue.stuck_seconds > _THROTTLED_SECONDS
+                return stuck_seconds > _THROTTLED_SECONDS
             if schedule.may_be_poison:
-                return schedule.rounds > 1 and queue.stuck_seconds > search_seconds
+                return schedule.rounds > 1 and stuck_seconds > search_seconds
             return schedule.rounds >= _ROUNDS
 
         async def until(condition: Callable[[], bool]) -> bool:
@@ -62,10 +62,10 @@ class OneOff:
 
         try:
             for payload in payloads:
-                if not await until(lambda: not queue.full):
+                if not await until(lambda: not schedule.full):
                     return schedule.error
-                queue.put(PendingExport(payload, count_items(payload), lambda: None))
-            return None if await until(lambda: queue.idle) else schedule.error
+                delivery.put(PendingExport(payload, count_items(payload), lambda: None))
+            return None if await until(lambda: schedule.idle) else schedule.error
         finally:
             running.cancel()
             await asyncio.wait([running])
@@ -82,10 +82,7 @@ class OneOff:
 
 @asynccontextmanager
 async def one_off(signal: Signal) -> AsyncIterator[OneOff]:
-    destination = destination_of(signal)
-    if destination is None:
-        raise ConfigError("There is no backend to send to. Set OTEL_EXPORTER_OTLP_ENDPOINT.")
-    sender = OneOff(destination)
+    sender = OneOff(required_destination(signal))
     try:
         yield sender
     finally:

@@ -16,7 +16,7 @@ from tracegrade_collector.exporter.suspects import Piece, Suspects, backoff
 from tracegrade_collector.exporter.window import SizeLimit, Window
 
 _FULL_BYTES = 16 * 2**20
-# If all that is queued is poison, only what is behind it can show that the backend is up. Each failure lets more in.
+# If every queued item makes the backend fail, only newer ones can show that it is up. So each failure lets more in.
 _ROOM_FOR_A_MISS, _MOST_MISSES = 2 * 2**20, 16
 _GOOD_BATCH, _MANY_EXPORTS, _LINGER = 256 * 2**10, 256, 0.02  # small exports wait a moment for company
 _LONGEST_ASKED = 300.0
@@ -25,7 +25,7 @@ _SURELY_SMALL = 128 * 2**10
 
 
 class Schedule:
-    """The export of one signal."""
+    """The queued items of one signal: fresh ones in order, and the `Suspects` that have failed."""
 
     def __init__(
         self, timeout: float | None, *, parks: bool = True, linger: float = _LINGER, rng: random.Random | None = None
@@ -61,13 +61,14 @@ class Schedule:
 
     @property
     def may_be_poison(self) -> bool:
+        """Whether the last failure may have been caused by an item, rather than by the backend."""
         return isinstance(self.error, transport.Fault) and not isinstance(self.error, transport.Unavailable)
 
     def stuck_seconds(self, now: float) -> float:
         return 0.0 if self.idle else now - self._moved_at
 
     def put(self, export: PendingExport, now: float) -> bool:
-        """Whether `take` may now say something else. It will not for an export that waits behind others."""
+        """Queue an export. Gives whether it is first in line, since only then can `take` have a new answer."""
         if not self._weight:
             self._moved_at = now
         if is_first := not self._fresh:
@@ -188,7 +189,7 @@ class Schedule:
         return piece.part(first)
 
     def _probe(self, batch: float) -> Piece:
-        """Nothing gets through. One item, each time from elsewhere, is the likeliest to, and costs the least."""
+        """A request for when nothing gets through: one item, from another place in the queue each time."""
         self._probes += 1
         if self._fresh and self._probes % 4 and self._fresh[-1].export.number > self._probed:
             self._probed = self._fresh[-1].export.number
@@ -214,10 +215,10 @@ class Schedule:
             self._suspects.add(piece.then)
             piece.then = None
         source = piece.source
-        if source and is_over:  # the rest is as likely as anything to get through, so it goes next
+        if source and is_over:  # the probe is through, so the items that it was taken from go next
             if piece.others:
                 self._suspects.add(source.part(piece.others))
-        elif source and source.is_suspect:  # a probe goes back where it was, so that an outage leaves no crumbs
+        elif source and source.is_suspect:  # a failed probe rejoins its source, or an outage would split the queue
             self._suspects.add_unproven(source)
         elif source:
             self._put_back(source.runs)

@@ -1,4 +1,4 @@
-"""Builds the export queues that the settings ask for."""
+"""Builds the outbox that the settings ask for."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,6 @@ from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.delivery import Delivery
 from tracegrade_collector.exporter.destination import Destination, destination_of
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.exporter.queue import ExportQueue
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.transport import Connection, Transport, connect
 from tracegrade_collector.offload import Offloaded, Transform
@@ -73,6 +72,5 @@ def build_outbox(
     offloaded = Offloaded(transform) if transform else None
     spans = delivery_of(Signal.TRACES, None)
     others = [delivery_of(signal, spans) for signal in destinations if signal is not Signal.TRACES]
-    queues = {delivery.signal: ExportQueue(delivery) for delivery in [spans, *others]}
     metrics.gauge("parked_bytes", "Size of what waits for `tracegrade resend`.", lambda: parking.size)
-    return Outbox(queues, metrics)
+    return Outbox({delivery.signal: delivery for delivery in [spans, *others]}, metrics)

@@ -29,12 +29,12 @@ class Piece:
     failures: int = 0
     timeouts: int = 0
     strikes: int = 0  # failures that count, with those of the pieces that it was cut from
-    failed_at: float = math.inf  # it, or the piece that it was cut from
+    failed_at: float = math.inf  # when it last failed, or else the piece that it was cut from
     due: float = 0.0
     then: "Piece | None" = None  # waits for this one, so that the parts of a refused request stay in order
     source: "Piece | None" = None  # of a probe: what its one item was taken from
-    others: list[Run] = field(default_factory=list)  # and the rest of that
-    flight: Flight = field(init=False, repr=False)  # the latest
+    others: list[Run] = field(default_factory=list)  # of a probe: the other items of its source
+    flight: Flight = field(init=False, repr=False)  # its latest attempt
     size: int = field(init=False)
     items: int = field(init=False)
 
@@ -67,7 +67,7 @@ class Piece:
 
 
 class Suspects:
-    """They wait apart, so that they hold nothing up."""
+    """The pieces that have failed. They wait apart from fresh items, so that they hold nothing up."""
 
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
@@ -105,6 +105,7 @@ class Suspects:
         self._unproven.append(piece)
 
     def is_overtaken(self, piece: Piece) -> bool:
+        """Whether a request that left no earlier than this piece has been accepted."""
         return self._witnessed_at >= piece.flight.sent_at
 
     def accepted(self, piece: Piece) -> None:

@@ -65,6 +65,8 @@ class TooLarge(Refused):
 
 
 class Transport(Protocol):
+    """A protocol by which requests reach a backend."""
+
     async def send(self, payload: bytes) -> tuple[int, str]:
         """How many items the backend rejected from an accepted request, and its message. Raises `ExportError`.
 

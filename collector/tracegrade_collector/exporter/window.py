@@ -28,7 +28,7 @@ class Flight:
     sent_at: float
     bytes_ahead: int  # in flight when it left
     requests_ahead: int
-    bytes_before: int  # accepted by then
+    bytes_before: int  # accepted before it left
     requests_before: int
 
 
@@ -37,11 +37,11 @@ class Window:
 
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
-        self._budget = timeout or DEFAULT_TIMEOUT  # less, behind a gateway that gives up sooner than we do
+        self._budget = timeout or DEFAULT_TIMEOUT  # seconds for a request; less if a gateway gives up sooner
         self._budget_until = math.inf
         self._accepted_bytes = self._accepted_requests = 0
         self._accepted_at = self._overlap_until = self._restrained_until = -math.inf
-        self._restraint = 0.0  # seconds
+        self._restraint = 0.0  # seconds between tries at one more request in flight
         self._rate: float = _SLOW_LINK  # bytes a second, as last measured
         self._most_requests = MOST_REQUESTS
         self.latency = 0.0  # of the last request that was accepted
@@ -50,7 +50,7 @@ class Window:
     def restart(self, now: float) -> None:
         """What was learned of the backend's speed no longer holds. One small request measures it anew."""
         self.size = self._first
-        self._quickest = math.inf  # reply since then, which stands for the fixed cost of a request
+        self._quickest = math.inf  # the latency of the quickest reply since, taken as the fixed cost of a request
         self._late_rounds = 0
         self._restarted_at = self._confirmed_at = self._late_at = now
 

@@ -33,6 +33,8 @@ _COMMON_NAMESPACES = ("input", "output", "session", "user", "service", "exceptio
 
 
 class Masker:
+    """Replaces what it finds in a value by markers. A value's `label` is the key that it stands under."""
+
     def __init__(self, kinds: Collection[str], patterns: OwnPatterns | None, key: bytes) -> None:
         self._kinds = kinds
         self.masks_secrets = "secret" in kinds

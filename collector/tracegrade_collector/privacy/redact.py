@@ -34,9 +34,10 @@ _Layout = dict[int, Any]
 
 
 class Redactor:
-    """`key` seals the digests that keep masked session ids distinct. Collectors that share traffic share it."""
+    """The transform of `TRACEGRADE_REDACT`."""
 
     def __init__(self, kinds: Sequence[str], patterns: Sequence[str], key: bytes = b"") -> None:
+        """`key` seals the digests that keep masked session ids distinct. Collectors that share traffic share it."""
         self._kinds = frozenset(kind for name in kinds for kind in _kinds(name))
         self._patterns, self._key = tuple(patterns), key
         self._masker = Masker(self._kinds, OwnPatterns(patterns) if patterns else None, key)
@@ -135,7 +136,7 @@ class _Walk:
         if len(raw) < 80 and _is_secret_name(raw):
             end = start + len(raw)
             self._name = label, end
-            if self._marks:  # so that the walk goes there
+            if self._marks:  # mark what follows, so that the walk visits the value that this may name
                 nearby = min(_NEARBY_BYTES, len(self._marks) - end)
                 self._marks[end : end + nearby] = b"\1" * nearby
         return label

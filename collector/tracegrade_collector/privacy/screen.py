@@ -23,6 +23,8 @@ _NUMBER = re.compile(
 
 
 class Screen:
+    """Quick patterns that match wherever these kinds of data may be, and in some other places."""
+
     def __init__(self, kinds: Collection[str]) -> None:
         self._numbers = any(kind in kinds for kind in ("card", "phone", "ssn"))
         self._secrets = "secret" in kinds
