@@ -2,21 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.damage import Damage, is_intact
+from tracegrade_collector.damage import is_intact, stand_ins, traces_in
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.pressure import Pressure
 from tracegrade_collector.processors.chain import Chain
+from tracegrade_collector.processors.turns import is_sampled
 from tracegrade_collector.router import Router
 from tracegrade_collector.sessions.gatherer import Sessions
-from tracegrade_collector.sessions.shared import SharedSessions
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.store import TRACE_LOGS, TURNS, Integrity, Journal, Record, SharedJournal, lane_of
-from tracegrade_collector.supervision import contained, report
+from tracegrade_collector.store import TRACE_LOGS, TURNS, Assigned, Integrity, Record, Revoked, lane_of
+from tracegrade_collector.store.base import Store
+from tracegrade_collector.store.formats import Gap, Loss
+from tracegrade_collector.supervision import contained, report, spawn
 from tracegrade_collector.system.tuning import release_memory
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.tracker import Tracker
@@ -32,32 +34,17 @@ _HANDOVER_SCORE_SECONDS, _HANDOVER_EXPORT_SECONDS = 10, 3
 
 
 class Pipeline:
-    def __init__(
-        self,
-        settings: Settings,
-        ledger: Ledger,
-        journal: Journal,
-        grader: Grader,
-        outbox: Outbox,
-        metrics: Metrics,
-        shared: SharedJournal | None = None,
-    ) -> None:
-        """`shared` is the journal again, if other replicas read it too."""
-        self._journal, self._shared, self._grader, self._outbox, self._ledger = journal, shared, grader, outbox, ledger
+    def __init__(self, settings: Settings, journal: Store, grader: Grader, outbox: Outbox, metrics: Metrics) -> None:
+        self._journal, self._grader, self._outbox = journal, grader, outbox
+        self._ledger, self._thinning = Ledger(settings, journal), settings.keep_rate < 1
         self._chain = Chain(settings, journal, grader, outbox, self._ledger, metrics)
         self._tracker = Tracker(settings, grader.plan, self._chain, self._ledger, metrics)
         self._router = Router(settings, grader.plan, self._tracker, outbox, self._ledger, metrics)
         self._pressure = Pressure(settings, journal, self._tracker, grader, outbox, metrics)
-        rest = grader, outbox, ledger, self._chain.log_events, metrics
-        self.sessions = SharedSessions(settings, shared, *rest) if shared else Sessions(settings, journal, *rest)
-        self._damage = Damage(settings, journal, ledger, grader.plan, self.sessions, metrics)
+        self.sessions = Sessions(settings, journal, grader, outbox, self._ledger, self._chain.log_events, metrics)
         self._moved_at = time.monotonic()
         self._routing = asyncio.Lock()
         self._leaving: set[int] = set()  # partitions that are being handed over
-        journal.on_revoke = self._hand_over
-        if shared:
-            plan = grader.plan
-            shared.assembly_rate = lambda: 1 if settings.keep_rate < 1 or plan.session_rate else plan.trace_rate
 
     @property
     def stalled_seconds(self) -> float:
@@ -70,11 +57,19 @@ class Pipeline:
         busy = False  # since the last sweep
         while True:
             lanes = self._lanes_with_room()
-            records = await self._journal.read(_TICK if Signal.TRACES in lanes else _PAUSE, lanes)
+            plan = self._grader.plan
+            assembled = 1 if self._thinning or plan.session_rate else plan.trace_rate
+            values = await self._journal.read(_TICK if Signal.TRACES in lanes else _PAUSE, lanes, assembled)
             async with self._routing:
-                for record in records:
-                    await self._route_alone(record)
-                    routed, busy = routed + record.size, True
+                for value in values:
+                    if isinstance(value, Record):
+                        await self._route_alone(value)
+                        routed, busy = routed + value.size, True
+                    elif isinstance(value, Assigned):
+                        self._ledger.adopt(value.closed)
+                    else:
+                        self._leaving.update(value.partitions)
+                        spawn(self._hand_over(value))
             await asyncio.sleep(0)
             if (now := time.monotonic()) - last_tick >= _TICK * 0.9:
                 last_tick = now
@@ -87,8 +82,7 @@ class Pipeline:
                         routed = 0
                         release_memory()
                     busy = False
-                    if self._shared:
-                        self._shared.note_turns(self._awaited_turns())
+                    self._journal.note_turns(self._awaited_turns())
 
     def _lanes_with_room(self) -> list[str]:
         lanes: list[str] = [signal for signal in _SIDE_SIGNALS if self._router.has_room_for(signal)]
@@ -102,22 +96,43 @@ class Pipeline:
         """Whatever is wrong with a record, the next one is read."""
         payload = record.payload
         if record.integrity is not Integrity.SOUND and not is_intact(record, payload):
-            await self._damage.set_aside(record, payload)
+            await self._set_aside(record, payload)
             return
         try:
             await self._route(record)
         except Exception as error:
             report("records", error)
             if not (record.stream in _SIGNALS and is_intact(record, payload) and self._forward_anyway(record, payload)):
-                await self._damage.set_aside(record, payload)
+                await self._set_aside(record, payload)
 
     def _forward_anyway(self, record: Record, payload: bytes) -> bool:
         """Some of its spans may have gone ahead, and then repeat."""
         with contained("records"):
-            self._damage.give_up_scores(record, payload)
+            self._give_up_scores(record, payload)
             self._router.forward(record, payload)
             return True
         return False
+
+    async def _set_aside(self, record: Record, payload: bytes) -> None:
+        await self._journal.set_aside(record, payload)
+        if lane_of(record.stream) == TURNS:
+            self.sessions.lose(record, Loss.DAMAGED)
+        else:
+            self._give_up_scores(record, payload, then=lambda: self._ledger.settle(record))
+
+    def _give_up_scores(self, record: Record, payload: bytes, then: Callable[[], None] = lambda: None) -> None:
+        """Neither the traces that have a part in this record nor their sessions may be scored."""
+        self._journal.note_gap(traces_in(record, payload), Gap.DAMAGED)
+        plan, turns = self._grader.plan, []
+        if plan.session_rate:
+            with contained("records"):
+                turns = [turn for turn in stand_ins(record, payload) if is_sampled(turn, plan)]
+
+        async def tell_sessions() -> None:
+            await asyncio.gather(*map(self._journal.append_turn, turns))
+            then()
+
+        spawn(tell_sessions())
 
     async def _route(self, record: Record) -> None:
         if lane_of(record.stream) == Signal.TRACES:
@@ -166,8 +181,7 @@ class Pipeline:
         start, tracker, chain = time.monotonic(), self._tracker, self._chain
         self.sessions.paused = True
         self._outbox.hurry(start + _EXPORT_SECONDS)
-        if self._shared:  # the rest of an open trace goes to the next owner, and so must all of it
-            await self._shared.leave()
+        if await self._journal.leave():  # the rest of an open trace goes to the next owner, and so must all of it
             return
         if await _within(start + _SCORE_SECONDS, lambda: not self._journal.lag and not self._routing.locked()):
             for assembler in tracker.assemblers.values():
@@ -193,16 +207,15 @@ class Pipeline:
         unread = any(map(self._journal.lag_of, _SIGNALS))
         return not (unread or self._routing.locked() or in_flight) and self._outbox.idle
 
-    async def _hand_over(self, partitions: Collection[int]) -> None:
+    async def _hand_over(self, revoked: Revoked) -> None:
         """Finish the closed traces of these partitions, and let go of the open ones."""
-        async with self._routing:
-            self._leaving.update(partitions)
+        partitions = revoked.partitions
 
         def finished() -> bool:
             closed = any(each.partition in partitions and each.reason for each in self._chain.traces)
             return not (closed or self.sessions.busy_in(partitions))
 
-        if not (self._shared and self._shared.lost):
+        if not revoked.lost:
             await _within(time.monotonic() + _HANDOVER_SCORE_SECONDS, finished)
         self._tracker.drop(partitions)
         # What is on its way out arrives anyway, so the next owner must hear of it.
@@ -210,6 +223,7 @@ class Pipeline:
         await self.sessions.drop(partitions)
         self._leaving.difference_update(partitions)
         self._ledger.flush()
+        self._journal.release(revoked)
 
     async def close(self) -> None:
         self._ledger.flush()

@@ -12,7 +12,7 @@ from tracegrade_collector.catch_up import Backlog, CatchUp
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.settings import MIB, Settings
-from tracegrade_collector.store import Journal
+from tracegrade_collector.store.base import Store
 from tracegrade_collector.telemetry.logs import log, warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.tracker import Tracker
@@ -26,7 +26,7 @@ _AHEAD = 16  # queued calls that keep a scorer busy while more of a backlog is r
 
 class Pressure:
     def __init__(
-        self, settings: Settings, journal: Journal, tracker: Tracker, grader: Grader, outbox: Outbox, metrics: Metrics
+        self, settings: Settings, journal: Store, tracker: Tracker, grader: Grader, outbox: Outbox, metrics: Metrics
     ) -> None:
         self._journal, self._tracker, self._grader, self._outbox = journal, tracker, grader, outbox
         self._open_room = settings.memory_mb * MIB / 2

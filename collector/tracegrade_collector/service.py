@@ -1,41 +1,31 @@
 """Puts the stages together, runs them, and shuts them down in order."""
 
-import asyncio
-import contextlib
 import gc
 import os
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
+from tracegrade_collector.exporter.destination import destination_of
 from tracegrade_collector.exporter.setup import build_outbox, checked_destinations
 from tracegrade_collector.exporter.transport import Transport
 from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.health import Health
-from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.pipeline import Pipeline
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.settings import MIB, Settings
-from tracegrade_collector.store import Journal, kafka
-from tracegrade_collector.store.disk.lock import exclusive
-from tracegrade_collector.store.disk.quarantine import Quarantine
-from tracegrade_collector.store.disk.schema import open_journal_database, stored_salt
-from tracegrade_collector.store.parking import Parking, ParkingLot
-from tracegrade_collector.store.sqlite import SqliteJournal
+from tracegrade_collector.store.disk.data_dir import exclusive
+from tracegrade_collector.store.opening import open_store
 from tracegrade_collector.supervision import Supervisor, keep_running
 from tracegrade_collector.system.tuning import tune_allocator, tune_scheduler
 from tracegrade_collector.telemetry.metrics import Metrics
 
-if TYPE_CHECKING:
-    from tracegrade_collector.store.kafka.replica import Replica
-
 Wrap = Callable[[Transport], Transport]
-_PRUNE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -85,41 +75,34 @@ class _Collector:
 
     def __init__(self, settings: Settings, stack: AsyncExitStack) -> None:
         self._settings, self._stack = settings, stack
-        self._cluster = kafka.connect(settings) if settings.kafka_brokers else None
         scores = settings.role != "receive"
-        self._destinations = checked_destinations(settings) if scores else {}
         self._metrics = Metrics(settings.metric_labels)
         self.supervisor = Supervisor(self._metrics)
-        self._database = open_journal_database(settings.data_dir, self._metrics)
-        stack.push_async_callback(self._database.close)
-        self._redact = self._redactor()
-        self._grader = Grader(settings, self._database, self._metrics) if scores else None
+        for_backend = scores and destination_of(Signal.TRACES) is not None
+        self._store = open_store(settings, self._metrics, self._redactor, for_backend=for_backend)
+        stack.push_async_callback(self._store.close)
+        self._destinations = checked_destinations(settings) if scores else {}
+        self._grader = Grader(settings, self._store, self._metrics) if scores else None
         if self._grader:
             stack.callback(self._grader.plan.close)
-        self._replica: Replica | None = None
         self._pipeline: Pipeline | None = None
         self._stopping = False
-        self.loops: list[Callable[[], Coroutine[Any, Any, None]]] = [
-            partial(keep_running, "parking", self._watch_parking),
-            partial(keep_running, "damaged", self._prune_damaged),
-        ]
+        self.loops: list[Callable[[], Coroutine[Any, Any, None]]] = [self._store.run]
 
     async def start(self, wrap: Wrap | None) -> None:
         # Imported here, while the first worker loads the scorers.
         from tracegrade_collector.receiver.grpc import GrpcReceiver
         from tracegrade_collector.receiver.http import HttpReceiver
 
-        settings = self._settings
-        journal, self._parking = self._open_journal()
-        intake = Intake(settings, journal, self._metrics, self._redact, self._blocker)
-        health = Health(lambda: intake.why_not_ready() or journal.trouble, settings.stuck_seconds, self._metrics)
+        settings, store = self._settings, self._store
+        intake = Intake(settings, store, self._metrics, store.redact, self._blocker)
+        health = Health(lambda: intake.why_not_ready() or store.trouble, settings.stuck_seconds, self._metrics)
         self.loops.append(partial(keep_running, "health", health.run))
         http = HttpReceiver(settings, intake, self._metrics, health.readiness)
         self._grpc = GrpcReceiver(settings, intake) if settings.role != "score" else None
         if self._grader:
-            self._pipeline = self._build_pipeline(journal, self._grader, health, wrap)
+            self._pipeline = self._build_pipeline(self._grader, health, wrap)
             await self._grader.plan.load()
-        self._stack.push_async_callback(journal.close)
         if self._grpc:
             await self._grpc.start()
         await http.start()
@@ -129,8 +112,8 @@ class _Collector:
         places = []
         if found := self._destinations.get(Signal.TRACES):
             places.append(f"{found} ({found.protocol})")
-        if self._cluster:
-            places.append(f"Kafka at {self._cluster.name} (topic {self._cluster.topics.spans})")
+        if self._store.name:
+            places.append(self._store.name)
         scorers = self._grader.plan.summary() if self._grader else "none"
         try:
             await until(Running(", through ".join(places) or None, scorers, self._metrics))
@@ -138,33 +121,17 @@ class _Collector:
             self._stopping = True
             if self._grpc:
                 await self._grpc.stop(1)
-        if self._replica:
-            await self._replica.journal.writer.flush(2)
         if self._pipeline:
             await self._pipeline.drain()
+        else:
+            await self._store.leave()
 
-    def _open_journal(self) -> tuple[Journal, ParkingLot]:
-        settings = self._settings
-        if self._cluster is None:
-            size, for_backend = settings.journal_mb * MIB, Signal.TRACES in self._destinations
-            journal = SqliteJournal(self._database, size, self._metrics, for_backend=for_backend)
-            parking = Parking(settings.data_dir, self._metrics)
-            self._stack.push_async_callback(parking.close)
-            return journal, parking
-        from tracegrade_collector.store.kafka.replica import Replica
-
-        replica = self._replica = Replica(self._cluster, settings, self._database, self._metrics, self._redact)
-        self._stack.callback(replica.parking.close)
-        self.loops.append(replica.journal.run)
-        return replica.journal, replica.parking
-
-    def _build_pipeline(self, journal: Journal, grader: Grader, health: Health, wrap: Wrap | None) -> Pipeline:
-        settings, metrics, replica = self._settings, self._metrics, self._replica
-        outbox = build_outbox(self._destinations, self._parking, metrics, _stripper(settings, grader), wrap)
+    def _build_pipeline(self, grader: Grader, health: Health, wrap: Wrap | None) -> Pipeline:
+        settings, metrics = self._settings, self._metrics
+        outbox = build_outbox(self._destinations, self._store.parking, metrics, _stripper(settings, grader), wrap)
         self._stack.push_async_callback(outbox.close)
         self.loops.append(outbox.run)
-        ledger = replica.ledger(grader) if replica else Ledger(settings, self._database, journal, grader.receipts)
-        pipeline = Pipeline(settings, ledger, journal, grader, outbox, metrics, replica.journal if replica else None)
+        pipeline = Pipeline(settings, self._store, grader, outbox, metrics)
         self._stack.push_async_callback(pipeline.close)
         self.loops.append(pipeline.run)
         self.loops.append(partial(keep_running, "sessions", pipeline.sessions.run))
@@ -172,34 +139,21 @@ class _Collector:
         health.watch(outbox, pipeline)
         return pipeline
 
-    def _redactor(self) -> Offloaded | None:
+    def _redactor(self, salt: bytes) -> Offloaded | None:
         settings = self._settings
         if not (settings.redact or settings.redact_patterns):
             return None
         from tracegrade_collector.privacy.redact import Redactor
 
-        # A masked session id must be the same across restarts and replicas, and not open to guessing.
-        salt = self._cluster.id.encode() if self._cluster else stored_salt(self._database)
         redactor = Redactor(settings.redact, settings.redact_patterns, salt)
         return Offloaded(redactor, redactor.rationed if settings.redact_patterns else None)
 
     def _blocker(self) -> str | None:
         if self._stopping:
             return "the collector is shutting down"
-        if self._parking.size >= self._settings.parked_mb * MIB:
+        if self._store.parking.size >= self._settings.parked_mb * MIB:
             return "the backend has refused TRACEGRADE_PARKED_MB of spans: fix that, and run `tracegrade resend`"
-        return self._replica.journal.trouble if self._replica else None
-
-    async def _prune_damaged(self) -> None:
-        while True:
-            with contextlib.suppress(OSError):  # someone else is tidying it
-                await asyncio.to_thread(Quarantine(self._settings.data_dir).prune)
-            await asyncio.sleep(_PRUNE_SECONDS)
-
-    async def _watch_parking(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            await self._parking.measure()
+        return None
 
 
 def _stripper(settings: Settings, grader: Grader) -> Transform | None:

@@ -10,9 +10,9 @@ from functools import cache
 import pytest
 
 from tests.support.damage import overwrite
-from tracegrade_collector.store import LANES, Integrity
-from tracegrade_collector.store.disk.schema import open_journal_database
-from tracegrade_collector.store.sqlite import SqliteJournal
+from tracegrade_collector.settings import Settings
+from tracegrade_collector.store import LANES, Checkpoint, Integrity
+from tracegrade_collector.store.opening import open_store
 from tracegrade_collector.telemetry.metrics import Metrics
 
 BLOCK, PAGE = 4096, 65536
@@ -23,17 +23,18 @@ LAST = b"each of the last two commits holds only this"
 @contextlib.asynccontextmanager
 async def opened(folder):
     metrics = Metrics()
-    database = open_journal_database(folder, metrics)
+    store = open_store(Settings(data_dir=folder), metrics, lambda salt: None, for_backend=True)
     try:
-        yield SqliteJournal(database, 2**30, metrics, for_backend=True), metrics
+        await store.read(0, LANES, 1)  # its partition
+        yield store, metrics
     finally:
-        await database.close()
+        await store.close()
 
 
 async def read_all(journal):
     records = []
     while any(map(journal.lag_of, LANES)):
-        records += await journal.read(0, LANES)
+        records += await journal.read(0, LANES, 1)
     return records
 
 
@@ -54,11 +55,11 @@ def stored(tmp_path_factory):
                 await asyncio.gather(*[journal.append("traces", payloads[n]) for n in range(first, first + 5)])
             for record in (await read_all(journal))[:10]:
                 record.marks = bytearray()
-                journal.update([record])
+                journal.commit(Checkpoint({record}))
             for _ in range(2):
                 await journal.append("traces", LAST)
-            files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        files = files if killed else {file.name: file.read_bytes() for file in folder.iterdir()}
+            files = {file.name: file.read_bytes() for file in folder.glob("journal.db*")}
+        files = files if killed else {file.name: file.read_bytes() for file in folder.glob("journal.db*")}
         return files, {n: payloads[n] for n in range(10, 45)}
 
     return cache(lambda killed: asyncio.run(write(tmp_path_factory.mktemp("journal"), killed)))

@@ -10,9 +10,9 @@ from tracegrade.otlp.signals import Signal
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import SCORED, SENT, SETTLED
 from tracegrade_collector.store.kafka.clock import Clock
-from tracegrade_collector.store.kafka.partition import Batch, Partition
+from tracegrade_collector.store.kafka.partition import JoinedRecord, Partition
 from tracegrade_collector.store.kafka.records import Joiner, cut, partition_of
-from tracegrade_collector.store.kafka.state import FORMAT, Bookmark, Change, Known, Legacy
+from tracegrade_collector.store.kafka.state import FORMAT, Bookmark, Change, HandoverState, PriorProgress
 
 quick = settings(derandomize=True, deadline=None, max_examples=150)
 SETTINGS = Settings.model_construct()
@@ -50,13 +50,13 @@ def test_no_gap_or_wrong_timestamp_moves_the_clock_far_or_back(stamps):
 )
 def test_the_next_owner_knows_exactly_what_was_done(batches, steps):
     def fresh():
-        return Legacy(Bookmark(format=FORMAT, state=0, horizon=0))
+        return HandoverState(Bookmark(format=FORMAT, state=0, horizon=0))
 
     partition, items, topic = Partition(0, [Signal.TRACES], fresh(), SETTINGS, 0), [], []
     cursor = partition.spans
     for counts in batches:
         offsets = list(range(cursor.position, cursor.position + len(counts)))
-        batch = Batch(offsets[0], "traces", 0, 0, b"", 0, cursor=cursor, stamp=0, offsets=offsets, counts=counts)
+        batch = JoinedRecord(offsets[0], "traces", 0, 0, b"", 0, cursor=cursor, stamp=0, offsets=offsets, counts=counts)
         batch.marks, cursor.position = bytearray(sum(counts)), offsets[-1] + 1
         cursor.add(batch)
         owners = [offset for offset, count in zip(offsets, counts, strict=True) for _ in range(count)]
@@ -73,10 +73,10 @@ def test_the_next_owner_knows_exactly_what_was_done(batches, steps):
                 topic.append(msgspec.msgpack.encode(partition.unwritten[0][0]))
                 partition.written(len(topic) - 1)
 
-    legacy = fresh()
+    state = fresh()
     for offset in range(partition.bookmark.state, len(topic)):
-        legacy.learn(msgspec.msgpack.decode(topic[offset], type=Change), offset)
-    known = legacy.known.get("traces") or Known()
+        state.learn(msgspec.msgpack.decode(topic[offset], type=Change), offset)
+    known = state.prior.get("traces") or PriorProgress()
     known.seal()
     for offset in range(cursor.position):
         marks = bytes(batch.marks[index] for batch, index, owner in items if owner == offset)

@@ -12,9 +12,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 from tracegrade_collector.assembler.trace import CloseReason, Item, LiveTrace
-
-MAX_SPANS = 20_000
-MAX_BYTES = 64 * 2**20
+from tracegrade_collector.store.formats import MAX_BYTES, MAX_SPANS
 
 
 class Assembler:

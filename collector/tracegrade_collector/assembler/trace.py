@@ -1,7 +1,7 @@
 """A trace on its way through the collector."""
 
 from collections.abc import Iterable
-from enum import IntEnum, StrEnum
+from enum import IntEnum
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -9,6 +9,7 @@ import msgspec
 from tracegrade.otlp.groups import Group, Origin, Packed
 from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade_collector.store import Record
+from tracegrade_collector.store.formats import CloseReason as CloseReason
 
 if TYPE_CHECKING:
     from tracegrade_collector.assembler.closed import Closed
@@ -19,16 +20,6 @@ ITEM_BYTES, TRACE_BYTES = 350, 1500
 _PARENT_KNOWN, _PARENT_REMOTE = 0x100, 0x200
 _SERVER, _CONSUMER = 2, 5
 _NO_PARENT = (b"", bytes(8))
-
-
-class CloseReason(StrEnum):
-    SETTLED = "settled"  # quiet after its root
-    ENTRY_SPAN = "entry_span"  # quiet under a span whose remote parent may never come
-    ROOT_NEVER_ARRIVED = "root_never_arrived"
-    LATE = "late"  # spans of a trace that had closed
-    TOO_LARGE = "too_large"
-    TOO_OLD = "too_old"
-    OVERLOADED = "overloaded"
 
 
 class Place(IntEnum):

@@ -7,13 +7,12 @@ import click
 
 from tracegrade.errors import TracegradeError
 from tracegrade.otlp.signals import Signal
-from tracegrade.paths import data_dir
 from tracegrade_collector.exporter.delivery import NOT_STRIPPED
 from tracegrade_collector.exporter.once import OneOff, one_off
 from tracegrade_collector.exporter.transport import Fault
 from tracegrade_collector.settings import load_settings
-from tracegrade_collector.store import kafka
-from tracegrade_collector.store.parking import Parked, ParkedOnDisk
+from tracegrade_collector.store.opening import open_parked
+from tracegrade_collector.store.parking import Parked
 
 
 @click.command("resend")
@@ -23,16 +22,10 @@ def command(discard: bool) -> None:
 
     It goes to the backend of the OTEL_EXPORTER_OTLP_* variables. The collector can keep running.
     """
-    settings = load_settings()
-    stores: list[Parked] = [ParkedOnDisk(data_dir())] if (data_dir() / "parked.db").exists() else []
-    if settings.kafka_brokers:
-        cluster = kafka.connect(settings)
-        from tracegrade_collector.store.kafka.parking import ParkedInKafka
-
-        stores.append(ParkedInKafka(cluster))
+    where, stores = open_parked(load_settings())
     sent, refusals = asyncio.run(_resend(stores, discard))
     if not sent and not refusals:
-        click.echo(f"Nothing is parked in {'Kafka' if settings.kafka_brokers else data_dir()}.")
+        click.echo(f"Nothing is parked in {where}.")
         return
     click.echo(f"Sent {sent}, deleted {len(refusals)}." if discard else f"Sent {sent}, still parked {len(refusals)}.")
     if refusals and not discard:

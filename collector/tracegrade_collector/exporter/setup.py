@@ -13,7 +13,7 @@ from tracegrade_collector.exporter.transport import Connection, Transport, conne
 from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.receiver.listeners import is_loopback, reaches
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.store.parking import ParkingLot
+from tracegrade_collector.store.parking import Parking
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 
@@ -42,7 +42,7 @@ def checked_destinations(settings: Settings) -> dict[Signal, Destination]:
 
 def build_outbox(
     destinations: dict[Signal, Destination],
-    parking: ParkingLot,
+    parking: Parking,
     metrics: Metrics,
     transform: Transform | None,
     wrap: Callable[[Transport], Transport] | None = None,

@@ -12,11 +12,12 @@ from tracegrade.scoring.outcome import NameOwners, Outcome
 from tracegrade.scoring.sampling import sample_point
 from tracegrade.scoring.usage import ModelCall
 from tracegrade_collector.grading.plan import Plan
-from tracegrade_collector.grading.receipts import Receipts
 from tracegrade_collector.grading.spending import Spending
 from tracegrade_collector.grading.tally import labels_of, tally
 from tracegrade_collector.settings import MIB, Settings
-from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store import Checkpoint
+from tracegrade_collector.store.base import Store
+from tracegrade_collector.store.formats import SavedResult
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.pool import Pool
 from tracegrade_collector.workers.protocol import ScorerInfo, TraceSummary
@@ -45,10 +46,10 @@ class Grading(Task):
 
 
 class Grader:
-    def __init__(self, settings: Settings, database: Database, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, store: Store, metrics: Metrics) -> None:
         self._metrics = metrics
-        self.receipts = Receipts(database)
-        self.spending = Spending(settings.budget, settings, database, metrics) if settings.budget else None
+        self._store = store
+        self.spending = Spending(settings.budget, settings, store, metrics) if settings.budget else None
         self.plan = Plan(settings, metrics, self, self.spending.check if self.spending else lambda scorers: None)
         self._slow_bytes = 0  # of the traces that wait for slow scorers
         self._slow_bytes_of: Counter[str] = Counter()  # the same, for each scorer
@@ -90,7 +91,7 @@ class Grader:
         return Grading(traces, size, session, rates, key=key, trace_id=trace_id, pool=self.plan.pool, since=since)
 
     def begin(self, grading: Grading, on_done: Callable[[], None]) -> None:
-        if receipt := self.receipts.recall(grading.key):
+        if receipt := self._store.recall(grading.key):
             grading.delivered = receipt.delivered
             for result in receipt.results:
                 grading.rates.pop(result.scorer, None)
@@ -161,7 +162,7 @@ class Grader:
                 result = encode(clash, task.subject())
         task.results.append(result)
         if paid and not result.skip:
-            self.receipts.note(task.key, result)
+            self._store.commit(Checkpoint(saved=[SavedResult(task.key, result)]))
 
     def on_spent(self, task: Grading, scorer: str, calls: Sequence[ModelCall]) -> None:
         """Charge an attempt that gave no result."""

@@ -8,19 +8,18 @@ import msgspec
 from tracegrade.scoring.usage import ModelCall
 from tracegrade_collector.budget import Budget, is_paid, parse_budget, parse_prices
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store.base import Store
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.protocol import ScorerInfo
 
 
 class Spending:
-    def __init__(self, limit: str, settings: Settings, database: Database, metrics: Metrics) -> None:
-        self._db = database
-        saved = database.connection.execute("SELECT value FROM state WHERE key = 'budget'").fetchone()
+    def __init__(self, limit: str, settings: Settings, store: Store, metrics: Metrics) -> None:
+        self._store = store
         terms = parse_budget(limit), parse_prices(settings.prices)
         try:
-            budget = Budget(*terms, saved and saved[0])
+            budget = Budget(*terms, store.recall_state("budget"))
         except (msgspec.DecodeError, TypeError):
             metrics.damaged["journal",] += 1
             log.warning("The record of what the budget has spent in this period is damaged, so it starts from nothing.")
@@ -62,5 +61,5 @@ class Spending:
 
     def save(self) -> None:
         if self._unsaved:
-            self._unsaved, row = False, [self.budget.dump()]
-            self._db.later(lambda db: db.execute("REPLACE INTO state VALUES ('budget', ?)", row))
+            self._unsaved = False
+            self._store.save_state("budget", self.budget.dump())

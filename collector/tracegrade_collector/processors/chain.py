@@ -16,20 +16,20 @@ from tracegrade_collector.processors.log_events import LogEvents
 from tracegrade_collector.processors.score import Score
 from tracegrade_collector.processors.turns import RecordTurn
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.store import Journal
+from tracegrade_collector.store.base import Store
 from tracegrade_collector.supervision import contained, report, spawn
 from tracegrade_collector.telemetry.metrics import Metrics
 
 
 class Chain:
     def __init__(
-        self, settings: Settings, journal: Journal, grader: Grader, outbox: Outbox, ledger: Ledger, metrics: Metrics
+        self, settings: Settings, journal: Store, grader: Grader, outbox: Outbox, ledger: Ledger, metrics: Metrics
     ) -> None:
         self._outbox, self._ledger, self._grader = outbox, ledger, grader
         self.traces: set[LiveTrace] = set()  # every one that has not finished
-        score = Score(grader, self.advance, ledger.partial)
+        score = Score(grader, self.advance, journal)
         self.log_events = LogEvents(outbox) if settings.export_log_events else None
-        self._turns = RecordTurn(grader.plan, journal, ledger.partial, self.before_finish)
+        self._turns = RecordTurn(grader.plan, journal, self.before_finish)
         thinning = settings.keep_rate < 1
         processors: list[Processor | None] = [
             score,

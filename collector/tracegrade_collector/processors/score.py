@@ -1,14 +1,14 @@
 """Starts the scorers on a trace that has closed."""
 
-from collections.abc import Container
 from functools import partial
 
 from tracegrade.errors import Skip
 from tracegrade.traces import Trace
 from tracegrade_collector.assembler import CloseReason, LiveTrace
-from tracegrade_collector.assembler.assembler import MAX_BYTES, MAX_SPANS
 from tracegrade_collector.grading.grader import OVERLOADED, Grader, Grading
 from tracegrade_collector.processors import Resume
+from tracegrade_collector.store.base import Store
+from tracegrade_collector.store.formats import MAX_BYTES, MAX_SPANS
 from tracegrade_collector.workers.applicability import is_our_own, looks_due
 from tracegrade_collector.workers.protocol import TraceSummary
 
@@ -17,12 +17,11 @@ GIVEN_UP = {
     CloseReason.TOO_LARGE: Skip(f"too large: over {MAX_SPANS:,} spans or {MAX_BYTES >> 20} MiB", "too_large"),
     CloseReason.TOO_OLD: Skip("too old: still growing after TRACEGRADE_MAX_TRACE_AGE_SECONDS", "too_old"),
 }
-DAMAGED = Skip("damaged: a part of the trace was in a damaged record of the journal", "damaged")
 
 
 class Score:
-    def __init__(self, grader: Grader, resume: Resume, partial_traces: Container[bytes]) -> None:
-        self._grader, self._resume, self._partial_traces = grader, resume, partial_traces
+    def __init__(self, grader: Grader, resume: Resume, store: Store) -> None:
+        self._grader, self._resume, self._store = grader, resume, store
 
     def process(self, trace: LiveTrace) -> None:
         if trace.wants_scoring and trace.root:
@@ -32,8 +31,8 @@ class Score:
 
     def _begin(self, trace: LiveTrace, root_id: bytes) -> None:
         grader, skip = self._grader, GIVEN_UP.get(trace.reason)  # type: ignore[arg-type]
-        if not skip and trace.trace_id in self._partial_traces:
-            skip = DAMAGED
+        if not skip and (gap := self._store.gap_in(trace.trace_id)):
+            skip = gap.skip
         rates = grader.choose(trace.point)
         if not rates and (skip or not grader.plan.session_rate):
             return

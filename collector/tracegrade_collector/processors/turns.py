@@ -3,19 +3,16 @@
 For a trace that cannot be scored, it sends a stand-in, so that the session is not taken for whole.
 """
 
-from collections.abc import Callable, Container, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
-
-import msgspec
 
 from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade.scoring.sampling import sample_point
-from tracegrade.text import encodable
 from tracegrade.traces import Trace
 from tracegrade_collector.assembler import CloseReason, LiveTrace
 from tracegrade_collector.grading.plan import Plan
-from tracegrade_collector.store import TURNS, Journal, until_taken
-from tracegrade_collector.store.formats import Loss, Turn, bare
+from tracegrade_collector.store.base import Store
+from tracegrade_collector.store.formats import Loss, Turn, bare, rootless_stand_in
 from tracegrade_collector.workers.applicability import is_our_own
 
 _LOSSES = {
@@ -29,12 +26,10 @@ class RecordTurn:
     def __init__(
         self,
         plan: Plan,
-        journal: Journal,
-        partial_traces: Container[bytes],
+        journal: Store,
         before_finish: Callable[[LiveTrace, Coroutine[Any, Any, None]], None],
     ) -> None:
         self._plan, self._journal, self._before_finish = plan, journal, before_finish
-        self._partial_traces = partial_traces
 
     def process(self, trace: LiveTrace) -> None:
         if not self._plan.session_rate or trace.reason is None or trace.keep is None or self in trace.seen_by:
@@ -42,8 +37,8 @@ class RecordTurn:
         grading = trace.grading
         if loss := _LOSSES.get(trace.reason):
             turn = _stand_in(trace, loss)
-        elif trace.trace_id in self._partial_traces:
-            turn = _stand_in(trace, Loss.DAMAGED)
+        elif gap := self._journal.gap_in(trace.trace_id):
+            turn = _stand_in(trace, gap.loss)
         elif grading is None or (summary := grading.summary) is None:
             return
         elif summary.session_id and trace.root:
@@ -64,19 +59,11 @@ class RecordTurn:
     def _send(self, trace: LiveTrace, turn: Turn | None) -> None:
         trace.seen_by += (self,)
         if turn and is_sampled(turn, self._plan):
-            self._before_finish(trace, append_turn(self._journal, turn))
+            self._before_finish(trace, self._journal.append_turn(turn))
 
 
 def is_sampled(turn: Turn, plan: Plan) -> bool:
     return sample_point(turn.session_id.encode()) < plan.session_rate
-
-
-async def append_turn(journal: Journal, turn: Turn) -> None:
-    await until_taken(lambda: journal.append(TURNS, msgspec.msgpack.encode(turn), key=turn.session_key))
-
-
-def rootless_stand_in(trace_id: bytes, part: Trace, session_id: str, loss: Loss) -> Turn:
-    return Turn(encodable(part.service or ""), encodable(session_id), trace_id, 0, False, ([], []), loss)
 
 
 def _stand_in(trace: LiveTrace, loss: Loss) -> Turn | None:

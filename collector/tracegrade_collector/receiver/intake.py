@@ -11,7 +11,8 @@ from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.receiver.bodies import Room
 from tracegrade_collector.receiver.refusals import Refusal, Status
 from tracegrade_collector.settings import MIB, Settings
-from tracegrade_collector.store import Journal, TooLarge, Unavailable
+from tracegrade_collector.store import TooLarge, Unavailable
+from tracegrade_collector.store.base import Store
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 
@@ -22,13 +23,13 @@ class Intake:
     def __init__(
         self,
         settings: Settings,
-        journal: Journal,
+        store: Store,
         metrics: Metrics,
         transform: Offloaded | None,
         blocker: Callable[[], str | None],
     ) -> None:
         """`transform` sees every request before it is stored. `blocker` says why none can be taken now."""
-        self._journal, self._metrics, self._transform, self._blocker = journal, metrics, transform, blocker
+        self._store, self._metrics, self._transform, self._blocker = store, metrics, transform, blocker
         self._token = settings.auth_token.get_secret_value().strip().encode() if settings.auth_token else None
         max_request = int(settings.max_request_mb * MIB)
         self.room = Room(max(settings.memory_mb * MIB / 8, 2 * max_request), max_request)
@@ -39,7 +40,7 @@ class Intake:
         return self._token is not None
 
     def why_not_ready(self) -> str | None:
-        return self._blocker() or ("the journal is full" if self._journal.fullness >= 0.98 else None)
+        return self._blocker() or ("the journal is full" if self._store.fullness >= 0.98 else None)
 
     def authorize(self, header: str | None) -> None:
         if self._token is not None:
@@ -58,7 +59,7 @@ class Intake:
             checked = check(signal, body, is_json=is_json)
             if checked.count:
                 payload = await self._transform(signal, checked.payload) if self._transform else checked.payload
-                await self._journal.append(signal, payload, trace_ids=checked.trace_ids)
+                await self._store.append(signal, payload, trace_ids=checked.trace_ids)
         except TooLarge as error:
             checked.count, checked.rejected = error.accepted, checked.rejected + error.rejected
             checked.causes.add(str(error))

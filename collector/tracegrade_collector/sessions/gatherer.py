@@ -1,46 +1,35 @@
 """Stores turns as they come, and scores each session that has gone idle."""
 
 import asyncio
-import contextlib
-import itertools
-import sqlite3
-from collections.abc import Awaitable, Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from functools import partial
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any
 
 from tracegrade.annotation import annotate_trace, verdict
 from tracegrade.scoring.sampling import sample_point
-from tracegrade_collector.assembler.assembler import MAX_BYTES
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.grading.grader import Grader, Grading
 from tracegrade_collector.ledger import Ledger
 from tracegrade_collector.processors.log_events import LogEvents
 from tracegrade_collector.settings import MIB, Settings
-from tracegrade_collector.store import TURNS, Journal, Record, Unavailable
-from tracegrade_collector.store.disk.database import StepFailed
-from tracegrade_collector.store.formats import DECODER, Loss, Turn
-from tracegrade_collector.store.sessions.file import Arrival, Idle, SessionStore
-from tracegrade_collector.store.sessions.roster import Roster
+from tracegrade_collector.store import Checkpoint, Record
+from tracegrade_collector.store.base import Store
+from tracegrade_collector.store.formats import MAX_BYTES, Loss, Turn
+from tracegrade_collector.store.sessions.file import Idle
 from tracegrade_collector.supervision import report, spawn
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.protocol import TraceSummary
 
-T = TypeVar("T")
 _POLL_SECONDS = 0.1
 _UNSTORED_BYTES = 2 * 2**20
 _HALF_FULL = 0.5
-AT_ONCE = 256
 
 
 class Sessions:
-    _FILE = "sessions.db"
-
     def __init__(
         self,
         settings: Settings,
-        journal: Journal,
+        journal: Store,
         grader: Grader,
         outbox: Outbox,
         ledger: Ledger,
@@ -49,8 +38,7 @@ class Sessions:
     ) -> None:
         self._settings, self._journal, self._grader, self._outbox = settings, journal, grader, outbox
         self._ledger, self._log_events = ledger, log_events
-        self._store = SessionStore(settings.data_dir / self._FILE, settings.sessions_mb * MIB, metrics)
-        self.roster = Roster(ledger.database, max(settings.session_ttl_seconds, settings.session_idle_seconds))
+        self._store = journal.sessions
         self._scoring: dict[bytes, int] = {}  # the size of each session that is being scored
         self._tasks: dict[asyncio.Task[None], int] = {}  # with the partition that each works for
         self._unstored = 0  # bytes of turns on their way to disk
@@ -79,7 +67,7 @@ class Sessions:
 
         async def store() -> None:
             try:
-                await persistently(lambda: self._keep(record))
+                await self._store.add(record)
                 self._ledger.settle(record)
             except Exception as error:
                 report("sessions", error)
@@ -93,10 +81,7 @@ class Sessions:
 
     def lose(self, record: Record, loss: Loss) -> None:
         """Let go of a turn that cannot be stored, and remember that its session lacks it."""
-        keys = record.owner_ids
-        with contextlib.suppress(ValueError, msgspec.DecodeError):
-            keys = keys or [DECODER.decode(record.payload).session_key]
-        self.roster.note_lost(keys, loss)
+        self._store.lose(record, loss)
         self._ledger.settle(record)
 
     def busy_in(self, partitions: Collection[int]) -> bool:
@@ -108,69 +93,30 @@ class Sessions:
             if partition in partitions:
                 task.cancel()
 
-    async def _keep(self, record: Record) -> None:
-        await self._add(DECODER.decode(record.payload), record.payload)
-
-    async def _add(self, turn: Turn, encoded: bytes, arrival: Arrival | None = None) -> None:
-        while not await self._store.add(turn, encoded, arrival):
-            await self.roster.tell(self._store)
-        self.roster.note_stored(turn.session_key)
-
-    @property
-    def _behind(self) -> bool:
-        """Whether the next turn of a session that looks idle may still be on its way."""
-        return self._journal.lag > 1 or self._journal.lag_of(TURNS) > 1 or self._store.trouble is not None
-
-    async def _due(self) -> list[Idle]:
-        return [] if self._behind else await self._store.idle(self._settings.session_idle_seconds, AT_ONCE)
-
-    async def _scored(self, session: Idle, brought_back: bytes | None = None) -> None:
-        await persistently(lambda: self._store.scored(session.key, session.version, brought_back))
-
-    async def _expire(self) -> None:
-        if not self._behind:
-            self.roster.expire()
-            await self._store.expire(self._settings.session_ttl_seconds)
-
     async def run(self) -> None:
-        for polls in itertools.count():
-            self.roster.save()
-            try:
-                await self._poll(tidy=polls % 10 == 0)
-            except sqlite3.Error:  # which the store has logged
-                await asyncio.sleep(1)
+        while True:
             await asyncio.sleep(_POLL_SECONDS)
-
-    async def _poll(self, *, tidy: bool) -> None:
-        await self.roster.tell(self._store)
-        if not self._store.in_use or self.paused or self._outbox.full:
-            return
-        if tidy:
-            await self._store.fit()
-            await self._expire()
-        busy = set(self._scoring)  # one that ends during the query may still be in its rows
-        for session in await self._due():
-            if session.key not in busy and sum(self._scoring.values()) < self._settings.memory_mb * MIB / 16:
-                self._scoring[session.key] = min(session.size, MAX_BYTES)
-                self._spawn(self._score(session), session.partition, partial(self._scoring.pop, session.key))
+            if self.paused or self._outbox.full:
+                continue
+            busy = set(self._scoring)  # one that ends during the query may still be in its rows
+            for session in await self._store.due():
+                if session.key not in busy and sum(self._scoring.values()) < self._settings.memory_mb * MIB / 16:
+                    self._scoring[session.key] = min(session.size, MAX_BYTES)
+                    self._spawn(self._score(session), session.partition, partial(self._scoring.pop, session.key))
 
     async def _score(self, session: Idle) -> None:
         try:
             await self._grade(session)
         except Exception as error:
             report("sessions", error)
-            with contextlib.suppress(sqlite3.Error):
-                await self._store.lose([session.key], Loss.UNREADABLE)
-                await self._store.scored(session.key, session.version)
+            await self._store.give_up(session)
 
     async def _grade(self, session: Idle) -> None:
-        if session.size > MAX_BYTES:  # an earlier release stored it
-            await persistently(lambda: self._store.lose([session.key], Loss.TOO_LARGE))
-        turns, loss = await persistently(lambda: self._store.load(session.key))
+        turns, loss = await self._store.load(session)
         # A stand-in for a turn without a root has no span to report on.
         last = turns[-1] if turns and turns[-1].trace[0] else None
         if not (last and (rates := self._grader.choose(sample_point(last.session_id.encode()), session=True))):
-            await self._scored(session)
+            await self._store.scored(session)
             return
         key = session.key + last.trace_id + str(len(turns)).encode()
         traces, quiet = [turn.trace for turn in turns], self._settings.session_idle_seconds
@@ -184,8 +130,8 @@ class Sessions:
                 self._grader.cancel(grading)
                 raise
         sent = await self._export(grading, last, "session that lacks a turn" if loss else f"session of {len(turns)}")
-        await self._scored(session, last.trace_id if sent and not last.kept else None)
-        self._grader.receipts.forget(key)
+        await self._store.scored(session, last.trace_id if sent and not last.kept else None)
+        self._journal.commit(Checkpoint(finished=[key]))
 
     async def _export(self, grading: Grading, last: Turn, identity: str) -> bool:
         trace, results = grading.subject(), grading.results
@@ -210,22 +156,9 @@ class Sessions:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self.roster.save()
-        await self._store.close()
 
 
 async def _called_back(start: Callable[[Callable[[], None]], None]) -> None:
     done = asyncio.Event()
     start(done.set)
     await done.wait()
-
-
-async def persistently(work: Callable[[], Awaitable[T]]) -> T:
-    """Try until the disk or the brokers take it. A fault of the work itself is raised."""
-    while True:
-        try:
-            return await work()
-        except StepFailed:
-            raise
-        except (sqlite3.Error, Unavailable):  # which is logged already
-            await asyncio.sleep(1)

@@ -1,18 +1,22 @@
-"""The journal: what was acknowledged and is not yet settled.
+"""What must outlive the process. This module has the values that go in and out of a `base.Store`.
 
-The receiver appends, and the pipeline reads at its own pace, so a backlog costs disk and not memory. The
-pipeline reports progress item by item, and the journal forgets a record once all of it is settled.
-
-Records are read in lanes, each in arrival order and at its own pace, so that one that is stuck holds up no other.
+The journal is what was acknowledged and is not yet settled. The receiver appends, and the pipeline reads at its own
+pace, so a backlog costs disk and not memory. The pipeline commits its progress item by item, and the journal forgets
+what is settled. Records are read in lanes, each in arrival order, so that one that is stuck holds up no other.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import sqlite3
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeVar
 
 from tracegrade.otlp.signals import Signal
+from tracegrade_collector.store.formats import ClosedRow, SavedResult
+
+T = TypeVar("T")
 
 # The two things that must happen to an item (a span or a log record), in either order.
 SENT = 1  # exported, parked or deliberately discarded
@@ -38,7 +42,7 @@ class Unavailable(Exception):
 
 
 class TooLarge(Exception):
-    """The request is journaled, but for items that can never be."""
+    """Some items of a request are too large to store. The others are stored."""
 
     def __init__(self, cause: str, rejected: int, accepted: int) -> None:
         super().__init__(cause)
@@ -46,6 +50,8 @@ class TooLarge(Exception):
 
 
 class Integrity(Enum):
+    """What a record's checksum says about it."""
+
     SOUND = auto()
     UNCHECKED = auto()  # it was stored without a checksum
     DAMAGED = auto()
@@ -60,7 +66,7 @@ class Record:
     partition: int
     arrival: float  # on the journal's clock
     payload: bytes  # emptied once the pipeline has taken it apart
-    size: int
+    size: int  # as it is stored
     trace_ids: Sequence[bytes] | None = None  # of each span, where the receiver has read them already
     marks: bytearray | None = None  # SENT and SCORED for each item; None until it is taken apart
     integrity: Integrity = Integrity.SOUND
@@ -75,92 +81,38 @@ class Record:
         return self.marks is not None and self.marks.count(SETTLED) == len(self.marks)
 
 
-class Journal(Protocol):
-    # Set by the pipeline. The journal awaits it before these partitions go to another replica.
-    on_revoke: Callable[[Collection[int]], Awaitable[None]] | None
+@dataclass(slots=True)
+class Checkpoint:
+    """Progress that is stored all together or not at all, so that a restart neither loses nor repeats a span."""
 
-    async def append(
-        self, stream: str, payload: bytes, *, trace_ids: Sequence[bytes] | None = None, key: bytes | None = None
-    ) -> None:
-        """Return once the payload is durable, or raise `Unavailable`. `key` routes a turn."""
-
-    async def read(self, timeout: float, lanes: Collection[str]) -> list[Record]:
-        """The next records of these lanes, unsettled ones of an earlier run first. Empty after `timeout`."""
-
-    def clock(self, partition: int) -> float:
-        """The arrival time up to which the lane of spans has been read. Downtime and lag do not move it."""
-
-    def update(self, records: Iterable[Record]) -> None:
-        """Store these records' marks soon, all or none, and forget those that are settled."""
-
-    @property
-    def lag(self) -> float:
-        """Seconds that the oldest unread record in the lane of spans has waited; 0 when there is none."""
-
-    def lag_of(self, lane: str) -> float:
-        """The same for any lane."""
-
-    @property
-    def unread_bytes(self) -> int:
-        """The size of what waits to be read in the lane of spans. A shared journal estimates it."""
-
-    @property
-    def fullness(self) -> float:
-        """How near senders are to being refused, from 0 to 1."""
-
-    @property
-    def crowded_by_turns(self) -> bool:
-        """Whether unread turns take room that spans may need."""
-
-    @property
-    def trouble(self) -> str | None:
-        """Why nothing can be written just now."""
-
-    @property
-    def share(self) -> float:
-        """This replica's part of the traffic, and so of a budget or a rate limit."""
-
-    async def close(self) -> None:
-        """Store all progress, and say in the log what is left."""
+    records: set[Record] = field(default_factory=set)  # whose marks have changed
+    closed: dict[int, list[ClosedRow]] = field(default_factory=lambda: defaultdict(list))  # by partition
+    saved: list[SavedResult] = field(default_factory=list)
+    finished: list[bytes] = field(default_factory=list)  # keys whose saved results are no longer needed
 
 
-class TurnsRead(NamedTuple):
-    """How far one partition of turns has been read."""
+class Assigned(NamedTuple):
+    """A partition is ours. This is read before any of its records."""
 
     partition: int
-    clock: float
-    horizon: float  # the wall time up to which every replica's traces have become turns, and those are settled
-    settled: int  # every record with a lower id is
+    closed: list[ClosedRow]  # oldest first. Several rows of one trace add up
+    ordinary: Sequence[tuple[int, bytes]] = ()  # the number and the trace ids of each `Store.keep_ordinary`
 
 
-class SharedJournal(Journal, Protocol):
-    """A journal whose partitions move between replicas. It keeps turns until told, since a disk stays behind."""
+class Revoked(NamedTuple):
+    """These partitions go to another replica, once the reader has finished with them and called `Store.release`."""
 
-    lost: bool  # the partitions being revoked may have their next owner already
-    assembly_rate: Callable[[], float]  # set by the pipeline: the share of traces that it assembles
-
-    async def leave(self) -> None:
-        """Hand every partition over."""
-
-    def note_turns(self, awaited: Mapping[int, float]) -> None:
-        """Every trace that was due has closed. `awaited` is the earliest arrival, by partition, of those that have
-        yet to become turns.
-        """
-
-    def turns_read(self) -> list[TurnsRead]:
-        """Of this replica's partitions."""
-
-    def keep_turns(self, partition: int, first: int) -> None:
-        """The next owner must read the turns from this id on."""
-
-    def stamp(self, record: Record) -> float:
-        """When it arrived, on the wall clock."""
+    partitions: frozenset[int]
+    lost: bool  # they may have their next owner already
 
 
-async def until_taken(write: Callable[[], Awaitable[object]]) -> None:
+Read = Record | Assigned | Revoked
+
+
+async def until_taken(work: Callable[[], Awaitable[T]]) -> T:
+    """Try until the disk or the brokers take it. A fault of the work itself is raised."""
     while True:
         try:
-            await write()
-            return
-        except Unavailable:  # a full disk or no broker, which is logged already
+            return await work()
+        except (sqlite3.DatabaseError, Unavailable):  # which is logged already
             await asyncio.sleep(1)

@@ -1,19 +1,61 @@
-"""One trace of a session, as the journal and the session store hold it."""
+"""The structs that both stores keep. They are arrays on disk, so only append fields, each with a default.
+
+The values of the enums are stored too. tests/formats/ holds what each release wrote.
+"""
 
 from enum import StrEnum
 from hashlib import blake2s
+from typing import NamedTuple
 
 import msgspec
 
+from tracegrade.annotation import Result
 from tracegrade.errors import Skip
-from tracegrade.otlp.groups import Group, Origin
+from tracegrade.otlp.groups import Group, Origin, Packed
 from tracegrade.otlp.views_pb2 import SpanHead
+from tracegrade.text import encodable
 from tracegrade.traces import Trace
-from tracegrade_collector.assembler.assembler import MAX_BYTES, MAX_SPANS
+
+# The largest trace or session that is kept whole.
+MAX_SPANS = 20_000
+MAX_BYTES = 64 * 2**20
+
+
+class CloseReason(StrEnum):
+    """Why a trace stopped waiting for more spans."""
+
+    SETTLED = "settled"  # quiet after its root
+    ENTRY_SPAN = "entry_span"  # quiet under a span whose remote parent may never come
+    ROOT_NEVER_ARRIVED = "root_never_arrived"
+    LATE = "late"  # spans of a trace that had closed
+    TOO_LARGE = "too_large"
+    TOO_OLD = "too_old"
+    OVERLOADED = "overloaded"
+
+
+class ClosedRow(msgspec.Struct, array_like=True, gc=False):
+    """A trace that has left, or late spans of it: enough to know a repeat, and to treat a late span like the rest."""
+
+    trace_id: bytes
+    span_ids: bytes
+    reason: CloseReason
+    keep: bool | None
+    genai: bool
+    root_id: bytes
+    copy: int  # from `Store.keep_copy`, or 0
+    digests: bytes = b""  # of its spans' content
+
+
+class SavedResult(msgspec.Struct, array_like=True):
+    """A result that was paid for, or results that have left, of a trace or session that is not finished."""
+
+    key: bytes  # starts with the trace's id or the session's key
+    result: Result | None = None
+    delivered: list[tuple[str, bytes]] = []  # the scorer and the target span of each
 
 
 class Loss(StrEnum):
-    """Why a session lacks a turn. The values are stored."""
+    """Why a session lacks a turn."""
 
     EVICTED = "evicted"
     TOO_LARGE = "too_large"
@@ -43,13 +85,37 @@ _CAUSES = {
 }
 
 
+class Gap(StrEnum):
+    """Why a trace lacks a part."""
+
+    DAMAGED = "damaged"
+
+    @property
+    def skip(self) -> Skip:
+        return Skip("damaged: a part of the trace was in a damaged record of the journal", "damaged")
+
+    @property
+    def loss(self) -> Loss:
+        return Loss.DAMAGED
+
+
+class GapRow(NamedTuple):
+    """A trace that lacks a part."""
+
+    trace_id: bytes
+    gap: Gap
+    since: float  # on its partition's clock
+
+
 class Turn(msgspec.Struct, array_like=True, omit_defaults=True):
+    """One trace of a session."""
+
     service: str
     session_id: str
     trace_id: bytes
     start: int  # of its root, in nanoseconds
     kept: bool  # whether the backend has it
-    trace: tuple[list[Group], list[Group]]  # spans and log records
+    trace: Packed
     loss: Loss | None = None  # if set, this only stands in for the turn, and has no content
 
     @property
@@ -60,6 +126,11 @@ class Turn(msgspec.Struct, array_like=True, omit_defaults=True):
         root = Trace.from_groups(self.trace[0]).root
         spans = bare(root.origin, root.raw) if root else []
         return msgspec.structs.replace(self, trace=(spans, []), loss=loss)
+
+
+def rootless_stand_in(trace_id: bytes, part: Trace, session_id: str, loss: Loss) -> Turn:
+    """For a turn of which only this part is known."""
+    return Turn(encodable(part.service or ""), encodable(session_id), trace_id, 0, False, ([], []), loss)
 
 
 def bare(origin: Origin, root: bytes) -> list[Group]:

@@ -1,6 +1,5 @@
 """What the backend refused for good. It has a file of its own, so that `resend` works beside a running collector."""
 
-import asyncio
 import contextlib
 import sqlite3
 import time
@@ -12,10 +11,10 @@ from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import check
 from tracegrade.text import encodable
+from tracegrade_collector.store import until_taken
+from tracegrade_collector.store.disk.data_dir import Quarantine, exclusive
 from tracegrade_collector.store.disk.database import Database
 from tracegrade_collector.store.disk.file import Damaged, Layout, StoreFile, checksum
-from tracegrade_collector.store.disk.lock import exclusive
-from tracegrade_collector.store.disk.quarantine import Quarantine
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.telemetry.metrics import Metrics
 
@@ -27,13 +26,18 @@ _SCHEMA = """CREATE TABLE IF NOT EXISTS parked (
 _LAYOUT = Layout("parked", FORMAT, _SCHEMA, "parked", upgrades={1: "ALTER TABLE parked ADD checksum INTEGER"})
 
 
-class ParkingLot(Protocol):
-    """Where a collector parks."""
+class Parking(Protocol):
+    """Where a collector parks what the backend refuses."""
 
     size: int
 
-    async def measure(self) -> None: ...
-    async def park(self, signal: Signal, payload: bytes, cause: str) -> None: ...
+    async def park(self, signal: Signal, payload: bytes, cause: str) -> None:
+        """Return once it is durable. Until then the journal keeps it, so a full disk only means waiting."""
+
+    async def measure(self) -> None:
+        """Bring `size` up to date with what `resend` has removed."""
+
+    async def close(self) -> None: ...
 
 
 class Parked(Protocol):
@@ -43,7 +47,7 @@ class Parked(Protocol):
     def remove(self, number: int) -> None: ...
 
 
-class Parking:
+class DiskParking:
     """The collector's side of `parked.db`."""
 
     def __init__(self, data_dir: Path, metrics: Metrics) -> None:
@@ -54,7 +58,6 @@ class Parking:
         self._measure(self._db.connection)
 
     async def measure(self) -> None:
-        """Notice what `resend` has removed."""
         with contextlib.suppress(sqlite3.Error):  # which the database has logged
             await self._db.read(self._measure)
 
@@ -64,14 +67,10 @@ class Parking:
             self._version = version
 
     async def park(self, signal: Signal, payload: bytes, cause: str) -> None:
-        """Return once it is on disk. Until then the journal keeps it, so a full disk only means waiting."""
         row = str(signal), time.time(), encodable(cause), payload, checksum(payload)
-        while True:
-            with contextlib.suppress(sqlite3.Error):
-                await self._db.write(lambda db: db.execute("INSERT INTO parked VALUES (NULL, ?, ?, ?, ?, ?)", row))
-                self.size += len(payload)
-                return
-            await asyncio.sleep(1)
+        insert = "INSERT INTO parked VALUES (NULL, ?, ?, ?, ?, ?)"
+        await until_taken(lambda: self._db.write(lambda db: db.execute(insert, row)))
+        self.size += len(payload)
 
     async def close(self) -> None:
         await self._db.close()

@@ -30,7 +30,7 @@ from tracegrade.loading import load
 from tracegrade.paths import data_dir
 from tracegrade.registry.spec import read_sources
 from tracegrade_collector.cli import main
-from tracegrade_collector.store.disk.lock import exclusive
+from tracegrade_collector.store.disk.data_dir import exclusive
 
 HALF = ScorerSamplingConfig(sample_rate=0.5)
 START = ".register().start(sampling_config=ScorerSamplingConfig(sample_rate=1))"

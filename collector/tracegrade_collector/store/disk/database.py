@@ -50,7 +50,7 @@ class Uptime:
 
 
 class Database:
-    """It opens its file at the first use, and again after damage. A step may run more than once."""
+    """Runs steps of SQL on a file, which it opens at first use and after damage. A step may run more than once."""
 
     def __init__(self, file: StoreFile, cache_mb: int = 2, on_open: Step[None] | None = None) -> None:
         self.file, self._cache_mb, self._on_open = file, cache_mb, on_open
@@ -63,7 +63,7 @@ class Database:
         self._thread = ThreadPoolExecutor(1, "commit")
         self._writes: list[tuple[Step[Any], asyncio.Future[Any]]] = []
         self._reads: list[tuple[Step[Any], asyncio.Future[Any]]] = []
-        self._chores: list[Step[Any]] = []
+        self._deferred: list[Step[Any]] = []
         self._wake = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._closing = False
@@ -101,7 +101,7 @@ class Database:
 
     def later(self, step: Step[Any]) -> None:
         """Run the step soon, in order, and again until it commits. Steps of one loop iteration commit together."""
-        self._chores.append(step)
+        self._deferred.append(step)
         if self._timer is None:
             self._timer = self._loop.call_later(_LINGER, self._wake.set)
 
@@ -126,7 +126,7 @@ class Database:
             self._wake.clear()
             last = self._closing
             reads, self._reads = self._reads, []
-            if self._writes or self._chores:
+            if self._writes or self._deferred:
                 await self._transact()
             for step, future in reads:
                 try:
@@ -136,20 +136,20 @@ class Database:
                     _resolve(future, error)
 
     async def _transact(self) -> None:
-        writes, chores = self._writes, self._chores
-        self._writes, self._chores = [], []
+        writes, deferred = self._writes, self._deferred
+        self._writes, self._deferred = [], []
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        # Chores go first, so that the inserts reuse the pages that they free.
-        steps = [*chores, *(step for step, _ in writes)]
+        # Deferred steps go first, so that the inserts reuse the pages that they free.
+        steps = [*deferred, *(step for step, _ in writes)]
         try:
-            results = (await self._repairing(partial(self._commit, steps)))[len(chores) :]
+            results = (await self._repairing(partial(self._commit, steps)))[len(deferred) :]
         except sqlite3.Error as error:
             self._note_failure("write", error)
             results = [error] * len(writes)
-            # With no chore left, only a write of our own would show that the disk has recovered.
-            self._chores[:0] = chores or [self._touch]
+            # With no deferred step left, only a write of our own would show that the disk has recovered.
+            self._deferred[:0] = deferred or [self._touch]
             self._timer = self._loop.call_later(_RETRY, self._wake.set)
         for (_, future), result in zip(writes, results, strict=True):
             _resolve(future, result)

@@ -13,7 +13,7 @@ from isal.isal_zlib import crc32
 from tracegrade.errors import ConfigError
 from tracegrade.sqlite import open_store, refuse_newer
 from tracegrade_collector.store.disk import wal
-from tracegrade_collector.store.disk.quarantine import Quarantine
+from tracegrade_collector.store.disk.data_dir import Quarantine
 from tracegrade_collector.store.disk.salvage import FILE_HEADER_BYTES, Row, Wreck, page_size_in
 from tracegrade_collector.telemetry.logs import log, warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -54,7 +54,7 @@ class Damaged(Exception):
 
 
 class StoreFile:
-    """Its methods block. `open` and `rebuild` need this process to have no connection, and raise `ConfigError`."""
+    """One SQLite file. `open` and `rebuild` block, need this process to have no connection, and raise `ConfigError`."""
 
     def __init__(self, path: Path, layout: Layout, metrics: Metrics) -> None:
         self.path, self.layout, self._metrics = path, layout, metrics

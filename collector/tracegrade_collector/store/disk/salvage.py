@@ -31,6 +31,8 @@ _UNREADABLE = IndexError, ValueError, struct.error
 
 
 class Row(NamedTuple):
+    """A row as it was found on a page."""
+
     rowid: int | None
     values: list[Value]
 

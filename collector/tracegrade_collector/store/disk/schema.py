@@ -13,12 +13,12 @@ from tracegrade_collector.telemetry.metrics import Metrics
 FORMAT = 2
 
 
-def _shelves(*tables: str) -> str:
+def _expiring_tables(*tables: str) -> str:
     columns = "id INTEGER PRIMARY KEY, at REAL NOT NULL, value BLOB NOT NULL, checksum INTEGER"
     return "; ".join(f"CREATE TABLE IF NOT EXISTS {table} ({columns})" for table in tables)
 
 
-_SHELVES_SINCE_2 = _shelves("partial_traces", "stored_turns", "lost_turns")
+_TABLES_SINCE_2 = _expiring_tables("partial_traces", "stored_turns", "lost_turns", "ordinary_spans", "ordinary_ids")
 # A row of version 1 has no checksum.
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS records (
@@ -28,9 +28,9 @@ CREATE TABLE IF NOT EXISTS records (
 );
 -- Apart from the records, so that a change does not rewrite a payload.
 CREATE TABLE IF NOT EXISTS marks (record INTEGER PRIMARY KEY, marks BLOB NOT NULL, checksum INTEGER);
-{_shelves("closed", "copies", "receipts")};
+{_expiring_tables("closed", "copies", "receipts")};
 CREATE TABLE IF NOT EXISTS state (key TEXT PRIMARY KEY, value BLOB NOT NULL);
-{_SHELVES_SINCE_2}
+{_TABLES_SINCE_2}
 """
 # In version 1, one record of logs was both forwarded and joined to its traces. It keeps its place among the spans,
 # and a copy is forwarded, unless its first mark says that it has been sent.
@@ -48,7 +48,7 @@ ALTER TABLE marks ADD checksum INTEGER;
 ALTER TABLE closed ADD checksum INTEGER;
 ALTER TABLE copies ADD checksum INTEGER;
 ALTER TABLE receipts ADD checksum INTEGER;
-{_SHELVES_SINCE_2};
+{_TABLES_SINCE_2};
 {_SPLIT_LOGS}
 """
 _AFTER_REBUILD = f"DELETE FROM marks WHERE record NOT IN (SELECT id FROM records); {_SPLIT_LOGS}"

@@ -14,8 +14,8 @@ T = TypeVar("T")
 _ROWS_AT_ONCE = 64
 
 
-class Shelf(Generic[T]):
-    """A value that is damaged is counted, and then treated as if it had expired."""
+class ExpiringTable(Generic[T]):
+    """Values under a cap on age and size. One that is damaged is counted, and then treated as if it had expired."""
 
     def __init__(self, database: Database, table: str, kind: type[T], seconds: float, max_bytes: float) -> None:
         self._db, self._table, self._seconds, self._max_bytes = database, table, seconds, max_bytes
@@ -27,7 +27,7 @@ class Shelf(Generic[T]):
         # An id is the count of bytes put before it, so the oldest beyond the cap are one range of ids.
         self._next: int = last[0] if last else 1
         self._now = Uptime(last and last[1])
-        self._stocked_until = self._now() + seconds if last else None
+        self._last_expiry = self._now() + seconds if last else None
 
     def stored(self) -> list[tuple[int, T]]:
         """What an earlier run left. Call it at start-up only."""
@@ -37,16 +37,20 @@ class Shelf(Generic[T]):
         encoded = msgspec.msgpack.encode(value)
         row = self._next, self._now(), encoded, checksum(encoded)
         self._next += len(encoded)
-        self._stocked_until = row[1] + self._seconds
+        self._last_expiry = row[1] + self._seconds
         self._db.later(lambda db: db.execute(f"REPLACE INTO {self._table} VALUES (?, ?, ?, ?)", row))
         return row[0]
 
     async def get(self, number: int) -> T | None:
-        rows = await self._db.read(lambda db: db.execute(f"{self._select} WHERE id = ?", [number]).fetchall())
+        """None if it has expired, or cannot be read."""
+        try:
+            rows = await self._db.read(lambda db: db.execute(f"{self._select} WHERE id = ?", [number]).fetchall())
+        except sqlite3.Error:  # which the database has logged
+            return None
         return next((value for _, value in self._intact(rows)), None)
 
     async def pages(self) -> AsyncIterator[list[tuple[int, T]]]:
-        """Every value, a few at a time. Raises `sqlite3.Error`, as `get` does."""
+        """Every value, a few at a time. Raises `sqlite3.Error`."""
         last = 0
         while rows := await self._db.read(partial(self._rows_after, last)):
             last = rows[-1][0]
@@ -63,11 +67,11 @@ class Shelf(Generic[T]):
         self._db.later(lambda db: db.executemany(f"DELETE FROM {self._table} WHERE id = ?", rows))
 
     def expire(self) -> None:
-        if self._stocked_until is None:
+        if self._last_expiry is None:
             return
         now = self._now()
-        if now > self._stocked_until:
-            self._stocked_until = None
+        if now > self._last_expiry:
+            self._last_expiry = None
         oldest_kept = f"SELECT id FROM {self._table} WHERE at BETWEEN ? AND ? AND id >= ? ORDER BY id LIMIT 1"
         limits = now - self._seconds, now, int(self._next - self._max_bytes), self._next
         self._db.later(

@@ -19,6 +19,8 @@ _MAX_PAGE = 2**26  # random bytes in a frame's header rarely give a page number 
 
 
 class Frame(NamedTuple):
+    """One page in the log."""
+
     number: int  # from 1
     page: int  # 0 if its header is damaged
     offset: int  # of the page's content in the log

@@ -1,9 +1,7 @@
-"""Kafka as the journal, so that replicas behind any load balancer each see whole traces.
+"""Kafka as the store, so that replicas behind any load balancer each see whole traces.
 
 The consumer group shares out the partitions of the topic of spans. Whoever has partition n of it also has
 partition n of the other topics (`cluster.Topics`). Nothing that a successor needs is only on a replica's disk.
-
-Importing this package needs no Kafka client: `connect` says so if it is missing.
 """
 
 from typing import TYPE_CHECKING
@@ -14,11 +12,8 @@ from tracegrade_collector.settings import Settings
 if TYPE_CHECKING:
     from tracegrade_collector.store.kafka.cluster import Cluster
 
-__all__ = ["connect"]
-
 
 def connect(settings: Settings) -> "Cluster":
-    """Reach the brokers and create the topics that are missing, or say why that cannot be done. It blocks."""
     try:
         import confluent_kafka  # noqa: F401
     except ImportError:

@@ -9,6 +9,8 @@ from collections import deque
 
 
 class Clock:
+    """The time by which the traces of a partition close."""
+
     def __init__(self, start: float, longest_step: float) -> None:
         self.now = start
         self.through = 0.0  # the wall time up to which the partition has been read

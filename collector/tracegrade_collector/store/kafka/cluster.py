@@ -12,6 +12,8 @@ from confluent_kafka.admin import AdminClient, ConfigResource, NewPartitions, Ne
 
 from tracegrade.errors import ConfigError
 from tracegrade_collector.settings import Settings
+from tracegrade_collector.store import TURNS
+from tracegrade_collector.store.kafka.records import key_of, partition_of
 from tracegrade_collector.telemetry.logs import log
 
 _PATIENCE = 10
@@ -23,6 +25,8 @@ _FIXES = {KafkaError._AUTHENTICATION: _SASL_FIX, KafkaError._SSL: _TLS_FIX}
 
 
 class Topics(NamedTuple):
+    """The names of our topics."""
+
     spans: str  # and copies of GenAI log records, which must reach the same replica in the same order
     logs: str
     metrics: str
@@ -30,8 +34,15 @@ class Topics(NamedTuple):
     state: str  # what is settled beyond the committed offsets
     parked: str
 
+    @property
+    def by_stream(self) -> dict[str, str]:
+        """Those that a partition's owner reads all the time."""
+        return {"traces": self.spans, "logs": self.logs, "metrics": self.metrics, TURNS: self.turns}
+
 
 class Cluster:
+    """Reaches the brokers and creates the topics that are missing, or raises a `ConfigError` that says why not."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.name, self.group = _checked_brokers(settings.kafka_brokers), _group_of(settings)
@@ -57,6 +68,10 @@ class Cluster:
             ) from None
         # Fixed for the run, since a producer cannot change it.
         self.max_value = self.max_message - _FRAMING
+
+    def partition_of(self, identity: bytes, topic: str | None = None) -> int:
+        """Where a trace's id or a session's key belongs, by default in the topic of spans."""
+        return partition_of(key_of(identity), self.partitions[topic or self.topics.spans])
 
     def config(self, more: Mapping[str, Any] | None = None) -> dict[str, Any]:
         settings = self._settings

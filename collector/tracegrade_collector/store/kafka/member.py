@@ -12,7 +12,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 
 from tracegrade_collector.store.kafka.cluster import Cluster, cause_of
 from tracegrade_collector.store.kafka.handover import inherit
-from tracegrade_collector.store.kafka.state import Legacy
+from tracegrade_collector.store.kafka.state import HandoverState
 from tracegrade_collector.telemetry.logs import warn_rarely
 
 T = TypeVar("T")
@@ -29,22 +29,24 @@ _UNPOLLED_SECONDS = 1  # pausing throws away what was fetched ahead, so a short 
 
 
 class Owner(Protocol):
-    """The coroutines run on the event loop, while the thread waits."""
+    """Whoever works on the partitions. Its coroutines run on the event loop, while the thread waits."""
 
-    assembly_rate: Callable[[], float]
+    assembled: float  # the share of traces that this replica assembles
 
-    async def adopt(self, legacies: dict[int, Legacy]) -> None: ...
+    async def adopt(self, states: dict[int, HandoverState]) -> None: ...
 
-    async def release(self, numbers: Collection[int], *, lost: bool) -> list[TopicPartition]:
+    async def revoke(self, numbers: Collection[int], *, lost: bool) -> list[TopicPartition]:
         """Gives the offsets to commit."""
 
 
 class Member:
-    def __init__(self, cluster: Cluster, topics: dict[str, str], owner: Owner, arrived: Callable[[], None]) -> None:
-        """`topics` are by stream."""
-        self._cluster, self._topics, self._owner, self._arrived = cluster, topics, owner, arrived
+    """Fetches records into `inbox`, commits offsets, and tells its owner of each rebalance."""
+
+    def __init__(self, cluster: Cluster, owner: Owner, arrived: Callable[[], None]) -> None:
+        self._cluster, self._owner, self._arrived = cluster, owner, arrived
+        self._topics = cluster.topics.by_stream
         self._loop = asyncio.get_running_loop()
-        self.inbox: dict[str, deque[list[Message]]] = {topic: deque() for topic in topics.values()}
+        self.inbox: dict[str, deque[list[Message]]] = {topic: deque() for topic in self._topics.values()}
         self.room = threading.Event()  # set when something is taken out of the inbox
         self.blocked: frozenset[str] = frozenset()  # topics that the others must not wait for
         self.commits: deque[list[TopicPartition]] = deque(maxlen=1)
@@ -120,28 +122,28 @@ class Member:
         self._paused = places
 
     def _assign(self, consumer: Consumer, given: list[TopicPartition]) -> None:
-        legacies: dict[int, Legacy] = {}
+        states: dict[int, HandoverState] = {}
         numbers = [each.partition for each in given]
-        while numbers and not legacies and not self._leaving.is_set():
+        while numbers and not states and not self._leaving.is_set():
             try:
-                legacies = inherit(self._cluster, consumer, self._topics, numbers, self._owner.assembly_rate())
+                states = inherit(self._cluster, consumer, numbers, self._owner.assembled)
             except KafkaException as error:
                 warn_rarely("inherit", "Cannot take over Kafka partitions yet: %s. Trying again.", cause_of(error))
                 time.sleep(0.5)
         starts = [
-            TopicPartition(topic, number, legacy.offsets.get(stream, OFFSET_BEGINNING))
-            for number, legacy in legacies.items()
+            TopicPartition(topic, number, state.offsets.get(stream, OFFSET_BEGINNING))
+            for number, state in states.items()
             for stream, topic in self._topics.items()
             if number < self._cluster.partitions[topic]
         ]
-        if legacies:
-            self._on_loop(self._owner.adopt(legacies))
+        if states:
+            self._on_loop(self._owner.adopt(states))
         self._assigned |= {(each.topic, each.partition) for each in starts}
         consumer.incremental_assign(starts)
 
     def _revoke(self, consumer: Consumer, taken: list[TopicPartition], *, lost: bool = False) -> None:
         numbers = {each.partition for each in taken}
-        offsets = self._on_loop(self._owner.release(numbers, lost=lost))
+        offsets = self._on_loop(self._owner.revoke(numbers, lost=lost))
         self.commits.clear()
         self._committed.clear()
         if offsets and not lost:

@@ -46,7 +46,7 @@ class KafkaParking:
         value = msgspec.msgpack.encode(_Parked(FORMAT, signal, time.time(), cause, payload))
         await until_taken(lambda: self._writer.put(self._topic, 0, value))
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._consumer.close()
 
 

@@ -4,16 +4,16 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.ledger import ClosedRow
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import TURNS, Record
+from tracegrade_collector.store.formats import ClosedRow, SavedResult
 from tracegrade_collector.store.kafka.clock import Clock
 from tracegrade_collector.store.kafka.records import Joiner
-from tracegrade_collector.store.kafka.state import Change, Known, Legacy, Note, Progress, Written, merged
+from tracegrade_collector.store.kafka.state import Change, HandoverState, PriorProgress, Progress, Written, merged
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class Batch(Record):
+class JoinedRecord(Record):
     """Kafka records that arrived together, joined into one request. Its `id` is the first offset."""
 
     cursor: "Cursor"
@@ -25,19 +25,19 @@ class Batch(Record):
 class Cursor:
     """One partition of one topic."""
 
-    def __init__(self, stream: str, number: int, legacy: Legacy, longest_step: float, now: float) -> None:
+    def __init__(self, stream: str, number: int, state: HandoverState, longest_step: float, now: float) -> None:
         self.stream, self.number = stream, number
-        self.position = self.kept_from = legacy.offsets.get(stream, 0)  # the next offset to read
+        self.position = self.kept_from = state.offsets.get(stream, 0)  # the next offset to read
         self.end: int | None = None  # as the broker last said
-        self.known = legacy.known.get(stream) or Known()
-        self.known.seal()
-        self.clock = Clock(legacy.clock, longest_step)
+        self.prior = state.prior.get(stream) or PriorProgress()
+        self.prior.seal()
+        self.clock = Clock(state.clock, longest_step)
         self.since = now
-        self.open: dict[int, Batch] = {}  # read and unsettled, oldest first
+        self.open: dict[int, JoinedRecord] = {}  # read and unsettled, oldest first
         self.joiner = Joiner()
         self.horizon = 0.0  # every turn of every trace up to this wall time is read and settled
         self._awaited: tuple[int, float, float] | None = None
-        self._marked: set[Batch] = set()
+        self._marked: set[JoinedRecord] = set()
         self._settled: list[tuple[int, int]] = []
 
     @property
@@ -54,10 +54,10 @@ class Cursor:
     def lag(self, now: float) -> float:
         return now - (self.clock.through or self.since)
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: JoinedRecord) -> None:
         self.open[batch.id] = batch
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: JoinedRecord) -> None:
         if self.open.get(batch.id) is not batch:
             return
         if batch.settled:
@@ -98,27 +98,27 @@ class Cursor:
 class Partition:
     """One partition of every topic."""
 
-    def __init__(self, number: int, streams: list[str], legacy: Legacy, settings: Settings, now: float) -> None:
+    def __init__(self, number: int, streams: list[str], state: HandoverState, settings: Settings, now: float) -> None:
         self.number = number
         step = min(max(settings.settle_seconds / 4, 0.05), 0.5)
-        self.cursors = {stream: Cursor(stream, number, legacy, step, now) for stream in streams}
+        self.cursors = {stream: Cursor(stream, number, state, step, now) for stream in streams}
         self.spans = self.cursors[Signal.TRACES]
-        self.bookmark = legacy.bookmark
-        self.finished: list[ClosedRow] = legacy.passed
-        self.notes: list[Note] = []
+        self.bookmark = state.bookmark
+        self.closed: list[ClosedRow] = state.passed  # these two have yet to go into a change
+        self.saved: list[SavedResult] = []
         self.unwritten: deque[tuple[Change, dict[str, int]]] = deque()  # each with the offsets that it covers
         self.committable = {stream: cursor.position for stream, cursor in self.cursors.items()}
-        self._written = legacy.written
+        self._written = state.written
         self._memory_seconds = settings.trace_timeout_seconds
 
     def checkpoint(self) -> None:
         """Queue what has changed, all in one piece."""
         floors = {name: each.kept_from if name == TURNS else each.floor for name, each in self.cursors.items()}
         signals = {stream: cursor for stream, cursor in self.cursors.items() if stream != TURNS}
-        if self.finished or self.notes or any(cursor.changed for cursor in signals.values()):
+        if self.closed or self.saved or any(cursor.changed for cursor in signals.values()):
             progress = {stream: cursor.progress() for stream, cursor in signals.items()}
-            self.unwritten.append((Change(self.spans.clock.now, progress, self.finished, self.notes), floors))
-            self.finished, self.notes = [], []
+            self.unwritten.append((Change(self.spans.clock.now, progress, self.closed, self.saved), floors))
+            self.closed, self.saved = [], []
         elif not self.unwritten:
             self._cover(floors)
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import or_
 from typing import Any
@@ -17,8 +17,8 @@ from tracegrade.traces.logs import may_hold_genai_log
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.store import SCORED, SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity
 from tracegrade_collector.store.kafka.cluster import Cluster
-from tracegrade_collector.store.kafka.partition import Batch, Cursor
-from tracegrade_collector.store.kafka.records import HEADER, Label, key_of, label_of, partition_of, trace_id_in
+from tracegrade_collector.store.kafka.partition import Cursor, JoinedRecord
+from tracegrade_collector.store.kafka.records import HEADER, Label, key_of, label_of, trace_id_in
 from tracegrade_collector.supervision import report
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -35,17 +35,19 @@ Redacted = dict[tuple[str, int, int], Checked]  # by topic, partition and offset
 
 @dataclass(slots=True)
 class _Growing:
-    batch: Batch
+    batch: JoinedRecord
     messages: list[Any] = field(default_factory=list)
     values: list[bytes] = field(default_factory=list)
     marks: list[bytes] = field(default_factory=list)
 
 
 class Reader:
+    """Checks and redacts what was fetched, and joins it into records for the pipeline."""
+
     def __init__(self, cluster: Cluster, metrics: Metrics, redact: Offloaded | None, redaction: str) -> None:
         self._cluster, self._metrics, self._redact, self._redaction = cluster, metrics, redact, redaction
         self.mean_record_bytes = 0.0  # of recent records on the topic of spans
-        self.on_partial: Callable[[list[bytes]], None] | None = None
+        self.damaged: list[bytes] = []  # traces that have lost a part, for the caller to take
         topics = cluster.topics
         self._signal_of = {topics.spans: Signal.TRACES, topics.logs: Signal.LOGS, topics.metrics: Signal.METRICS}
 
@@ -75,12 +77,12 @@ class Reader:
 
     def take(
         self, messages: Iterable[Any], cursors: Mapping[tuple[str, int], Cursor], redacted: Redacted
-    ) -> tuple[list[Batch], ...]:
+    ) -> tuple[list[JoinedRecord], ...]:
         """Batches for the pipeline, and batches to write again because their traces belong on other partitions."""
         growing: list[_Growing] = []
         last: dict[Cursor, _Growing] = {}
-        ready: list[Batch] = []
-        misplaced: list[Batch] = []
+        ready: list[JoinedRecord] = []
+        misplaced: list[JoinedRecord] = []
         now = time.time()
         for message in messages:
             cursor, offset = cursors.get((message.topic(), message.partition())), message.offset()
@@ -104,7 +106,7 @@ class Reader:
                     ready.append(batch := _batch(cursor, label.stream, whole.offset, stamp, whole.value))
                     batch.integrity = Integrity.UNCHECKED
                 continue
-            known = cursor.known.take(offset) if offset < cursor.known.end else b""
+            known = cursor.prior.take(offset) if offset < cursor.prior.end else b""
             if known is None:
                 cursor.clock.through = max(cursor.clock.through, stamp)
                 continue
@@ -185,10 +187,10 @@ class Reader:
         warn_rarely(
             ("undecodable", message.topic()), text, message.offset(), message.topic(), message.partition(), cause
         )
-        if signal is Signal.TRACES and self.on_partial and (trace_id := trace_id_in(message.key())):
-            self.on_partial([trace_id])
+        if signal is Signal.TRACES and (trace_id := trace_id_in(message.key())):
+            self.damaged.append(trace_id)
 
-    def _note_sizes(self, batches: list[Batch]) -> None:
+    def _note_sizes(self, batches: list[JoinedRecord]) -> None:
         if count := sum(len(batch.offsets) for batch in batches):
             mean = sum(batch.size for batch in batches) / count
             weight = count / (count + _MEAN_OVER_RECORDS) if self.mean_record_bytes else 1
@@ -229,7 +231,7 @@ class Reader:
             )
             warn_rarely("unkeyed", text, message.topic(), every=300)
             return SCORED
-        if partition_of(key, cluster.partitions[cluster.topics.spans]) == message.partition():
+        if cluster.partition_of(trace_id) == message.partition():
             return 0
         text = (
             "A writer of %s uses another partitioner than the Collector's default (FNV-1a), so its records are "
@@ -253,14 +255,14 @@ def _validated(signal: Signal, value: bytes) -> Checked:
     return check(signal, value, is_json=value.startswith(b"{"))
 
 
-def _batch(cursor: Cursor, stream: str, offset: int, stamp: float, payload: bytes) -> Batch:
+def _batch(cursor: Cursor, stream: str, offset: int, stamp: float, payload: bytes) -> JoinedRecord:
     arrival, size = cursor.clock.record(stamp), len(payload) + _RECORD_BYTES
-    batch = Batch(offset, stream, cursor.number, arrival, payload, size, cursor=cursor, stamp=stamp)
+    batch = JoinedRecord(offset, stream, cursor.number, arrival, payload, size, cursor=cursor, stamp=stamp)
     cursor.add(batch)
     return batch
 
 
-def _fill(batch: Batch, payload: bytes, count: int) -> bool:
+def _fill(batch: JoinedRecord, payload: bytes, count: int) -> bool:
     """Give the batch this payload, and say whether it has that many items. The router needs the trace ids anyway."""
     batch.payload = payload
     try:

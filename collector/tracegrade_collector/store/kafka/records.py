@@ -24,6 +24,8 @@ _ABANDONED_SECONDS = 600
 
 
 class Label(NamedTuple):
+    """What our header says about a record."""
+
     stream: str
     items: int
     redaction: str  # which one the record has been through
@@ -104,6 +106,8 @@ def cut(value: bytes, limit: int) -> list[tuple[bytes, bytes]]:
 
 @dataclass(slots=True)
 class Whole:
+    """The pieces of one value."""
+
     offset: int  # of its first piece
     stamp: float
     pieces: dict[bytes, bytes] = field(default_factory=dict)

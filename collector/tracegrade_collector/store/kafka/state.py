@@ -13,10 +13,9 @@ from operator import or_
 
 import msgspec
 
-from tracegrade.annotation import Result
 from tracegrade.errors import ConfigError
-from tracegrade_collector.ledger import ClosedRow
 from tracegrade_collector.store import SETTLED
+from tracegrade_collector.store.formats import ClosedRow, SavedResult
 
 FORMAT = 1
 
@@ -41,25 +40,21 @@ class Bookmark(msgspec.Struct, kw_only=True):
             return None
 
 
-class Note(msgspec.Struct, array_like=True):
-    """A verdict that was paid for, or results that have left. With neither, the work is finished."""
-
-    key: bytes
-    result: Result | None = None
-    delivered: list[tuple[str, bytes]] = []
-
-
 class Progress(msgspec.Struct, array_like=True):
+    """What has become of the records of one topic's partition."""
+
     position: int  # nothing here is about a record at or after this offset
     settled: list[tuple[int, int]]  # first and last offsets
     marked: list[tuple[list[int], list[int], bytes]]  # offsets, how many items each has, and all their marks
 
 
 class Change(msgspec.Struct, array_like=True):
+    """A record of the state topic: the checkpoints of one partition since the last."""
+
     clock: float
     progress: dict[str, Progress]  # by stream
-    finished: list[ClosedRow]  # traces that have left with their results, or late spans of them
-    notes: list[Note]
+    closed: list[ClosedRow]
+    saved: list[SavedResult]  # one with nothing but its key says that the work is finished
 
 
 class Written(msgspec.Struct):
@@ -74,7 +69,7 @@ class Written(msgspec.Struct):
         return cls(offset, change.clock, {stream: each.position for stream, each in change.progress.items()})
 
 
-class Known:
+class PriorProgress:
     """What earlier owners did with the records of one topic's partition."""
 
     def __init__(self) -> None:
@@ -109,16 +104,16 @@ class Known:
 
 
 @dataclass
-class Legacy:
+class HandoverState:
     """All that a partition's earlier owners left."""
 
     bookmark: Bookmark
     offsets: dict[str, int] = field(default_factory=dict)  # the committed ones, by stream
     clock: float = 0.0
-    known: dict[str, Known] = field(default_factory=dict)
-    finished: dict[bytes, ClosedRow] = field(default_factory=dict)
-    passed: list[ClosedRow] = field(default_factory=list)  # those of them that are not in the state topic yet
-    notes: dict[bytes, list[Note]] = field(default_factory=dict)
+    prior: dict[str, PriorProgress] = field(default_factory=dict)
+    closed: list[ClosedRow] = field(default_factory=list)
+    passed: list[ClosedRow] = field(default_factory=list)  # unsampled traces, which are not in the state topic yet
+    saved: dict[bytes, list[SavedResult]] = field(default_factory=dict)
     written: deque[Written] = field(default_factory=deque)
     undecodable: int = 0  # changes that were skipped
 
@@ -133,16 +128,13 @@ class Legacy:
         self.clock = max(self.clock, change.clock)
         self.written.append(Written.of(change, offset))
         for stream, progress in change.progress.items():
-            self.known.setdefault(stream, Known()).learn(progress)
-        for trace in change.finished:
-            if earlier := self.finished.get(trace.trace_id):
-                trace.span_ids += earlier.span_ids
-            self.finished[trace.trace_id] = trace
-        for note in change.notes:
-            if note.result or note.delivered:
-                self.notes.setdefault(note.key, []).append(note)
+            self.prior.setdefault(stream, PriorProgress()).learn(progress)
+        self.closed += change.closed
+        for row in change.saved:
+            if row.result or row.delivered:
+                self.saved.setdefault(row.key, []).append(row)
             else:
-                self.notes.pop(note.key, None)
+                self.saved.pop(row.key, None)
 
 
 def merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -20,7 +20,9 @@ _GRACE_SECONDS = 2  # after an outage, for writers to notice that it is over
 _HORIZON_SECONDS, _REFRESH_SECONDS = 0.5, 60
 
 
-class Sighting(NamedTuple):
+class BrokerStatus(NamedTuple):
+    """One answer of the brokers."""
+
     ends: dict[tuple[str, int], int]
     at: float  # on the wall clock
     healthy: float  # seconds since the last one in which records could have been written
@@ -28,6 +30,8 @@ class Sighting(NamedTuple):
 
 
 class Watch:
+    """Tells whether the brokers answer, and what they say."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._consumer = cluster.consumer()  # its requests do not queue behind a fetch that waits
@@ -39,7 +43,7 @@ class Watch:
     def distrust(self) -> None:
         self._trusted_from = time.monotonic() + _GRACE_SECONDS
 
-    async def look(self, places: list[tuple[str, int]], *, horizon: bool) -> Sighting | None:
+    async def look(self, places: list[tuple[str, int]], *, horizon: bool) -> BrokerStatus | None:
         """None while the brokers do not answer."""
         cluster, start, at = self._cluster, time.monotonic(), time.time()
         try:
@@ -58,7 +62,7 @@ class Watch:
             self.distrust()
         self.trouble = cluster.last_error = None
         healthy, self._last = min(start - self._last, _LONGEST_CREDIT), start
-        return Sighting(found, at, healthy if start >= self._trusted_from else 0, self._horizon)
+        return BrokerStatus(found, at, healthy if start >= self._trusted_from else 0, self._horizon)
 
     def _ask(self, places: list[tuple[str, int]], horizon: bool) -> dict[tuple[str, int], int]:
         cluster, now = self._cluster, time.monotonic()

@@ -53,6 +53,8 @@ def producer_for(cluster: Cluster) -> Producer:
 
 
 class Writer:
+    """This replica's producer. Its coroutines raise `Unavailable` if the brokers do not take the write."""
+
     def __init__(self, cluster: Cluster, redaction: str) -> None:
         self._cluster, self._redaction = cluster, redaction
         self._producer = producer_for(cluster)
@@ -89,6 +91,10 @@ class Writer:
         await self._send(rest)
         # A retry that the broker took for a repeat may be reported without its offset.
         return max((message and message.offset()) or 0, 0)
+
+    async def put_turn(self, stream: str, value: bytes, session_key: bytes) -> None:
+        topic = self._cluster.topics.turns
+        await self.put(topic, self._cluster.partition_of(session_key, topic), value, stream)
 
     def _fit(
         self,

@@ -4,7 +4,6 @@ A session that loses a turn gives up the others too, and stays as a small row wi
 That row is what keeps its later turns from being scored as a session of their own.
 """
 
-import math
 import sqlite3
 import time
 from collections.abc import Callable, Iterable
@@ -14,21 +13,22 @@ from typing import NamedTuple
 
 import msgspec
 
-from tracegrade_collector.assembler.assembler import MAX_BYTES
 from tracegrade_collector.store.disk.database import MAX_UPTIME, Database, Uptime
 from tracegrade_collector.store.disk.file import StoreFile, checksum
-from tracegrade_collector.store.formats import DECODER, Loss, Turn
+from tracegrade_collector.store.formats import DECODER, MAX_BYTES, Loss, Turn
 from tracegrade_collector.store.sessions.schema import LAYOUT
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 
-_EXPIRE_AT_ONCE, _EVICT_AT_ONCE = 2000, 200
+_EXPIRE_AT_ONCE, _EVICT_AT_ONCE, _IDLE_AT_ONCE = 2000, 200, 256
 # A giant takes this share of the cap, and is this many times the size of the session that would go in its place.
 _GIANT_SHARE, _GIANT_FACTOR = 1 / 20, 8
 _LOSSES = {loss.value: loss for loss in Loss}
 
 
 class Idle(NamedTuple):
+    """A session that is owed a score."""
+
     key: bytes
     version: int
     size: int
@@ -51,14 +51,14 @@ class Stored(NamedTuple):
     loss: Loss | None
 
 
-class SessionStore:
-    """Its coroutines raise `sqlite3.Error` while the file cannot be opened, repaired or written."""
+class SessionFile:
+    """The file of sessions. Its coroutines raise `sqlite3.Error` while it cannot be opened, repaired or written."""
 
     def __init__(self, path: Path, max_bytes: float, metrics: Metrics) -> None:
         self._file = StoreFile(path, LAYOUT, metrics)
         self._file.refuse_newer()
         self._max_bytes, self._metrics = max_bytes, metrics
-        self._now = Uptime(None)
+        self.now = Uptime(None)
         self.in_use = True  # until the file shows otherwise
         self.reminded_at = 0  # the `builds` at which it was last told which sessions it should have
         self._db = Database(self._file, cache_mb=8, on_open=self._opened)
@@ -66,7 +66,7 @@ class SessionStore:
     def _opened(self, db: sqlite3.Connection) -> None:
         db.execute("PRAGMA foreign_keys = ON")
         [(seen,)] = db.execute(f"SELECT max(seen) FROM sessions WHERE due AND seen < {MAX_UPTIME}")
-        self._now.set(max(self._now(), seen or 0))
+        self.now.set(max(self.now(), seen or 0))
         self.in_use = db.execute("SELECT 1 FROM sessions LIMIT 1").fetchone() is not None
 
     @property
@@ -81,14 +81,18 @@ class SessionStore:
     def trouble(self) -> str | None:
         return self._db.trouble
 
+    @property
+    def is_open(self) -> bool:
+        return self._db.is_open
+
     async def open(self) -> None:
-        if not self._db.is_open:
+        if not self.is_open:
             await self._db.read(lambda db: None)
 
     async def add(self, turn: Turn, encoded: bytes, arrival: Arrival | None = None) -> bool:
         """Return once the turn is on disk. One that is there already changes nothing.
 
-        False if the store `may_have_forgotten`, since the turn would then start its session afresh.
+        False if the file `may_have_forgotten`, since the turn would then start its session afresh.
         """
         key, taken = turn.session_key, False
 
@@ -105,7 +109,7 @@ class SessionStore:
                    ON CONFLICT (key) DO UPDATE SET version = ifnull(?4, version + 1), due = 1, seen = ?5, touched = ?6,
                        part = ?3, first = iif(first < 0, ifnull(?4, -1), first), size = iif(loss IS NULL, size + ?2, 0)
                    RETURNING size, loss""",
-                (key, len(encoded) - known, *(arrival or (0, None, self._now(), time.time()))),
+                (key, len(encoded) - known, *(arrival or (0, None, self.now(), time.time()))),
             )
             _put(db, key, turn, encoded)
             if loss or turn.loss or size > MAX_BYTES:
@@ -130,14 +134,11 @@ class SessionStore:
         await self._write(write)
         self.in_use = True
 
-    async def idle(self, seconds: float, limit: int) -> list[Idle]:
-        return await self.idle_since([(0, self._now() - seconds, math.inf)], limit)
-
-    async def idle_since(self, times: list[tuple[int, float, float]], limit: int) -> list[Idle]:
+    async def idle(self, times: list[tuple[int, float, float]]) -> list[Idle]:
         """`times` has, for each partition, the latest that a last turn may be on its clock and on the wall clock."""
-        query = """SELECT key, version, CAST(size AS INTEGER), part FROM sessions
-                   WHERE due AND part = ? AND seen <= ? AND touched <= ? ORDER BY seen LIMIT ?"""
-        return await self._db.read(lambda db: [Idle(*row) for at in times for row in db.execute(query, (*at, limit))])
+        query = f"""SELECT key, version, CAST(size AS INTEGER), part FROM sessions
+                    WHERE due AND part = ? AND seen <= ? AND touched <= ? ORDER BY seen LIMIT {_IDLE_AT_ONCE}"""
+        return await self._db.read(lambda db: [Idle(*row) for at in times for row in db.execute(query, at)])
 
     async def first_record(self, partition: int) -> int | None:
         query = "SELECT min(first) FROM sessions WHERE part = ? AND first >= 0"

@@ -1,29 +1,40 @@
-"""The journal of a single collector: one partition, in a SQLite file."""
+"""The store of a single collector. All that one pass of the event loop commits goes into one transaction."""
 
 import asyncio
 import contextlib
 import sqlite3
 import struct
+import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from tracegrade.otlp.signals import Signal
 from tracegrade.traces.logs import may_hold_genai_log
+from tracegrade_collector.offload import Offloaded
+from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store import (
     LANES,
     SETTLED,
     TRACE_LOGS,
     TURNS,
+    Assigned,
+    Checkpoint,
     Integrity,
+    Read,
     Record,
     Unavailable,
     lane_of,
 )
+from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.disk.database import MAX_UPTIME, Database, Uptime
 from tracegrade_collector.store.disk.file import checksum
-from tracegrade_collector.store.lane import READ_BYTES, Lane
+from tracegrade_collector.store.formats import ClosedRow, Gap, SavedResult
+from tracegrade_collector.store.gaps import MAX_GAPS, Gaps
+from tracegrade_collector.store.parking import DiskParking
+from tracegrade_collector.store.sessions.sessions import Sessions
+from tracegrade_collector.store.sqlite.lane import READ_BYTES, Lane
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.telemetry.metrics import Metrics
 
@@ -37,7 +48,10 @@ _SIDE_RESERVE = 0.02
 _TURNS_SHARE = 0.1
 # `lane_of`, in SQL. A stream whose name is damaged falls to the spans, so some reader meets every row.
 _LANE = f"CASE WHEN stream IN ('{Signal.LOGS}', '{Signal.METRICS}', '{TURNS}') THEN stream ELSE '{Signal.TRACES}' END"
+_SAVED_SECONDS, _SAVED_BYTES = 86_400, 256 * 2**20
 _pack_time = struct.Struct("<d").pack
+# Marks and their checksum by record, or None for a record that is settled.
+_Marks = dict[int, tuple[bytes, int] | None]
 
 
 class _Row(NamedTuple):
@@ -53,27 +67,56 @@ class _Row(NamedTuple):
     marks_checksum: Any
 
 
-class SqliteJournal:
-    on_revoke: Callable[[Collection[int]], Awaitable[None]] | None = None
-    share = 1.0
+class _Insert(NamedTuple):
+    """The requests that share a commit."""
 
-    def __init__(self, database: Database, max_bytes: float, metrics: Metrics, *, for_backend: bool) -> None:
-        """Without a backend, records that were journaled for one are left alone."""
-        self._db, self._max_bytes, self._metrics, self._for_backend = database, max_bytes, metrics, for_backend
+    records: list[Record]
+    rows: list[tuple[object, ...]]
+    senders: list[asyncio.Future[BaseException | None]]
+
+
+class SqliteStore(Store):
+    """One partition, in `journal.db`. Without a backend, records that were journaled for one are left alone."""
+
+    label = "journal"
+
+    def __init__(
+        self, settings: Settings, database: Database, metrics: Metrics, redact: Offloaded | None, *, for_backend: bool
+    ) -> None:
+        super().__init__(settings, database, metrics, redact)
+        self._max_bytes, self._for_backend = settings.journal_mb * MIB, for_backend
         self._lanes = {name: Lane(name, _FRESH_BYTES if name == Signal.TRACES else _SIDE_FRESH_BYTES) for name in LANES}
         self._spans = self._lanes[Signal.TRACES]
-        self._arrived = asyncio.Event()
-        # Marks as they were reported, with their checksum; None for a settled record.
-        self._changed: dict[int, tuple[bytes, int] | None] = {}
         self._open: dict[int, float] = {}  # the arrival of each record that is read and unsettled
-        self._writing: deque[list[Record]] = deque()
+        self._unwritten: _Marks | None = None  # what a step that has yet to run will write
+        self._inserts: deque[_Insert] = deque()  # that have yet to commit
+        self._next_insert: _Insert | None = None  # the one whose step has yet to run
+        self._size = 0  # of all lanes
         self._last_id = 0
         self._has_turns = False
         self._now = Uptime(self._find_backlog(database.connection))
         self._last_arrival = self._now()
-        metrics.gauge("journal_bytes", "Size of what is acknowledged and not yet settled.", self._size)
-        metrics.gauge("journal_capacity_bytes", "The journal's cap.", lambda: max_bytes)
-        metrics.gauge("oldest_span_age_seconds", "How long the oldest unsettled record has been here.", self._age)
+        self._open_tables()
+        self.parking = DiskParking(settings.data_dir, metrics)
+        self.sessions = Sessions(settings.data_dir / "sessions.db", settings, database, self.lag_of, metrics)
+        metrics.gauge("journal_bytes", "Size of what is acknowledged and not yet settled.", lambda: self._size)
+        metrics.gauge("journal_capacity_bytes", "The journal's cap.", lambda: self._max_bytes)
+
+    def _open_tables(self) -> None:
+        settings = self._settings
+        room = settings.memory_mb * MIB / 64  # a restart reads them all
+        self._closed = self._table("closed", list[ClosedRow], settings.trace_timeout_seconds, room)
+        closed = [row for _, rows in self._closed.stored() for row in rows]
+        self._unread: list[Read] = [Assigned(0, closed, [kept for _, kept in self._ordinary_ids.stored()])]
+        self._saved = self._table("receipts", SavedResult, _SAVED_SECONDS, _SAVED_BYTES)
+        self._saved_rows: dict[bytes, list[int]] = {}  # their numbers, by key
+        for number, row in self._saved.stored():
+            self._saved_rows.setdefault(row.key, []).append(number)
+            self._earlier.setdefault(row.key, []).append(row)
+        self._gaps = Gaps(settings)
+        self._gap_table = self._table("partial_traces", list[bytes], self._gaps.seconds, 18 * MAX_GAPS)
+        for _, trace_ids in self._gap_table.stored():
+            self._gaps.add(trace_ids, Gap.DAMAGED, time.monotonic())  # the only kind that a local journal has
 
     def _find_backlog(self, db: sqlite3.Connection) -> float:
         """Note what an earlier run left, and give its last arrival."""
@@ -89,7 +132,8 @@ class SqliteJournal:
                 lane = self._lanes[name]
                 lane.next_id, lane.last_id, lane.backlog_from = first_id, last_id, first
                 lane.backlog_count = count
-                lane.size = lane.backlog_bytes = size
+                lane.backlog_bytes = size
+                self._resize(name, size)
             else:
                 message = "%.1f MB of %s wait in the journal until OTEL_EXPORTER_OTLP_ENDPOINT is set."
                 log.warning(message, size / 1e6, name)
@@ -107,24 +151,22 @@ class SqliteJournal:
             self._check_room(self._lanes[lane_of(each)], size)
         arrival = self._last_arrival = self._now()
         owners = b"".join(set(trace_ids)) if trace_ids else key or b""
-        records, rows = [], []
+        if (insert := self._next_insert) is None:
+            insert = self._next_insert = _Insert([], [], [])
+            self._inserts.append(insert)
+            self._db.write(partial(self._insert, insert)).add_done_callback(self._inserted)
         for each in streams:
             self._last_id += 1
-            self._lanes[lane_of(each)].size += size
-            records.append(Record(self._last_id, each, 0, arrival, payload, size, trace_ids, owners=owners))
+            self._resize(each, size)
+            insert.records.append(Record(self._last_id, each, 0, arrival, payload, size, trace_ids, owners=owners))
             digest = _record_checksum(each, arrival, payload)
-            rows.append((self._last_id, str(each), arrival, self._for_backend, payload, digest, owners))
-        self._writing.append(records)
-        written = self._db.write(lambda db: db.executemany("REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", rows))
-        written.add_done_callback(self._written)
-        try:
-            await asyncio.shield(written)  # a sender that hangs up does not undo the write
-        except sqlite3.Error as error:
-            raise Unavailable(f"the journal cannot be written: {error}") from None
+            insert.rows.append((self._last_id, str(each), arrival, self._for_backend, payload, digest, owners))
+        insert.senders.append(written := self._loop.create_future())  # a sender that hangs up cancels only this
+        if error := await written:
+            raise Unavailable(f"the journal cannot be written: {error}")
 
     def _check_room(self, lane: Lane, size: int) -> None:
-        used = self._size()
-        full = used and used + size > self._room()
+        full = self._size and self._size + size > self._room()
         if lane is self._spans:
             if full and lane.first_unread is not None:
                 # The rest of a trace may be what we are refusing, so this time must not count as quiet.
@@ -137,24 +179,39 @@ class SqliteJournal:
         if full:
             raise Unavailable("the journal is full (TRACEGRADE_JOURNAL_MB), because the backend is down or slow")
 
-    def _written(self, written: asyncio.Future[sqlite3.Cursor]) -> None:
-        for record in self._writing.popleft():
-            lane = self._lanes[lane_of(record.stream)]
-            if written.exception():
-                lane.size -= record.size
+    def _insert(self, insert: _Insert, db: sqlite3.Connection) -> None:
+        if insert is self._next_insert:  # further requests need a step of their own
+            self._next_insert = None
+        db.executemany("REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", insert.rows)
+
+    def _inserted(self, written: asyncio.Future[None]) -> None:
+        insert, error = self._inserts.popleft(), written.exception()
+        if insert is self._next_insert:  # the commit failed before its step ran
+            self._next_insert = None
+        for record in insert.records:
+            if error:
+                self._resize(record.stream, -record.size)
             else:
-                lane.add(record)
-        self._arrived.set()
+                self._lanes[lane_of(record.stream)].add(record)
+        for sender in insert.senders:
+            if not sender.done():
+                sender.set_result(error)
+        self._wake_reader()
+
+    def _resize(self, stream: str, change: int) -> None:
+        self._lanes[lane_of(stream)].size += change
+        self._size += change
 
     # Reading
 
-    async def read(self, timeout: float, lanes: Collection[str]) -> list[Record]:
+    async def read(self, timeout: float, lanes: Collection[str], assembled: float) -> list[Read]:
+        if not self._has_reader.is_set():
+            self._has_reader.set()
+            assigned, self._unread = self._unread, []
+            return assigned
         wanted = [self._lanes[name] for name in lanes]
         if all(lane.first_unread is None for lane in wanted):
-            self._arrived.clear()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await self._arrived.wait()
+            await self._wait_for_arrival(timeout)
         records: list[Record] = []
         for lane in wanted:
             if lane.fresh:
@@ -166,13 +223,15 @@ class SqliteJournal:
                     await asyncio.sleep(timeout)
         for record in records:
             self._open[record.id] = record.arrival
-        return records
+        return [*records]
 
     async def _read_backlog(self, lane: Lane) -> list[Record]:
         rows, next_id, next_arrival = await self._db.read(partial(self._select, lane))
         records = [self._record_of(row, lane) for row in rows]
         lane.backlog_from = self._plausible(next_arrival, lane)
-        if vanished := lane.advance(records, next_id):
+        vanished, vanished_bytes = lane.advance(records, next_id)
+        self._resize(lane.name, -vanished_bytes)
+        if vanished:
             self._metrics.damaged["journal",] += vanished
             self._metrics.discarded[lane.name, "damaged_record"] += vanished
             log.error(
@@ -226,39 +285,57 @@ class SqliteJournal:
     def clock(self, partition: int) -> float:
         if (unread := self._spans.first_unread) is not None:
             return unread
-        return self._writing[0][0].arrival if self._writing else self._now()
+        return self._inserts[0].records[0].arrival if self._inserts else self._now()
 
     # Progress
 
-    def update(self, records: Iterable[Record]) -> None:
-        for record in records:
-            if record.id not in self._open:
-                continue
-            if not self._changed:
-                self._db.later(partial(self._store_marks, {}))
-            if record.settled:
-                del self._open[record.id]
-                self._lanes[lane_of(record.stream)].size -= record.size
-                self._changed[record.id] = None
-            else:
-                marks = bytes(record.marks or b"")
-                self._changed[record.id] = marks, checksum(marks, _pack_time(record.arrival))
+    def commit(self, checkpoint: Checkpoint) -> None:
+        for row in checkpoint.saved:
+            self._saved_rows.setdefault(row.key, []).append(self._saved.put(row))
+        for key in checkpoint.finished:
+            if numbers := self._saved_rows.pop(key, None):
+                self._saved.remove(numbers)
+        for rows in checkpoint.closed.values():
+            self._closed.put(rows)
+        for record in checkpoint.records:
+            if record.id in self._open:
+                self._note_marks(record)
 
-    def _store_marks(self, changes: dict[int, tuple[bytes, int] | None], db: sqlite3.Connection) -> None:
-        # `changes` belongs to this chore, so that it has them again if the commit fails. Chores that are
-        # tried again run in order, so only one that has none yet may take the newest.
-        if not changes:
-            changes.update(self._changed)
-            self._changed.clear()
+    def _note_marks(self, record: Record) -> None:
+        if self._unwritten is None:
+            self._unwritten = {}
+            self._db.later(partial(self._write_marks, self._unwritten))
+        if record.settled:
+            del self._open[record.id]
+            self._resize(record.stream, -record.size)
+            self._unwritten[record.id] = None
+        else:
+            marks = bytes(record.marks or b"")
+            self._unwritten[record.id] = marks, checksum(marks, _pack_time(record.arrival))
+
+    def _write_marks(self, changes: _Marks, db: sqlite3.Connection) -> None:
+        if changes is self._unwritten:  # further changes need a step of their own
+            self._unwritten = None
         if settled := ",".join([str(number) for number, marks in changes.items() if marks is None]):
             db.execute(f"DELETE FROM records WHERE id IN ({settled})")
             db.execute(f"DELETE FROM marks WHERE record IN ({settled})")
         rows = [(number, *marks) for number, marks in changes.items() if marks]
         db.executemany("REPLACE INTO marks VALUES (?, ?, ?)", rows)
 
-    @property
-    def lag(self) -> float:
-        return self.lag_of(Signal.TRACES)
+    def note_gap(self, trace_ids: Iterable[bytes], gap: Gap) -> None:
+        if new := self._gaps.add(trace_ids, gap, time.monotonic()):
+            self._gap_table.put([row.trace_id for row in new])
+
+    def gap_in(self, trace_id: bytes) -> Gap | None:
+        return row.gap if (row := self._gaps.get(trace_id)) else None
+
+    def _expire(self) -> None:
+        super()._expire()
+        self._gaps.expire(time.monotonic())
+        for table in self._closed, self._saved, self._gap_table:
+            table.expire()
+
+    # Load
 
     def lag_of(self, lane: str) -> float:
         unread = self._lanes[lane].first_unread
@@ -270,7 +347,7 @@ class SqliteJournal:
 
     @property
     def fullness(self) -> float:
-        return self._size() / self._room()
+        return self._size / self._room()
 
     @property
     def crowded_by_turns(self) -> bool:
@@ -285,16 +362,16 @@ class SqliteJournal:
         kept = self._max_bytes * _TURNS_SHARE - self._lanes[TURNS].size if self._has_turns else 0
         return self._max_bytes - max(kept, 0)
 
-    def _size(self) -> int:
-        return sum([lane.size for lane in self._lanes.values()])
-
     def _age(self) -> float:
         now = self._now()
         return max(now - min(self._open.values(), default=now), *map(self.lag_of, LANES))
 
     async def close(self) -> None:
-        if left := self._size():
-            log.warning("%s bytes are unsent or unscored. They stay in the journal for the next start.", f"{left:,}")
+        if self._size:
+            log.warning(
+                "%s bytes are unsent or unscored. They stay in the journal for the next start.", f"{self._size:,}"
+            )
+        await super().close()
 
 
 def _record_checksum(stream: str, arrival: float, payload: bytes) -> int:

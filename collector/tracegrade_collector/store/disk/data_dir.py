@@ -1,17 +1,40 @@
-"""The folder `damaged` of the data directory: records and files that were set aside, for whoever wants to look."""
+"""The data directory: its lock, and its folder `damaged`."""
 
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-# It holds conversations, so it does not keep them for ever.
+import filelock
+
+from tracegrade.errors import ConfigError
+from tracegrade.paths import make_private
+
+# What is set aside holds conversations, so it is not kept for ever.
 _SECONDS, _MAX_BYTES = 7 * 86_400, 256 * 2**20
 
 
+@contextlib.contextmanager
+def exclusive(data_dir: Path) -> Iterator[None]:
+    """Keep a second collector out."""
+    lock = filelock.FileLock(make_private(data_dir) / "collector.lock")
+    try:
+        lock.acquire(timeout=1)  # `Scorer.start` takes it for a moment, to see whether a collector runs
+    except filelock.Timeout:
+        raise ConfigError(
+            f"Another collector is using {data_dir}. Stop it, or give this one its own TRACEGRADE_DATA_DIR."
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {data_dir} ({error.strerror}). Set TRACEGRADE_DATA_DIR.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class Quarantine:
-    """Its methods block, and raise `OSError`."""
+    """Where damaged records and files are set aside. Its methods block, and raise `OSError`."""
 
     def __init__(self, data_dir: Path) -> None:
         self.folder = data_dir / "damaged"

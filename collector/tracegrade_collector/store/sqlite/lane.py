@@ -9,7 +9,7 @@ _FRESH_RECORDS = 1024
 
 
 class Lane:
-    """The oldest may be `fresh`, still in memory. Of the others, the backlog, only totals are kept."""
+    """A queue whose oldest records may be `fresh`, still in memory. Of the rest, the backlog, only totals are kept."""
 
     def __init__(self, name: str, fresh_room: int) -> None:
         self.name, self._fresh_room = name, fresh_room
@@ -50,15 +50,14 @@ class Lane:
             self._fresh_bytes -= records[-1].size
         return records
 
-    def advance(self, records: list[Record], next_id: int) -> int:
-        """These are all that the backlog has before `next_id`. Gives the number that turn out to have vanished."""
+    def advance(self, records: list[Record], next_id: int) -> tuple[int, int]:
+        """These are all that the backlog has before `next_id`. Gives the number and size of any that vanished."""
         self.next_id = next_id
         self.backlog_count -= len(records)
         self.backlog_bytes -= sum(record.size for record in records)
         if next_id <= self.last_id:
             self.backlog_count = max(self.backlog_count, 1)  # a rebuilt file may have more rows than were counted
-            return 0
-        vanished = max(self.backlog_count, 0)
-        self.size -= self.backlog_bytes
+            return 0, 0
+        vanished = max(self.backlog_count, 0), self.backlog_bytes
         self.backlog_count = self.backlog_bytes = 0
         return vanished
