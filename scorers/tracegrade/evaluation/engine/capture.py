@@ -9,22 +9,26 @@ from typing import Any
 from opentelemetry import context as otel_context
 from opentelemetry import trace as otel
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, SpanFlags
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from tracegrade import keys
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.experiments import service_name
-from tracegrade.otlp.groups import split
-from tracegrade.otlp.wire import attribute
+from tracegrade.otlp.groups import Origin, regroup, split
 from tracegrade.text import to_json
 from tracegrade.traces import SpanType, Trace
 from tracegrade.traces.dialects import mlflow
+from tracegrade.traces.encoding import encode_span
 from tracegrade.traces.span_types import SIDE_STEPS
 from tracegrade.tracing.provider import has_endpoint, tracer_provider
 from tracegrade.tracing.spans import LiveSpan, ending
 
 _IN_ROW = otel_context.create_key("tracegrade.evaluating")
+_OWN_KEYS = (mlflow.TYPE, mlflow.INPUTS, mlflow.OUTPUTS)
+_RARE_FIELDS = ("links", "trace_state", "dropped_attributes_count", "dropped_events_count", "dropped_links_count")
+_FLAGS = Span(flags=SpanFlags.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK).SerializeToString()  # the parent is not remote
 _lock = threading.Lock()
 
 
@@ -87,18 +91,19 @@ class Recorder:
             raise ConfigError("A predict_fn is traced, and OTEL_SDK_DISABLED turns tracing off. Unset it.")
         # Children follow their parent's decision, so every row is recorded whatever share the app samples.
         self._tracer.sampler = ALWAYS_ON  # type: ignore[attr-defined]
-        self._name, self._run_id = name, run_id
+        self._name = name
+        self._attributes = {keys.RUN_ID: run_id, mlflow.TYPE: to_json(SpanType.CHAIN)}
+        self._origins: dict[tuple[int, int], tuple[Origin, ReadableSpan]] = {}
         self.may_export = provider is otel.get_tracer_provider() or has_endpoint()
 
     @contextmanager
     def row(self, inputs: Any) -> Iterator[tuple[LiveSpan, list[ReadableSpan]]]:
         """A span around the call, and the list that holds the whole trace once the block is left."""
         context = otel_context.set_value(_IN_ROW, True, otel.set_span_in_context(otel.INVALID_SPAN))
-        span = self._tracer.start_span(self._name, context, attributes={keys.RUN_ID: self._run_id})
+        span = self._tracer.start_span(self._name, context, attributes=self._attributes)
         trace_id = span.get_span_context().trace_id
         spans = self._sink.open[trace_id] = []
         live = LiveSpan(span)
-        live.set_span_type(SpanType.CHAIN)
         live.set_inputs(inputs)
         token = otel_context.attach(otel.set_span_in_context(span, context))
         try:
@@ -111,30 +116,52 @@ class Recorder:
     def trace_of(self, spans: list[ReadableSpan], inputs: Any, outputs: Any) -> Trace:
         """Our span stays the root, unless the function has one topmost span that stands for all of it."""
         ours = next(span for span in spans if span.parent is None)
-        whole = _encoded(spans, None)
-        tops = [span for span in whole.data.spans if whole.root and span.parent_id == whole.root.span_id]
-        if len(tops) != 1 or tops[0].span_type in SIDE_STEPS:
-            return whole
-        if not ours.status.is_ok and tops[0].status.status_code != "ERROR":
-            return whole
-        # The new root takes over the run's mark, and any labels that the function put on our span.
-        own = (mlflow.TYPE, mlflow.INPUTS, mlflow.OUTPUTS)
-        moved = {key: value for key, value in (ours.attributes or {}).items() if key not in own}
-        if tops[0].inputs is None and tops[0].outputs is None:
-            moved |= {key: to_json(value) for key, value in zip(own[1:], (inputs, outputs), strict=True)}
-        return _encoded([span for span in spans if span is not ours], (bytes.fromhex(tops[0].span_id), moved))
+        tops = [span for span in spans if span.parent and span.parent.span_id == ours.context.span_id]
+        if len(tops) == 1 and (ours.status.is_ok or not tops[0].status.is_ok):
+            # The new root takes over the run's id, and any labels that the function put on our span.
+            moved = {key: value for key, value in (ours.attributes or {}).items() if key not in _OWN_KEYS}
+            theirs = [span for span in spans if span is not ours]
+            trace = self._trace(theirs, tops[0], moved)
+            if trace.root and trace.root.span_type not in SIDE_STEPS:
+                if trace.root.inputs is not None or trace.root.outputs is not None:
+                    return trace
+                values = {mlflow.INPUTS: to_json(inputs), mlflow.OUTPUTS: to_json(outputs)}
+                return self._trace(theirs, tops[0], moved | values)
+        return self._trace(spans, ours, {})
+
+    def _trace(self, spans: list[ReadableSpan], root: ReadableSpan, added: dict[str, Any]) -> Trace:
+        return Trace(regroup((self._origin(span), _encoded(span, added if span is root else None)) for span in spans))
+
+    def _origin(self, span: ReadableSpan) -> Origin:
+        key = id(span.resource), id(span.instrumentation_scope)  # a resource's own hash writes it out as JSON
+        if key not in self._origins:
+            request = encode_spans([span])
+            for pair in request.resource_spans[0].resource.attributes:
+                if pair.key == "service.name" and pair.value.string_value.startswith("unknown_service"):
+                    pair.value.string_value = service_name()
+            [(origin, _)] = split(request.SerializeToString())
+            self._origins[key] = origin, span  # the span keeps both ids taken
+        return self._origins[key][0]
 
 
-def _encoded(spans: list[ReadableSpan], new_root: tuple[bytes, dict[str, Any]] | None) -> Trace:
-    request = encode_spans(spans)
-    for resource in request.resource_spans:
-        for pair in resource.resource.attributes:
-            if pair.key == "service.name" and pair.value.string_value.startswith("unknown_service"):
-                pair.value.string_value = service_name()
-        for span in (span for scope in resource.scope_spans for span in scope.spans):
-            if new_root and span.span_id == new_root[0]:
-                span.ClearField("parent_span_id")
-                taken = {pair.key for pair in span.attributes}
-                added = (attribute(9, key, value) for key, value in new_root[1].items() if key not in taken)
-                span.MergeFromString(b"".join(added))
-    return Trace(split(request.SerializeToString()))
+def _encoded(span: ReadableSpan, as_root: dict[str, Any] | None) -> bytes:
+    """With `as_root`, it has no parent, and gets those attributes unless it has its own."""
+    context, parent = span.context, span.parent if as_root is None else None
+    encoded = encode_span(
+        trace_id=context.trace_id.to_bytes(16),
+        span_id=context.span_id.to_bytes(8),
+        parent_id=parent.span_id.to_bytes(8) if parent else b"",
+        name=span.name,
+        kind=span.kind.value + 1,  # OTLP keeps 0 for "unspecified"
+        start=span.start_time or 0,
+        end=span.end_time or 0,
+        attributes={**(as_root or {}), **(span.attributes or {})},
+        events=[(event.timestamp, event.name, event.attributes or {}) for event in span.events],
+        status=span.status.status_code.value,
+        status_message=span.status.description or "",
+    )
+    if span.links or context.trace_state or span.dropped_attributes or span.dropped_events or span.dropped_links:
+        # The SDK's encoder is several times slower, so it writes only these rare fields.
+        whole = encode_spans([span]).resource_spans[0].scope_spans[0].spans[0]
+        encoded += Span(**{name: getattr(whole, name) for name in _RARE_FIELDS}).SerializeToString()
+    return encoded + _FLAGS

@@ -83,6 +83,8 @@ class RowGrader:
             trace = copy.copy(example.trace)  # the caller's stays as it is
             trace.session_id = example.trace.session_id
             row = self._row_of(position, trace, "trace", inputs_of(example), example.outputs, example.expectations)
+            # A caller may have set metadata that the spans do not hold.
+            row.metadata = {str(key): str(value) for key, value in trace.info.trace_metadata.items()}
             row.outputs = trace.outputs if example.outputs is None else example.outputs
             case = Case(trace, inputs=example.inputs, outputs=example.outputs)
             if (answer := case.answer) is not None:
@@ -144,7 +146,6 @@ class RowGrader:
             outputs,
             expectations,
             {str(key): str(value) for key, value in info.tags.items()},
-            {str(key): str(value) for key, value in info.trace_metadata.items()},
             session_id=trace.session_id,
             request_id=example.request_id or (source.info.client_request_id or source.trace_id if source else None),
             earlier=earlier,
