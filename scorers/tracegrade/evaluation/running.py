@@ -90,7 +90,11 @@ def evaluate(
     store.save(run)
     # Few rows are open at once where each costs a prediction, since Ctrl-C loses those.
     window = 2 * concurrency if predictor else max(2 * concurrency, _ROWS_AT_ONCE)
-    stored = _Execution(run, store).follow(grader, calls_at_once(scorers, concurrency), window, quiet)
+    try:
+        stored = _Execution(run, store).follow(grader, calls_at_once(scorers, concurrency), window, quiet)
+    finally:
+        if predictor:
+            predictor.threads.close()
 
     run.status, run.seconds = "finished" if stored == run.size else "interrupted", time.time() - started
     result = EvaluationResult(run, store)

@@ -2,9 +2,13 @@ import asyncio
 import threading
 
 import pytest
+from opentelemetry import trace as otel
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tests.library.evaluation.helpers import given, python, sheet, trace_of
 from tests.support import spans
+from tests.support.servers import wait_until
 from tracegrade import (
     ConfigError,
     Document,
@@ -17,6 +21,7 @@ from tracegrade import (
     trace,
     update_current_trace,
 )
+from tracegrade.otlp.groups import split
 
 
 @trace(span_type="RETRIEVER")
@@ -169,3 +174,30 @@ def test_spans_of_other_libraries_are_recorded_and_the_app_keeps_its_provider(pr
         print(*(span.name for span in exporter.get_finished_spans()))
     """)
     assert printed.split()[:2] == ["search", "agent"]
+
+
+def test_a_recorded_span_is_the_one_that_the_sdk_would_export():
+    ended = []
+
+    def app(question):
+        here = otel.get_current_span().get_span_context()
+        options = {"kind": otel.SpanKind.CLIENT, "links": [otel.Link(here, {"why": "retry"})]}
+        with otel.get_tracer("a.library", "1.2").start_as_current_span("search", **options) as span:
+            span.set_attributes({f"key.{number}": number for number in range(130)})  # over the SDK's limit
+            span.set_attributes({"text": "é", "flag": True, "share": 0.5, "list": ["a", "b"]})
+            span.add_event("slow", {"seconds": 2})
+            span.set_status(otel.StatusCode.ERROR, "no index")
+        ended.append(span)
+        return retrieve(question)[0].page_content
+
+    [(_, stored)] = evaluate(sheet(None), [given], predict_fn=app).traces()
+    [recorded] = stored.search_spans(name="search")
+    [(origin, [exported])] = split(encode_spans(ended).SerializeToString())
+    assert Span.FromString(recorded.raw) == Span.FromString(exported) and recorded.origin.scope == origin.scope
+
+
+def test_the_threads_of_a_run_end_with_it():
+    threads = set()
+    evaluate(sheet(*[None] * 50), [given], lambda question: threads.add(threading.current_thread()) or 1, concurrency=4)
+    assert len(threads) <= 4
+    wait_until(lambda: not any(thread.is_alive() for thread in threads))

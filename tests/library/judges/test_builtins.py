@@ -12,6 +12,7 @@ from tests.support import corpus
 from tests.support.provider import KEY, MODEL, failure, verdict
 from tracegrade.builtin import BY_NAME
 from tracegrade.judges import preview
+from tracegrade.judges.failures import NoRoom
 
 TOOLS = [{"type": "function", "function": {"name": "OFFERED", "parameters": {}}}]
 LABELS = {"expected_response": "LABEL", "guidelines": ["OWN RULE"]}
@@ -357,3 +358,13 @@ def test_retention_takes_a_scorer_of_ones_own():
     judge.check_ready()
     assert value(score(judge, session=three_turns())) == "no"
     assert judge(session=three_turns()[:2]).value == "yes"
+
+
+def test_retention_is_not_judged_on_the_turns_that_a_busy_model_had_room_for():
+    @tg.scorer
+    def remembers(session):
+        if len(session) == 2:
+            raise NoRoom("over the capacity of the model")
+        return True
+
+    assert score(tg.KnowledgeRetention(last_turn_scorer=remembers), session=three_turns()).skip.code == "rate_limit"

@@ -3,13 +3,17 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from contextvars import copy_context
+from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeVar
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.engine.capture import Recorder
 from tracegrade.introspection import signature_of
 from tracegrade.scoring.threads import in_thread
 from tracegrade.traces import Trace
+
+T = TypeVar("T")
 
 
 class Prediction(NamedTuple):
@@ -18,6 +22,39 @@ class Prediction(NamedTuple):
     trace: Trace
     outputs: Any
     error: str | None
+
+
+class _Threads:
+    """Threads that each serve many rows. A `ThreadPoolExecutor` would let a hung call block the program's exit."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._started = self._busy = 0
+
+    async def run(self, function: Callable[[], T]) -> T:
+        """`function` must not raise."""
+        loop, context = asyncio.get_running_loop(), copy_context()
+        done: asyncio.Future[T] = loop.create_future()
+
+        def deliver(result: T) -> None:
+            self._busy -= 1
+            if not done.cancelled():
+                done.set_result(result)
+
+        self._jobs.put(lambda: loop.call_soon_threadsafe(deliver, context.run(function)))
+        self._busy += 1
+        if self._busy > self._started:
+            self._started += 1
+            in_thread(self._serve)
+        return await done
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+        self.close()  # for the next thread
 
 
 class Predictor:
@@ -29,6 +66,7 @@ class Predictor:
         self._function = function
         self._is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
         self._slots = asyncio.Semaphore(concurrency)
+        self.threads = _Threads()
         self._name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
         self.recorder = Recorder(run_id, self._name)
 
@@ -75,7 +113,7 @@ class Predictor:
             except BaseException as error:  # as a value, since a future cannot carry StopIteration
                 return None, error
 
-        returned, error = call() if self._is_async else await asyncio.wrap_future(in_thread(call))
+        returned, error = call() if self._is_async else await self.threads.run(call)
         if error is not None:
             raise error
         if inspect.isawaitable(returned):
