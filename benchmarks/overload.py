@@ -26,7 +26,14 @@ from tests.support.spans import assessments, rag
 
 CAPACITY, LATENCY = 4, 1.0  # calls a second, and seconds a call
 LEAST_USED, LEAST_USEFUL, MOST_MB = 0.8, 0.95, 250
-KINDS = ("4 at once, 429", "4 at once, 429 with Retry-After", "4 a second, 429 with Retry-After", "queues", "our limit")
+KINDS = (
+    "4 at once, 429",
+    "4 at once, 429 with Retry-After",
+    "4 a second, 429 with Retry-After",
+    "4 in any second, 429 with Retry-After",
+    "queues",
+    "our limit",
+)
 
 
 class Cell(NamedTuple):
@@ -46,7 +53,12 @@ class Limited:
         now, at_once = time.monotonic(), round(CAPACITY * LATENCY)
         slot_free_at = self.finishes[-at_once] if len(self.finishes) >= at_once else now
         self._tokens, self._filled_at = min(self._tokens + (now - self._filled_at) * CAPACITY, CAPACITY), now
-        if ("at once" in self._kind and slot_free_at > now) or ("a second" in self._kind and self._tokens < 1):
+        has_no_room = {
+            "at once": slot_free_at > now,
+            "a second": self._tokens < 1,
+            "in any second": len(self.finishes) >= CAPACITY and self.finishes[-CAPACITY] - LATENCY > now - 1,
+        }
+        if any(is_full and limit in self._kind for limit, is_full in has_no_room.items()):
             return failure(429, retry_after=1 if "Retry-After" in self._kind else None)
         self._tokens -= 1
         # A server that queues runs a call even if its sender has left.

@@ -2,6 +2,9 @@
 
 Providers show their capacity in two ways. Hosted ones refuse what is too much, and the requests still in flight are
 then the ones that they took. A server of one's own queues it, and its replies get slower until all of them time out.
+
+A provider that refuses a request while it has fewer than it took before counts them by the second, not at once. Its
+requests are then evenly spaced, however long each takes.
 """
 
 import asyncio
@@ -14,6 +17,8 @@ FEW = 4  # this many in flight are taken not to queue at the provider
 LONGEST_HOLD = 12  # in multiples of a Retry-After, so that probing for more costs under a tenth of the capacity
 SHARED_SECONDS = 60  # for which a model that was asked keeps its part of the ceiling
 _SMOOTHING = 0.2
+_MARGIN = 0.97  # of the rate at which the provider refused
+_RECORD_SECONDS = 30  # for which it is remembered how many the provider took at once
 
 
 class Ceiling:
@@ -34,6 +39,7 @@ class Sent(NamedTuple):
     at: float
     load: int  # the requests in flight, with this one
     answers: int
+    refusals: int
 
 
 class Concurrency:
@@ -45,7 +51,7 @@ class Concurrency:
         self._waiting: deque[asyncio.Future[None]] = deque()
         self.in_flight = 0  # the holders of a slot that have sent their request
         self.latency = 0.0
-        self._answers = 0
+        self._answers = self._refusals = 0
         self._pace, self._paced_at = 0.0, 0.0  # recent answers a second, and when that was so
 
         self._limit = float(ceiling.size)  # the requests at once that the provider takes
@@ -54,6 +60,10 @@ class Concurrency:
         self._holds = 1  # for how many Retry-After periods the limit may not rise after a refusal
         self._held_until = 0.0
         self._next_start = 0.0
+
+        self._record, self._record_at = 0, 0.0  # the most that it has lately taken at once, and when
+        self._rate = self._refused_rate = math.inf  # requests a second, if that is what it counts
+        self._starts: deque[float] = deque()  # of the last second's requests, but for those that it refused
 
         self._timely = math.inf  # the requests at once that the provider answers in time
         self._mean_load = 0.0  # the mean of the requests in flight when one is sent
@@ -76,11 +86,15 @@ class Concurrency:
 
     def early_by(self) -> float:
         """Seconds until the next request is due. A provider that counts by the second refuses a burst."""
-        if not (self._refused_at and self._limit < self._ceiling.size):
+        if self._rate < math.inf:
+            gap, slack = 1 / self._rate, 0.01
+        elif self._refused_at and self._limit < self._ceiling.size:
+            gap, slack = _MARGIN * self.latency / self._limit, self.latency / 8
+        else:
             return 0.0
-        now, gap = time.monotonic(), 0.97 * self.latency / self._limit
+        now = time.monotonic()
         if (early := self._next_start - now) <= 0:
-            self._next_start = max(self._next_start, now - gap * self._limit / 8) + gap
+            self._next_start = max(self._next_start, now - slack) + gap
         return early
 
     @property
@@ -91,7 +105,10 @@ class Concurrency:
     def send(self) -> Sent:
         """The caller takes one from `in_flight` when the request has ended, and then says how."""
         self.in_flight += 1
-        return Sent(time.monotonic(), self.in_flight, self._answers)
+        self._starts.append(now := time.monotonic())
+        while self._starts[0] < now - 1:
+            self._starts.popleft()
+        return Sent(now, self.in_flight, self._answers, self._refusals)
 
     def answered(self, sent: Sent, time_limit: float) -> None:
         now, load = time.monotonic(), sent.load
@@ -100,9 +117,11 @@ class Concurrency:
         self._pace, self._paced_at = self._pace_at(now) + 1 / self._averaging_seconds, now
         if sent.at > self._refusing_since:
             self._refusing_since = math.inf
-        if now >= self._held_until and load + 1 > self._limit / 2:
-            is_near = self._holds > 1 and self._limit <= 1.25 * self._refused_at + 1
-            self._limit = min(self._limit + (max(0.5 / self._limit, 0.1) if is_near else 1), self._ceiling.size)
+        at_once = load - (self._refusals - sent.refusals)
+        if at_once >= self._record or now > self._record_at + _RECORD_SECONDS:
+            self._record, self._record_at = at_once, now
+        if now >= self._held_until:
+            self._try_for_more(load)
         self.latency = _smoothed(self.latency, seconds)
         self._mean_load = _smoothed(self._mean_load, load)
         if load <= FEW:
@@ -113,19 +132,53 @@ class Concurrency:
 
     def refused(self, sent: Sent, retry_after: float) -> None:
         """The provider had no room for this request."""
+        self._refusals += 1
+        if sent.at in self._starts:
+            self._starts.remove(sent.at)
         if sent.at > self._refusing_since:
             return  # a quota that is used up says nothing about how many it takes at once
         now = time.monotonic()
+        is_known = self._lower_rate(now) if self._counts_rate(sent) else self._lower_limit(sent, now)
         self._refusing_since = min(self._refusing_since, now)
-        # Its capacity is the larger of two counts: the requests that it took beside this one, and its recent load.
-        taken = max(self.in_flight + self._answers - sent.answers, round(self._pace_at(now) * self.latency), 1)
+        self._next_start = max(self._next_start, now + retry_after)  # or the wait would end in a burst
         if now >= self._held_until:
             # Refused again at about the same level: that is its capacity, so try for more ever less often.
-            is_known = taken <= 1.25 * self._refused_at + 1
             self._holds = min(self._holds * 4, LONGEST_HOLD) if is_known else 1
             self._held_until = now + max(retry_after + min(retry_after, 1) * self._holds, 0.1)
-        self._limit = min(self._limit, taken)
+
+    def _counts_rate(self, refused: Sent) -> bool:
+        if self._rate < math.inf:  # a rate that is a little too high also puts one more in flight
+            return refused.load <= self._record + 1
+        # The record can be a little high, since it counts replies that were already on their way to us.
+        return refused.load <= max(0.85 * self._record, 1)
+
+    def _lower_limit(self, sent: Sent, now: float) -> bool:
+        """Gives whether the last refusal came at about this level."""
+        # Its capacity is the larger of two counts: the requests that it took beside this one, and its recent load.
+        taken = max(self.in_flight + self._answers - sent.answers, round(self._pace_at(now) * self.latency), 1)
+        is_known = taken <= 1.25 * self._refused_at + 1
+        self._rate, self._limit = math.inf, min(self._limit, taken)
         self._refused_at = int(self._limit)
+        return is_known
+
+    def _lower_rate(self, now: float) -> bool:
+        """Gives whether the last refusal came at about this level."""
+        taken = _MARGIN * max(len(self._starts), self._pace_at(now), 0.1)
+        is_known = taken <= 1.25 * self._refused_rate
+        is_first = self._refusing_since == math.inf
+        self._rate = self._refused_rate = min(taken, self._rate * (_MARGIN if is_first else 1))
+        self._limit = max(self._limit, 2 * self._rate * self.latency + 2)
+        return is_known
+
+    def _try_for_more(self, load: int) -> None:
+        """Slowly, near the level of the last refusals."""
+        is_near = self._holds > 1 and self._rate <= 1.15 * self._refused_rate
+        self._rate += 0.03 if is_near else 0.3
+        if self._rate > 4 * len(self._starts) + 4:  # the traffic is far below it
+            self._rate = math.inf
+        if load + 1 > self._limit / 2:
+            is_near = self._holds > 1 and self._limit <= 1.25 * self._refused_at + 1
+            self._limit = min(self._limit + (max(0.5 / self._limit, 0.1) if is_near else 1), self._ceiling.size)
 
     def timed_out(self) -> None:
         self._timely = max(min(self._timely, self.in_flight / 2), FEW)
