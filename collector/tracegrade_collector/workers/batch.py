@@ -75,16 +75,16 @@ class BatchWorkers(WorkerGroup[T]):
 
     def _hear(self, worker: Worker, reply: Reply) -> None:
         task, _ = worker.jobs[reply.job]
+        if reply.habit is not Habit.QUICK:
+            self._pool.move(reply.results[0].scorer, reply.habit)
         if reply.summary is None:  # the result of one slow call, sent ahead of the rest
-            if reply.habit is not Habit.QUICK:
-                self._pool.move(reply.results[0].scorer, reply.habit)
             self._submitter.on_results(task, reply.results, paid=True)
-            return
-        task.summary = reply.summary
-        self._submitter.on_results(task, reply.results, reply.filtered)
-        del worker.jobs[reply.job]
-        for name in reply.handed_back:
-            self._pool.call_slowly(task, name)
+        else:
+            task.summary = reply.summary
+            self._submitter.on_results(task, reply.results, reply.filtered)
+            del worker.jobs[reply.job]
+            for name in reply.handed_back:
+                self._pool.call_slowly(task, name)
         if reply.spent:
             self._metrics.worker_restarts["memory",] += 1
             self._requeue(worker)

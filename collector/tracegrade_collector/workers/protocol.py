@@ -138,7 +138,7 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     results: Sequence[Result] = ()
     summary: TraceSummary | None = None  # in the last reply to a batch's job
     filtered: Sequence[str] = ()  # scorers that do not apply
-    handed_back: Sequence[str] = ()  # scorers that apply, and are not quick
+    handed_back: tuple[str, ...] = ()  # scorers that apply, and are not quick
     habit: Habit = Habit.QUICK  # of an isolated call; from a batch, where the scorer now belongs
     spent: bool = False  # this worker starts nothing more
     returned: Returned | None = None

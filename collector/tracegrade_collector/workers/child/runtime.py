@@ -16,14 +16,14 @@ from tracegrade.scoring.runner import Runner
 from tracegrade.text import encodable
 from tracegrade.traces import Trace
 from tracegrade_collector.system.children import Parent
-from tracegrade_collector.system.cpu_limit import Overrun, within
+from tracegrade_collector.system.cpu_limit import within
 from tracegrade_collector.workers.applicability import has_pattern, is_due
 from tracegrade_collector.workers.child.loading import load_sources, memory_in_use
 from tracegrade_collector.workers.protocol import Job, Loaded, ScorerInfo, Setup, SharedStatus, TraceSummary, frame
 
 T = TypeVar("T")
 _FILTER_SECONDS = 0.2  # of CPU, for a filter with the user's regular expression in it
-_SLOW_FILTER = f"its filter took over {_FILTER_SECONDS} s on this trace. Simplify the RLIKE pattern."
+SLOW_FILTER = f"its filter took over {_FILTER_SECONDS} s on this trace. Simplify the RLIKE pattern."
 
 
 class TimedRunner(Runner):
@@ -75,31 +75,23 @@ class WorkerRuntime:
         case = Case(session=traces) if job.session else Case(traces[0])
         return case, case.subject or traces[0]
 
-    def applicable_scorers(self, job: Job, case: Case, trace: Trace) -> tuple[list[str], list[Result]]:
-        """Which of the job's scorers apply, and errors for those whose filter cannot tell."""
-        names, errors = [], []
-        for name in job.rates:
-            try:
-                if (self._applies_in_time if name in self._patterned else self._applies)(name, case, trace):
-                    names.append(name)
-            except Overrun:
-                errors.append(encode(Outcome.failed(name, _SLOW_FILTER), trace))
-        return names, errors
-
     def summary_of(self, trace: Trace, wants_session: bool) -> TraceSummary:
         root_id = bytes.fromhex(trace.root.span_id) if trace.root else b""
         session_id = trace.session_id if wants_session and trace.is_genai and trace.is_complete else None
         labels = [encodable(_label(trace, label)) for label in self._labels]
         return TraceSummary(root_id, encodable(trace.service or ""), session_id and encodable(session_id), labels)
 
+    def applies(self, name: str, case: Case, trace: Trace) -> bool:
+        """Whether the scorer is due on the case. Raises `Overrun` if its filter takes too long to tell."""
+        if name in self._patterned:
+            return within(_FILTER_SECONDS, partial(self._applies, name, case, trace), signal.SIGVTALRM)
+        return self._applies(name, case, trace)
+
     def _applies(self, name: str, case: Case, trace: Trace) -> bool:
         info = self.infos[name]
         if case.session:
             return any(applies(info.filter_string, info.service, turn) for turn in case.session)
         return is_due(info, trace)
-
-    def _applies_in_time(self, name: str, case: Case, trace: Trace) -> bool:
-        return within(_FILTER_SECONDS, partial(self._applies, name, case, trace), signal.SIGVTALRM)
 
     def result(self, name: str, outcome: Outcome, trace: Trace, rate: float) -> Result:
         live = self.scorers[name]
