@@ -46,7 +46,7 @@ class KafkaSessions(Sessions):
         return self._file.is_open and self._file.in_use
 
     def forget(self, partitions: Collection[int]) -> None:
-        for partition in partitions if self.in_use else ():
+        for partition in partitions if self._file.in_use else ():
             self._file.clear(partition)
 
     async def add(self, record: Record) -> None:

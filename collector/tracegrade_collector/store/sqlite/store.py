@@ -1,14 +1,13 @@
 """The store of a single collector. All that one pass of the event loop commits goes into one transaction."""
 
 import asyncio
-import contextlib
+import itertools
 import sqlite3
-import struct
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tracegrade.otlp.signals import Signal
 from tracegrade.traces.logs import may_hold_genai_log
@@ -28,43 +27,29 @@ from tracegrade_collector.store import (
     lane_of,
 )
 from tracegrade_collector.store.base import Store
-from tracegrade_collector.store.disk.database import MAX_UPTIME, Database, Uptime
-from tracegrade_collector.store.disk.file import checksum
+from tracegrade_collector.store.disk.database import Database, Uptime
 from tracegrade_collector.store.formats import ClosedRow, Gap, SavedResult
 from tracegrade_collector.store.gaps import MAX_GAPS, Gaps
 from tracegrade_collector.store.parking import DiskParking
 from tracegrade_collector.store.sessions.sessions import Sessions
-from tracegrade_collector.store.sqlite.lane import READ_BYTES, Lane
+from tracegrade_collector.store.sqlite import rows
+from tracegrade_collector.store.sqlite.lane import Lane
+from tracegrade_collector.supervision import keep_running
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.telemetry.metrics import Metrics
 
 _FRESH_BYTES, _SIDE_FRESH_BYTES = 8 * 2**20, 2 * 2**20
-_ROW_BYTES = 100
-_ROWS_AT_ONCE = 1024  # of any lane, since a read runs on the event loop
 # Logs and metrics may go to another backend. If that one is down, they must not crowd out the spans.
 _SIDE_SHARE = 0.25
 # Each of them has this much whatever else has filled the journal, so that it flows while its own backend is up.
 _SIDE_RESERVE = 0.02
 _TURNS_SHARE = 0.1
-# `lane_of`, in SQL. A stream whose name is damaged falls to the spans, so some reader meets every row.
-_LANE = f"CASE WHEN stream IN ('{Signal.LOGS}', '{Signal.METRICS}', '{TURNS}') THEN stream ELSE '{Signal.TRACES}' END"
 _SAVED_SECONDS, _SAVED_BYTES = 86_400, 256 * 2**20
-_pack_time = struct.Struct("<d").pack
+# A record is trimmed once it has stood still for longer than a trace takes to close, or sooner if room is short.
+_TRIM_SECONDS, _TRIM_SOON_FULLNESS = 1, 0.25
+_TRIM_BYTES, _TRIM_RECORDS = 4 * MIB, 256  # at a time
 # Marks and their checksum by record, or None for a record that is settled.
 _Marks = dict[int, tuple[bytes, int] | None]
-
-
-class _Row(NamedTuple):
-    """A record as it was read. After damage, a value may be of any type."""
-
-    id: int
-    stream: Any
-    arrival: Any
-    payload: Any
-    checksum: Any
-    owners: Any
-    marks: Any
-    marks_checksum: Any
 
 
 class _Insert(NamedTuple):
@@ -73,6 +58,14 @@ class _Insert(NamedTuple):
     records: list[Record]
     rows: list[tuple[object, ...]]
     senders: list[asyncio.Future[BaseException | None]]
+
+
+class _Trimmable(NamedTuple):
+    """An unsettled record that has settled items on disk."""
+
+    record: Record
+    marks: bytes  # as last committed, of the items that are on disk
+    since: float
 
 
 class SqliteStore(Store):
@@ -89,6 +82,8 @@ class SqliteStore(Store):
         self._spans = self._lanes[Signal.TRACES]
         self._open: dict[int, float] = {}  # the arrival of each record that is read and unsettled
         self._unwritten: _Marks | None = None  # what a step that has yet to run will write
+        self._trimmable: OrderedDict[int, _Trimmable] = OrderedDict()  # the longest unchanged first
+        self._kept: dict[int, list[int]] = {}  # of each trimmed record, the indexes of the items that are on disk
         self._inserts: deque[_Insert] = deque()  # that have yet to commit
         self._next_insert: _Insert | None = None  # the one whose step has yet to run
         self._size = 0  # of all lanes
@@ -106,7 +101,7 @@ class SqliteStore(Store):
         settings = self._settings
         room = settings.memory_mb * MIB / 64  # a restart reads them all
         self._closed = self._table("closed", list[ClosedRow], settings.trace_timeout_seconds, room)
-        closed = [row for _, rows in self._closed.stored() for row in rows]
+        closed = [row for _, group in self._closed.stored() for row in group]
         self._unread: list[Read] = [Assigned(0, closed, [kept for _, kept in self._ordinary_ids.stored()])]
         self._saved = self._table("receipts", SavedResult, _SAVED_SECONDS, _SAVED_BYTES)
         self._saved_rows: dict[bytes, list[int]] = {}  # their numbers, by key
@@ -120,13 +115,8 @@ class SqliteStore(Store):
 
     def _find_backlog(self, db: sqlite3.Connection) -> float:
         """Note what an earlier run left, and give its last arrival."""
-        arrival = f"CASE WHEN arrival BETWEEN 0 AND {MAX_UPTIME} THEN arrival END"
-        summary = f"""SELECT {_LANE}, ? OR for_backend IS 0, min(id), max(id), count(*), sum(length(payload) + ?),
-                      ifnull(min({arrival}), 0), ifnull(max({arrival}), 0) FROM records GROUP BY 1, 2"""
         last_arrival = 0.0
-        for name, ours, first_id, last_id, count, size, first, last in db.execute(
-            summary, [self._for_backend, _ROW_BYTES]
-        ):
+        for name, ours, first_id, last_id, count, size, first, last in rows.summary(self._for_backend, db):
             self._last_id, last_arrival = max(self._last_id, last_id), max(last_arrival, last)
             if ours:
                 lane = self._lanes[name]
@@ -145,7 +135,7 @@ class SqliteStore(Store):
         self, stream: str, payload: bytes, *, trace_ids: Sequence[bytes] | None = None, key: bytes | None = None
     ) -> None:
         streams = [stream, TRACE_LOGS] if stream == Signal.LOGS and may_hold_genai_log(payload) else [stream]
-        size = len(payload) + _ROW_BYTES
+        size = len(payload) + rows.OVERHEAD
         self._has_turns |= stream == TURNS
         for each in streams:
             self._check_room(self._lanes[lane_of(each)], size)
@@ -159,7 +149,7 @@ class SqliteStore(Store):
             self._last_id += 1
             self._resize(each, size)
             insert.records.append(Record(self._last_id, each, 0, arrival, payload, size, trace_ids, owners=owners))
-            digest = _record_checksum(each, arrival, payload)
+            digest = rows.record_checksum(each, arrival, payload)
             insert.rows.append((self._last_id, str(each), arrival, self._for_backend, payload, digest, owners))
         insert.senders.append(written := self._loop.create_future())  # a sender that hangs up cancels only this
         if error := await written:
@@ -226,8 +216,8 @@ class SqliteStore(Store):
         return [*records]
 
     async def _read_backlog(self, lane: Lane) -> list[Record]:
-        rows, next_id, next_arrival = await self._db.read(partial(self._select, lane))
-        records = [self._record_of(row, lane) for row in rows]
+        found, next_id, next_arrival = await self._db.read(partial(rows.next_of, lane, self._for_backend))
+        records = [self._record_of(row, lane) for row in found]
         lane.backlog_from = self._plausible(next_arrival, lane)
         vanished, vanished_bytes = lane.advance(records, next_id)
         self._resize(lane.name, -vanished_bytes)
@@ -239,39 +229,22 @@ class SqliteStore(Store):
             )
         return records
 
-    def _select(self, lane: Lane, db: sqlite3.Connection) -> tuple[list[_Row], int, object]:
-        """The lane's next rows, then the id and arrival of the row to go on from."""
-        ours = f"{_LANE} = :lane AND (:all OR for_backend IS 0)"
-        scan = f"SELECT id, arrival, {ours}, length(payload) FROM records WHERE id BETWEEN :next AND :last ORDER BY id"
-        fetch = """SELECT id, stream, arrival, payload, records.checksum, owners, marks, marks.checksum
-                   FROM records LEFT JOIN marks ON record = id WHERE id = ?"""
-        bounds = {"lane": str(lane.name), "all": self._for_backend, "next": lane.next_id, "last": lane.last_id}
-        rows: list[_Row] = []
-        total = 0
-        with contextlib.closing(db.execute(scan, bounds)) as found:
-            for scanned, (number, arrival, is_ours, size) in enumerate(found):
-                if (total >= READ_BYTES or scanned >= _ROWS_AT_ONCE) and number > lane.next_id:
-                    return rows, number, arrival
-                if is_ours:
-                    rows += map(_Row._make, db.execute(fetch, [number]).fetchall())
-                    total += size or 0
-        return rows, lane.last_id + 1, None
-
-    def _record_of(self, row: _Row, lane: Lane) -> Record:
+    def _record_of(self, row: rows.Row, lane: Lane) -> Record:
         payload = row.payload if isinstance(row.payload, bytes) else str(row.payload or "").encode()
         stream = row.stream if row.stream == TRACE_LOGS else lane.name
-        record = Record(row.id, stream, 0, row.arrival, payload, len(payload) + _ROW_BYTES)
+        record = Record(row.id, stream, 0, row.arrival, payload, len(payload) + rows.OVERHEAD)
         if row.checksum is None:
             record.integrity = Integrity.UNCHECKED
             record.arrival = self._plausible(row.arrival, lane)
-        elif not isinstance(row.arrival, float) or row.checksum != _record_checksum(stream, row.arrival, payload):
+        elif not row.is_sound:
             record.integrity = Integrity.DAMAGED
             record.arrival = lane.backlog_from
         if isinstance(row.owners, bytes):
             record.owners = row.owners
         if row.marks and record.integrity is not Integrity.DAMAGED:
-            if _marks_are_sound(row, record.arrival):
+            if row.has_sound_marks(record.arrival):
                 record.marks = bytearray(row.marks)
+                self._trim_later(record, row.marks)
             else:  # its spans are sent again, which is better than not at all
                 self._db.file.note_damaged_row("marks")
         return record
@@ -295,8 +268,8 @@ class SqliteStore(Store):
         for key in checkpoint.finished:
             if numbers := self._saved_rows.pop(key, None):
                 self._saved.remove(numbers)
-        for rows in checkpoint.closed.values():
-            self._closed.put(rows)
+        for closed in checkpoint.closed.values():
+            self._closed.put(closed)
         for record in checkpoint.records:
             if record.id in self._open:
                 self._note_marks(record)
@@ -305,13 +278,18 @@ class SqliteStore(Store):
         if self._unwritten is None:
             self._unwritten = {}
             self._db.later(partial(self._write_marks, self._unwritten))
+        self._trimmable.pop(record.id, None)
         if record.settled:
             del self._open[record.id]
+            self._kept.pop(record.id, None)
             self._resize(record.stream, -record.size)
             self._unwritten[record.id] = None
         else:
             marks = bytes(record.marks or b"")
-            self._unwritten[record.id] = marks, checksum(marks, _pack_time(record.arrival))
+            if kept := self._kept.get(record.id):
+                marks = bytes([marks[index] for index in kept])
+            self._trim_later(record, marks)
+            self._unwritten[record.id] = marks, rows.marks_checksum(marks, record.arrival)
 
     def _write_marks(self, changes: _Marks, db: sqlite3.Connection) -> None:
         if changes is self._unwritten:  # further changes need a step of their own
@@ -319,8 +297,8 @@ class SqliteStore(Store):
         if settled := ",".join([str(number) for number, marks in changes.items() if marks is None]):
             db.execute(f"DELETE FROM records WHERE id IN ({settled})")
             db.execute(f"DELETE FROM marks WHERE record IN ({settled})")
-        rows = [(number, *marks) for number, marks in changes.items() if marks]
-        db.executemany("REPLACE INTO marks VALUES (?, ?, ?)", rows)
+        changed = [(number, *marks) for number, marks in changes.items() if marks]
+        db.executemany("REPLACE INTO marks VALUES (?, ?, ?)", changed)
 
     def note_gap(self, trace_ids: Iterable[bytes], gap: Gap) -> None:
         if new := self._gaps.add(trace_ids, gap, time.monotonic()):
@@ -334,6 +312,56 @@ class SqliteStore(Store):
         self._gaps.expire(time.monotonic())
         for table in self._closed, self._saved, self._gap_table:
             table.expire()
+
+    # Trimming, so that a span that waits long does not keep the rest of its request on disk
+
+    def _trim_later(self, record: Record, marks: bytes) -> None:
+        if 0 < marks.count(SETTLED) < len(marks):
+            self._trimmable[record.id] = _Trimmable(record, marks, time.monotonic())
+
+    async def run(self) -> None:
+        await asyncio.gather(super().run(), keep_running("records", self._keep_trimming))
+
+    async def _keep_trimming(self) -> None:
+        while True:
+            if not (due := self._due_for_trimming()):
+                await asyncio.sleep(_TRIM_SECONDS / 4)
+                continue
+            try:
+                found = await self._db.read(partial(rows.fetch, [each.record.id for each in due]))
+            except sqlite3.Error:  # which the database has logged
+                await asyncio.sleep(_TRIM_SECONDS)
+                continue
+            by_id = {row.id: row for row in found}
+            for each in due:
+                if self._trimmable.get(number := each.record.id) is each:  # it has not changed meanwhile
+                    del self._trimmable[number]
+                    if number in by_id:
+                        self._trim(each.record, each.marks, by_id[number])
+
+    def _due_for_trimming(self) -> list[_Trimmable]:
+        latest = time.monotonic() - _TRIM_SECONDS
+        if self.fullness < _TRIM_SOON_FULLNESS:
+            latest -= 2 * self._settings.settle_seconds
+        due: list[_Trimmable] = []
+        size = 0
+        for each in itertools.islice(self._trimmable.values(), _TRIM_RECORDS):
+            if each.since > latest or size > _TRIM_BYTES:
+                break
+            due.append(each)
+            size += each.record.size
+        return due
+
+    def _trim(self, record: Record, marks: bytes, row: rows.Row) -> None:
+        if (trimmed := row.without_settled(marks)) is None:
+            return
+        on_disk = self._kept.get(record.id) or range(len(marks))
+        self._kept[record.id] = [index for index, mark in zip(on_disk, marks, strict=True) if mark != SETTLED]
+        size = len(trimmed.payload) + rows.OVERHEAD
+        self._resize(record.stream, size - record.size)
+        record.size = size
+        self._unwritten = None  # marks for the new row must be written after it
+        self._db.later(trimmed.write)
 
     # Load
 
@@ -372,15 +400,3 @@ class SqliteStore(Store):
                 "%s bytes are unsent or unscored. They stay in the journal for the next start.", f"{self._size:,}"
             )
         await super().close()
-
-
-def _record_checksum(stream: str, arrival: float, payload: bytes) -> int:
-    return checksum(payload, stream.encode() + _pack_time(arrival))
-
-
-def _marks_are_sound(row: _Row, arrival: float) -> bool:
-    if not isinstance(row.marks, bytes):
-        return False
-    if row.marks_checksum is None:
-        return row.checksum is None and max(row.marks) <= SETTLED
-    return bool(row.marks_checksum == checksum(row.marks, _pack_time(arrival)))
