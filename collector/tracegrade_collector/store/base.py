@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -52,6 +52,7 @@ class Store(ABC):
         self.redact = redact  # what a request must pass before it is appended
         self._settings, self._db, self._metrics = settings, database, metrics
         self._quarantine = Quarantine(settings.data_dir)
+        self._tables: list[ExpiringTable[Any]] = []
         room = settings.journal_mb * MIB / 2
         self._copies = self._table("copies", tuple[bytes, Packed], settings.trace_timeout_seconds, room)
         seconds = settings.hold_seconds + settings.settle_seconds
@@ -147,7 +148,9 @@ class Store(ABC):
     # What stays on this collector's disk
 
     def _table(self, name: str, kind: type[T], seconds: float, max_bytes: float) -> ExpiringTable[T]:
-        return ExpiringTable(self._db, name, kind, seconds, max_bytes)
+        table = ExpiringTable(self._db, name, kind, seconds, max_bytes)
+        self._tables.append(table)
+        return table
 
     def keep_copy(self, trace_id: bytes, packed: Packed) -> int:
         """Keep a trace that has left, in case its true root comes. Gives the number for `copy_of`."""
@@ -227,12 +230,8 @@ class Store(ABC):
             tasks.create_task(keep_running("sessions", self.sessions.run))
             while True:
                 await asyncio.sleep(1)
-                if self.lag < 1:  # a backlog may still hold the late spans of an old trace
-                    self._expire()
-
-    def _expire(self) -> None:
-        for table in self._copies, self._ordinary, self._ordinary_ids:
-            table.expire()
+                for table in self._tables:
+                    table.expire(by_age=self.lag < 1)  # a backlog may still hold the late spans of an old trace
 
     async def _watch_parking(self) -> None:
         while True:

@@ -66,14 +66,14 @@ class ExpiringTable(Generic[T]):
         rows = [(number,) for number in numbers]
         self._db.later(lambda db: db.executemany(f"DELETE FROM {self._table} WHERE id = ?", rows))
 
-    def expire(self) -> None:
+    def expire(self, *, by_age: bool = True) -> None:
         if self._last_expiry is None:
             return
         now = self._now()
-        if now > self._last_expiry:
+        if by_age and now > self._last_expiry:
             self._last_expiry = None
         oldest_kept = f"SELECT id FROM {self._table} WHERE at BETWEEN ? AND ? AND id >= ? ORDER BY id LIMIT 1"
-        limits = now - self._seconds, now, int(self._next - self._max_bytes), self._next
+        limits = now - self._seconds if by_age else 0, now, int(self._next - self._max_bytes), self._next
         self._db.later(
             lambda db: db.execute(f"DELETE FROM {self._table} WHERE id < ifnull(({oldest_kept}), ?)", limits)
         )

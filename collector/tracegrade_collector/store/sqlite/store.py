@@ -111,7 +111,7 @@ class SqliteStore(Store):
         self._gaps = Gaps(settings)
         self._gap_table = self._table("partial_traces", list[bytes], self._gaps.seconds, 18 * MAX_GAPS)
         for _, trace_ids in self._gap_table.stored():
-            self._gaps.add(trace_ids, Gap.DAMAGED, time.monotonic())  # the only kind that a local journal has
+            self._gaps.add(trace_ids, Gap.DAMAGED, self.clock(0))  # the only kind that a local journal has
 
     def _find_backlog(self, db: sqlite3.Connection) -> float:
         """Note what an earlier run left, and give its last arrival."""
@@ -301,17 +301,12 @@ class SqliteStore(Store):
         db.executemany("REPLACE INTO marks VALUES (?, ?, ?)", changed)
 
     def note_gap(self, trace_ids: Iterable[bytes], gap: Gap) -> None:
-        if new := self._gaps.add(trace_ids, gap, time.monotonic()):
+        self._gaps.expire(self.clock(0))
+        if new := self._gaps.add(trace_ids, gap, self.clock(0)):
             self._gap_table.put([row.trace_id for row in new])
 
     def gap_in(self, trace_id: bytes) -> Gap | None:
         return row.gap if (row := self._gaps.get(trace_id)) else None
-
-    def _expire(self) -> None:
-        super()._expire()
-        self._gaps.expire(time.monotonic())
-        for table in self._closed, self._saved, self._gap_table:
-            table.expire()
 
     # Trimming, so that a span that waits long does not keep the rest of its request on disk
 
