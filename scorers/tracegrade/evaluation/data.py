@@ -58,22 +58,22 @@ def data_rows(data: Any, predict_fn: Callable[..., Any] | None) -> list[DataRow]
     records = list(data)
     columns = Columns(_parameters(predict_fn))
     columns.survey(record for record in records if not _is_plain(record))
-    examples = []
+    given_rows = []
     for number, record in enumerate(records, 1):
         try:
             if _is_plain(record) or record.get("trace") is not None:
-                examples.append(_example(record))
+                given_rows.append(_data_row(record))
             elif "inputs" in record:  # its other keys are the caller's own business
                 steps = {key: value for key, value in record.items() if columns.role(key) in STEP_FIELDS}
                 fields = {key: value for key, value in record.items() if key in _PLAIN_FIELDS}
-                examples.append(_example(columns.row(steps, from_text=False) | fields))
+                given_rows.append(_data_row(columns.row(steps, from_text=False) | fields))
             else:
-                examples += map(_example, _rows(record, number, columns, predict_fn, from_text=is_table))
+                given_rows += map(_data_row, _rows(record, number, columns, predict_fn, from_text=is_table))
         except ValueError as error:
             raise ConfigError(f"Cannot use row {number} of the data: {str(error).rstrip('.')}.") from None
-    if not examples:
+    if not given_rows:
         raise ConfigError("The data has no rows.")
-    return examples
+    return given_rows
 
 
 def _is_plain(record: Any) -> bool:
@@ -105,7 +105,7 @@ def _rows(
     return rows
 
 
-def _example(record: Any) -> DataRow:
+def _data_row(record: Any) -> DataRow:
     if isinstance(record, Trace):
         return DataRow(trace=record)
     if not isinstance(record, dict | Mapping):
@@ -116,14 +116,14 @@ def _example(record: Any) -> DataRow:
     if trace is None and get("inputs") is None:
         raise ValueError('it has neither `inputs` nor a `trace`. Write it as {"inputs": {"question": ...}, ...}')
     expectations, tags = _named_values(record, "expectations"), _named_values(record, "tags")
-    example = DataRow(get("inputs"), get("outputs"), expectations, trace=trace)
+    given = DataRow(get("inputs"), get("outputs"), expectations, trace=trace)
     if tags:
-        example.tags = {key: as_text(value) for key, value in tags.items()}
+        given.tags = {key: as_text(value) for key, value in tags.items()}
     for field in ("request_id", "session_id"):
         if get(field) is not None:
-            setattr(example, field, str(get(field)))
-    example.documents, example.tool_calls, example.available_tools = map(get, STEP_FIELDS)
-    return example
+            setattr(given, field, str(get(field)))
+    given.documents, given.tool_calls, given.available_tools = map(get, STEP_FIELDS)
+    return given
 
 
 def _named_values(record: Mapping[str, Any], field: str) -> dict[str, Any]:
@@ -187,7 +187,7 @@ def _file_rows(
     for number, (where, record) in enumerate(records, 1):
         try:
             for row in _rows(record, number, columns, predict_fn, from_text=from_text):
-                if trace := _example(row).trace:
+                if trace := _data_row(row).trace:
                     row["trace"] = trace
                 rows.append(row)
         except ValueError as error:

@@ -71,11 +71,11 @@ def evaluate(
     if not 0 <= max_error_rate <= 1:
         raise ConfigError(f"max_error_rate is {max_error_rate!r}. Give a share from 0 to 1.")
     aggregations = _aggregations(scorers, quality_criteria)
-    examples = data_rows(data, predict_fn)
+    given_rows = data_rows(data, predict_fn)
     for scorer in scorers:
         scorer.check_ready()
     started = time.time()
-    run = Run(uuid.uuid4().hex, int(started * 1000), list(aggregations), len(examples), "unfinished")
+    run = Run(uuid.uuid4().hex, int(started * 1000), list(aggregations), len(given_rows), "unfinished")
     run.name, run.model_id = (None if text is None else str(text) for text in (name, model_id))
     run.experiment, run.criteria, run.max_error_rate = current_experiment(), quality_criteria, max_error_rate
     run.safety_scorers = tuple(scorer.name for scorer in scorers if _judges_safety(scorer))
@@ -84,22 +84,19 @@ def evaluate(
         from tracegrade.evaluation.engine.predict import Predictor  # it loads the OpenTelemetry SDK
 
         predictor = Predictor(predict_fn, run.run_id, concurrency)
-        predictor.check([inputs_of(example) for example in examples])
-    grader = RowGrader(examples, scorers, predictor, only_missing)
+        predictor.check([inputs_of(given) for given in given_rows])
+    grader = RowGrader(given_rows, scorers, predictor, only_missing)
     store = RunStore()
-    store.save(run)
     # Few rows are open at once where each costs a prediction, since Ctrl-C loses those.
     window = 2 * concurrency if predictor else max(2 * concurrency, _ROWS_AT_ONCE)
-    try:
+    # While one connection stays open, SQLite does not write its whole log back after each save.
+    with store.connected(), contextlib.closing(predictor.threads) if predictor else contextlib.nullcontext():
+        store.save(run)
         stored = _Execution(run, store).follow(grader, calls_at_once(scorers, concurrency), window, quiet)
-    finally:
-        if predictor:
-            predictor.threads.close()
-
-    run.status, run.seconds = "finished" if stored == run.size else "interrupted", time.time() - started
-    result = EvaluationResult(run, store)
-    run.metrics = result.tally.metrics(aggregations)
-    store.save(run)
+        run.status, run.seconds = "finished" if stored == run.size else "interrupted", time.time() - started
+        result = EvaluationResult(run, store)
+        run.metrics = result.tally.metrics(aggregations)
+        store.save(run)
     if not quiet:
         from tracegrade.evaluation.report import display
 

@@ -83,14 +83,19 @@ _Begin = Callable[[tuple[Any, ...], dict[str, Any]], Scope]
 
 def _binder(func: _Function) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:
     signature = signature_of(func)
+    names = list(signature.parameters)
+    is_plain = all(each.kind is each.POSITIONAL_OR_KEYWORD for each in signature.parameters.values())
 
     def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError:  # the call itself is about to say what is wrong
-            return {"args": args, "kwargs": kwargs}
-        bound.apply_defaults()
-        return {key: value for key, value in bound.arguments.items() if key not in ("self", "cls")}
+        arguments = dict(zip(names, args, strict=False), **kwargs)
+        if not (is_plain and list(arguments) == names):  # most calls give every argument in order, and need no more
+            try:
+                bound = signature.bind(*args, **kwargs)
+            except TypeError:  # the call itself is about to say what is wrong
+                return {"args": args, "kwargs": kwargs}
+            bound.apply_defaults()
+            arguments = bound.arguments
+        return {key: value for key, value in arguments.items() if key not in ("self", "cls")}
 
     return bind
 

@@ -19,6 +19,7 @@ from tracegrade.tracing.provider import tracer
 # The innermost and the outermost of our spans in the current context.
 _CURRENT = otel_context.create_key("tracegrade.current")
 _OUTERMOST = otel_context.create_key("tracegrade.outermost")
+_UNSET, _OK = otel.Status(), otel.Status(otel.StatusCode.OK)
 
 
 class LiveSpan:
@@ -88,8 +89,8 @@ class LiveSpan:
             self.record_exception(error)
         if self._status is not None:
             self._span.set_status(self._status)
-        elif getattr(self._span, "status", otel.Status()).is_unset:
-            self._span.set_status(otel.StatusCode.OK)
+        elif getattr(self._span, "status", _UNSET).is_unset:
+            self._span.set_status(_OK)
         self._span.end()
 
 
@@ -97,12 +98,14 @@ class Scope:
     """Opens a span, and makes it the current one each time it is entered."""
 
     def __init__(self, name: str, span_type: str, attributes: Mapping[str, Any] | None) -> None:
-        span = tracer().start_span(name, attributes={mlflow.TYPE: to_json(str(span_type))})
+        outer = otel_context.get_current()
+        span = tracer().start_span(name, outer, attributes={mlflow.TYPE: to_json(str(span_type))})
         self.span = LiveSpan(span)
-        self.span.set_attributes(attributes or {})
-        self._context = otel_context.set_value(_CURRENT, self.span, otel.set_span_in_context(span))
-        outermost = _open(otel_context.get_value(_OUTERMOST))
-        if outermost is None or outermost.trace_id != self.span.trace_id:
+        if attributes:
+            self.span.set_attributes(attributes)
+        self._context = otel_context.set_value(_CURRENT, self.span, otel.set_span_in_context(span, outer))
+        outermost = _open(outer.get(_OUTERMOST))
+        if outermost is None or outermost._span.get_span_context().trace_id != span.get_span_context().trace_id:
             self._context = otel_context.set_value(_OUTERMOST, self.span, self._context)
 
     def __enter__(self) -> None:

@@ -28,17 +28,21 @@ if TYPE_CHECKING:
 _HAS_RESULT = Skip("the trace has this result already")
 
 
-def inputs_of(example: DataRow) -> Any:
-    return example.trace.inputs if example.inputs is None and example.trace else example.inputs
+def inputs_of(given: DataRow) -> Any:
+    return given.trace.inputs if given.inputs is None and given.trace else given.inputs
 
 
 class RowGrader:
     """Makes the stored `Row` for each position of one run's data."""
 
     def __init__(
-        self, examples: Sequence[DataRow], scorers: Sequence[Scorer], predictor: "Predictor | None", only_missing: bool
+        self,
+        given_rows: Sequence[DataRow],
+        scorers: Sequence[Scorer],
+        predictor: "Predictor | None",
+        only_missing: bool,
     ) -> None:
-        self._examples = examples
+        self._given_rows = given_rows
         self._predictor = predictor
         self._only_missing = only_missing
         self._scorers = {scorer.name: scorer for scorer in scorers}
@@ -53,7 +57,7 @@ class RowGrader:
 
     def _group_sessions(self) -> None:
         turns: dict[tuple[str | None, str], dict[Trace, int]] = {}  # two services may use one session id
-        for position in range(len(self._examples)):
+        for position in range(len(self._given_rows)):
             _, case = self._prepared[position] = self._as_given(position)
             if case.trace and case.trace.session_id:
                 turns.setdefault((case.trace.service, case.trace.session_id), {})[case.trace] = position
@@ -78,50 +82,51 @@ class RowGrader:
         return row
 
     def _as_given(self, position: int) -> tuple[Row, Case]:
-        example = self._examples[position]
-        if example.trace is not None:
-            trace = copy.copy(example.trace)  # the caller's stays as it is
-            trace.session_id = example.trace.session_id
-            row = self._row_of(position, trace, "trace", inputs_of(example), example.outputs, example.expectations)
-            # A caller may have set metadata that the spans do not hold.
-            row.metadata = {str(key): str(value) for key, value in trace.info.trace_metadata.items()}
-            row.outputs = trace.outputs if example.outputs is None else example.outputs
-            case = Case(trace, inputs=example.inputs, outputs=example.outputs)
+        given = self._given_rows[position]
+        if given.trace is not None:
+            trace = copy.copy(given.trace)  # the caller's stays as it is
+            trace.session_id = given.trace.session_id
+            row = self._row_of(position, trace, "trace", inputs_of(given), given.outputs, given.expectations)
+            # The caller may have given the trace labels that its spans do not hold.
+            row.tags, row.metadata = _as_strings(trace.info.tags), _as_strings(trace.info.trace_metadata)
+            row.session_id = trace.session_id
+            row.outputs = trace.outputs if given.outputs is None else given.outputs
+            case = Case(trace, inputs=given.inputs, outputs=given.outputs)
             if (answer := case.answer) is not None:
-                row.no_answer = why_no_answer(answer, example.expectations)
+                row.no_answer = why_no_answer(answer, given.expectations)
             return row, case
         # Times follow the order of the data, which is then the order of a session's turns.
         started = self._started + position * 1000
-        session_id = example.session_id or example.tags.get(keys.SESSION)
+        session_id = given.session_id or given.tags.get(keys.SESSION)
         trace = Trace.from_values(
-            example.inputs,
-            example.outputs,
+            given.inputs,
+            given.outputs,
             service=self._service,
             session_id=session_id,
-            tags=example.tags,
+            tags=given.tags,
             start_time_ns=started,
         )
-        row = Row(position, trace.trace_id, started, "values", example.inputs, example.outputs, example.expectations)
+        row = Row(position, trace.trace_id, started, "values", given.inputs, given.outputs, given.expectations)
         row.tags, row.service, row.session_id, row.request_id = (
-            example.tags,
+            given.tags,
             self._service,
             session_id,
-            example.request_id,
+            given.request_id,
         )
-        calls = calls_of_row(example.tool_calls, example.outputs)
-        if calls or example.documents is not None or example.available_tools:
-            trace = with_steps(trace, example.documents, calls, example.available_tools)
+        calls = calls_of_row(given.tool_calls, given.outputs)
+        if calls or given.documents is not None or given.available_tools:
+            trace = with_steps(trace, given.documents, calls, given.available_tools)
             row.spans = join(trace.groups())
-        if example.outputs is not None:  # a sheet may hold no answers, for scorers that need none
-            row.no_answer = why_no_answer(example.outputs, example.expectations)
-        _add_expectations(trace, example.expectations)
+        if given.outputs is not None:  # a sheet may hold no answers, for scorers that need none
+            row.no_answer = why_no_answer(given.outputs, given.expectations)
+        _add_expectations(trace, given.expectations)
         return row, Case(trace)
 
     async def _predicted(self, position: int, predictor: "Predictor") -> tuple[Row, Case]:
-        example = self._examples[position]
-        inputs = inputs_of(example)
+        given = self._given_rows[position]
+        inputs = inputs_of(given)
         trace, outputs, error = await predictor.predict(inputs)
-        expectations = (Case(example.trace).expectations or {}) | example.expectations
+        expectations = (Case(given.trace).expectations or {}) | given.expectations
         row = self._row_of(position, trace, "predicted", inputs, outputs, expectations)
         row.predict_error, row.sent = error, predictor.recorder.may_export
         if error is None:
@@ -131,12 +136,14 @@ class RowGrader:
     def _row_of(
         self, position: int, trace: Trace, origin: Any, inputs: Any, outputs: Any, expectations: dict[str, Any]
     ) -> Row:
-        example, info = self._examples[position], trace.info
-        trace.session_id = example.session_id or trace.session_id
-        info.tags = info.tags | example.tags
+        given, info = self._given_rows[position], trace.info
+        if given.session_id:
+            trace.session_id = given.session_id
+        if given.tags:
+            info.tags = info.tags | given.tags
         earlier = [assessment.to_dict() for assessment in info.assessments]
         _add_expectations(trace, expectations)
-        source = example.trace
+        source = given.trace
         return Row(
             position,
             trace.trace_id,
@@ -145,9 +152,9 @@ class RowGrader:
             inputs,
             outputs,
             expectations,
-            {str(key): str(value) for key, value in info.tags.items()},
-            session_id=trace.session_id,
-            request_id=example.request_id or (source.info.client_request_id or source.trace_id if source else None),
+            given.tags,
+            session_id=given.session_id,
+            request_id=given.request_id or (source.info.client_request_id or source.trace_id if source else None),
             earlier=earlier,
             spans=join(trace.groups()),
             logs=join(trace.log_groups()),
@@ -172,6 +179,10 @@ class RowGrader:
         if len({feedback.name for feedback in feedbacks}) < len(feedbacks):
             grade.marks = {span.hex(): mark for span, mark in encode(outcome, trace, scorer).marks.items()}
         return grade
+
+
+def _as_strings(labels: dict[Any, Any]) -> dict[str, str]:
+    return {str(key): str(value) for key, value in labels.items()}
 
 
 def _passes(scorer: Scorer, feedback: Feedback) -> bool | None:

@@ -15,6 +15,8 @@ from tracegrade.traces import Trace
 
 T = TypeVar("T")
 
+_GROW_SECONDS = 0.01
+
 
 class Prediction(NamedTuple):
     """What one call of the application returned or raised, and its trace."""
@@ -30,6 +32,7 @@ class _Threads:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._started = self._busy = 0
+        self._is_growing = False
 
     async def run(self, function: Callable[[], T]) -> T:
         """`function` must not raise."""
@@ -43,13 +46,21 @@ class _Threads:
 
         self._jobs.put(lambda: loop.call_soon_threadsafe(deliver, context.run(function)))
         self._busy += 1
-        if self._busy > self._started:
-            self._started += 1
-            in_thread(self._serve)
+        if not self._is_growing:
+            self._grow()
         return await done
 
     def close(self) -> None:
         self._jobs.put(None)
+
+    def _grow(self) -> None:
+        """Double the threads for as long as calls queue. An application that never waits is served by a few."""
+        self._is_growing = self._busy > self._started and not (self._started and self._jobs.empty())
+        if self._is_growing:
+            for _ in range(min(self._started or 1, self._busy - self._started)):
+                self._started += 1
+                in_thread(self._serve)
+            asyncio.get_running_loop().call_later(_GROW_SECONDS, self._grow)
 
     def _serve(self) -> None:
         while job := self._jobs.get():

@@ -149,6 +149,7 @@ def _row(row: Row, run_id: str) -> dict[str, Any]:
         trace = restored([(run_id, row)], ())
         if row.origin == "trace" and (row.inputs, row.outputs) == (trace.inputs, trace.outputs):
             shown |= {"inputs": _text(trace.question), "outputs": _text(trace.answer)}
+        shown["tags"] = trace.info.tags if row.origin == "predicted" else row.tags
         shown["documents"] = [_text(document.page_content, 1000) for document in trace.documents or ()][:_MAX_STEPS]
         shown["steps"] = [
             (span.span_type, span.name, (span.end_time_ns - span.start_time_ns) / 1e6, span.status.status_code)

@@ -33,9 +33,9 @@ def bare_trace(row: Row, marked_as: str | None = None) -> Trace:
         ]
         trace = Trace(groups, trace.log_groups())
     if row.spans:
+        trace.session_id = row.session_id or trace.session_id
         trace.info.tags |= row.tags
         trace.info.trace_metadata |= row.metadata
-        trace.session_id = row.session_id
     return trace
 
 

@@ -37,7 +37,7 @@ class RunStore:
         self.path: Path = data_dir().absolute() / "runs.db"
 
     @contextmanager
-    def _connected(self) -> Iterator[sqlite3.Connection]:
+    def connected(self) -> Iterator[sqlite3.Connection]:
         make_private(self.path.parent)
         try:
             with closing(open_store(self.path, _SCHEMA, FORMAT_VERSION, page_size=16384)) as db:
@@ -49,14 +49,14 @@ class RunStore:
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
-        with self._connected() as db, db:
+        with self.connected() as db, db:
             db.execute("PRAGMA synchronous = NORMAL")
             db.execute("BEGIN IMMEDIATE")
             yield db
 
     def _select(self, query: str, *arguments: Any) -> Iterator[Any]:
         if self.path.exists():
-            with self._connected() as db:
+            with self.connected() as db:
                 yield from db.execute(query, arguments)
 
     def save(self, run: Run, rows: Iterable[Row] = ()) -> None:
