@@ -12,7 +12,7 @@ from tracegrade.traces.calls import TWIN_WINDOW
 from tracegrade.traces.messages import Message, final_text, parse_messages
 from tracegrade.traces.repr_signs import Repr, is_dump, repr_degree
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.state import is_state, repeats_question
+from tracegrade.traces.state import STRUCTURED_KEY, is_state, repeats_question
 from tracegrade.traces.streams import stream_events, streamed_text
 from tracegrade.traces.text import (
     has_data,
@@ -31,12 +31,16 @@ _STRUCTURE = re.compile(r"\{|\[[\[{\"']")
 _CONVERSATION = re.compile(r"""\[?\{\s*["'](messages|role)["']:""")
 _STATUS_KEYS = ("ok", "status", "success", "statusCode", "id", "output_type")
 _RESPONSE_KEYS = ("role", "model", "usage", "choices", "content", "generations", "object")
+# The keys of a response that holds generated images or videos: OpenAI's, then Google's.
+_MEDIA_RESPONSES = ({"created", "data"}, {"generated_images"}, {"generatedImages"}, {"generated_videos"})
+_REVIEW_KEY = re.compile(r"(\w+_)?(critique|review|feedback|reflection|evaluation|assessment)(_notes|_comments)?")
+_DRAFT_KEY = re.compile(r"(\w+_)?(draft|essay|report|post|article|story|code|solution|content|text|result|output)")
 _NEVER_ANSWER = (SpanType.RETRIEVER, SpanType.RERANKER, SpanType.EMBEDDING)
 
 
 def find_answer(turn: Turn) -> str | None:
     span = turn.output_span
-    if span is None or (value := span.recorded_outputs) is None:
+    if span is None or (value := span.recorded_outputs) is None or turn.is_evaluation:
         return None
     if span.is_model_call and span.output_messages:
         return final_text(span.output_messages)
@@ -53,10 +57,28 @@ def find_answer(turn: Turn) -> str | None:
         return said if value.is_structure and not value.also_cut(said) else None
     if turn.last_call and isinstance(value, dict) and _is_receipt(value) and not span.output_messages:
         return said
-    is_response = span.is_model_call and not (isinstance(value, dict) and value.keys().isdisjoint(_RESPONSE_KEYS))
-    is_apps = span.dialect.has_app_values and not is_response
+    if said is not None and isinstance(value, dict) and (draft := _reviewed_draft(turn, value, said)):
+        return draft
+    is_apps = span.dialect.has_app_values and not (span.is_model_call and _is_response(value))
     answer = _from_value(value, span.output_messages, said, is_apps=is_apps)
     return _handed_back(turn, span.output_messages) if answer is None and call else answer
+
+
+def _reviewed_draft(turn: Turn, state: dict[str, Any], said: str) -> str | None:
+    """The text that a model wrote, where the state's names show that the last call only commented on it."""
+    texts = {key: text.strip() for key, text in state.items() if isinstance(text, str)}
+    if not any(text == said.strip() and _REVIEW_KEY.fullmatch(key) for key, text in texts.items()):
+        return None
+    written = {(call.text or "").strip() for call in turn.calls[-TWIN_WINDOW:]}
+    drafts = {text for key, text in texts.items() if text in written and _DRAFT_KEY.fullmatch(key)}
+    return drafts.pop() if len(drafts) == 1 else None
+
+
+def _is_response(value: Any) -> bool:
+    """Whether a model's output is its provider's response, as opposed to a structured answer."""
+    if not isinstance(value, dict) or not value.keys().isdisjoint(_RESPONSE_KEYS):
+        return True
+    return any(value.keys() >= keys for keys in _MEDIA_RESPONSES)
 
 
 def _handed_back(turn: Turn, messages: list[Message]) -> str | None:
@@ -147,7 +169,7 @@ def _from_stream(events: list[Any], said: str | None) -> str | None:
 
 def _without_final_text(value: Any, messages: list[Message], said: str | None) -> str | None:
     """The answer of an agent whose messages end in a tool's result, or in something unreadable."""
-    if (structured := as_dict(value).get("structured_response")) is not None:
+    if (structured := as_dict(value).get(STRUCTURED_KEY)) is not None:
         return named_answer(structured) or as_text(structured)
     last = messages[-1]
     return said if last.role == "unknown" or is_dump(last.content or "") else None

@@ -34,6 +34,8 @@ _MAX_DEPTH = 8
 
 
 def why_missing(turn: Turn, what: str) -> Skip:
+    if turn.is_evaluation and what in ("inputs", "question", "outputs", "answer"):
+        return Skip("the trace answers no request: it is the run of an evaluator", "no_answer")
     if what in ("inputs", "question"):
         return _inputs(turn)
     if what in ("outputs", "answer"):
@@ -88,6 +90,8 @@ def without_answer(outputs: Any, whose: str) -> Skip:
     messages = parse_messages(outputs, "assistant")
     if messages and messages[-1].tool_calls:
         return Skip(f"the output of {whose} ends with a tool call, not with an answer", "no_answer")
+    if messages and messages[-1].role == "tool":
+        return Skip(f"the output of {whose} ends with a tool's result, not with an answer", "no_answer")
     unreadable = _unreadable(outputs, f"the output of {whose}", "answer")
     return unreadable or Skip(f"the output of {whose} has no answer text", "no_answer")
 
@@ -136,9 +140,16 @@ def _not_recorded(turn: Turn, span: Span | None, value: object, what: str) -> Sk
     known = [span for span in turn.graph.spans if span.dialect.is_genai]
     if not known:
         return Skip("the trace has no GenAI span", "not_genai")
+    # Such as a request that a guardrail stopped. Content is captured, but nothing was sent to the app's model.
+    only_side_calls = span is None and any(call.prompt for call in turn.calls) and turn.first_call is None
     span = span or next((span for span in known if not turn.is_side_step(span)), known[0])
     is_helper = what != "documents" and (span.span_type in SIDE_STEPS or turn.is_side_step(span))
-    if is_helper or span.get("gen_ai.operation.name") == "create_agent" or span.span_type == SpanType.EMBEDDING:
+    if (
+        is_helper
+        or only_side_calls
+        or span.get("gen_ai.operation.name") == "create_agent"
+        or span.span_type == SpanType.EMBEDDING
+    ):
         others = ", and no model call outside tools, retrievers and guardrails" if len(known) > 1 else ""
         return Skip(
             f"the trace answers no request: it has {'' if others else 'only '}{_named(span)}{others}", "no_answer"

@@ -6,10 +6,12 @@ question is the input that the prompt was made from, or else the prompt's last u
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall
 from tracegrade.traces.frames import unframed
 from tracegrade.traces.messages import Message, last_user_index, parse_messages, user_text
+from tracegrade.traces.repr_fields import read_repr
 from tracegrade.traces.repr_signs import Repr, repr_degree
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
@@ -17,13 +19,15 @@ from tracegrade.traces.span_types import SIDE_STEPS, SpanType
 from tracegrade.traces.state import is_state
 from tracegrade.traces.text import has_data, is_asking, is_conversation, is_prose, named_question, texts_in
 from tracegrade.traces.turn import Turn
-from tracegrade.traces.values import Cut, as_text, maybe_structure
+from tracegrade.traces.values import Cut, as_str, as_text, is_repr, maybe_structure
 
 _STRUCTURES = ("{", '[{"', "[{'")
 _MAX_CANDIDATES = 256
 
 
 def find_question(turn: Turn) -> str | None:
+    if turn.is_evaluation:
+        return None
     span = turn.input_span
     if span is None or (span.is_model_call and user_text(span.input_messages)):
         return _asked_of_model(turn, span)
@@ -35,6 +39,8 @@ def find_question(turn: Turn) -> str | None:
     prompted = _asked_of_model(turn, None)
     value = span.recorded_inputs
     if question is None:
+        if prompted and "\n" in prompted and (named := _named_in_repr(value)) and named in prompted:
+            return named
         arguments = span.dialect.arguments(span)
     else:
         # Either the user sent code or JSON, or the library wrote the app's arguments as if they were a message.
@@ -77,6 +83,12 @@ def find_question(turn: Turn) -> str | None:
     if len(prose or texts) == 1:
         return (prose or texts)[0]
     return (question or as_text(value)) if has_data(value) else None
+
+
+def _named_in_repr(inputs: Any) -> str | None:
+    """The question in a typed request that was recorded as its repr, alone or as one of a function's arguments."""
+    texts = filter(None, map(as_str, inputs.values() if isinstance(inputs, dict) else [inputs]))
+    return next(filter(None, (named_question(read_repr(text)) for text in texts if is_repr(text))), None)
 
 
 def _reworded(turn: Turn, prose: list[str]) -> list[str]:

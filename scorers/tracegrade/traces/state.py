@@ -9,6 +9,8 @@ from tracegrade.traces.streams import stream_events
 from tracegrade.traces.text import QUESTION_KEYS
 from tracegrade.traces.values import as_dict, to_plain
 
+# Where an agent's state has its structured answer.
+STRUCTURED_KEY = "structured_response"
 _HISTORY_KEYS = frozenset(("history", "chat_history", "message_history", "conversation_history", "past_messages"))
 _BOOKKEEPING_KEYS = (_HISTORY_KEYS - {"history"}) | {
     *("intermediate_steps", "agent_scratchpad", "agent_outcome", "remaining_steps", "is_last_step", "past_steps"),

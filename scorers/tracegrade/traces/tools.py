@@ -9,15 +9,18 @@ from dataclasses import replace
 from typing import Any
 
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall, overlap
+from tracegrade.traces.dialects import declared
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.messages import ToolCall
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.state import STRUCTURED_KEY
 from tracegrade.traces.tool_results import Results
 from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr, to_json
 
 _LEVELS = 5  # of `_keys`
+_MAX_LAYERS = 8
 
 
 def tool_calls(turn: Turn) -> list[ToolCall]:
@@ -36,6 +39,8 @@ def tool_calls(turn: Turn) -> list[ToolCall]:
         for number, model_call in enumerate(calls)
         for position, request in enumerate(_requested(model_call))
     ]
+    if not executed and requests and requests[-1][1] == len(calls) - 1 and _has_structured_answer(turn):
+        requests.pop()  # the model handed that answer over by calling a tool that is named after its schema
     if not executed and not requests:
         return []
     places: dict[int, tuple[int, int]] = {}
@@ -63,12 +68,17 @@ def tool_calls(turn: Turn) -> list[ToolCall]:
     placed = [(places.get(id(call), (_start(call), 0)), call) for call in executed]
     for place, number, request in (entry for entry, _ in keyed) if executed else requests:
         result = results.of(request, number)
-        # Beside tool spans, a request without one counts only if its tool is not traced and it got a result.
-        is_untraced = result is not None and request.name not in spanned
+        # Beside tool spans, a request without one counts only if its tool is not traced and it is seen to have run.
+        is_handoff = number + 1 < len(calls) and request.name.startswith(declared("handoff_prefixes"))
+        is_untraced = (result is not None or is_handoff) and request.name not in spanned
         if not executed or is_untraced or calls[number].replier.dialect.loses_tool_spans:
             placed.append((place, replace(request, result=result)))
     handovers = {call.name for call in executed if call.span and call.span.dialect.is_output_tool(call.span, call.name)}
     return [call for _, call in sorted(placed, key=lambda entry: entry[0]) if call.name not in handovers]
+
+
+def _has_structured_answer(turn: Turn) -> bool:
+    return turn.output_span is not None and as_dict(turn.output_span.outputs).get(STRUCTURED_KEY) is not None
 
 
 def _untraced_loop(turn: Turn) -> list[ModelCall]:
@@ -135,9 +145,19 @@ def _is_twin(graph: SpanGraph, earlier: ToolCall, later: ToolCall) -> bool:
         shared = earlier.arguments.keys() & later.arguments.keys()
         if any(earlier.arguments[key] != later.arguments[key] for key in shared):
             return False
-    if graph.parents[second] is first:
+    if _wraps(graph, first, second):
         return True
     return first.origin.scope != second.origin.scope and overlap(first, second)
+
+
+def _wraps(graph: SpanGraph, outer: Span, inner: Span) -> bool:
+    """Whether one tool span lies in another, with no agent or model call between them that could have asked again."""
+    above = graph.parents[inner]
+    for _ in range(_MAX_LAYERS):
+        if above is None or above is outer or above.is_model_call or above.span_type == SpanType.AGENT:
+            break
+        above = graph.parents[above]
+    return above is outer
 
 
 def available_tools(spans: list[Span]) -> list[dict[str, Any]]:

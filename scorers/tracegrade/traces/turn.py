@@ -6,11 +6,14 @@ that follows the reply. Where a span failed or lost its content, nothing earlier
 """
 
 import re
+from bisect import bisect
+from itertools import pairwise
 
 from tracegrade.traces.afterwards import gives_title, late_work, may_have_late_work
 from tracegrade.traces.calls import TWIN_WINDOW, ModelCall, model_calls
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.lazy import lazy
+from tracegrade.traces.messages import user_text
 from tracegrade.traces.retrievals import Retrieval, retrievals
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType
@@ -28,6 +31,8 @@ _VERDICT_FIELD = re.compile("safe|verdict|flag|score|pass|allow|block|valid|viol
 class Turn:
     def __init__(self, graph: SpanGraph) -> None:
         self.graph = graph
+        # An evaluator's own run holds other requests and its verdicts on them, and answers none.
+        self.is_evaluation = graph.root is not None and graph.root.span_type == SpanType.EVALUATOR
 
     @lazy
     def calls(self) -> list[ModelCall]:
@@ -43,11 +48,30 @@ class Turn:
         """The spans that are no part of this turn: earlier turns, and work that followed the reply."""
         if len(self.graph.by_id) < 3:
             return set()
-        earlier = _earlier_turns(self.graph)
+        earlier = _earlier_turns(self.graph) or self._earlier_exchanges()
         if not may_have_late_work(self.graph):
             return earlier
         aside = self._helpers | earlier
         return earlier | late_work(self.graph, [call for call in self.calls if aside.isdisjoint(call.spans)])
+
+    def _earlier_exchanges(self) -> set[Span]:
+        """Where the app has put one span without inputs around several questions, the spans before the last one."""
+        graph = self.graph
+        if graph.root is None or graph.root.recorded_inputs is not None or len(self.calls) < 2:
+            return set()
+        calls = [call for call in self.calls[-TWIN_WINDOW:] if self._helpers.isdisjoint(call.spans)]
+        # A call that a tool followed gave no answer, which is quicker to see than to read from its reply.
+        tools = [span.view.start for span in graph.spans if span.span_type == SpanType.TOOL]
+        ended = [one for one, then in pairwise(calls) if bisect(tools, one.start) == bisect(tools, then.start)]
+        if not ended:
+            return set()
+        around = set(graph.path_to(ended[-1].spans[0])).intersection(graph.path_to(calls[-1].spans[0]))
+        if any(span.recorded_inputs is not None for span in around):
+            return set()
+        answered = next((call for call in reversed(ended) if call.text), None)
+        if answered is None or not _asks_anew(calls[-1], answered, calls[: calls.index(answered) + 1]):
+            return set()
+        return {span for span in graph.spans if span.view.start < answered.end} - around
 
     @lazy
     def _side_steps(self) -> set[Span]:
@@ -171,12 +195,24 @@ def _earlier_turns(graph: SpanGraph) -> set[Span]:
     return earlier.union(graph.walk(span for span in turns if span not in own)) - own
 
 
+def _asks_anew(call: ModelCall, answered: ModelCall, earlier: list[ModelCall]) -> bool:
+    """Whether a call was asked a question of its own, as opposed to being the next step towards one answer."""
+    asked, reply = (user_text(call.prompt) or "").strip(), (answered.text or "").strip()
+    if not is_asking(asked) or call.start < answered.end or reply in asked:
+        return False
+    texts = [text.strip() for other in earlier for text in (user_text(other.prompt), other.text) if text]
+    if any(asked in text or text in asked for text in texts):
+        return False
+    has_history = any(message.role == "assistant" and message.content == answered.text for message in call.prompt)
+    return has_history or ("\n" not in asked and is_asking(user_text(answered.prompt) or ""))
+
+
 def _is_side_step(span: Span) -> bool:
     if span.span_type in SIDE_STEPS or span.dialect.is_aside(span):
         return True
     # Few libraries have a type for these. A name such as answer_with_guardrails is the app itself.
-    name = span.name.lower()
-    return ("guardrail" in name or "moderation" in name) and "with" not in name
+    name = span.view.name.lower()
+    return (b"guardrail" in name or b"moderation" in name) and b"with" not in name
 
 
 def _ends_search(span: Span) -> bool:

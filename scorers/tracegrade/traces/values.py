@@ -21,10 +21,10 @@ _decode = msgspec.json.Decoder().decode
 _BAD_JSON = (msgspec.DecodeError, ValueError, RecursionError)
 _MAX_REPR = 200_000  # Python's parser needs a hundred times the memory of its input
 _JSON_START = re.compile(r'\{\s*("|$)|\[\s*([{\["]|$)')
-# What libraries write in place of content that they were told not to record.
+# What libraries write in place of content that they were told not to record, or could not.
 _PLACEHOLDER = re.compile(
     r"<elided>|__REDACTED__|\[REDACTED\]|<redacted>|redacted-by-litellm|\[Scrubbed due to [^\]]*\]"
-    r"|<not (specified|serializable)>"
+    r"|<not (specified|serializable)>|Object of type \w+ is not JSON serializable"
 )
 
 

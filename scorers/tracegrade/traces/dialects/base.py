@@ -72,6 +72,8 @@ class Dialect:
     # The tools whose one argument is an agent's answer, and how the framework describes them to the model.
     answer_tools: tuple[str, ...] = ()
     answer_tool_descriptions: tuple[str, ...] = ()
+    # How the names of hand-offs begin. They are tools to the model, but often have neither a tool span nor a result.
+    handoff_prefixes: tuple[str, ...] = ()
     # Completes the sentence "To record it, ...".
     capture_switch = "turn on content capture in the instrumentation library"
     is_genai = True

@@ -81,8 +81,8 @@ class Genkit(Dialect):
 
 
 def _rendered_only(span: "Span") -> str | None:
-    """The user's message in a prompt that failed after it was rendered, before any model was called."""
-    if not span.failed or [child.get("genkit:type") for child in span.children] != ["promptTemplate"]:
+    """The user's message in a prompt that was rendered, and then failed or was sent to no model."""
+    if [child.get("genkit:type") for child in span.children] != ["promptTemplate"]:
         return None
     return user_text(parse_messages(span.children[0].outputs))
 

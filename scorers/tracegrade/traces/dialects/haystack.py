@@ -153,11 +153,23 @@ class OpenLitHaystack(OpenLit):
 def _question(inputs: Any) -> str | None:
     inputs = _without_templates(inputs)
     if (question := named_question(inputs)) is not None:
-        return question
+        return _best_of_components(inputs) or question
     # Under a name of the app's choosing, it is the text that asks, or that several components are given.
     counts = Counter(filter(is_prose, texts_in(inputs)))
     likely = [text for text, count in counts.items() if count > 1 or is_asking(text)]
     return likely[0] if len(likely) == 1 else None
+
+
+def _best_of_components(inputs: Any) -> str | None:
+    """Beside the question, one component may be given keywords to search for, and another a prompt that quotes it."""
+    inputs = as_dict(inputs).get("data") or inputs  # OpenInference records the argument of `run` by its name
+    components = [given for given in as_dict(inputs).values() if isinstance(given, dict)]
+    if len(components) < 2 or len(components) < len(inputs):
+        return None
+    if named := next(filter(None, (named_question(given.get("question")) for given in components)), None):
+        return named
+    asking = [text for text in map(named_question, components) if text and is_asking(text)]
+    return min((text for text in asking if text in asking[0]), key=len, default=None)
 
 
 def _without_templates(value: Any, depth: int = 0) -> Any:

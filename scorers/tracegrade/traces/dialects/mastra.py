@@ -81,6 +81,8 @@ class Mastra(GenAi):
     def output_messages(self, span: "Span") -> list[Message]:
         if not _is_generated(span) or span.outputs is None:
             return super().output_messages(span)
+        if "object" not in as_dict(span.outputs) and (rewritten := _rewritten(span)) is not None:
+            return [Message("assistant", None if rewritten.endswith(_CUT_TEXT) else rewritten or None)]
         reply = _reply(span.outputs) or super().output_messages(span)
         if reply and reply[-1].content == "":  # what a call that failed leaves
             reply[-1].content = None
@@ -147,6 +149,23 @@ def _last_of_steps(span: "Span") -> "Span | None":
         return None
     steps = [child for child in span.children if child.get(_TYPE) == "model_step"]
     return steps[-1] if len(steps) > 1 else None
+
+
+def _rewritten(run: "Span") -> str | None:
+    """The answer as a run's output processors left it, if one changed it. The run's own output is from before them."""
+    for step in reversed(run.children if run.span_type == SpanType.AGENT else ()):
+        if step.get(_TYPE) == "processor_run":
+            before, after = (_last_text(_recorded(step, side)) for side in ("input", "output"))
+            if None not in (before, after) and before != after:
+                return after
+    return None
+
+
+def _last_text(recorded: Any) -> str | None:
+    """The last text of the assistant's message, if that ends the messages which a processor took or returned."""
+    message = as_dict(next(reversed(as_list(as_dict(recorded).get("messages"))), None))
+    parts = as_list(as_dict(message.get("content")).get("parts")) if message.get("role") == "assistant" else []
+    return next((as_str(part.get("text")) for part in map(as_dict, parts[::-1]) if part.get("type") == "text"), None)
 
 
 def _recorded(span: "Span", side: str) -> Any:

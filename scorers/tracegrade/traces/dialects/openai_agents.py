@@ -7,6 +7,7 @@ from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
 from tracegrade.traces.dialects.traceloop import Traceloop
 from tracegrade.traces.messages import ToolCall
+from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ class OpenAiAgents(_Framework):
     name = "OpenInference for OpenAI Agents"
     package = "openai_agents"
     fingerprints = (b"handoff", b"__fake_id__")
+    handoff_prefixes = ("transfer_to_",)
 
     def hides_errors(self, span: "Span") -> bool:
         return span.scope.endswith(self.package)
@@ -41,6 +43,12 @@ class TraceloopOpenAiAgents(Traceloop):
 
     def hides_errors(self, span: "Span") -> bool:
         return True
+
+    def is_aside(self, span: "Span") -> bool:
+        """A guardrail has no span, and the agent that it runs is recorded beside the agent that waits for it."""
+        if span.span_type != SpanType.AGENT:
+            return False
+        return any(other.span_type == SpanType.AGENT and other.view.end >= span.view.end for other in span.preceding)
 
 
 class TraceloopOpenAiAgentsModel(GenAi):

@@ -17,6 +17,15 @@ if TYPE_CHECKING:
 _DOCUMENTS = "db.vector.query.response.documents"
 # What the converter for structured output and the question-answer advisor append to the user's text.
 _APPENDED = r"\s*\n\s*(Your response should be (in JSON format|a list of)|Context information is below, surrounded by)"
+# The prompts of the retrieval advisor, which answer a query or rewrite, translate or expand it.
+_RETRIEVAL_PROMPTS = (
+    r"Context information is below\.\n(?>.*\nQuery: )(.*?)\n{1,2}Answer:\s*\Z",
+    r"(?:Given a user query, |You are an expert at information retrieval)(?>.*?\nOriginal query:\s)(.*)"
+    r"\n\n(?:Rewritten query|Translated query|Query variants):\s*\Z",
+    r"Given the following conversation history (?>.*\nFollow-up query:\n)(.*)\n\nStandalone query:\s*\Z",
+)
+# What that advisor sends in place of the user's text when it has found no documents.
+_NO_CONTEXT = "The user query is outside your knowledge base."
 
 
 class SpringAi(Dialect):
@@ -32,6 +41,7 @@ class SpringAi(Dialect):
     tool_id_keys = ("spring.ai.tool.call.id",)
     session_keys = ("spring.ai.chat.client.conversation.id",)
     has_app_values = False
+    prompt_frames = _RETRIEVAL_PROMPTS
     namespaces = ("spring.ai.",)
     harmless_keys = (*tool_name_keys, "spring.ai.advisor.name", "spring.ai.*.tool.names")
     capture_switch = "add an ObservationFilter that sets gen_ai.prompt and gen_ai.completion on the model's span"
@@ -91,7 +101,7 @@ class SpringAiModel(GenAi):
             return super().input_messages(span)
         # Only the last text's role is sure: it is the user's, or it is empty and stands for a tool's result.
         asked = re.split(_APPENDED, texts[-1], maxsplit=1)[0]
-        return [Message("user", asked) if asked else Message("unknown")]
+        return [Message("user", asked) if asked and not asked.startswith(_NO_CONTEXT) else Message("unknown")]
 
     def output_messages(self, span: "Span") -> list[Message]:
         if not isinstance(span.outputs, str):
