@@ -63,15 +63,55 @@ def test_a_template_that_semantic_kernel_filled_from_a_function_is_not_the_quest
     assert "filled template" in trace.why_missing("inputs").reason
 
 
-def test_a_semantic_kernel_agents_joined_stream_is_not_the_answer():
-    def run(text):
-        output = {"gen_ai.output.messages": json.dumps([{"role": "assistant", "content": text}])}
-        return kernel("invoke_agent", output, kernel_tool_loop()).trace()
+@pytest.mark.parametrize(
+    ("prompt", "question"),
+    [(f"Be kind.\n{ASKED}", None), (f"Answer the guest: {ASKED}", None), ("Is it open at 07:00?\n",) * 2],
+)
+def test_a_semantic_kernel_prompt_without_arguments_is_the_question_only_if_it_shows_no_template(prompt, question):
+    events = [(0, "gen_ai.user.message", {"content": prompt}), (0, "gen_ai.choice", {"content": SAID})]
+    chat = kernel("chat.completions", {"gen_ai.request.model": "small"}, events=events)
+    trace = kernel("execute_tool", {"gen_ai.tool.name": "desk-answer"}, chat).trace()
+    assert (trace.question, trace.answer) == (question, SAID)
+    assert question or "filled template" in trace.why_missing("inputs").reason
 
-    joined = run(f"Let me look.{SAID}")
+
+def kernel_agent(text):
+    output = {"gen_ai.output.messages": json.dumps([{"role": "assistant", "content": text}])}
+    return kernel("invoke_agent", output, kernel_tool_loop()).trace()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Let me look.{SAID}",
+        f"Let me look that up for you. {SAID}",
+        f"Sure! I'll quickly check the hours.\n\n{SAID}",
+        f"One moment, please... {SAID}",
+        "Let me check the weather in Paris.Sunny all day.",
+        f"Asking the desk in Bergen.{SAID}",
+        "Ich frage nach dem Bad.Es öffnet um sieben.",
+    ],
+)
+def test_a_semantic_kernel_agents_joined_stream_is_not_the_answer(text):
+    joined = kernel_agent(text)
     assert joined.answer is None
     assert "said before its tools" in joined.why_missing("outputs").reason
-    assert run(f"**Pool:** {SAID} See pool.example.").answer == f"**Pool:** {SAID} See pool.example."
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"**Pool:** {SAID} See pool.example.",
+        "The encoder is in System.Text, beside System.Text.Json.",
+        "Call `fmt.Println` or reader.ReadLine, then os.Exit(0).",
+        "Try this:\n```\nvar name = user.Name\n```",
+        "See https://pool.example/docs.Html for the hours.",
+        f"Let me know if you need more. {SAID}",
+        f"I can confirm that. {SAID}",
+    ],
+)
+def test_a_semantic_kernel_agents_answer_with_code_or_an_offer_is_no_joined_stream(text):
+    assert kernel_agent(text).answer == text
 
 
 def test_a_streamed_semantic_kernel_prompt_answers_with_its_last_round():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracegrade.traces.dialects.base import token_usage
 from tracegrade.traces.dialects.genai import OUTPUT, GenAi, if_any_content
-from tracegrade.traces.messages import final_text, parse_messages
+from tracegrade.traces.messages import final_text, parse_messages, user_text
 from tracegrade.traces.repr_fields import read_repr
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, as_str, from_json, maybe_json
@@ -19,8 +19,27 @@ _AGENT_INPUT, _AGENT_OUTPUT = "gen_ai.agent.invocation_input", "gen_ai.agent.inv
 _ARGUMENTS = "gen_ai.tool.call.arguments"
 _CONTENT_REPR = r"\[*\w+Content\("
 _TOOL_LOOP = b"AutoFunctionInvocationLoop"
+# A first sentence that announces a search, with more text after it.
+_PREAMBLE = (
+    r"(?i)\s*((sure|ok(ay)?|certainly|of course|absolutely|great|alright|got it)\W+)?(first,? )?"
+    r"((let me|let's|i'll|i will|i'm going to|i am going to|i need to) (\w+ ){0,5}?"
+    r"(check|look|search|find|fetch|get|retrieve|query|pull|call|run|use|calculate|verify|see|try)\b"
+    r"|(one|just a|give me a) (moment|second|sec)\b|one more check|(please )?(wait|hold on)[,.!]"
+    r"|(checking|searching|fetching|looking up) (the|that|this|your|for|now)\b).*?[.!:…]\s*\w"
+)
 # Where one reply ends and the next begins with no space between them.
 _SEAM = r"[a-z][.!?:…]+(?:[A-Z][a-z' ]|\d+[ :]|#+ |\*\*\w)"
+_FIRST_WORDS = (
+    "I|It|Its|The|This|That|These|There|They|Here|You|Your|We|Our|Yes|No|An?|In|On|At|As|Based|According|Sorry|"
+    "Unfortunately|Currently|Today|Es|Der|Die|Das|Ich|Sie|Hier|Ja|Nein|Le|La|Les|Il|Je|Voici|El|Los|Las|O|Os"
+)
+# Text in which a full stop or a colon joins the parts of a name: code, an address, or a dotted name in a sentence.
+_CODE = (
+    r"(?s)```.*?```|`[^`\n]*`|\b\w{2,8}://\S+|\b\w+(\.\w+)+\(|\b[A-Za-z]\w+(\.[A-Za-z]\w+){2,}"
+    rf"|\b\w+\.[A-Z][a-z]+[A-Z]\w*|\b[A-Z]\w+\.(?!(?:{_FIRST_WORDS})\b)[A-Z]\w+"
+)
+# What shows a template around the user's words: several lines, or a label such as "Question:".
+_TEMPLATE = r"\n|[^\W\d]: "
 
 
 class AgentFramework(GenAi):
@@ -100,17 +119,19 @@ class SemanticKernelPrompt(SemanticKernel):
         return from_json(span.get(_ARGUMENTS)) or ({} if self.has_several_requests(span) else None)
 
     def has_several_requests(self, span: "Span") -> bool:
-        """Whether the arguments are unknown, and the template has put the results of functions into the prompt."""
+        """Whether the arguments are unknown, and the prompt is seen to hold more than the user's words."""
         if _ARGUMENTS in span.view.attributes or not (calls := _model_calls(span)) or calls[0].inputs is None:
             return False
         first = span.children[0]
-        return "gen_ai.tool.name" in first.view.attributes and first.view.start < calls[0].view.start
+        if "gen_ai.tool.name" in first.view.attributes and first.view.start < calls[0].view.start:
+            return True  # the template called a function
+        return re.search(_TEMPLATE, (user_text(calls[0].input_messages) or "").strip()) is not None
 
     def gap(self, span: "Span", what: str) -> str | None:
         if what != "input" or not self.has_several_requests(span):
             return None
         return (
-            "Semantic Kernel recorded the filled template, but not the arguments of the prompt, so the question "
+            "Semantic Kernel recorded what seems to be a filled template, but not its arguments, so the question "
             "cannot be told. Upgrade it, or record the question on a span around the call"
         )
 
@@ -139,7 +160,9 @@ def _texts(content: Any) -> Iterator[tuple[Any, str]]:
 
 def _is_joined(agent: "Span", text: str | None) -> bool:
     """Nothing in the spans says that an agent streamed, so only its text can show it."""
-    return text is not None and len(_model_calls(agent)) > 1 and re.search(_SEAM, text) is not None
+    if text is None or len(_model_calls(agent)) < 2:
+        return False
+    return bool(re.match(_PREAMBLE, text) or re.search(_SEAM, re.sub(_CODE, " ", text)))
 
 
 def _messages(recorded: Any) -> Any:
