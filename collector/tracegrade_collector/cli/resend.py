@@ -1,14 +1,14 @@
 """`tracegrade resend`"""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 
 import click
 
 from tracegrade.errors import TracegradeError
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.delivery import NOT_STRIPPED
-from tracegrade_collector.exporter.once import OneOff, one_off
+from tracegrade_collector.exporter.once import OneOff
 from tracegrade_collector.exporter.transport import Fault
 from tracegrade_collector.settings import load_settings
 from tracegrade_collector.store.opening import open_parked
@@ -39,7 +39,7 @@ async def _resend(stores: list[Parked], discard: bool) -> tuple[int, list[str]]:
         for parking in stores:
             for number, signal, payload, cause in parking.entries():
                 if signal not in senders:
-                    senders[signal] = await stack.enter_async_context(one_off(signal))
+                    senders[signal] = await stack.enter_async_context(aclosing(OneOff(signal)))
                 refusal = await _refusal_of(senders[signal], signal, payload, cause)
                 if refusal:
                     refusals.append(refusal)

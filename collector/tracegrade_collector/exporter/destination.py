@@ -9,11 +9,11 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
+from tracegrade.remote import OTLP_PREFIX, otlp_protocol, otlp_variable, without_secrets
 from tracegrade_collector.settings import Address
 from tracegrade_collector.telemetry.logs import log
 
 PROTOCOLS = ("grpc", "http/protobuf", "http/json")
-_PREFIX = "OTEL_EXPORTER_OTLP_"
 DEFAULT_TIMEOUT = 10.0
 
 
@@ -45,11 +45,8 @@ class Destination:
         return f"{self.url.scheme}://{self.address}{'' if self.protocol == 'grpc' else self.url.path}"
 
     def without_secrets(self, reply: str) -> str:
-        """Some backends quote the credentials that they refuse."""
         secrets = [*self.headers.values(), self.url.password or "", *re.split("[&=]", self.url.query)]
-        for word in sorted({word for secret in secrets for word in secret.split()}, key=len, reverse=True):
-            reply = reply.replace(word, "…") if len(word) > 3 else reply
-        return reply
+        return without_secrets(reply, {word for secret in secrets for word in secret.split()}, mark="…")
 
     def tls_context(self) -> ssl.SSLContext:
         try:
@@ -57,21 +54,19 @@ class Destination:
             if self.client_certificate:
                 context.load_cert_chain(self.client_certificate, self.client_key, password="")
         except OSError as error:
-            raise ConfigError(
-                f"Cannot load the {_PREFIX}*CERTIFICATE and KEY files, which must be PEM: {error}"
-            ) from None
+            raise ConfigError(f"Cannot load the {OTLP_PREFIX}*CERTIFICATE and KEY files as PEM: {error}") from None
         return context
 
 
 def destination_of(signal: Signal) -> Destination | None:
-    variable, endpoint = _lookup(signal, "ENDPOINT")
+    variable, endpoint = otlp_variable(signal, "ENDPOINT")
     if not endpoint:
         return None
-    name, protocol = _lookup(signal, "PROTOCOL")
+    name, protocol = otlp_variable(signal, "PROTOCOL")
     if protocol and protocol.lower() not in PROTOCOLS:
         raise ConfigError(f"{name} is {protocol!r}. Use one of {', '.join(PROTOCOLS)}.")
     if "://" not in endpoint:
-        endpoint = f"{'http' if _lookup(signal, 'INSECURE')[1].lower() == 'true' else 'https'}://{endpoint}"
+        endpoint = f"{'http' if otlp_variable(signal, 'INSECURE')[1].lower() == 'true' else 'https'}://{endpoint}"
     try:
         url = urlsplit(endpoint)
         port = url.port
@@ -79,18 +74,18 @@ def destination_of(signal: Signal) -> Destination | None:
             raise ValueError
     except ValueError:
         raise ConfigError(f"{variable} is not a URL. Write it like http://localhost:14317.") from None
-    protocol = protocol.lower() or ("grpc" if str(port).endswith("4317") else "http/protobuf")
-    if variable == f"{_PREFIX}ENDPOINT":
+    protocol = otlp_protocol(protocol, str(port))
+    if variable == f"{OTLP_PREFIX}ENDPOINT":
         url = url._replace(path=f"{url.path.rstrip('/')}/v1/{signal}")
-    name, compression = _lookup(signal, "COMPRESSION")
+    name, compression = otlp_variable(signal, "COMPRESSION")
     if compression.lower() not in ("", "none", "gzip"):
         raise ConfigError(f"{name} is {compression!r}. Use gzip or none.")
     files = [_file(signal, kind) for kind in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")]
     if bool(files[1]) != bool(files[2]):
-        raise ConfigError(f"Mutual TLS needs both {_PREFIX}CLIENT_CERTIFICATE and {_PREFIX}CLIENT_KEY.")
+        raise ConfigError(f"Mutual TLS needs both {OTLP_PREFIX}CLIENT_CERTIFICATE and {OTLP_PREFIX}CLIENT_KEY.")
     headers = _headers(signal)
     if url.username is not None and (protocol == "grpc" or "authorization" in headers):
-        raise ConfigError(f"Remove the user and password from {variable}, and authorize with {_PREFIX}HEADERS alone.")
+        raise ConfigError(f"Remove the user and password from {variable}, and authorize with {OTLP_PREFIX}HEADERS.")
     return Destination(
         signal, variable, protocol, url, headers, _timeout(signal), compression.lower() == "gzip", *files
     )
@@ -102,14 +97,8 @@ def required_destination(signal: Signal) -> Destination:
     return destination
 
 
-def _lookup(signal: Signal, option: str) -> tuple[str, str]:
-    own = f"{_PREFIX}{signal.upper()}_{option}"
-    name = own if os.environ.get(own, "").strip() else _PREFIX + option
-    return name, os.environ.get(name, "").strip()
-
-
 def _headers(signal: Signal) -> dict[str, str]:
-    name, text = _lookup(signal, "HEADERS")
+    name, text = otlp_variable(signal, "HEADERS")
     headers = {}
     for position, pair in enumerate(filter(str.strip, text.split(",")), 1):
         key, equals, value = (unquote(part.strip()) for part in pair.partition("="))
@@ -120,7 +109,7 @@ def _headers(signal: Signal) -> dict[str, str]:
 
 
 def _timeout(signal: Signal) -> float | None:
-    name, text = _lookup(signal, "TIMEOUT")
+    name, text = otlp_variable(signal, "TIMEOUT")
     if not text:
         return DEFAULT_TIMEOUT
     if not re.fullmatch(r"\d+(\.\d*)?", text):
@@ -136,7 +125,7 @@ def _timeout(signal: Signal) -> float | None:
 
 
 def _file(signal: Signal, option: str) -> Path | None:
-    name, path = _lookup(signal, option)
+    name, path = otlp_variable(signal, option)
     if path and not os.access(path, os.R_OK):
         raise ConfigError(f"{name} names {path}, which cannot be read.")
     return Path(path) if path else None

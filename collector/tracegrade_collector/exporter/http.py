@@ -1,8 +1,6 @@
 """Export over OTLP/HTTP, as protobuf or JSON."""
 
 import contextlib
-import time
-from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.request import getproxies_environment
 
@@ -13,6 +11,7 @@ from google.rpc import status_pb2
 from isal import igzip
 
 from tracegrade.otlp import json_codec
+from tracegrade.remote import retry_after_seconds
 from tracegrade_collector.exporter import transport
 from tracegrade_collector.exporter.destination import Destination
 from tracegrade_collector.exporter.replies import fit_for_log
@@ -81,7 +80,7 @@ class HttpTransport:
         words = (status and status.message) or body[:1000].decode(errors="replace").strip() or reply.reason or ""
         cause = f"HTTP {reply.status}: {fit_for_log(words, self._destination, payload)}"
         kind = _KINDS.get(reply.status, transport.Fault if reply.status >= 500 else transport.Misconfigured)
-        delay = _seconds(reply.headers.get("Retry-After", ""))
+        delay = retry_after_seconds(reply.headers.get("Retry-After", ""))
         if issubclass(kind, transport.Down):
             return kind(cause, delay)
         return transport.Down(cause, delay) if delay and issubclass(kind, transport.Fault) else kind(cause)
@@ -94,12 +93,4 @@ def _decoded(kind: type[Message], reply: aiohttp.ClientResponse, body: bytes) ->
     with contextlib.suppress(DecodeError, json_codec.BadJson):
         is_json = reply.content_type == "application/json"
         return kind.FromString(json_codec.to_protobuf(json_codec.loads(body), kind) if is_json else body)
-    return None
-
-
-def _seconds(retry_after: str) -> float | None:
-    with contextlib.suppress(ValueError):
-        return float(retry_after)
-    with contextlib.suppress(ValueError):
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
     return None

@@ -2,15 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterable
+from contextlib import aclosing
 from functools import partial
 
 from tracegrade.errors import TracegradeError
 from tracegrade.otlp.groups import count_items
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.delivery import Delivery
-from tracegrade_collector.exporter.destination import Destination, required_destination
+from tracegrade_collector.exporter.destination import required_destination
 from tracegrade_collector.exporter.pending import PendingExport
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.transport import Connection, ExportError, Throttled, connect
@@ -25,10 +25,13 @@ _POLL = 0.002
 class OneOff:
     """Sends to the backend of one signal, and keeps count."""
 
-    def __init__(self, destination: Destination) -> None:
-        self._destination, self._metrics = destination, Metrics()
-        self.connection = Connection(partial(connect, destination))
+    def __init__(self, signal: Signal) -> None:
+        self._destination, self._metrics = required_destination(signal), Metrics()
+        self._connection = Connection(partial(connect, self._destination))
         self.refusals: list[str] = []  # the cause for each item that the backend refused for good
+
+    async def aclose(self) -> None:
+        await self._connection.close()
 
     @property
     def sent(self) -> int:
@@ -43,7 +46,7 @@ class OneOff:
         """Gives the last error, if it gave up before each item was accepted or refused."""
         destination = self._destination
         schedule = Schedule(destination.timeout, linger=0)
-        delivery = Delivery(destination.signal, self.connection, schedule, str(destination), self._metrics, self._note)
+        delivery = Delivery(destination.signal, self._connection, schedule, str(destination), self._metrics, self._note)
         running = asyncio.create_task(delivery.run())
 
         def is_hopeless() -> bool:
@@ -80,20 +83,11 @@ class OneOff:
         self.refusals.append(cause)
 
 
-@asynccontextmanager
-async def one_off(signal: Signal) -> AsyncIterator[OneOff]:
-    sender = OneOff(required_destination(signal))
-    try:
-        yield sender
-    finally:
-        await sender.connection.close()
-
-
 def export_once(payloads: Iterable[bytes]) -> int:
     """Send encoded trace requests to the configured backend, in batches, and give the number of spans."""
 
     async def send() -> OneOff:
-        async with one_off(Signal.TRACES) as sender:
+        async with aclosing(OneOff(Signal.TRACES)) as sender:
             if error := await sender.send(payloads):
                 raise sender.failure(error)
             return sender

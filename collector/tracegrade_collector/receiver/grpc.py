@@ -13,7 +13,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.receiver.bodies import GZIP, UPLOAD_SECONDS, ZLIB, Body, too_slow
 from tracegrade_collector.receiver.intake import Intake
-from tracegrade_collector.receiver.listeners import bind, connection_caps
+from tracegrade_collector.receiver.listeners import bind, connection_cap
 from tracegrade_collector.receiver.refusals import RETRY_SECONDS, Refusal, Status
 from tracegrade_collector.settings import Address, Settings
 from tracegrade_collector.system.tuning import release_memory
@@ -35,7 +35,7 @@ class GrpcReceiver:
         self._intake = intake
         self._reads = _Reads(2 * intake.room.size)
         # At the cap gRPC refuses new connections, and cannot be told to close another. A low cap needs short timeouts.
-        cap = connection_caps().grpc
+        cap = connection_cap(thirds=2)  # a gRPC sender keeps its connection, while HTTP ones can take turns
         handshake_seconds, idle_seconds = (3, 10) if cap < _AMPLE_CONNECTIONS else (10, 300)
         options = {
             "grpc.max_receive_message_length": intake.room.max_request,

@@ -15,7 +15,7 @@ from tracegrade.otlp.signals import Signal
 from tracegrade_collector.receiver.bodies import GZIP, UPLOAD_SECONDS, ZLIB, Body, badly_encoded, too_slow
 from tracegrade_collector.receiver.connections import Connections
 from tracegrade_collector.receiver.intake import Intake
-from tracegrade_collector.receiver.listeners import bind, connection_caps, tls_context
+from tracegrade_collector.receiver.listeners import bind, connection_cap, tls_context
 from tracegrade_collector.receiver.refusals import RETRY_SECONDS, Refusal, Status
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -34,7 +34,7 @@ class HttpReceiver:
         self._intake, self._metrics, self._readiness = intake, metrics, readiness
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._needs_certificate = settings.tls_client_ca is not None
-        self._connections = Connections(self._handle, tls_context(settings), connection_caps().http)
+        self._connections = Connections(self._handle, tls_context(settings), connection_cap(thirds=1))
         self._sockets = bind(settings.http_address, "TRACEGRADE_HTTP_ADDRESS")
 
     async def start(self) -> None:

@@ -4,7 +4,6 @@ import errno
 import ipaddress
 import socket
 import ssl
-from typing import NamedTuple
 
 from tracegrade.errors import ConfigError
 from tracegrade_collector.settings import Address, Settings
@@ -13,20 +12,11 @@ from tracegrade_collector.system.tuning import raise_file_limit
 _MAX_FOR_SENDERS = 30_000  # each connection takes memory too
 
 
-class Caps(NamedTuple):
-    """How many connections each listener may hold."""
-
-    grpc: int
-    http: int
-
-
-def connection_caps() -> Caps:
-    """Senders never get the files that the journal, the exporter and the workers need."""
+def connection_cap(thirds: int) -> int:
+    """So many thirds of the files that senders may have. The journal, the exporter and the workers need the rest."""
     files = raise_file_limit()
     for_senders = min(files - max(files // 4, 64), _MAX_FOR_SENDERS)
-    # A gRPC sender keeps its connection, while HTTP ones can take turns.
-    third = max(for_senders // 3, 4)
-    return Caps(grpc=2 * third, http=third)
+    return thirds * max(for_senders // 3, 4)
 
 
 def bind(address: Address, variable: str) -> list[socket.socket]:

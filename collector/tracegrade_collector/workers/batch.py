@@ -20,7 +20,7 @@ _READ_ATTEMPTS = 3
 
 
 class BatchWorkers(WorkerGroup[T]):
-    """They read each trace, run its quick scorers, and hand back the others.
+    """Workers that read each trace, run its quick scorers, and hand back the others.
 
     A worker that is stuck in one call becomes a *straggler*. The call may be paid for, so it runs on, while the
     worker's other jobs go to a new one.

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Generic
 
+from msgspec.structs import replace
+
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.workers.process import Worker
 from tracegrade_collector.workers.protocol import Report
@@ -54,7 +56,7 @@ class WorkerGroup(ABC, Generic[T]):
     def start_worker(self) -> None:
         self.started = True
         sources = self._pool.sources_of(self._scorers())
-        setup = self._pool.setup_for(sources - self.unloadable.keys(), isolated=self.is_isolated)
+        setup = replace(self._pool.setup, chosen=sorted(sources - self.unloadable.keys()), isolated=self.is_isolated)
         try:
             self.workers.append(Worker(setup, sources, self._pool.settings.data_dir, self))
         except OSError as error:

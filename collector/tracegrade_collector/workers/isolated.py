@@ -21,7 +21,7 @@ _LEAST_PATIENCE = 20
 
 
 class IsolatedWorkers(WorkerGroup[T]):
-    """They run calls on threads and on an event loop, at most `width` each."""
+    """Workers that run calls on threads and on an event loop, at most `width` at once."""
 
     is_isolated = True
 
@@ -135,7 +135,8 @@ class IsolatedWorkers(WorkerGroup[T]):
         if self.width == 1 or (worker.hung and len(calls) == 1):
             [call] = calls
             self._pool.move(call.scorer, Habit.BLOCKS)
-            self._fail(call, worker.cause if worker.hung else f"its worker process {worker.cause}")
+            cause = worker.cause if worker.hung else f"its worker process {worker.cause}"
+            self._pool.answer(call.task, Outcome.failed(call.scorer, cause))
         else:
             self._pool.retry(calls, len(calls))
 
@@ -151,9 +152,6 @@ class IsolatedWorkers(WorkerGroup[T]):
         self._pool.dispatch_soon()
 
     def _fail_queue(self, cause: str) -> None:
-        for line in list(self.lines.values()):
+        for name, line in list(self.lines.items()):
             while line.calls:
-                self._fail(line.calls.popleft(), cause)
-
-    def _fail(self, call: Call[T], cause: str) -> None:
-        self._pool.answer(call.task, Outcome.failed(call.scorer, cause))
+                self._pool.answer(line.calls.popleft().task, Outcome.failed(name, cause))

@@ -16,8 +16,8 @@ T = TypeVar("T")
 SHORTEST = 4  # a line keeps this many, since a draw means nothing without others to compare it with
 _FIRST_WINDOW = 8
 _GRACE_SECONDS = 2  # before a line's pace means anything
-_LASTING_SECONDS = 5  # of giving up calls, after which it is no burst
-_LASTING_WAIT = 8  # a longer line would then give later verdicts, and no more of them
+_LASTING_SECONDS = 5  # once calls have been given up for this long, the overload is no burst
+_LASTING_WAIT = 8  # seconds that a call may then wait: a longer line gives later verdicts, not more
 _MOST_RETURNS = 3
 _MOST_HELD_SECONDS = 5
 _MEMORY_SECONDS = 60
@@ -36,19 +36,21 @@ class Call(Generic[T]):
 
 
 class Line(Generic[T]):
+    """The calls that wait, and what is known of their scorer's pace."""
+
     def __init__(self, ceiling: int, timeout: float | None, patience: float) -> None:
         """`patience` is the longest that a call should wait here."""
         self._ceiling, self._timeout, self._patience = ceiling, timeout or math.inf, patience
         self.calls: deque[Call[T]] = deque()
         self.in_flight = 0
-        self.share = 1.0  # of recent calls
-        self.used = 0.0  # recent seconds of a worker
+        self.share = 1.0  # the mean `share` of recent calls
+        self.used = 0.0  # the seconds of a worker's time that it has lately had
         self._window = min(_FIRST_WINDOW, ceiling)
         self._held = 0.0  # for how long a call keeps others from the interpreter
         self._rest_until = 0.0
         self._excused_until = -math.inf
         self._looked_at = math.inf
-        self._has_room = True  # at its worker, when that last said
+        self._has_room = True  # whether its worker last reported that no call was queued there
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -78,7 +80,7 @@ class Line(Generic[T]):
         self._held += (held - self._held) * (0.5 if held > self._held else 0.2)
 
     def had_no_room(self, call: Call[T], now: float) -> bool:
-        """The call's model could not take it, and nothing was paid. Whether it is back in the line."""
+        """The call's model could not take it, and nothing was paid. Gives whether the call is queued again."""
         self.in_flight -= 1
         call.returns += 1
         if call.returns >= _MOST_RETURNS and now - max(call.since, self._excused_until) > self._patience:
@@ -107,12 +109,12 @@ class Line(Generic[T]):
             self._start_afresh()
             return []
         if self._has_room and self._window <= self.in_flight < self._ceiling:
-            return []  # only our own caution holds the line up, so its pace says nothing yet
+            return []  # the window is still growing, so the pace does not show the capacity yet
         self._busy_seconds = self._busy_seconds * fading + elapsed
         self._finished *= fading
         if self._busy_seconds < _GRACE_SECONDS:
             return []
-        # As if those in flight ended now: a call that is given up for nothing cannot be had back.
+        # Calls in flight count as finished. That errs on the side of keeping calls, since a skip cannot be undone.
         pace = (self._finished + self.in_flight) / self._busy_seconds
         wait = _LASTING_WAIT if self._is_lasting else self._patience / 2
         left = [self._patience - (now - max(call.since, self._excused_until)) for call in self.calls]

@@ -51,13 +51,12 @@ class Pool(Generic[T]):
             settings.log_level,
             strips_content=settings.strip_content,
         )
-        self._cores = _cores()
         self.is_loaded = False
         self.scorers: dict[str, ScorerInfo] = {}
-        self._sizes: dict[int, int] = {}
+        self._sizes: dict[int, int] = {}  # the bytes that loading each source takes
         self.dialects: list[DialectKeys] = []
         self.wants_sessions = False
-        self.share = 1.0
+        self.share = 1.0  # this replica's part of the providers' rate limits
         self.patient: Collection[str] = ()  # scorers whose lines may grow, because reading waits for them
         self._placements: dict[str, Placement] = {}
         self._registered_seconds: float = LOAD_SECONDS
@@ -71,7 +70,7 @@ class Pool(Generic[T]):
             Habit.COMPUTES: IsolatedWorkers(self, 1, elastic=True),
             Habit.BLOCKS: IsolatedWorkers(self),
         }
-        # For calls that may have suffered from their company
+        # For calls that are run again, since another call in their worker may have caused their failure
         self._few, self._alone = IsolatedWorkers(self, _FEW), IsolatedWorkers(self, 1)
         self._isolated = [self._judges, *self._by_habit.values(), self._few, self._alone]
         self._groups: list[WorkerGroup[T]] = [self._batch, *self._isolated]
@@ -136,9 +135,6 @@ class Pool(Generic[T]):
         paths = {sources[index].path for index in needed} - {""}
         return frozenset(needed | {info.source for info in self.scorers.values() if sources[info.source].path in paths})
 
-    def setup_for(self, sources: Iterable[int], *, isolated: bool) -> Setup:
-        return msgspec.structs.replace(self.setup, chosen=sorted(sources), isolated=isolated)
-
     def are_heavy(self, sources: Iterable[int]) -> bool:
         """Whether a worker that holds these, and does not need them, is worth replacing."""
         return sum(self._sizes.get(index, 0) for index in sources) > _HEAVY_SOURCES
@@ -152,7 +148,7 @@ class Pool(Generic[T]):
 
     def has_room_for(self, workers: int, own_cores: float) -> bool:
         """Unless told how many, a busy worker must have most of a core that the collector itself does not use."""
-        return workers <= (self.settings.workers or min(self._cores - own_cores + 0.25, _MOST_WORKERS))
+        return workers <= (self.settings.workers or min(_cores() - own_cores + 0.25, _MOST_WORKERS))
 
     def warm_up(self) -> None:
         """Start the workers that open traces will need, so that their first results do not wait for an import."""
@@ -236,7 +232,7 @@ class Pool(Generic[T]):
         return line.share if line else 1.0
 
     def dispatch_soon(self) -> None:
-        """Once this turn of the event loop has queued all that it has, so that it goes as one batch."""
+        """Send what is queued at the end of this turn of the event loop, so that it goes as one batch."""
         if not self._dispatching:
             self._dispatching = True
             asyncio.get_running_loop().call_soon(self._dispatch)

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import asdict
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
 
@@ -99,6 +100,7 @@ def _scope(node: _ScopeSpans) -> bytes:
 
 
 def _span(span: _Span) -> bytes:
+    """The numbers and tags are those of the fields of `Span`."""
     parts = [b"\x0a\x10", unhexlify(span.trace_id), b"\x12\x08", unhexlify(span.span_id)]
     if span.parent_span_id:
         parts.append(field(4, unhexlify(span.parent_span_id)))
@@ -111,15 +113,13 @@ def _span(span: _Span) -> bytes:
             content = varint(number)
             parts += attribute_head(9, pair.key, len(content), True), content
         else:
-            parts.append(
-                field(9, to_protobuf({"key": pair.key, "value": msgspec.structs.asdict(pair.value)}, KeyValue))
-            )
+            parts.append(field(9, to_protobuf({"key": pair.key, "value": asdict(pair.value)}, KeyValue)))
     status = span.status
     dropped = span.dropped_attributes_count, span.dropped_events_count, span.dropped_links_count
     parts.append(_numbers(span.kind, span.flags, status and status.code, dropped))
     if span.events or span.links or span.trace_state or (status and status.message):
         rare = {"events": list(span.events), "links": list(span.links), "traceState": span.trace_state}
-        parts.append(to_protobuf(rare | {"status": status and {"message": status.message}}, Span))
+        parts.append(to_protobuf(rare | {"status": status and asdict(status)}, Span))
     return field(2, b"".join(parts))
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 
 class Signal(StrEnum):
+    """A kind of telemetry. Its value is its name in URLs and variables."""
+
     TRACES = "traces"
     LOGS = "logs"
     METRICS = "metrics"

@@ -1,7 +1,7 @@
 """What every worker has: the loaded scorers, and the connection to the collector."""
 
 import signal
-from functools import cache, partial
+from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -45,20 +45,19 @@ class WorkerRuntime:
 
     def __init__(self, parent: Parent, status: SharedStatus) -> None:
         self._parent, self.status = parent, status
-        self.scorers: dict[str, LiveScorer] = {}
+        self._scorers: dict[str, LiveScorer] = {}
         self.runners: dict[str, TimedRunner] = {}
         self.infos: dict[str, ScorerInfo] = {}  # also of the scorers that it has not loaded
 
     def receive(self, kind: type[T]) -> T:
-        message: T = _decoder(kind).decode(self._parent.read_message())  # type: ignore[arg-type]
-        return message
+        return msgspec.msgpack.decode(self._parent.read_message(), type=kind)
 
     def send(self, message: Any) -> None:
         self._parent.socket.sendall(frame(message))
 
     def load(self, setup: Setup) -> Loaded:
-        self.scorers, loaded = load_sources(setup, self.status)
-        self.runners = {name: TimedRunner(live.scorer, setup.timeout) for name, live in self.scorers.items()}
+        self._scorers, loaded = load_sources(setup, self.status)
+        self.runners = {name: TimedRunner(live.scorer, setup.timeout) for name, live in self._scorers.items()}
         self.infos = {info.name: info for info in setup.scorers or loaded.scorers}
         self._patterned = {name for name, info in self.infos.items() if has_pattern(info.filter_string)}
         self._labels = setup.labels
@@ -94,7 +93,7 @@ class WorkerRuntime:
         return is_due(info, trace)
 
     def result(self, name: str, outcome: Outcome, trace: Trace, rate: float) -> Result:
-        live = self.scorers[name]
+        live = self._scorers[name]
         try:
             result = encode(outcome, trace, live.scorer, rate, live.version)
             if result.skip or result.error or len(result.values) != 1 or result.values[0][0] != name:
@@ -106,11 +105,6 @@ class WorkerRuntime:
     @staticmethod
     def not_loaded(name: str, trace: Trace) -> Result:
         return encode(Outcome.failed(name, "it could not be loaded in a new worker: has a module changed?"), trace)
-
-
-@cache
-def _decoder(kind: type) -> "msgspec.msgpack.Decoder[Any]":
-    return msgspec.msgpack.Decoder(kind)
 
 
 def _in_place_of(outcome: Outcome, failure: Outcome) -> Outcome:
