@@ -6,7 +6,7 @@ from tracegrade_collector.workers.protocol import Habit
 _STRIKE, _STRIKES_TO_MOVE = 10, 25
 # Any other move takes so many like calls in a row.
 _IN_A_ROW = {Habit.COMPUTES: 3, Habit.WAITS: 10}
-_IN_A_ROW_TO_TRUST = 200
+_FIRST_PROBATION = 200  # calls, before a scorer runs among the quick ones again, or leaves those that block
 
 
 class Placement:
@@ -15,8 +15,11 @@ class Placement:
     def __init__(self, habit: Habit = Habit.QUICK) -> None:
         self.habit = self._last = habit
         self._streak = self._strikes = 0
+        self._probation = _FIRST_PROBATION
 
     def move(self, habit: Habit) -> None:
+        if habit is Habit.QUICK and self.habit is not Habit.QUICK:
+            self._probation *= 4  # a scorer whose first call in each worker hangs must not cost one every 200 calls
         self.habit, self._streak, self._strikes = habit, 0, 0
 
     def observe(self, habit: Habit) -> None:
@@ -28,7 +31,7 @@ class Placement:
         if holds_up_others:
             moves = self._strikes > _STRIKES_TO_MOVE
         elif habit is Habit.QUICK or self.habit is Habit.BLOCKS:
-            moves = self._streak >= _IN_A_ROW_TO_TRUST
+            moves = self._streak >= self._probation
         else:
             moves = self._streak >= _IN_A_ROW[habit]
         if moves:
