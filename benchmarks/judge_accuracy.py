@@ -22,7 +22,7 @@ from tracegrade.judges.prompts.results import as_bool
 from tracegrade.loading import load_scorers
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.runner import Runner
-from tracegrade.traces.encoding import encode_origin, encode_span
+from tracegrade.traces.formats.encoding import encode_origin, encode_span
 
 Z = 1.96
 

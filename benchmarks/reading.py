@@ -12,7 +12,7 @@ from typing import Any
 from tests.support.corpus import cases
 from tracegrade.otlp.groups import Group
 from tracegrade.traces import Trace, read_traces
-from tracegrade.traces.encoding import encode_origin, encode_span
+from tracegrade.traces.formats.encoding import encode_origin, encode_span
 
 QUESTION = "How long may I keep a book from the harbour library?"
 ANSWER = "Loans last three weeks, and you can renew each one once. " * 5

@@ -4,7 +4,7 @@ import itertools
 import json
 
 from tracegrade.traces import Trace
-from tracegrade.traces.encoding import encode_origin, encode_span
+from tracegrade.traces.formats.encoding import encode_origin, encode_span
 
 TRACE_ID = bytes(range(1, 17))
 _ids = itertools.count(1)

@@ -8,7 +8,7 @@ from tests.traces.building import TRACE_ID, Node
 from tracegrade.otlp.wire import any_value, attribute, field
 from tracegrade.traces import Trace, is_genai_log
 from tracegrade.traces.content import strip_log
-from tracegrade.traces.encoding import encode_origin
+from tracegrade.traces.formats.encoding import encode_origin
 
 Q, A = "When does the pool open?", "It opens at seven."
 STRANDS = "strands.telemetry.tracer"

@@ -6,7 +6,7 @@ import pytest
 
 from tests.traces.building import Node, llm, plain, step
 from tracegrade.traces import Trace
-from tracegrade.traces.state import this_turn
+from tracegrade.traces.reading.state import this_turn
 
 Q, A = "When does the shop open?", "The shop opens at nine."
 PIECES = ["The shop", " opens at", " nine."]

@@ -11,7 +11,7 @@ from tracegrade.filters import compile_filter
 from tracegrade.judges.prompts.evidence import outline
 from tracegrade.judges.prompts.layout import Question, render
 from tracegrade.judges.prompts.results import YES_NO
-from tracegrade.traces.binary import without_binary
+from tracegrade.traces.parsing.binary import without_binary
 
 Q, A = "When do the pool and the gym open?", "At seven and at six."
 USER = {"role": "user", "content": Q}

@@ -15,7 +15,7 @@ from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import join
 from tracegrade.otlp.signals import Signal
 from tracegrade.traces import parse_traces, read_traces
-from tracegrade.traces.encoding import encode_origin, encode_span
+from tracegrade.traces.formats.encoding import encode_origin, encode_span
 from tracegrade_collector.cli import main
 
 CASE = case("otel-logs-agent")

@@ -7,7 +7,7 @@ import pytest
 from tests.support.corpus import case, observed
 from tests.traces.building import Node, llm, plain
 from tracegrade.traces import Trace, read_traces
-from tracegrade.traces.encoding import encode_origin
+from tracegrade.traces.formats.encoding import encode_origin
 
 CREWAI = "openinference.instrumentation.crewai"
 

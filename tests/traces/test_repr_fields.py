@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tracegrade.traces.repr_fields import read_repr
+from tracegrade.traces.parsing.repr_fields import read_repr
 
 
 class Role(enum.Enum):

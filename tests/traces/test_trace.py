@@ -20,7 +20,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.otlp.groups import join
 from tracegrade.otlp.wire import attribute, field
 from tracegrade.traces import Dialect, Trace, dialects, is_genai_log, read_traces, register_dialect
-from tracegrade.traces.encoding import encode_origin, encode_span
+from tracegrade.traces.formats.encoding import encode_origin, encode_span
 
 CAPTURED = [trace for one in cases() for trace in read_traces(one.folder)]
 

@@ -14,7 +14,7 @@ from tracegrade.judges.prompts.results import ResultType, result_type
 from tracegrade.scoring.base import Aggregation
 from tracegrade.scoring.case import Case
 from tracegrade.text import compact
-from tracegrade.traces.state import this_turn
+from tracegrade.traces.reading.state import this_turn
 
 # In the order of their blocks. The first three are laid out as the built-in judges have them, to share their prefix.
 VARIABLES = (

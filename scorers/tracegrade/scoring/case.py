@@ -5,9 +5,9 @@ from typing import Any, TypedDict
 from tracegrade.assessments import Expectation
 from tracegrade.errors import Skip
 from tracegrade.traces import Trace
-from tracegrade.traces.answer import row_answer
-from tracegrade.traces.missing import without_answer
-from tracegrade.traces.rows import row_question
+from tracegrade.traces.reading.answer import row_answer
+from tracegrade.traces.reading.missing import without_answer
+from tracegrade.traces.reading.rows import row_question
 
 
 class Arguments(TypedDict, total=False):

@@ -19,9 +19,9 @@ from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import Group, split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
-from tracegrade.traces.exports import LOGS, SPANS, standard
-from tracegrade.traces.jaeger import jaeger_groups
-from tracegrade.traces.stored import MALFORMED
+from tracegrade.traces.formats.exports import LOGS, SPANS, standard
+from tracegrade.traces.formats.jaeger import jaeger_groups
+from tracegrade.traces.formats.stored import MALFORMED
 from tracegrade.traces.trace import Trace, traces_from_groups
 
 _FORMATS = "OTLP protobuf, OTLP JSON, JSON Lines of those, or the JSON that Jaeger or Tempo exports"

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from tracegrade import keys
 from tracegrade.assessments import Assessment
 from tracegrade.text import as_text, to_json
-from tracegrade.traces.calls import total
 from tracegrade.traces.lazy import lazy
+from tracegrade.traces.reading.calls import total
 from tracegrade.traces.span import Span
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.text import as_text
-from tracegrade.traces.repr_signs import is_dump
+from tracegrade.traces.parsing.repr_signs import is_dump
 from tracegrade.traces.values import (
     as_dict,
     as_list,

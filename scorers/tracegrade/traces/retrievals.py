@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tracegrade.traces.calls import TWIN_WINDOW, overlap
 from tracegrade.traces.documents import Document
 from tracegrade.traces.graph import SpanGraph, start_order
+from tracegrade.traces.reading.calls import TWIN_WINDOW, overlap
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
 

@@ -12,10 +12,10 @@ from tracegrade.traces.answer_tools import handed_over
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message
 from tracegrade.traces.origins import resource_attributes, scope_name
-from tracegrade.traces.react import read_react
+from tracegrade.traces.parsing.react import read_react
+from tracegrade.traces.parsing.streams import stream_events, streamed_text
+from tracegrade.traces.parsing.tokens import with_cache_of
 from tracegrade.traces.span_types import MODEL_CALLS, SpanType
-from tracegrade.traces.streams import stream_events, streamed_text
-from tracegrade.traces.tokens import with_cache_of
 from tracegrade.traces.values import decode, decode_pairs, is_placeholder, readable, whole
 from tracegrade.traces.views_pb2 import EventView, LinkView, SpanPairs, SpanView
 

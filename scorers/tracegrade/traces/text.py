@@ -6,8 +6,8 @@ from typing import Any
 
 from tracegrade.text import as_text
 from tracegrade.traces.messages import final_text, from_parts, parse_messages, user_text, without_reasoning
-from tracegrade.traces.repr_signs import Repr, repr_degree
-from tracegrade.traces.streams import stream_events
+from tracegrade.traces.parsing.repr_signs import Repr, repr_degree
+from tracegrade.traces.parsing.streams import stream_events
 from tracegrade.traces.values import as_dict, as_list, is_placeholder, maybe_json, to_plain
 
 # Names that say what a field is, the clearest first.

@@ -15,22 +15,23 @@ from tracegrade.errors import ConfigError, Skip
 from tracegrade.otlp.groups import Group, Origin
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
 from tracegrade.text import as_text, to_json
-from tracegrade.traces import missing, recorded, stored, tools
-from tracegrade.traces.answer import find_answer, row_answer
 from tracegrade.traces.dialects import declared, label_keys, mlflow
 from tracegrade.traces.documents import Document
-from tracegrade.traces.encoding import encode_origin, encode_span
+from tracegrade.traces.formats import stored
+from tracegrade.traces.formats.encoding import encode_origin, encode_span
 from tracegrade.traces.graph import SpanGraph
 from tracegrade.traces.info import TRACE_NAME, TraceData, TraceInfo
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message, ToolCall
-from tracegrade.traces.metadata import app_metadata
 from tracegrade.traces.origins import resource_attributes
-from tracegrade.traces.question import find_history, find_question
+from tracegrade.traces.reading import missing, recorded, tools
+from tracegrade.traces.reading.answer import find_answer, row_answer
+from tracegrade.traces.reading.metadata import app_metadata
+from tracegrade.traces.reading.question import find_history, find_question
+from tracegrade.traces.reading.rows import row_history, row_question
+from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.retrievals import Retrieval
-from tracegrade.traces.rows import row_history, row_question
 from tracegrade.traces.span import Span
-from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import as_str, from_json, is_placeholder
 
 # Marks the span of an answer-sheet row, so that it is read by the same rules when it has been stored.

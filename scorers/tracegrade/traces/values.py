@@ -15,7 +15,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from tracegrade.text import to_json
-from tracegrade.traces.repr_signs import Repr, repr_degree
+from tracegrade.traces.parsing.repr_signs import Repr, repr_degree
 from tracegrade.traces.views_pb2 import Pair, Value
 
 _decode = msgspec.json.Decoder().decode

@@ -9,7 +9,7 @@ from tests.support.provider import failure
 from tracegrade import Trace
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.runner import Runner
-from tracegrade.traces.encoding import encode_origin, encode_span
+from tracegrade.traces.formats.encoding import encode_origin, encode_span
 
 _clock = itertools.count(1_700_000_000_000_000_000, 1_000_000)
 

@@ -7,7 +7,7 @@ from tracegrade.evaluation.datasets.cells import listed
 from tracegrade.traces import SpanType, Trace
 from tracegrade.traces.dialects import mlflow
 from tracegrade.traces.documents import parse_documents
-from tracegrade.traces.encoding import encode_span
+from tracegrade.traces.formats.encoding import encode_span
 from tracegrade.traces.messages import Message, parse_messages, parse_tool_calls
 from tracegrade.traces.values import as_dict, first_of, from_json_or_repr, maybe_json, to_plain, whole
 

@@ -20,7 +20,7 @@ from tracegrade.otlp.groups import Origin, regroup, split
 from tracegrade.text import to_json
 from tracegrade.traces import SpanType, Trace
 from tracegrade.traces.dialects import mlflow
-from tracegrade.traces.encoding import encode_span
+from tracegrade.traces.formats.encoding import encode_span
 from tracegrade.traces.span_types import SIDE_STEPS
 from tracegrade.tracing.provider import has_endpoint, tracer_provider
 from tracegrade.tracing.spans import LiveSpan, ending

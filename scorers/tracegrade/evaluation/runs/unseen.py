@@ -4,8 +4,8 @@ import re
 from typing import Any, Literal
 
 from tracegrade.errors import Skip
-from tracegrade.traces.answer import row_answer
 from tracegrade.traces.messages import without_reasoning
+from tracegrade.traces.reading.answer import row_answer
 
 # Whether "unlabelled" means that the scorer does not apply depends on the other rows.
 SkipKind = Literal["inapplicable", "unlabelled", "unseen"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tracegrade.judges.prompts.results import ResultType
 from tracegrade.text import compact, encodable
-from tracegrade.traces.binary import without_binary
+from tracegrade.traces.parsing.binary import without_binary
 
 # `is_judge_call` looks for this in recorded spans, so it has no character that JSON would escape.
 SIGNATURE = "You are the tracegrade judge, and you grade recorded work of an AI application."

@@ -13,8 +13,8 @@ from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
 from tracegrade.traces.dialects.traceloop import Traceloop
 from tracegrade.traces.messages import Message, ToolCall, parse_messages
-from tracegrade.traces.repr_fields import read_repr
-from tracegrade.traces.repr_signs import repr_degree
+from tracegrade.traces.parsing.repr_fields import read_repr
+from tracegrade.traces.parsing.repr_signs import repr_degree
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import named_answer
 from tracegrade.traces.values import Cut, as_dict, as_list, as_str

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tracegrade.text import as_text
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.messages import Message, ToolCall, parse_tool_calls
-from tracegrade.traces.react import INTERPRETER
+from tracegrade.traces.parsing.react import INTERPRETER
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, from_json_or_repr, maybe_json
 

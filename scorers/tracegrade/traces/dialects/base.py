@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from tracegrade.traces import dialects
 from tracegrade.traces.documents import Document, parse_documents
 from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_prompt, parse_reply, tool_result
+from tracegrade.traces.parsing.tokens import costs, token_usage
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import QUESTION_KEYS, is_prose, named_answer, named_question, texts_in
-from tracegrade.traces.tokens import costs, token_usage
 from tracegrade.traces.values import as_dict, as_str, first_of, from_json, from_json_or_repr, maybe_json, whole
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from tracegrade.traces.dialects.mlflow import TYPE, MLflow
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
 from tracegrade.traces.messages import Message, ToolCall, parse_tool_calls, user_text
-from tracegrade.traces.repr_fields import read_repr
-from tracegrade.traces.repr_signs import repr_degree
+from tracegrade.traces.parsing.repr_fields import read_repr
+from tracegrade.traces.parsing.repr_signs import repr_degree
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import is_asking, named_answer, named_question
 from tracegrade.traces.values import Cut, as_dict, as_list, as_str, from_json, maybe_structure, whole

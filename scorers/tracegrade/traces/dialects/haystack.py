@@ -12,7 +12,7 @@ from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
 from tracegrade.traces.dialects.traceloop import IndexedMessages, Traceloop
 from tracegrade.traces.messages import Message, ToolCall, parse_reply
-from tracegrade.traces.repr_fields import read_repr
+from tracegrade.traces.parsing.repr_fields import read_repr
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import is_asking, is_prose, named_answer, named_question, texts_in
 from tracegrade.traces.values import as_dict, as_list, as_str, first_of, from_json, maybe_json

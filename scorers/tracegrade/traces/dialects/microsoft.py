@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tracegrade.traces.dialects.base import token_usage
 from tracegrade.traces.dialects.genai import OUTPUT, GenAi, if_any_content
 from tracegrade.traces.messages import final_text, parse_messages, user_text
-from tracegrade.traces.repr_fields import read_repr
+from tracegrade.traces.parsing.repr_fields import read_repr
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, as_str, from_json, maybe_json
 

@@ -9,8 +9,8 @@ from tracegrade.traces.dialects.mlflow import TYPE, MLflow
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
 from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_tool_calls
-from tracegrade.traces.react import INTERPRETER
-from tracegrade.traces.repr_fields import read_repr
+from tracegrade.traces.parsing.react import INTERPRETER
+from tracegrade.traces.parsing.repr_fields import read_repr
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import named_answer
 from tracegrade.traces.values import as_dict, as_list, as_str, first_of, from_json, from_repr, whole

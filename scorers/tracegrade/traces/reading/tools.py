@@ -9,15 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from tracegrade.text import to_json
-from tracegrade.traces.calls import TWIN_WINDOW, ModelCall, overlap
 from tracegrade.traces.dialects import declared
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.messages import ToolCall
+from tracegrade.traces.reading.calls import TWIN_WINDOW, ModelCall, overlap
+from tracegrade.traces.reading.state import STRUCTURED_KEY
+from tracegrade.traces.reading.tool_results import Results
+from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.state import STRUCTURED_KEY
-from tracegrade.traces.tool_results import Results
-from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr
 
 _LEVELS = 5  # of `_keys`

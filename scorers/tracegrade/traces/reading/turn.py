@@ -9,11 +9,11 @@ import re
 from bisect import bisect
 from itertools import pairwise
 
-from tracegrade.traces.afterwards import gives_title, late_work, may_have_late_work
-from tracegrade.traces.calls import TWIN_WINDOW, ModelCall, model_calls
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import user_text
+from tracegrade.traces.reading.afterwards import gives_title, late_work, may_have_late_work
+from tracegrade.traces.reading.calls import TWIN_WINDOW, ModelCall, model_calls
 from tracegrade.traces.retrievals import Retrieval, retrievals
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType

@@ -19,7 +19,7 @@ from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import Group, join, split
 from tracegrade.text import to_json
 from tracegrade.traces.dialects import mlflow
-from tracegrade.traces.encoding import encode_origin, encode_span
+from tracegrade.traces.formats.encoding import encode_origin, encode_span
 from tracegrade.traces.info import TraceState
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ reply. There a result belongs to the round of requests that it follows, and with
 from collections import Counter
 from typing import Any, NamedTuple
 
-from tracegrade.traces.calls import TWIN_WINDOW, ModelCall
 from tracegrade.traces.messages import Message, ToolCall
-from tracegrade.traces.react import with_observations
+from tracegrade.traces.parsing.react import with_observations
+from tracegrade.traces.reading.calls import TWIN_WINDOW, ModelCall
 from tracegrade.traces.values import maybe_json, whole
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tracegrade.otlp.groups import Group
 from tracegrade.otlp.wire import varint
-from tracegrade.traces.encoding import encode_origin, encode_span
+from tracegrade.traces.formats.encoding import encode_origin, encode_span
 from tracegrade.traces.values import from_json, whole
 
 _KINDS = {"internal": 1, "server": 2, "client": 3, "producer": 4, "consumer": 5}

@@ -6,8 +6,8 @@ late work is set aside only where something before it reads as the reply.
 
 import re
 
-from tracegrade.traces.calls import ModelCall
 from tracegrade.traces.graph import SpanGraph
+from tracegrade.traces.reading.calls import ModelCall
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS
 from tracegrade.traces.values import is_repr

@@ -9,12 +9,13 @@ import re
 from typing import Any
 
 from tracegrade.text import as_text
-from tracegrade.traces.calls import TWIN_WINDOW
 from tracegrade.traces.messages import Message, final_text, parse_messages
-from tracegrade.traces.repr_signs import Repr, is_dump, repr_degree
+from tracegrade.traces.parsing.repr_signs import Repr, is_dump, repr_degree
+from tracegrade.traces.parsing.streams import stream_events, streamed_text
+from tracegrade.traces.reading.calls import TWIN_WINDOW
+from tracegrade.traces.reading.state import STRUCTURED_KEY, is_state, repeats_question
+from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.state import STRUCTURED_KEY, is_state, repeats_question
-from tracegrade.traces.streams import stream_events, streamed_text
 from tracegrade.traces.text import (
     has_data,
     is_asking,
@@ -25,7 +26,6 @@ from tracegrade.traces.text import (
     named_answer,
     texts_in,
 )
-from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import Cut, as_dict, as_list, is_placeholder, maybe_structure, to_plain
 
 _STRUCTURE = re.compile(r"\{|\[[\[{\"']")

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tracegrade.traces.messages import Message, parse_messages
-from tracegrade.traces.question import earlier_turns
-from tracegrade.traces.state import HISTORY_KEYS, this_turn
+from tracegrade.traces.reading.question import earlier_turns
+from tracegrade.traces.reading.state import HISTORY_KEYS, this_turn
 from tracegrade.traces.text import QUESTION_KEYS, named_question, request_text
 from tracegrade.traces.values import as_dict, maybe_structure, to_plain
 

@@ -9,17 +9,17 @@ from itertools import islice
 from typing import Any
 
 from tracegrade.text import as_text
-from tracegrade.traces.calls import TWIN_WINDOW, ModelCall
-from tracegrade.traces.frames import unframed
 from tracegrade.traces.messages import Message, last_user_index, parse_messages, user_text
-from tracegrade.traces.repr_fields import read_repr
-from tracegrade.traces.repr_signs import Repr, repr_degree
+from tracegrade.traces.parsing.repr_fields import read_repr
+from tracegrade.traces.parsing.repr_signs import Repr, repr_degree
+from tracegrade.traces.reading.calls import TWIN_WINDOW, ModelCall
+from tracegrade.traces.reading.frames import unframed
+from tracegrade.traces.reading.state import is_state
+from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType
-from tracegrade.traces.state import is_state
 from tracegrade.traces.text import has_data, is_asking, is_conversation, is_prose, named_question, texts_in
-from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import Cut, as_str, is_repr, maybe_structure
 
 _STRUCTURES = ("{", '[{"', "[{'")

@@ -8,13 +8,13 @@ from typing import Any
 from tracegrade.errors import ConfigError, Skip
 from tracegrade.traces.dialects import declared
 from tracegrade.traces.messages import parse_messages
-from tracegrade.traces.repr_signs import repr_degree
+from tracegrade.traces.parsing.repr_signs import repr_degree
+from tracegrade.traces.parsing.streams import stream_events
+from tracegrade.traces.reading.state import is_state
+from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType
-from tracegrade.traces.state import is_state
-from tracegrade.traces.streams import stream_events
 from tracegrade.traces.text import is_prose
-from tracegrade.traces.turn import Turn
 from tracegrade.traces.values import Cut, as_list, is_placeholder, maybe_structure
 
 NOT_CAPTURED = "content_not_captured"

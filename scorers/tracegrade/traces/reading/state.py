@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from tracegrade.traces.messages import Message, last_user_index, parse_messages
-from tracegrade.traces.repr_signs import Repr, repr_degree
-from tracegrade.traces.streams import stream_events
+from tracegrade.traces.parsing.repr_signs import Repr, repr_degree
+from tracegrade.traces.parsing.streams import stream_events
 from tracegrade.traces.text import QUESTION_KEYS
 from tracegrade.traces.values import as_dict, to_plain
 

@@ -1,0 +1,1 @@
+"""What recorded values hold: reprs, streams, ReAct steps, token counts and binary content."""
