@@ -7,16 +7,24 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tracegrade.otlp.groups import Origin
+from tracegrade.text import as_text
 from tracegrade.traces import dialects
-from tracegrade.traces.answer_tools import handed_over
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message
-from tracegrade.traces.origins import resource_attributes, scope_name
 from tracegrade.traces.parsing.react import read_react
 from tracegrade.traces.parsing.streams import stream_events, streamed_text
 from tracegrade.traces.parsing.tokens import with_cache_of
 from tracegrade.traces.span_types import MODEL_CALLS, SpanType
-from tracegrade.traces.values import decode, decode_pairs, is_placeholder, readable, whole
+from tracegrade.traces.values import (
+    as_dict,
+    decode,
+    decode_pairs,
+    is_placeholder,
+    readable,
+    resource_attributes,
+    scope_name,
+    whole,
+)
 from tracegrade.traces.views_pb2 import EventView, LinkView, SpanPairs, SpanView
 
 if TYPE_CHECKING:
@@ -178,7 +186,7 @@ class Span:
             messages = [one for one in messages if one.tool_calls] if text is None else [Message("assistant", text)]
         if len(messages) != 1 or not self.is_model_call:
             return messages
-        return [handed_over(self, messages[0]) if messages[0].tool_calls else read_react(messages[0])]
+        return [_handed_over(self, messages[0]) if messages[0].tool_calls else read_react(messages[0])]
 
     @property
     def model_name(self) -> str | None:
@@ -270,3 +278,16 @@ class Span:
 
     def __repr__(self) -> str:
         return f"Span(name={self.name!r}, span_type={self.span_type!r}, span_id={self.span_id!r})"
+
+
+def _handed_over(span: Span, reply: Message) -> Message:
+    """A reply that only calls a framework's answer tool, as the answer. No agent need be above the span."""
+    if len(reply.tool_calls) != 1 or reply.tool_calls[0].name not in dialects.declared("answer_tools"):
+        return reply
+    arguments = list(as_dict(reply.tool_calls[0].arguments).values())
+    # An app may have a tool of the same name, so the model must also have been given the framework's words for it.
+    sent = [span.raw.decode(errors="replace"), *(message.content or "" for message in span.input_messages[:1])]
+    is_frameworks = any(words in text for words in dialects.declared("answer_tool_descriptions") for text in sent)
+    if not is_frameworks or len(arguments) != 1 or arguments[0] is None:
+        return reply
+    return Message(reply.role, as_text(arguments[0]))

@@ -23,16 +23,14 @@ from tracegrade.traces.graph import SpanGraph
 from tracegrade.traces.info import TRACE_NAME, TraceData, TraceInfo
 from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message, ToolCall
-from tracegrade.traces.origins import resource_attributes
 from tracegrade.traces.reading import missing, recorded, tools
 from tracegrade.traces.reading.answer import find_answer, row_answer
-from tracegrade.traces.reading.metadata import app_metadata
 from tracegrade.traces.reading.question import find_history, find_question
 from tracegrade.traces.reading.rows import row_history, row_question
 from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
-from tracegrade.traces.values import as_str, from_json, is_placeholder
+from tracegrade.traces.values import as_str, from_json, is_placeholder, resource_attributes
 
 # Marks the span of an answer-sheet row, so that it is read by the same rules when it has been stored.
 _ROW = "tracegrade.row"
@@ -276,7 +274,7 @@ class Trace:
         return {key: as_text(value) for span in spans for key, value in span.under(prefix).items()}
 
     def _metadata(self) -> dict[str, str]:
-        return app_metadata(self._graph.spans) | self._labels(mlflow.METADATA_PREFIX)
+        return recorded.app_metadata(self._graph.spans) | self._labels(mlflow.METADATA_PREFIX)
 
     def _tags(self) -> dict[str, str]:
         known = {TRACE_NAME: self.root and self.root.name, "service.name": self.service}

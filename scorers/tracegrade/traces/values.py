@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from google.protobuf.message import DecodeError
 
 from tracegrade.text import to_json
 from tracegrade.traces.parsing.repr_signs import Repr, repr_degree
-from tracegrade.traces.views_pb2 import Pair, Value
+from tracegrade.traces.views_pb2 import Pair, ResourceView, ScopeView, Value
 
 _decode = msgspec.json.Decoder().decode
 _BAD_JSON = (msgspec.DecodeError, ValueError, RecursionError)
@@ -75,6 +76,17 @@ def readable(view: Any, encoded: Iterable[bytes]) -> list[Any]:
         except DecodeError:
             continue
     return found
+
+
+@lru_cache(maxsize=256)
+def resource_attributes(envelope: bytes) -> dict[str, Any]:
+    """Many spans share a resource, so each is decoded once."""
+    return next((decode_pairs(view.resource.attributes) for view in readable(ResourceView, [envelope])), {})
+
+
+@lru_cache(maxsize=256)
+def scope_name(envelope: bytes) -> str:
+    return next((view.scope.name.decode(errors="replace") for view in readable(ScopeView, [envelope])), "")
 
 
 def _plain(value: Value) -> Any:

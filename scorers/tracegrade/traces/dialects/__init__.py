@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tracegrade.errors import ConfigError
 from tracegrade.traces.dialects.base import Dialect
-from tracegrade.traces.origins import scope_name
+from tracegrade.traces.values import scope_name
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span

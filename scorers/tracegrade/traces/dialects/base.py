@@ -1,6 +1,6 @@
 """What a dialect tells us about a span, and the readings that most libraries share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -8,14 +8,14 @@ from tracegrade.traces import dialects
 from tracegrade.traces.documents import Document, parse_documents
 from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_prompt, parse_reply, tool_result
 from tracegrade.traces.parsing.tokens import costs, token_usage
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.span_types import SIDE_STEPS, SpanType
 from tracegrade.traces.text import QUESTION_KEYS, is_prose, named_answer, named_question, texts_in
 from tracegrade.traces.values import as_dict, as_str, first_of, from_json, from_json_or_repr, maybe_json, whole
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
-__all__ = ["Dialect", "costs", "nested", "template_question", "token_usage", "unflatten"]
+__all__ = ["Dialect", "costs", "nested", "outermost_below", "template_question", "token_usage", "unflatten"]
 
 _QUESTION_ATTRIBUTES = ("question", "user_message", "user_input", "user.message", "user.question", "app.question")
 
@@ -215,6 +215,19 @@ class Dialect:
 
     def _text(self, span: "Span", keys: Iterable[str]) -> str | None:
         return next((value for key in keys if (value := as_str(span.get_attribute(key)))), None)
+
+
+def outermost_below(span: "Span", is_wanted: Callable[["Span"], bool]) -> Iterator["Span"]:
+    """The wanted spans with no other above them, in order. Tools, retrievers and guardrails are not searched."""
+    pending = span.children[::-1]
+    while pending:
+        step = pending.pop()
+        if step.span_type in SIDE_STEPS:
+            continue
+        if is_wanted(step):
+            yield step
+        else:
+            pending += step.children[::-1]
 
 
 def template_question(variables: Any) -> str | None:

@@ -1,10 +1,10 @@
-"""The Claude Agent SDK: the spans of the program that it runs, and those of OpenInference around that program."""
+"""The Claude Agent SDK: the spans of the program that it runs, of OpenInference around it, and of the API client."""
 
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.text import as_text, to_json
 from tracegrade.traces.dialects.base import Dialect, costs, token_usage
-from tracegrade.traces.dialects.genai import GenAi
+from tracegrade.traces.dialects.genai import CAPTURE, GenAi
 from tracegrade.traces.dialects.openinference import OpenInference
 from tracegrade.traces.messages import Message, ToolCall
 from tracegrade.traces.span_types import SpanType
@@ -166,3 +166,9 @@ def _is_main(source: Any) -> bool:
 
 def _asks_for_tools(call: "Span") -> bool:
     return call.get("stop_reason") == "tool_use" or call.get("response.has_tool_call") is True
+
+
+class AnthropicSdk(GenAi):
+    name = "Anthropic SDK"
+    scopes = ("com.anthropic",)
+    capture_switch = f"set {CAPTURE}=span_only, or add an instrumentation library that records Anthropic's messages"

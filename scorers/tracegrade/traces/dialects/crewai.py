@@ -8,8 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from tracegrade.traces.below import outermost_below
-from tracegrade.traces.dialects.base import Dialect, token_usage
+from tracegrade.traces.dialects.base import Dialect, outermost_below, token_usage
 from tracegrade.traces.dialects.genai import TRACELOOP_SWITCH
 from tracegrade.traces.dialects.mlflow import TYPE, MLflow
 from tracegrade.traces.dialects.openinference import _Framework

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.text import as_text, to_json
-from tracegrade.traces.below import outermost_below
+from tracegrade.traces.dialects.base import outermost_below
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.openinference import OpenInference
 from tracegrade.traces.messages import Message, final_text, parse_messages, parse_tool_calls, user_text

@@ -1,6 +1,15 @@
-"""OpenLIT, which follows the GenAI conventions."""
+"""OpenLIT, whichever framework it records."""
+
+import re
+from typing import TYPE_CHECKING
 
 from tracegrade.traces.dialects.genai import GenAi
+from tracegrade.traces.messages import Message, parse_messages
+
+if TYPE_CHECKING:
+    from tracegrade.traces.span import Span
+
+_ROLE = r"(?m)^(system|developer|user|assistant|tool): "
 
 
 class OpenLit(GenAi):
@@ -8,3 +17,17 @@ class OpenLit(GenAi):
     scopes = ("openlit",)
     namespaces = ("openlit",)
     capture_switch = "pass capture_message_content=True to openlit.init()"
+
+
+class OpenLitTranscripts(OpenLit):
+    name = "OpenLIT with transcripts"
+    scopes = ("openlit.otel.tracing",)
+
+    def input_messages(self, span: "Span") -> list[Message]:
+        if not isinstance(span.inputs, str) or not re.match(_ROLE, span.inputs):
+            return super().input_messages(span)
+        pieces = re.split(_ROLE, span.inputs)[1:]
+        turns = zip(pieces[::2], pieces[1::2], strict=True)
+        # A request for tools has no text, which is written as Python prints it.
+        texts = ((role, text.removesuffix("\n")) for role, text in turns)
+        return parse_messages([{"role": role, "content": None if text == "None" else text} for role, text in texts])

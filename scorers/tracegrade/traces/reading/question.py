@@ -4,16 +4,18 @@ The app's own inputs win where their shape or names say which part it is. Otherw
 question is the input that the prompt was made from, or else the prompt's last user message.
 """
 
+import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from tracegrade.text import as_text
+from tracegrade.traces.dialects import declared
 from tracegrade.traces.messages import Message, last_user_index, parse_messages, user_text
 from tracegrade.traces.parsing.repr_fields import read_repr
 from tracegrade.traces.parsing.repr_signs import Repr, repr_degree
 from tracegrade.traces.reading.calls import TWIN_WINDOW, ModelCall
-from tracegrade.traces.reading.frames import unframed
 from tracegrade.traces.reading.state import is_state
 from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.retrievals import Retrieval
@@ -107,7 +109,20 @@ def _is_filled_in(word: str, prompt: str, used: list[str]) -> bool:
 
 def _asked_of_model(turn: Turn, span: Span | None) -> str | None:
     text = _in_prompt(turn, span)
-    return text and unframed(text)
+    return text and _unframed(text)
+
+
+def _unframed(prompt: str) -> str:
+    """The user's text without a framework's words around it, which any model client's span may have recorded."""
+    frames = declared("prompt_frames")
+    if not frames or (found := _any_of(frames).match(prompt)) is None:
+        return prompt
+    return found[found.lastindex or 0] or prompt
+
+
+@lru_cache(maxsize=1)
+def _any_of(frames: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(frames), re.DOTALL)
 
 
 def _in_prompt(turn: Turn, span: Span | None) -> str | None:

@@ -1,4 +1,4 @@
-"""The assessments that a trace's spans already carry: our results, and the expectations that the app recorded."""
+"""What a trace's spans carry beside the conversation: our results, and the app's expectations and metadata."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 from tracegrade import keys
 from tracegrade.assessments import Assessment, AssessmentError, AssessmentSource, Expectation, Feedback
 from tracegrade.errors import ConfigError
+from tracegrade.text import as_text
+from tracegrade.traces.dialects import declared
 from tracegrade.traces.dialects.mlflow import EXPECTATION_PREFIX
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.span import Span, SpanEvent
-from tracegrade.traces.values import as_str, from_json, whole
+from tracegrade.traces.values import as_dict, as_str, from_json, is_placeholder, maybe_structure, whole
 
 EVENT_MARK = keys.EVENT.encode()
 EXPECTATION_MARK = EXPECTATION_PREFIX.encode()
@@ -77,3 +79,25 @@ def _value(fields: dict[str, Any], typed: Any) -> Any:
         # The event's number is always a double. The span's attribute still knows whether it was an integer.
         return typed if type(typed) is int and typed == number else number
     return label == "true" if label in ("true", "false") and number is not None else label
+
+
+def app_metadata(spans: list[Span]) -> dict[str, str]:
+    """Of several values for a key, the one on the earliest span counts. Any that is not text is given as JSON."""
+    internal = declared("internal_metadata")
+    found: dict[str, str] = {}
+    for span in spans:
+        for key, value in _entries(span):
+            if key not in found and value is not None and not key.startswith(internal) and not is_placeholder(value):
+                found[key] = as_text(value)
+    return found
+
+
+def _entries(span: Span) -> Iterator[tuple[str, Any]]:
+    for prefix in declared("metadata_prefixes"):
+        for key, value in span.under(prefix).items():
+            if (prefix + key).startswith(declared("internal_metadata")):
+                continue
+            unquoted = from_json(value) if isinstance(value, str) and value.startswith('"') else None
+            yield key, unquoted if isinstance(unquoted, str) else value
+    for key in declared("metadata_keys"):
+        yield from as_dict(maybe_structure(span.get(key))).items()
