@@ -81,11 +81,11 @@ class TraceInfo:
 
     @lazy
     def token_usage(self) -> dict[str, int] | None:
-        return total(self._trace._graph, self._trace._turn.calls, "token_usage")
+        return total(self._trace._graph, self._trace._main_path.calls, "token_usage")
 
     @lazy
     def cost(self) -> dict[str, float] | None:
-        return total(self._trace._graph, self._trace._turn.calls, "llm_cost")
+        return total(self._trace._graph, self._trace._main_path.calls, "llm_cost")
 
     # MLflow's older names
     request_id = trace_id

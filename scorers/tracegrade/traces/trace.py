@@ -25,9 +25,9 @@ from tracegrade.traces.lazy import lazy
 from tracegrade.traces.messages import Message, ToolCall
 from tracegrade.traces.reading import missing, recorded, tools
 from tracegrade.traces.reading.answer import find_answer, row_answer
+from tracegrade.traces.reading.main_path import MainPath
 from tracegrade.traces.reading.question import find_history, find_question
 from tracegrade.traces.reading.rows import row_history, row_question
-from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
 from tracegrade.traces.values import as_str, from_json, is_placeholder, resource_attributes
@@ -77,8 +77,8 @@ class Trace:
         return SpanGraph(self._groups, self._logs)
 
     @lazy
-    def _turn(self) -> Turn:
-        return Turn(self._graph)
+    def _main_path(self) -> MainPath:
+        return MainPath(self._graph)
 
     @lazy
     def info(self) -> TraceInfo:
@@ -114,12 +114,12 @@ class Trace:
     @lazy
     def inputs(self) -> Any:
         """What the outermost span with content was given, as the app recorded it."""
-        span = self._turn.input_span
+        span = self._main_path.input_span
         return None if span is None else span.inputs
 
     @lazy
     def outputs(self) -> Any:
-        span = self._turn.output_span
+        span = self._main_path.output_span
         return None if span is None else span.outputs
 
     @property
@@ -131,25 +131,25 @@ class Trace:
     def question(self) -> str | None:
         """This turn's user message."""
         if not self._is_row:
-            return find_question(self._turn)
+            return find_question(self._main_path)
         return None if self.inputs is None else row_question(self.inputs)
 
     @lazy
     def answer(self) -> str | None:
         """The final text."""
         if not self._is_row:
-            return find_answer(self._turn)
+            return find_answer(self._main_path)
         return None if self.outputs is None else row_answer(self.outputs)
 
     @lazy
     def history(self) -> list[Message]:
         """The system message and the earlier turns that the trace carries."""
-        return row_history(self.inputs, self.question) if self._is_row else find_history(self._turn, self.question)
+        return row_history(self.inputs, self.question) if self._is_row else find_history(self._main_path, self.question)
 
     @lazy
     def retrievals(self) -> list[Retrieval]:
         """One entry for each outermost retriever span, in start order."""
-        return self._turn.retrievals
+        return self._main_path.retrievals
 
     @lazy
     def documents(self) -> list[Document]:
@@ -158,7 +158,7 @@ class Trace:
     @lazy
     def tool_calls(self) -> list[ToolCall]:
         """The calls of this turn, each once, in the order in which the model asked for them."""
-        return tools.tool_calls(self._turn)
+        return tools.tool_calls(self._main_path)
 
     @lazy
     def available_tools(self) -> list[dict[str, Any]]:
@@ -196,7 +196,7 @@ class Trace:
             if what in ("outputs", "answer") and self.outputs is not None:
                 return missing.without_answer(self.outputs, "the row")
             return Skip(f"the row has no {what}")
-        return missing.why_missing(self._turn, what)
+        return missing.why_missing(self._main_path, what)
 
     def search_spans(
         self, span_type: str | None = None, name: str | re.Pattern[str] | None = None, span_id: str | None = None
@@ -291,7 +291,7 @@ class Trace:
 
     @property
     def _failed(self) -> bool:
-        return self._turn.failed
+        return self._main_path.failed
 
 
 class _RowTrace(Trace):

@@ -13,8 +13,8 @@ from tracegrade.traces.messages import Message, final_text, parse_messages
 from tracegrade.traces.parsing.repr_signs import Repr, is_dump, repr_degree
 from tracegrade.traces.parsing.streams import stream_events, streamed_text
 from tracegrade.traces.reading.calls import TWIN_WINDOW
+from tracegrade.traces.reading.main_path import MainPath
 from tracegrade.traces.reading.state import STRUCTURED_KEY, is_state, repeats_question
-from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import (
     has_data,
@@ -39,9 +39,9 @@ _DRAFT_KEY = re.compile(r"(\w+_)?(draft|essay|report|post|article|story|code|sol
 _NEVER_ANSWER = (SpanType.RETRIEVER, SpanType.RERANKER, SpanType.EMBEDDING)
 
 
-def find_answer(turn: Turn) -> str | None:
-    span = turn.output_span
-    if span is None or (value := span.recorded_outputs) is None or turn.is_evaluation:
+def find_answer(main: MainPath) -> str | None:
+    span = main.output_span
+    if span is None or (value := span.recorded_outputs) is None or main.is_evaluation:
         return None
     if span.is_model_call and span.output_messages:
         return final_text(span.output_messages)
@@ -50,27 +50,27 @@ def find_answer(turn: Turn) -> str | None:
     answer = span.dialect.answer(span)
     if answer is not None and _is_plain(answer):
         return answer
-    call = None if span.failed else turn.last_call
+    call = None if span.failed else main.last_call
     said = call.text if call else None
     if answer is not None:
         return _from_text(answer, said)
     if isinstance(value, Cut):
         return said if value.is_structure and not value.also_cut(said) else None
-    if turn.last_call and isinstance(value, dict) and _is_receipt(value) and not span.output_messages:
+    if main.last_call and isinstance(value, dict) and _is_receipt(value) and not span.output_messages:
         return said
-    if said is not None and isinstance(value, dict) and (draft := _reviewed_draft(turn, value, said)):
+    if said is not None and isinstance(value, dict) and (draft := _reviewed_draft(main, value, said)):
         return draft
     is_apps = span.dialect.has_app_values and not (span.is_model_call and _is_response(value))
     answer = _from_value(value, span.output_messages, said, is_apps=is_apps)
-    return _handed_back(turn, span.output_messages) if answer is None and call else answer
+    return _handed_back(main, span.output_messages) if answer is None and call else answer
 
 
-def _reviewed_draft(turn: Turn, state: dict[str, Any], said: str) -> str | None:
+def _reviewed_draft(main: MainPath, state: dict[str, Any], said: str) -> str | None:
     """The text that a model wrote, where the state's names show that the last call only commented on it."""
     texts = {key: text.strip() for key, text in state.items() if isinstance(text, str)}
     if not any(text == said.strip() and _REVIEW_KEY.fullmatch(key) for key, text in texts.items()):
         return None
-    written = {(call.text or "").strip() for call in turn.calls[-TWIN_WINDOW:]}
+    written = {(call.text or "").strip() for call in main.calls[-TWIN_WINDOW:]}
     drafts = {text for key, text in texts.items() if text in written and _DRAFT_KEY.fullmatch(key)}
     return drafts.pop() if len(drafts) == 1 else None
 
@@ -82,12 +82,12 @@ def _is_response(value: Any) -> bool:
     return any(value.keys() >= keys for keys in _MEDIA_RESPONSES)
 
 
-def _handed_back(turn: Turn, messages: list[Message]) -> str | None:
+def _handed_back(main: MainPath, messages: list[Message]) -> str | None:
     """A worker often gives its reply to a supervisor as a user's message, and the supervisor then only ends the run."""
     text = messages[-1].content if len(messages) > 1 and messages[-1].role == "user" else None
     if not text or is_asking(text):  # a rewritten question
         return None
-    return text if any((call.text or "").strip() == text.strip() for call in turn.calls[-TWIN_WINDOW:]) else None
+    return text if any((call.text or "").strip() == text.strip() for call in main.calls[-TWIN_WINDOW:]) else None
 
 
 def row_answer(outputs: Any) -> str | None:

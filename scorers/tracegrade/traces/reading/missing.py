@@ -10,8 +10,8 @@ from tracegrade.traces.dialects import declared
 from tracegrade.traces.messages import parse_messages
 from tracegrade.traces.parsing.repr_signs import repr_degree
 from tracegrade.traces.parsing.streams import stream_events
+from tracegrade.traces.reading.main_path import MainPath
 from tracegrade.traces.reading.state import is_state
-from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType
 from tracegrade.traces.text import is_prose
@@ -33,20 +33,20 @@ _MAX_SPANS = 64
 _MAX_DEPTH = 8
 
 
-def why_missing(turn: Turn, what: str) -> Skip:
-    if turn.is_evaluation and what in ("inputs", "question", "outputs", "answer"):
+def why_missing(main: MainPath, what: str) -> Skip:
+    if main.is_evaluation and what in ("inputs", "question", "outputs", "answer"):
         return Skip("the trace answers no request: it is the run of an evaluator", "no_answer")
     if what in ("inputs", "question"):
-        return _inputs(turn)
+        return _inputs(main)
     if what in ("outputs", "answer"):
-        return _outputs(turn)
+        return _outputs(main)
     if what == "documents":
-        return _documents(turn)
+        return _documents(main)
     raise ConfigError(f'why_missing takes "inputs", "outputs" or "documents", not {what!r}.')
 
 
-def _inputs(turn: Turn) -> Skip:
-    span = turn.input_span
+def _inputs(main: MainPath) -> Skip:
+    span = main.input_span
     if skip := _gap(span, "input"):
         return skip
     if span is not None and span.inputs is not None:
@@ -55,25 +55,25 @@ def _inputs(turn: Turn) -> Skip:
         if skip is None and any(message.role == "user" and message.content for message in span.input_messages):
             return Skip(f"the input of {_named(span)} has user messages only of earlier turns")
         return skip or Skip(f"the input of {_named(span)} has no user message")
-    span = span or (turn.first_call.spans[0] if turn.first_call else None)
-    return _not_recorded(turn, span, span and span.recorded_inputs, "input")
+    span = span or (main.first_call.spans[0] if main.first_call else None)
+    return _not_recorded(main, span, span and span.recorded_inputs, "input")
 
 
-def _outputs(turn: Turn) -> Skip:
-    if turn.graph.root is None:
-        tops = len(turn.graph.tops)
+def _outputs(main: MainPath) -> Skip:
+    if main.graph.root is None:
+        tops = len(main.graph.tops)
         return Skip(f"the trace is incomplete: it has {tops} topmost spans and no single root", "incomplete")
-    span = turn.output_span
+    span = main.output_span
     if span is not None and span.failed:
         return Skip(f"the trace failed before it answered: {_named(span)} ended with an error", "trace_failed")
     if span is not None and span.outputs is not None:
         if any(message.tool_calls for message in span.output_messages[-1:]):
             return Skip("the trace ends with a tool call, not with an answer", "no_answer")
         return _limits(span, None, "output") or without_answer(span.outputs, _named(span))
-    if span is None and not turn.calls and any(_is_main_step_with_output(turn, one) for one in turn.graph.spans):
+    if span is None and not main.calls and any(_is_main_step_with_output(main, one) for one in main.graph.spans):
         return Skip("the trace has no model call, and its last step returned nothing", "no_answer")
-    span = span or (turn.last_call.spans[0] if turn.last_call else None)
-    return _gap(span, "output") or _not_recorded(turn, span, span and span.recorded_outputs, "output")
+    span = span or (main.last_call.spans[0] if main.last_call else None)
+    return _gap(span, "output") or _not_recorded(main, span, span and span.recorded_outputs, "output")
 
 
 def _gap(span: Span | None, what: str) -> Skip | None:
@@ -81,8 +81,8 @@ def _gap(span: Span | None, what: str) -> Skip | None:
     return None if reason is None else Skip(reason, NOT_CAPTURED)
 
 
-def _is_main_step_with_output(turn: Turn, span: Span) -> bool:
-    return span.recorded_outputs is not None and not turn.is_side_step(span)
+def _is_main_step_with_output(main: MainPath, span: Span) -> bool:
+    return span.recorded_outputs is not None and not main.is_side_step(span)
 
 
 def without_answer(outputs: Any, whose: str) -> Skip:
@@ -111,10 +111,10 @@ def _unreadable(value: Any, subject: str, wanted: str) -> Skip | None:
     return Skip(f"{subject} is {form}, in which the {wanted} cannot be told. {fix}", UNREADABLE)
 
 
-def _documents(turn: Turn) -> Skip:
-    if not turn.retrievals:
+def _documents(main: MainPath) -> Skip:
+    if not main.retrievals:
         return Skip("the trace has no retriever span", "no_retriever")
-    span = next((found.span for found in turn.retrievals if found.documents is None), None)
+    span = next((found.span for found in main.retrievals if found.documents is None), None)
     if span is None:
         return Skip("the retriever found no documents", "no_documents")
     if span.failed:
@@ -128,7 +128,7 @@ def _documents(turn: Turn) -> Skip:
             UNREADABLE,
         )
     if span.recorded_outputs is None and not any(".documents." in key for key in span.view.attributes):
-        return _not_recorded(turn, span, None, "documents")
+        return _not_recorded(main, span, None, "documents")
     return Skip(
         f"the retriever {_named(span)} recorded its documents without their text (ids only). "
         "Record each one's text under page_content, content or text",
@@ -136,14 +136,14 @@ def _documents(turn: Turn) -> Skip:
     )
 
 
-def _not_recorded(turn: Turn, span: Span | None, value: object, what: str) -> Skip:
-    known = [span for span in turn.graph.spans if span.dialect.is_genai]
+def _not_recorded(main: MainPath, span: Span | None, value: object, what: str) -> Skip:
+    known = [span for span in main.graph.spans if span.dialect.is_genai]
     if not known:
         return Skip("the trace has no GenAI span", "not_genai")
     # Such as a request that a guardrail stopped. Content is captured, but nothing was sent to the app's model.
-    only_side_calls = span is None and any(call.prompt for call in turn.calls) and turn.first_call is None
-    span = span or next((span for span in known if not turn.is_side_step(span)), known[0])
-    is_helper = what != "documents" and (span.span_type in SIDE_STEPS or turn.is_side_step(span))
+    only_side_calls = span is None and any(call.prompt for call in main.calls) and main.first_call is None
+    span = span or next((span for span in known if not main.is_side_step(span)), known[0])
+    is_helper = what != "documents" and (span.span_type in SIDE_STEPS or main.is_side_step(span))
     if (
         is_helper
         or only_side_calls
@@ -154,7 +154,7 @@ def _not_recorded(turn: Turn, span: Span | None, value: object, what: str) -> Sk
         return Skip(
             f"the trace answers no request: it has {'' if others else 'only '}{_named(span)}{others}", "no_answer"
         )
-    if skip := _limits(span, value, what) or _unread(turn, span, what):
+    if skip := _limits(span, value, what) or _unread(main, span, what):
         return skip
     switch = span.dialect.switch(span)
     if what == "output" and span.recorded_inputs is not None:
@@ -166,10 +166,10 @@ def _not_recorded(turn: Turn, span: Span | None, value: object, what: str) -> Sk
     return Skip(f"content was not captured: {_named(span)} has no {what}. To record it, {switch}", NOT_CAPTURED)
 
 
-def _unread(turn: Turn, lacking: Span, what: str) -> Skip | None:
+def _unread(main: MainPath, lacking: Span, what: str) -> Skip | None:
     """The content may be there all the same: in a shape, under a key or on a span from which it is not read."""
-    around = [] if what == "documents" else turn.graph.path_to(lacking)[-_MAX_SPANS:-1]
-    below = [span for span in turn.graph.children.get(lacking, ())[:_MAX_SPANS] if not turn.is_side_step(span)]
+    around = [] if what == "documents" else main.graph.path_to(lacking)[-_MAX_SPANS:-1]
+    below = [span for span in main.graph.children.get(lacking, ())[:_MAX_SPANS] if not main.is_side_step(span)]
     for span in (lacking, *around, *below):
         if key := next(_content_keys(span, what), None):
             return Skip(

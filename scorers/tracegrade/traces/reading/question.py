@@ -16,8 +16,8 @@ from tracegrade.traces.messages import Message, last_user_index, parse_messages,
 from tracegrade.traces.parsing.repr_fields import read_repr
 from tracegrade.traces.parsing.repr_signs import Repr, repr_degree
 from tracegrade.traces.reading.calls import TWIN_WINDOW, ModelCall
+from tracegrade.traces.reading.main_path import MainPath
 from tracegrade.traces.reading.state import is_state
-from tracegrade.traces.reading.turn import Turn
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType
@@ -28,18 +28,18 @@ _STRUCTURES = ("{", '[{"', "[{'")
 _MAX_CANDIDATES = 256
 
 
-def find_question(turn: Turn) -> str | None:
-    if turn.is_evaluation:
+def find_question(main: MainPath) -> str | None:
+    if main.is_evaluation:
         return None
-    span = turn.input_span
+    span = main.input_span
     if span is None or (span.is_model_call and user_text(span.input_messages)):
-        return _asked_of_model(turn, span)
+        return _asked_of_model(main, span)
     question = span.dialect.question(span)
     if question is not None and not question.startswith(_STRUCTURES) and not repr_degree(question):
         return question
     if span.dialect.has_several_requests(span):
         return question
-    prompted = _asked_of_model(turn, None)
+    prompted = _asked_of_model(main, None)
     value = span.recorded_inputs
     if question is None:
         if prompted and "\n" in prompted and (named := _named_in_repr(value)) and named in prompted:
@@ -58,8 +58,8 @@ def find_question(turn: Turn) -> str | None:
             return named
     if isinstance(value, Cut):
         # Without the app's record, nothing shows that a prompt built after a search is the bare question.
-        is_bare = not turn.retrievals or prompted in _queries(turn)
-        sent = user_text(turn.first_call.prompt) if turn.first_call else None
+        is_bare = not main.retrievals or prompted in _queries(main)
+        sent = user_text(main.first_call.prompt) if main.first_call else None
         return prompted if is_bare and value.is_structure and not value.also_cut(sent) else None
     if not span.dialect.has_app_values and value is span.recorded_inputs:
         return prompted
@@ -68,18 +68,18 @@ def find_question(turn: Turn) -> str | None:
     if prompted is not None:
         if prompted in texts:
             return prompted
-        used = [text for text in prose if text in prompted] or _reworded(turn, prose)
+        used = [text for text in prose if text in prompted] or _reworded(main, prose)
         asking = [text for text in used if is_asking(text)]
         if asking:
             return asking[-1]
         # A prompt that was filled with several of the inputs says more than any one of them.
-        is_form = not turn.retrievals and any(_is_filled_in(text, prompted, used) for text in texts)
+        is_form = not main.retrievals and any(_is_filled_in(text, prompted, used) for text in texts)
         return used[0] if len(used) == 1 and not is_form else prompted
     if parse_messages(value) or is_conversation(value) or (span.is_model_call and isinstance(value, list)):
         return None
-    if turn.first_call is not None and not prose:  # the question was in the prompt, which is lost
+    if main.first_call is not None and not prose:  # the question was in the prompt, which is lost
         return None
-    if searched := next((query for query in _queries(turn) if query in texts), None):
+    if searched := next((query for query in _queries(main) if query in texts), None):
         return prose[0] if len(prose) == 1 else searched
     if is_state(value):
         return prose[0] if len(prose) == 1 and is_asking(prose[0]) else None
@@ -94,11 +94,11 @@ def _named_in_repr(inputs: Any) -> str | None:
     return next(filter(None, (named_question(read_repr(text)) for text in texts if is_repr(text))), None)
 
 
-def _reworded(turn: Turn, prose: list[str]) -> list[str]:
+def _reworded(main: MainPath, prose: list[str]) -> list[str]:
     """The app's one text, which the prompt has in other words. A name is none, and nor is the agent's persona."""
-    if len(prose) != 1 or is_asking(text := prose[0]) or text in _queries(turn):
+    if len(prose) != 1 or is_asking(text := prose[0]) or text in _queries(main):
         return prose if len(prose) == 1 else []
-    prompt = turn.first_call.prompt if turn.first_call else []
+    prompt = main.first_call.prompt if main.first_call else []
     is_persona = any(message.role == "system" and text in (message.content or "") for message in prompt)
     return [] if is_persona or (text.istitle() and text.count(" ") < 3) else prose
 
@@ -107,8 +107,8 @@ def _is_filled_in(word: str, prompt: str, used: list[str]) -> bool:
     return len(word) > 2 and word.isalpha() and word in prompt and not any(word in text for text in used)
 
 
-def _asked_of_model(turn: Turn, span: Span | None) -> str | None:
-    text = _in_prompt(turn, span)
+def _asked_of_model(main: MainPath, span: Span | None) -> str | None:
+    text = _in_prompt(main, span)
     return text and _unframed(text)
 
 
@@ -125,34 +125,34 @@ def _any_of(frames: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(frames), re.DOTALL)
 
 
-def _in_prompt(turn: Turn, span: Span | None) -> str | None:
+def _in_prompt(main: MainPath, span: Span | None) -> str | None:
     """The user message of the first call, or the bare question inside it."""
-    if span is not None and len(turn.graph.by_id) == 1:
+    if span is not None and len(main.graph.by_id) == 1:
         text = user_text(span.input_messages)
         return next((hint for hint in span.dialect.question_hints(span) if hint and text and hint in text), text)
-    call = turn.first_call
+    call = main.first_call
     text = user_text(span.input_messages if span else call.prompt if call else [])
     if text is None or call is None:
         return text
-    for bare in _bare_questions(turn, call, text):
+    for bare in _bare_questions(main, call, text):
         if bare and bare in text:
             return bare
     return text
 
 
-def _bare_questions(turn: Turn, call: ModelCall, prompt: str) -> Iterator[str | None]:
+def _bare_questions(main: MainPath, call: ModelCall, prompt: str) -> Iterator[str | None]:
     """Texts elsewhere in the trace that are the question, if the prompt was made from them."""
-    for span in turn.graph.path_to(call.spans[0])[-TWIN_WINDOW:] + call.spans[1:]:
+    for span in main.graph.path_to(call.spans[0])[-TWIN_WINDOW:] + call.spans[1:]:
         yield from span.dialect.question_hints(span)
-    for retrieval in turn.retrievals[:TWIN_WINDOW]:
+    for retrieval in main.retrievals[:TWIN_WINDOW]:
         # A query may be a few words out of the question, so it counts only where the prompt has more in it.
         if retrieval.span.view.start <= call.start and _is_stuffed(prompt, retrieval):
             yield _query(retrieval.span)
     if "\n" in prompt.strip():
-        earlier = (span for span in turn.graph.spans[:TWIN_WINDOW] if span.view.end <= call.start)
+        earlier = (span for span in main.graph.spans[:TWIN_WINDOW] if span.view.end <= call.start)
         yield from filter(None, map(_question_of_step, earlier))
     # A classifier or a rewriter quotes the question that the answering call gets as it is.
-    last = turn.last_call
+    last = main.last_call
     if last is not None and last is not call and not any(message.tool_calls for message in call.reply):
         later = user_text(last.prompt)
         if later and is_prose(later) and later.strip() != (call.text or "").strip():
@@ -170,8 +170,8 @@ def _question_of_step(span: Span) -> str | None:
     return text if text and is_prose(text) else None
 
 
-def _queries(turn: Turn) -> list[str]:
-    return [query for retrieval in turn.retrievals[:TWIN_WINDOW] if (query := _query(retrieval.span))]
+def _queries(main: MainPath) -> list[str]:
+    return [query for retrieval in main.retrievals[:TWIN_WINDOW] if (query := _query(retrieval.span))]
 
 
 def _query(retriever: Span) -> str | None:
@@ -187,11 +187,11 @@ def _is_stuffed(prompt: str, retrieval: Retrieval) -> bool:
     return "\n" in prompt.strip()
 
 
-def find_history(turn: Turn, question: str | None) -> list[Message]:
+def find_history(main: MainPath, question: str | None) -> list[Message]:
     """The system message and the turns before this one."""
-    sources = [call.prompt for call in (turn.last_call, turn.first_call) if call]
-    if turn.input_span is not None:
-        sources.append(turn.input_span.input_messages)
+    sources = [call.prompt for call in (main.last_call, main.first_call) if call]
+    if main.input_span is not None:
+        sources.append(main.input_span.input_messages)
     systems = ([message for message in found if message.role == "system" and message.content] for found in sources)
     earlier = (earlier_turns(question, messages) for messages in sources)
     return next(filter(None, systems), []) + max(earlier, key=len, default=[])

@@ -20,7 +20,7 @@ class _Round(NamedTuple):
     results: list[Message]
 
 
-class Results:
+class ToolResults:
     """The results of the requests that a trace's model calls made."""
 
     def __init__(self, calls: list[ModelCall], requests: list[ToolCall]) -> None:

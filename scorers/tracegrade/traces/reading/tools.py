@@ -13,9 +13,9 @@ from tracegrade.traces.dialects import declared
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.messages import ToolCall
 from tracegrade.traces.reading.calls import TWIN_WINDOW, ModelCall, overlap
+from tracegrade.traces.reading.main_path import MainPath
 from tracegrade.traces.reading.state import STRUCTURED_KEY
-from tracegrade.traces.reading.tool_results import Results
-from tracegrade.traces.reading.turn import Turn
+from tracegrade.traces.reading.tool_results import ToolResults
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr
@@ -24,12 +24,12 @@ _LEVELS = 5  # of `_keys`
 _MAX_LAYERS = 8
 
 
-def tool_calls(turn: Turn) -> list[ToolCall]:
+def tool_calls(main: MainPath) -> list[ToolCall]:
     """Each call once, in the order in which the model asked for them."""
-    calls, executed = turn.calls or _untraced_loop(turn), _executed(turn.graph)
-    if (executed or len(calls) > 1) and turn.outside:
-        calls = [call for call in calls if call.spans[0] not in turn.outside]
-        executed = [call for call in executed if call.span not in turn.outside]
+    calls, executed = main.calls or _untraced_loop(main), _executed(main.graph)
+    if (executed or len(calls) > 1) and main.outside:
+        calls = [call for call in calls if call.spans[0] not in main.outside]
+        executed = [call for call in executed if call.span not in main.outside]
     spanned = {call.name for call in executed}
     waiting: dict[tuple[str, ...], deque[ToolCall]] = {}
     for call in executed:
@@ -40,12 +40,12 @@ def tool_calls(turn: Turn) -> list[ToolCall]:
         for number, model_call in enumerate(calls)
         for position, request in enumerate(_requested(model_call))
     ]
-    if not executed and requests and requests[-1][1] == len(calls) - 1 and _has_structured_answer(turn):
+    if not executed and requests and requests[-1][1] == len(calls) - 1 and _has_structured_answer(main):
         requests.pop()  # the model handed that answer over by calling a tool that is named after its schema
     if not executed and not requests:
         return []
     places: dict[int, tuple[int, int]] = {}
-    results = Results(calls, [request for _, _, request in requests])
+    results = ToolResults(calls, [request for _, _, request in requests])
     # The closest matches first, so that a loose one never takes a better one's span.
     keyed = [(entry, _keys(entry[2])) for entry in requests] if executed else []
     for level in range(_LEVELS):
@@ -78,13 +78,13 @@ def tool_calls(turn: Turn) -> list[ToolCall]:
     return [call for _, call in sorted(placed, key=lambda entry: entry[0]) if call.name not in handovers]
 
 
-def _has_structured_answer(turn: Turn) -> bool:
-    return turn.output_span is not None and as_dict(turn.output_span.outputs).get(STRUCTURED_KEY) is not None
+def _has_structured_answer(main: MainPath) -> bool:
+    return main.output_span is not None and as_dict(main.output_span.outputs).get(STRUCTURED_KEY) is not None
 
 
-def _untraced_loop(turn: Turn) -> list[ModelCall]:
+def _untraced_loop(main: MainPath) -> list[ModelCall]:
     """An agent whose model calls have no spans may list this turn's steps as its output."""
-    span = turn.output_span
+    span = main.output_span
     if span is None or span.span_type != SpanType.AGENT or span.dialect.has_app_values:
         return []
     is_this_turn = all(message.role != "user" for message in span.output_messages)

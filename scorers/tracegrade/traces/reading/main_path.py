@@ -28,7 +28,7 @@ _VERDICT = re.compile(
 _VERDICT_FIELD = re.compile("safe|verdict|flag|score|pass|allow|block|valid|violat|grade|approv|^is_|^ok$")
 
 
-class Turn:
+class MainPath:
     def __init__(self, graph: SpanGraph) -> None:
         self.graph = graph
         # An evaluator's own run holds other requests and its verdicts on them, and answers none.
