@@ -1,16 +1,11 @@
 """Google ADK: in the GenAI conventions, in its older schema, and under OpenInference."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect
+from tracegrade.traces import Dialect, Message, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.openinference import OpenInference
-from tracegrade.traces.messages import Message, ToolCall
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, from_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _PREFIX = "gcp.vertex.agent."
 
@@ -18,7 +13,7 @@ _PREFIX = "gcp.vertex.agent."
 class _AdkHabits(Dialect):
     """What ADK does to messages and tool calls, whichever keys they are recorded under."""
 
-    def input_messages(self, span: "Span") -> list[Message]:
+    def input_messages(self, span: Span) -> list[Message]:
         messages = super().input_messages(span)
         for message in messages:
             # After a handoff, ADK passes the other agent's steps on as if the user had said them.
@@ -26,7 +21,7 @@ class _AdkHabits(Dialect):
                 message.role = "tool"
         return messages
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         # ADK sums up parallel calls in one more span.
         if span.view.name.endswith((b"(merged)", b"(merged tools)")):
             return None
@@ -59,19 +54,19 @@ class Adk(AdkConventions):
     session_keys = (_PREFIX + "session_id",)
     capture_switch = "unset ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS"
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         is_tool = _PREFIX + "tool_call_args" in span.view.attributes or span.view.name.startswith(b"execute_tool")
         return SpanType.TOOL if is_tool else SpanType.LLM
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         key = "tool_call_args" if span.span_type == SpanType.TOOL else "llm_request"
         return from_json(span.get(_PREFIX + key)) or super().inputs(span)
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         key = "tool_response" if span.span_type == SpanType.TOOL else "llm_response"
         return from_json(span.get(_PREFIX + key)) or super().outputs(span)
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         return as_dict(as_dict(span.inputs).get("config")).get("tools")
 
 

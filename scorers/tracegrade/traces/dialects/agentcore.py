@@ -4,21 +4,17 @@ The record is named after the span's instrumentation scope. Its body lists the t
 `output`, whatever they were.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect
+from tracegrade.traces import Dialect, Span, SpanType
 from tracegrade.traces.dialects.openinference import OpenInference
 from tracegrade.traces.dialects.strands import Strands
 from tracegrade.traces.dialects.traceloop import Traceloop
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, first_of, from_json, maybe_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 
 class _Moved(Dialect):
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return any(log.name == span.scope for log in span.logs) and super().matches(span)
 
 
@@ -26,13 +22,13 @@ class AgentCoreStrands(_Moved, Strands):
     name = "Strands on AgentCore"
     scopes = log_names = ("strands.telemetry.tracer",)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
             return from_json(as_dict(_last(span, "input")).get("content"))
         sent = _moved(span, "input")
         return [self.event_message(str(one.get("role")), _event_body(one)) for one in sent] or None
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         # The assistant's earlier turns are listed as output too. Only the reply has a `message`.
         reply = next((body for body in map(_event_body, _moved(span, "output")) if "message" in body), None)
         if reply is None:
@@ -47,7 +43,7 @@ class AgentCoreStrandsWithoutLogs(Strands):
     scopes = AgentCoreStrands.scopes
     capture_switch = "export the app's logs here as well, since AWS's distribution moves content to log records"
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return "aws.local.service" in span.view.attributes and not span.logs and not span.view.events
 
 
@@ -55,11 +51,11 @@ class AgentCoreTraceloop(_Moved, Traceloop):
     name = "OpenLLMetry on AgentCore"
     scopes = log_names = ("opentelemetry.instrumentation.langchain",)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         value = from_json(_last(span, "input"))
         return as_dict(value).get("inputs") or value
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = from_json(_last(span, "output"))
         return first_of(as_dict(value), "outputs", "output") or value
 
@@ -68,19 +64,19 @@ class AgentCoreOpenInference(_Moved, OpenInference):
     name = "OpenInference on AgentCore"
     scopes = log_names = ("openinference.instrumentation.langchain",)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         return (_moved(span, "input") or None) if span.is_model_call else maybe_json(_last(span, "input"))
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         return maybe_json(_last(span, "output"))
 
 
-def _moved(span: "Span", direction: str) -> list[dict[str, Any]]:
+def _moved(span: Span, direction: str) -> list[dict[str, Any]]:
     body = next((as_dict(from_json(log.body)) for log in span.logs if log.name == span.scope), {})
     return [as_dict(message) for message in as_list(as_dict(body.get(direction)).get("messages"))]
 
 
-def _last(span: "Span", direction: str) -> Any:
+def _last(span: Span, direction: str) -> Any:
     messages = _moved(span, direction)
     return messages[-1].get("content") if messages else None
 

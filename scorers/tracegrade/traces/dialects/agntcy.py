@@ -1,12 +1,6 @@
 """AGNTCY's Observe SDK. Its decorators write these spans, and OpenLLMetry's instrumentation those below them."""
 
-from typing import TYPE_CHECKING
-
-from tracegrade.traces.dialects.base import Dialect
-from tracegrade.traces.span_types import SpanType
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
+from tracegrade.traces import Dialect, Span, SpanType
 
 
 class Agntcy(Dialect):
@@ -23,5 +17,5 @@ class Agntcy(Dialect):
     # It writes every object as a dict of its fields, which cannot be told from a structured answer.
     has_app_values = False
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return str(span.get(self.type_key)) != "graph"  # the function that builds the app, and answers nobody

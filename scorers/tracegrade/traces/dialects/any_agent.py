@@ -2,17 +2,14 @@
 
 from bisect import bisect_right
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracegrade.text import as_text
+from tracegrade.traces import Message, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.genai import GenAi
-from tracegrade.traces.messages import Message, ToolCall, parse_tool_calls
+from tracegrade.traces.messages import parse_tool_calls
 from tracegrade.traces.parsing.react import INTERPRETER
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, from_json_or_repr, maybe_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _OUTPUT = "gen_ai.output"
 # Some of the frameworks end a run by calling one of these with the answer.
@@ -28,13 +25,13 @@ class AnyAgent(GenAi):
     capture_switch = "leave any-agent's span callbacks in place"
     loses_tool_spans = True
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = span.get(_OUTPUT)
         if span.span_type == SpanType.TOOL:
             return from_json_or_repr(value)
         return super().outputs(span) if value is None else maybe_json(value)
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         text = span.get(_OUTPUT)
         if not span.is_model_call or not isinstance(text, str) or span.outputs is None:
             return super().output_messages(span)
@@ -47,16 +44,16 @@ class AnyAgent(GenAi):
         answer = Message("assistant", as_text(as_dict(last.arguments).get("answer", last.arguments)))
         return [Message("assistant", None, earlier), answer] if earlier else [answer]
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
         if call is not None and not _ran_alone(span, call):
             call.result = call.exception = None
         return call
 
-    def is_output_tool(self, span: "Span", name: str) -> bool:
+    def is_output_tool(self, span: Span, name: str) -> bool:
         return name in _OUTPUT_TOOLS
 
-    def is_aside(self, span: "Span") -> bool:
+    def is_aside(self, span: Span) -> bool:
         # An agent that a tool runs is recorded beside that tool's span, and not below it.
         return span.span_type == SpanType.AGENT and span.parent is not None and span.parent.scope == span.scope
 
@@ -69,7 +66,7 @@ class AnyAgentWithoutOutput(AnyAgent):
     markers = (GenAi.type_key,)
 
 
-def _ran_alone(tool: "Span", call: ToolCall) -> bool:
+def _ran_alone(tool: Span, call: ToolCall) -> bool:
     """Of tools that run at the same time, only the last to start has a span, with the result of the first to end."""
     asker = next((other for other in tool.preceding if other.is_model_call), None)
     if asker is None:
@@ -82,7 +79,7 @@ def _ran_alone(tool: "Span", call: ToolCall) -> bool:
     return spans >= len(requests) and (spans > 1 or any(_is_same(request, call) for request in requests))
 
 
-def _count_tools_after(asker: "Span") -> int:
+def _count_tools_after(asker: Span) -> int:
     siblings = asker.parent.children if asker.parent else []
     place = bisect_right(siblings, asker.view.start, key=lambda sibling: sibling.view.start)
     steps = takewhile(lambda step: not step.is_model_call, siblings[place : place + _MAX_ROUND])

@@ -5,17 +5,13 @@ event in it. Older ones, and JavaScript's, have a span for every event, such as 
 """
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracegrade.text import as_text
+from tracegrade.traces import Message, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.openinference import _Framework
-from tracegrade.traces.messages import Message, ToolCall
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import named_answer
 from tracegrade.traces.values import as_dict, from_json_or_repr, maybe_structure, whole
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _FINAL = "final_answer"
 _EVENT = r"(?:agent|backend|tool)\.(?:.*\.)?([^.]+)\.(\w+)-\d+"
@@ -32,46 +28,46 @@ class BeeAi(_Framework):
     namespaces = ("beeai.",)
     has_app_values = False
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return SpanType.UNKNOWN if self._is_lesser_event(span) else super().span_type(span)
 
-    def _is_lesser_event(self, span: "Span") -> bool:
+    def _is_lesser_event(self, span: Span) -> bool:
         kind = super().span_type(span)
         if event := re.fullmatch(_EVENT, span.name):
             return event[2] not in _CALL_EVENTS.get(kind, ())
         is_unnamed = not any(key in span.view.attributes for key in _NAME_KEYS)
         return is_unnamed and span.name.islower() and span.name.isidentifier() and kind != SpanType.CHAIN
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         if span.span_type == SpanType.UNKNOWN:
             return None
         value = super().inputs(span)
         return from_json_or_repr(span.get("tool.parameters")) if value is None else value
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         # The text of an error stands in for the output.
         return None if span.failed or span.span_type == SpanType.UNKNOWN else super().outputs(span)
 
-    def arguments(self, span: "Span") -> Any:
+    def arguments(self, span: Span) -> Any:
         given = as_dict(span.inputs)
         return given["input"] if given.keys() == {"input", "options"} else super().arguments(span)
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         return None if span.span_type == SpanType.TOOL else _bare(super().question(span))
 
-    def answer(self, span: "Span") -> str | None:
+    def answer(self, span: Span) -> str | None:
         if span.span_type == SpanType.TOOL:
             return None
         message = as_dict(whole(maybe_structure(span.outputs)))
         return named_answer(message) if "role" in message else super().answer(span)
 
-    def input_messages(self, span: "Span") -> list[Message]:
+    def input_messages(self, span: Span) -> list[Message]:
         messages = super().input_messages(span)
         for message in messages:
             message.content = _bare(message.content) if message.role == "user" else message.content
         return messages
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         messages = super().output_messages(span)
         if span.is_model_call and len(messages) > 1:  # one for each chunk of a stream
             is_whole = all(message.content is not None or message.tool_calls for message in messages)
@@ -83,7 +79,7 @@ class BeeAi(_Framework):
         is_text = as_dict(arguments).keys() == {"response"}
         return [Message("assistant", as_text(arguments["response"] if is_text else arguments))]
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         if span.name == "beeai-framework-main":
             return None  # The events below it name the tool.
         call = super().tool_call(span)
@@ -91,7 +87,7 @@ class BeeAi(_Framework):
             call.name = event[1]
         return call
 
-    def is_output_tool(self, span: "Span", name: str) -> bool:
+    def is_output_tool(self, span: Span, name: str) -> bool:
         return name == _FINAL
 
 

@@ -1,17 +1,13 @@
 """The Claude Agent SDK: the spans of the program that it runs, of OpenInference around it, and of the API client."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracegrade.text import as_text, to_json
-from tracegrade.traces.dialects.base import Dialect, costs, token_usage
+from tracegrade.traces import Dialect, Message, Span, SpanType, ToolCall
+from tracegrade.traces.dialects.base import costs, token_usage
 from tracegrade.traces.dialects.genai import CAPTURE, GenAi
 from tracegrade.traces.dialects.openinference import OpenInference
-from tracegrade.traces.messages import Message, ToolCall
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import Cut, as_str, from_json, maybe_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 # How many of its siblings a span looks at, which keeps the time linear.
 _NEAR = 32
@@ -43,12 +39,12 @@ class ClaudeAgent(Dialect):
         "Older versions of the SDK do not log replies"
     )
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
             return from_json(_without_heading(_text(span, "tool_input")) or _logged_arguments(span))
         return _text(span, "user_prompt")
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         if span.span_type == SpanType.AGENT:
             return _reply(span)
         if span.span_type == SpanType.TOOL:
@@ -57,39 +53,39 @@ class ClaudeAgent(Dialect):
             return maybe_json(_without_heading(_text(span, "new_context")) if output is None else output)
         return _text(span, "response.model_output")
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         if not span.is_model_call or span.outputs is None:
             return super().output_messages(span)
         return [Message("assistant", None if _asks_for_tools(span) else as_text(span.outputs))]
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
         failed = next((step for step in span.children if step.failed), None)
         if call is not None and failed is not None:
             call.exception = call.exception or failed.exception
         return call
 
-    def is_output_tool(self, span: "Span", name: str) -> bool:
+    def is_output_tool(self, span: Span, name: str) -> bool:
         return name == _OUTPUT_TOOL
 
-    def opens_turn(self, span: "Span") -> bool:
+    def opens_turn(self, span: Span) -> bool:
         # Separate queries are the steps of one pipeline, and each is the first of its own session.
         if span.span_type != SpanType.AGENT or span.parent is None:
             return False
         near = (span, *span.parent.children[:_NEAR])
         return any(other.get("interaction.sequence") not in (None, 1) for other in near)
 
-    def is_aside(self, span: "Span") -> bool:
+    def is_aside(self, span: Span) -> bool:
         return span.is_model_call and not _is_main(span.get("query_source", "query_source_safe"))
 
-    def hides_errors(self, span: "Span") -> bool:
+    def hides_errors(self, span: Span) -> bool:
         return True
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         counts = [count for key in _INPUT_COUNTS if isinstance(count := span.get(key), int)]
         return token_usage({"input": sum(counts), "output": span.get("output_tokens")}) if counts else None
 
-    def cost(self, span: "Span") -> dict[str, float] | None:
+    def cost(self, span: Span) -> dict[str, float] | None:
         return costs({"total": span.get("cost_usd")})
 
 
@@ -97,10 +93,10 @@ class ClaudeAgentOpenInference(OpenInference):
     name = "Claude Agent SDK under OpenInference"
     scopes = ("openinference.instrumentation.claude_agent_sdk", "@arizeai/openinference-instrumentation-claude-agent")
 
-    def is_output_tool(self, span: "Span", name: str) -> bool:
+    def is_output_tool(self, span: Span, name: str) -> bool:
         return name == _OUTPUT_TOOL
 
-    def opens_turn(self, span: "Span") -> bool:
+    def opens_turn(self, span: Span) -> bool:
         return span.view.name.endswith(b".receive_response")
 
 
@@ -110,15 +106,15 @@ class ClaudeAgentToolServer(GenAi):
     name = "Claude Agent SDK tool server"
     scopes = ("mcp-python-sdk",)
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         near = [span.parent, *span.parent.children[:_NEAR]] if span.parent else []
         return any(other.scope.startswith(ClaudeAgent.scopes + ClaudeAgentOpenInference.scopes) for other in near)
 
-    def tool_call(self, span: "Span") -> None:
+    def tool_call(self, span: Span) -> None:
         return None
 
 
-def _text(span: "Span", key: str) -> str | Cut | None:
+def _text(span: Span, key: str) -> str | Cut | None:
     return _checked(span.get(key), bool(span.get(f"{key}_truncated")))
 
 
@@ -134,7 +130,7 @@ def _without_heading(text: str | Cut | None) -> str | Cut | None:
     return text.partition("\n")[2] if isinstance(text, str) and text.startswith("[TOOL ") else text
 
 
-def _logged_arguments(tool: "Span") -> Any:
+def _logged_arguments(tool: Span) -> Any:
     call_id = as_str(tool.get("tool_use_id"))
     if not call_id or tool.parent is None:
         return None
@@ -142,7 +138,7 @@ def _logged_arguments(tool: "Span") -> Any:
     return next((log.get("tool_input") for log in logs if log.get("tool_use_id") == call_id), None)
 
 
-def _reply(interaction: "Span") -> str | Cut | None:
+def _reply(interaction: Span) -> str | Cut | None:
     """What the agent said last, unless it went on to a tool or failed."""
     steps = interaction.children
     for step in reversed(steps):
@@ -164,7 +160,7 @@ def _is_main(source: Any) -> bool:
     return source is None or str(source).startswith(_MAIN_SOURCES)
 
 
-def _asks_for_tools(call: "Span") -> bool:
+def _asks_for_tools(call: Span) -> bool:
     return call.get("stop_reason") == "tool_use" or call.get("response.has_tool_call") is True
 
 

@@ -1,19 +1,15 @@
 """GitHub Copilot's command line, which follows the GenAI conventions."""
 
-from typing import TYPE_CHECKING
-
+from tracegrade.traces import Message, Span
 from tracegrade.traces.dialects.genai import GenAi
-from tracegrade.traces.messages import Message, user_text
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
+from tracegrade.traces.messages import user_text
 
 
 class Copilot(GenAi):
     name = "GitHub Copilot"
     scopes = ("github.copilot",)
 
-    def input_messages(self, span: "Span") -> list[Message]:
+    def input_messages(self, span: Span) -> list[Message]:
         messages = super().input_messages(span)
         for message in messages:
             # The model hears that a background task has ended as if the user had said so.
@@ -22,5 +18,5 @@ class Copilot(GenAi):
                 message.role = "tool"
         return messages
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         return user_text(span.input_messages) if span.input_messages else super().question(span)

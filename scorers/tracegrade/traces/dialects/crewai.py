@@ -6,22 +6,19 @@ the input that is one, or else the descriptions of its tasks. Its answer is the 
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect, outermost_below, token_usage
+from tracegrade.traces import Dialect, Message, Span, SpanType, ToolCall
+from tracegrade.traces.dialects.base import outermost_below, token_usage
 from tracegrade.traces.dialects.genai import TRACELOOP_SWITCH
 from tracegrade.traces.dialects.mlflow import TYPE, MLflow
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
-from tracegrade.traces.messages import Message, ToolCall, parse_tool_calls, user_text
+from tracegrade.traces.messages import parse_tool_calls, user_text
 from tracegrade.traces.parsing.repr_fields import read_repr
 from tracegrade.traces.parsing.repr_signs import repr_degree
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import is_asking, named_answer, named_question
 from tracegrade.traces.values import Cut, as_dict, as_list, as_str, from_json, maybe_structure, whole
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 # CrewAI runs each agent as a flow of its own, whose result is a status.
 _AGENT_FLOW = "AgentExecutor"
@@ -33,10 +30,10 @@ _TASK_PROMPT = rf"\s*Current Task: (.*?)(?:{_CRITERIA}|\n\nBegin! This is VERY|\
 class _Crew(Dialect):
     """What holds for a crew's span, whoever recorded it."""
 
-    def is_crew(self, span: "Span") -> bool:
+    def is_crew(self, span: Span) -> bool:
         raise NotImplementedError
 
-    def has_several_requests(self, span: "Span") -> bool:
+    def has_several_requests(self, span: Span) -> bool:
         return self.is_crew(span) and len(_tasks_below(span)) > 1
 
 
@@ -58,13 +55,13 @@ class CrewAi(_Crew, _Framework):
     has_app_values = False
     prompt_frames = (_TASK_PROMPT,)
 
-    def is_crew(self, span: "Span") -> bool:
+    def is_crew(self, span: Span) -> bool:
         if "crew_tasks" in span.view.attributes:
             return True
         is_run = span.span_type == SpanType.CHAIN and span.name.endswith(".kickoff") and b"flow_" not in span.raw
         return is_run and any(child.span_type == SpanType.AGENT for child in span.children)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         value = super().inputs(span)
         if self.is_crew(span):
             given = value or maybe_structure(span.get("crew_inputs"))
@@ -74,23 +71,23 @@ class CrewAi(_Crew, _Framework):
         is_prompt = span.span_type == SpanType.AGENT and isinstance(value, str)
         return span.get("task_description") or (re.split(_CRITERIA, value)[0] if is_prompt else value)
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = super().outputs(span)
         return None if value == "None" and span.span_type == SpanType.CHAIN else value  # a flow that returns nothing
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         if span.span_type == SpanType.TOOL:
             return None
         if not self.is_crew(span) or isinstance(span.inputs, str):
             return super().question(span) or _question_among(span.inputs)
         return _question_among(span.inputs) or self._tasks(span, span.inputs)
 
-    def _tasks(self, span: "Span", inputs: Any) -> str | None:
+    def _tasks(self, span: Span, inputs: Any) -> str | None:
         planned = from_json(span.get("crew_tasks"))
         done = _descriptions(as_dict(span.outputs).get("tasks_output")) or _asked_below(span, planned)
         return _joined(done or _filled(_descriptions(planned), inputs))
 
-    def answer(self, span: "Span") -> str | None:
+    def answer(self, span: Span) -> str | None:
         if span.span_type == SpanType.TOOL:
             return None
         if _is_result(span.outputs):
@@ -99,30 +96,30 @@ class CrewAi(_Crew, _Framework):
         is_structured = self.is_crew(span) and isinstance(span.outputs, dict)
         return super().answer(span) or (as_str(span.get("output.value")) if is_structured else None)
 
-    def arguments(self, span: "Span") -> Any:
+    def arguments(self, span: Span) -> Any:
         # Before native tool calls, the span is that of the method which runs a tool, and has its arguments.
         calling = as_dict(span.inputs).get("calling") if "tool_string" in as_dict(span.inputs) else None
         return read_repr(calling).get("arguments") if isinstance(calling, str) else super().arguments(span)
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         # The event listener records a request for tools without the message around it.
         if span.is_model_call and (calls := parse_tool_calls(as_list(span.outputs))):
             return [Message("assistant", None, calls)]
         return super().output_messages(span)
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
         # Versions that rename their tools for the model say so in the description.
         if call is not None and f"Tool Name: {_name_for_models(call.name)}\n" in str(span.get("tool.description")):
             call.name = _name_for_models(call.name)
         return call
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         if span.is_model_call:
             return super().usage(span)
         return _usage(span.outputs) or super().usage(span)
 
-    def harmless_name(self, span: "Span") -> str | None:
+    def harmless_name(self, span: Span) -> str | None:
         return "task.execute" if "task_description" in span.view.attributes else None
 
 
@@ -137,26 +134,26 @@ class TraceloopCrewAi(_Crew):
     output_keys = ("crewai.crew.result", "crewai.task.result", "traceloop.entity.output")
     capture_switch = TRACELOOP_SWITCH
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return SpanType.CHAIN
 
-    def is_crew(self, span: "Span") -> bool:
+    def is_crew(self, span: Span) -> bool:
         return not span.name.endswith((".task", "Task.execute"))
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         if not self.is_crew(span):
             return span.get("crewai.task.description")
         planned = from_json(span.get("crewai.crew.tasks"))
         is_cut = isinstance(planned, Cut) and not planned.text.endswith("]")
         return _joined(self._done(span)) or (planned if is_cut else _unknown_inputs(span))
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         # A structured result is written as Python prints it, and only the tasks' outputs have its JSON.
         last = as_dict(next(reversed(_listed(span.get("crewai.crew.tasks_output"))), None))
         printed = as_str(span.get(*self.output_keys))
         return last.get("raw") or (None if printed is None or repr_degree(printed) else printed)
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         inputs: dict[str, str] = {}
         for template, text in zip(
             _descriptions(_listed(span.get("crewai.crew.tasks"))), self._done(span), strict=False
@@ -164,14 +161,14 @@ class TraceloopCrewAi(_Crew):
             inputs |= _variables(template, text)
         return _question_among(inputs) or super().question(span)
 
-    def _done(self, span: "Span") -> list[str]:
+    def _done(self, span: Span) -> list[str]:
         done = _descriptions(_listed(span.get("crewai.crew.tasks_output")))
         return done or _asked_below(span, from_json(span.get("crewai.crew.tasks")))
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         return token_usage(read_repr(as_str(span.get("crewai.crew.token_usage")) or ""))
 
-    def harmless_name(self, span: "Span") -> str | None:
+    def harmless_name(self, span: Span) -> str | None:
         return "crewai.task" if span.name.endswith(".task") else None
 
 
@@ -179,24 +176,24 @@ class OpenLitCrewAi(_Crew, OpenLit):
     name = "OpenLIT for CrewAI"
     scopes = ("openlit.instrumentation.crewai",)
 
-    def is_crew(self, span: "Span") -> bool:
+    def is_crew(self, span: Span) -> bool:
         return "gen_ai.crewai.crew.task_count" in span.view.attributes
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         if self.is_crew(span):
             return _joined(_asked_below(span, None)) or _unknown_inputs(span)
         # The empty inputs keep the first of a flow's prompts from standing in for them.
         return {} if self._is_unclear_flow(span) else super().inputs(span)
 
-    def _is_unclear_flow(self, span: "Span") -> bool:
+    def _is_unclear_flow(self, span: Span) -> bool:
         """Whether this is a flow without inputs, whose steps were asked different things."""
         is_flow = span.get("gen_ai.workflow.name") not in (None, _AGENT_FLOW) and not self.is_crew(span)
         return is_flow and super().inputs(span) is None and len(_requests_below(span)) > 1
 
-    def has_several_requests(self, span: "Span") -> bool:
+    def has_several_requests(self, span: Span) -> bool:
         return super().has_several_requests(span) or self._is_unclear_flow(span)
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         if not self._is_unclear_flow(span):
             return super().question(span)
         requests = _requests_below(span)
@@ -205,7 +202,7 @@ class OpenLitCrewAi(_Crew, OpenLit):
         texts = filter(None, [*hints, min(requests, key=len)])
         return next((text for text in texts if all(text in request for request in requests)), None)
 
-    def gap(self, span: "Span", what: str) -> str | None:
+    def gap(self, span: Span, what: str) -> str | None:
         if what != "input" or not self._is_unclear_flow(span):
             return None
         return (
@@ -213,10 +210,10 @@ class OpenLitCrewAi(_Crew, OpenLit):
             "Record the question on a span around the flow, or use OpenInference"
         )
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         return None if span.get("gen_ai.workflow.name") == _AGENT_FLOW else super().outputs(span)
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
         if call is not None:
             call.name = _name_for_models(call.name)
@@ -232,10 +229,10 @@ class OpenLitCrewAiTask(Dialect):
     output_keys = ("gen_ai.agent.actual_output",)
     capture_switch = OpenLit.capture_switch
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return SpanType.AGENT
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         """The tasks below one span of the app's are a crew, whose answer is that of the last."""
         siblings = span.parent.children if span.parent else [span]
         texts = [as_str(task.inputs) for task in siblings if task.dialect is self]
@@ -249,31 +246,31 @@ class MLflowCrewAi(_Crew, MLflow):
     scopes = ("mlflow",)
     markers = (TYPE,)
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return self.is_crew(span) or (b'"tool_args"' in span.raw and _is_tool_run(self.inputs(span)))
 
-    def is_crew(self, span: "Span") -> bool:
+    def is_crew(self, span: Span) -> bool:
         return span.view.name == b"Crew.kickoff"
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         inputs = None if span.inputs is None else as_dict(as_dict(span.inputs).get("inputs"))
         done = _descriptions(as_dict(span.outputs).get("tasks_output"))
         planned = _descriptions(_listed(span.get_attribute("tasks")))
         return _question_among(inputs) or _joined(done or _filled(planned, inputs))
 
-    def answer(self, span: "Span") -> str | None:
+    def answer(self, span: Span) -> str | None:
         return _raw(span.outputs) if _is_result(span.outputs) else super().answer(span)
 
-    def arguments(self, span: "Span") -> Any:
+    def arguments(self, span: Span) -> Any:
         return span.inputs["tool_args"] if _is_tool_run(span.inputs) else super().arguments(span)
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
         if call is not None and as_dict(call.result).keys() == {"result"}:
             call.result = call.result["result"]
         return call
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         return _usage(span.outputs) or super().usage(span)
 
 
@@ -293,11 +290,11 @@ def _joined(descriptions: Iterable[str]) -> str | None:
     return "\n\n".join(dict.fromkeys(text.strip() for text in descriptions)) or None
 
 
-def _tasks_below(crew: "Span") -> list["Span"]:
+def _tasks_below(crew: Span) -> list[Span]:
     return [child for child in crew.children if child.span_type in (SpanType.AGENT, SpanType.CHAIN)]
 
 
-def _asked_below(crew: "Span", planned: Any) -> list[str]:
+def _asked_below(crew: Span, planned: Any) -> list[str]:
     """The descriptions on the spans of a crew's tasks: all of them whole, or none."""
     tasks = _tasks_below(crew)
     texts = [text for task in tasks if (text := named_question(task.inputs))]
@@ -305,14 +302,14 @@ def _asked_below(crew: "Span", planned: Any) -> list[str]:
     return texts if len(texts) == len(tasks) and not is_cut else []
 
 
-def _requests_below(flow: "Span") -> list[str]:
+def _requests_below(flow: Span) -> list[str]:
     """The different things that a flow's crews, agents and model calls were asked."""
     steps = outermost_below(flow, lambda step: bool(step.inputs))
     texts = (user_text(step.input_messages) or named_question(step.inputs) for step in steps)
     return list(dict.fromkeys(filter(None, texts)))
 
 
-def _unknown_inputs(crew: "Span") -> dict[str, Any] | None:
+def _unknown_inputs(crew: Span) -> dict[str, Any] | None:
     """A lone task's span may speak for its crew. The first of several may not, so the crew keeps that place."""
     return {} if len(_tasks_below(crew)) > 1 else None
 

@@ -1,11 +1,12 @@
 """The OpenTelemetry GenAI conventions, whose messages are in span attributes, span events or log records."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracegrade.traces.dialects.base import Dialect, template_question
 from tracegrade.traces.documents import Document, parse_documents
 from tracegrade.traces.messages import Message, from_parts, parse_messages, parse_prompt
+from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import (
     Cut,
@@ -17,9 +18,6 @@ from tracegrade.traces.values import (
     maybe_structure,
     whole,
 )
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 INPUT, OUTPUT, SYSTEM = "gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.system_instructions"
 CHOICE = "gen_ai.choice"
@@ -60,7 +58,7 @@ class GenAi(Dialect):
     user_keys: tuple[str, ...] = ("enduser.id", "llm.user", "gen_ai.request.user")
     capture_switch = f"set {CAPTURE}=span_only"
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         operation = span.get(self.type_key)
         if known := self.types.get(str(operation)):
             return known
@@ -78,7 +76,7 @@ class GenAi(Dialect):
                 return SpanType.TOOL
         return SpanType.UNKNOWN
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
             if (arguments := span.get("gen_ai.tool.call.arguments", "gen_ai.tool.args")) is not None:
                 return from_json_or_repr(arguments)
@@ -90,7 +88,7 @@ class GenAi(Dialect):
         sent = [self.event_message(_EVENT_ROLES[name], body) for name, body in events if name in _EVENT_ROLES]
         return if_any_content(sent) or maybe_structure(loose_text(span, "gen_ai.prompt", "input.value"))
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         if (result := span.get("gen_ai.tool.call.result")) is not None:
             return from_json_or_repr(result)
         if (documents := span.get("gen_ai.retrieval.documents")) is not None:
@@ -101,7 +99,7 @@ class GenAi(Dialect):
         said = [self.event_message("assistant", choice) for choice in choices[-1:]]
         return if_any_content(said) or maybe_structure(loose_text(span, "gen_ai.completion", "output.value"))
 
-    def structured(self, span: "Span", key: str) -> Any:
+    def structured(self, span: Span, key: str) -> Any:
         """The value of a span-mode key, from wherever it was sent. None if it has no content."""
         value = span.get(key)
         if value is None and (span.logs or span.view.events):
@@ -114,7 +112,7 @@ class GenAi(Dialect):
             return if_any_content(value)
         return value
 
-    def message_events(self, span: "Span") -> Iterator[tuple[str, dict[str, Any]]]:
+    def message_events(self, span: Span) -> Iterator[tuple[str, dict[str, Any]]]:
         """The name and body of each per-message event. A library that sends them both ways is read once."""
         if span.view.events and (events := [e for e in span.events if e.name in _EVENT_ROLES or e.name == CHOICE]):
             for event in events:
@@ -132,34 +130,34 @@ class GenAi(Dialect):
         fields: dict[str, Any] = {key: message[key] for key in ("tool_calls", "tool_call_id", "id") if key in message}
         return {"role": role, "content": content, **fields}
 
-    def input_messages(self, span: "Span") -> list[Message]:
+    def input_messages(self, span: Span) -> list[Message]:
         messages = parse_prompt(span.inputs) if span.is_model_call else parse_messages(span.inputs)
         if messages and messages[0].role != "system" and (system := whole(self.structured(span, SYSTEM))):
             return from_parts("system", system) + messages
         return messages
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         value = span.recorded_outputs
         if isinstance(value, list) and len(value) > 1 and span.get("gen_ai.request.choice.count") not in (None, 1):
             return parse_messages(value[:1])
         return super().output_messages(span)
 
-    def question_hints(self, span: "Span") -> Iterable[str | None]:
+    def question_hints(self, span: Span) -> Iterable[str | None]:
         yield template_question(span.under("gen_ai.prompt.variable."))
         yield from super().question_hints(span)
 
-    def documents(self, span: "Span") -> list[Document] | None:
+    def documents(self, span: Span) -> list[Document] | None:
         found = super().documents(span)
         return parse_documents(whole(self.structured(span, "gen_ai.retrieval.documents"))) if found is None else found
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         return self.structured(span, "gen_ai.tool.definitions") or from_json(span.get("gen_ai.agent.tools"))
 
-    def switch(self, span: "Span") -> str:
+    def switch(self, span: Span) -> str:
         return next((how for scope, how in _SWITCHES.items() if span.scope.startswith(scope)), self.capture_switch)
 
 
-def loose_text(span: "Span", key: str, *other_keys: str) -> Any:
+def loose_text(span: Span, key: str, *other_keys: str) -> Any:
     """The earliest conventions had one text for each direction, on the span or on an event."""
     value = span.get(key, *other_keys)
     if value is None and span.view.events:

@@ -1,15 +1,12 @@
 """Genkit. Every action has its input and output as JSON, and a model's span is one action among the others."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect, token_usage
-from tracegrade.traces.documents import Document, parse_documents
-from tracegrade.traces.messages import ToolCall, from_parts, parse_messages, user_text
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces import Dialect, Document, Span, SpanType, ToolCall
+from tracegrade.traces.dialects.base import token_usage
+from tracegrade.traces.documents import parse_documents
+from tracegrade.traces.messages import from_parts, parse_messages, user_text
 from tracegrade.traces.values import as_dict, as_list, as_str, from_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _NAME = "genkit:name"
 # Version 0.5 runs each flow inside an action that takes and returns the flow's state.
@@ -39,48 +36,48 @@ class Genkit(Dialect):
     harmless_keys = (_NAME, "genkit:type", "genkit:path", "genkit:key", "genkit:state")
     capture_switch = "leave genkit:input and genkit:output on the spans that the app exports"
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return self.types.get(str(span.get(self.type_key)), SpanType.CHAIN)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         return None if _WRAPPER in span.view.attributes else from_json(span.get(*self.input_keys))
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         return None if _WRAPPER in span.view.attributes else from_json(span.get(*self.output_keys))
 
-    def arguments(self, span: "Span") -> Any:
+    def arguments(self, span: Span) -> Any:
         request = span.inputs
         if span.span_type != SpanType.TOOL and (messages := as_list(as_dict(request).get("messages"))):
             return request | {"messages": list(map(_as_written, messages))}
         return request
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         if span.span_type in (SpanType.RETRIEVER, SpanType.RERANKER):
             query = as_dict(span.inputs).get("query")
             return as_str(query) or _text_of(query)
         return super().question(span) or _rendered_only(span)
 
-    def documents(self, span: "Span") -> list[Document] | None:
+    def documents(self, span: Span) -> list[Document] | None:
         found = as_dict(span.recorded_outputs).get("documents")
         if not isinstance(found, list):
             return super().documents(span)
         return parse_documents([{"text": _text_of(item), "metadata": as_dict(item).get("metadata")} for item in found])
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
         if call is not None and span.get(self.type_key) == "tool.v2":
             call.result = as_dict(call.result).get("output", call.result)
         return call
 
-    def model(self, span: "Span") -> str | None:
+    def model(self, span: Span) -> str | None:
         return as_str(span.get(_NAME)) if span.span_type in (SpanType.LLM, SpanType.EMBEDDING) else None
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         # The spans above a model repeat the response of their last call.
         return token_usage(as_dict(span.outputs).get("usage")) if span.is_model_call else None
 
 
-def _rendered_only(span: "Span") -> str | None:
+def _rendered_only(span: Span) -> str | None:
     """The user's message in a prompt that was rendered, and then failed or was sent to no model."""
     if [child.get("genkit:type") for child in span.children] != ["promptTemplate"]:
         return None

@@ -5,20 +5,17 @@ and become those of OpenAI's chat API here.
 """
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect, token_usage
+from tracegrade.traces import Dialect, Message, Span, SpanType, ToolCall
+from tracegrade.traces.dialects.base import token_usage
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
 from tracegrade.traces.dialects.traceloop import IndexedMessages, Traceloop
-from tracegrade.traces.messages import Message, ToolCall, parse_reply
+from tracegrade.traces.messages import parse_reply
 from tracegrade.traces.parsing.repr_fields import read_repr
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import is_asking, is_prose, named_answer, named_question, texts_in
 from tracegrade.traces.values import as_dict, as_list, as_str, first_of, from_json, maybe_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _COMPONENT = "haystack.component.type"
 _MODEL_STEP, _TOOL_STEP = "haystack.agent.step.llm", "haystack.agent.step.tool"
@@ -42,30 +39,30 @@ class _Values(Dialect):
 
     has_app_values = False
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         return _readable(super().inputs(span))
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = _readable(super().outputs(span))
         # Haystack 2 records a pipeline's output before there is any.
         return None if value == {} and span.span_type == SpanType.CHAIN else value
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         return _question(self.arguments(span))
 
-    def answer(self, span: "Span") -> str | None:
+    def answer(self, span: Span) -> str | None:
         outputs = as_dict(span.outputs)
         # A pipeline lists its components in the order in which they ran.
         return next(filter(None, map(_answer, [outputs, *reversed(outputs.values())])), None)
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         replies = as_list(as_dict(span.outputs).get("replies"))
         return (parse_reply(replies[0]) if replies else []) or super().output_messages(span)
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         return super().usage(span) or token_usage(_reply_meta(span).get("usage"))
 
-    def model(self, span: "Span") -> str | None:
+    def model(self, span: Span) -> str | None:
         return super().model(span) or as_str(_reply_meta(span).get("model"))
 
 
@@ -83,7 +80,7 @@ class Haystack(_Values):
     harmless_keys = (_COMPONENT, "haystack.component.name", "haystack.tool.name")
     capture_switch = "set HAYSTACK_CONTENT_TRACING_ENABLED=true before Haystack is imported"
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         if component := as_str(span.get(_COMPONENT)):
             return next((kind for end, kind in _TYPES.items() if component.endswith(end)), SpanType.CHAIN)
         if "haystack.tool.name" in span.view.attributes:
@@ -92,11 +89,11 @@ class Haystack(_Values):
             return SpanType.LLM
         return SpanType.AGENT if "haystack.agent.max_steps" in span.view.attributes else SpanType.CHAIN
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         # A `ToolInvoker` runs all the calls of a reply. The next prompt has their results.
         return None if _COMPONENT in span.view.attributes else super().tool_call(span)
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         offered = as_dict(span.inputs).get("tools") or from_json(span.get("haystack.agent.tools"))
         return [as_dict(tool).get("data", tool) for tool in as_list(offered)]
 
@@ -108,7 +105,7 @@ class HaystackModelStep(Haystack):
     markers = ()
     precedence = 0
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return span.view.name == b"haystack.agent.step.llm"
 
 
@@ -117,7 +114,7 @@ class OpenInferenceHaystack(_Values, _Framework):
     package = "haystack"
     fingerprints = (b"ChatMessage(_role=", b"GeneratedAnswer(", b"Pipeline.run")
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         offered = as_list(super().tools(span))
         return [read_repr(tool) if isinstance(tool, str) and tool.endswith(")") else tool for tool in offered]
 
@@ -132,10 +129,10 @@ class TraceloopHaystackModel(IndexedMessages):
     scopes = (_TRACELOOP_SCOPE,)
     capture_switch = "use Haystack's own tracer, or add OpenLLMetry's instrumentation of the model's client"
 
-    def outputs(self, span: "Span") -> None:
+    def outputs(self, span: Span) -> None:
         return None  # It records the keys of the generator's result as if they were the replies.
 
-    def switch(self, span: "Span") -> str:
+    def switch(self, span: Span) -> str:
         return self.capture_switch
 
 
@@ -143,10 +140,10 @@ class OpenLitHaystack(OpenLit):
     name = "OpenLIT for Haystack"
     scopes = ("openlit.instrumentation.haystack",)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         return maybe_json(span.get("gen_ai.framework.pipeline.input_data")) or super().inputs(span)
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         return _question(span.inputs)
 
 
@@ -188,7 +185,7 @@ def _answer(outputs: Any) -> str | None:
     return named_answer({key: fields[key] for key in ("answer", "reply", "response", "messages") if key in fields})
 
 
-def _reply_meta(span: "Span") -> dict[str, Any]:
+def _reply_meta(span: Span) -> dict[str, Any]:
     """A chat generator puts it on each reply, and a text generator beside them."""
     outputs = as_dict(span.outputs) if span.is_model_call else {}
     metas = as_list(outputs.get("meta")) or [as_dict(reply).get("meta") for reply in as_list(outputs.get("replies"))]

@@ -1,15 +1,11 @@
 """The Langfuse SDK. Strings are written as they are, and everything else as JSON."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracegrade.text import as_text
-from tracegrade.traces.dialects.base import Dialect, costs, token_usage
-from tracegrade.traces.messages import Message
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces import Dialect, Message, Span, SpanType
+from tracegrade.traces.dialects.base import costs, token_usage
 from tracegrade.traces.values import as_dict, as_list, from_json, maybe_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 
 class Langfuse(Dialect):
@@ -45,22 +41,22 @@ class Langfuse(Dialect):
         "unset LANGFUSE_OBSERVE_DECORATOR_IO_CAPTURE_ENABLED, and leave capture_input and capture_output on in @observe"
     )
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = span.get(*self.output_keys)
         return None if value == "null" else maybe_json(value)
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         found = super().output_messages(span)
         if not found and span.is_model_call and isinstance(span.outputs, dict) and span.outputs:
             return [Message("assistant", as_text(span.get(*self.output_keys)))]  # a streamed structured answer
         return found
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         # The LangChain handler appends the definitions to the prompt, as messages with the role tool.
         contents = (as_dict(message).get("content") for message in as_list(span.inputs))
         return [content for content in contents if "function" in as_dict(content)] or super().tools(span)
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         counts = as_dict(from_json(span.get("langfuse.observation.usage_details")))
         # Langfuse counts each token under one name only: "input" is what "input_cache_read" and the like leave over.
         figures = {key: count for key, count in counts.items() if type(count) is int and not key.startswith("total")}
@@ -69,5 +65,5 @@ class Langfuse(Dialect):
             return token_usage(sums)
         return token_usage(counts, cache_apart="cache_read_input_tokens" in counts)
 
-    def cost(self, span: "Span") -> dict[str, float] | None:
+    def cost(self, span: Span) -> dict[str, float] | None:
         return costs(from_json(span.get("langfuse.observation.cost_details")))

@@ -1,14 +1,10 @@
 """LangSmith's OpenTelemetry export. Its `gen_ai.operation.name` misleads, so only its own span kind counts."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect
-from tracegrade.traces.messages import ToolCall, tool_result
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces import Dialect, Span, SpanType, ToolCall
+from tracegrade.traces.messages import tool_result
 from tracegrade.traces.values import from_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 
 class LangSmith(Dialect):
@@ -34,13 +30,13 @@ class LangSmith(Dialect):
     harmless_keys = ("langsmith.trace.name", "langsmith.trace.session_name")
     capture_switch = "unset LANGSMITH_HIDE_INPUTS and LANGSMITH_HIDE_OUTPUTS"
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         return _recorded(span.get("gen_ai.prompt"))
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         return _recorded(span.get("gen_ai.completion"))
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
         if call is not None:
             if isinstance(call.result, dict) and call.result.keys() == {"output"}:

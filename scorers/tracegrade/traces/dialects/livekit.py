@@ -1,16 +1,13 @@
 """LiveKit Agents. One trace holds a whole call, with an `agent_turn` span for each thing that the agent says."""
 
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from tracegrade.text import as_text
+from tracegrade.traces import Message, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.genai import GenAi
-from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_tool_calls
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.messages import parse_messages, parse_tool_calls
 from tracegrade.traces.values import as_dict, as_list, as_str, from_json, from_json_or_repr
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _NODE = b"llm_node"
 _HANDOFFS = (b"update_agent", b"start_agent_activity", b"resume_agent_activity")
@@ -38,10 +35,10 @@ class LiveKit(GenAi):
     harmless_keys = ("lk.agent_label", "lk.function_tools", "lk.function_tool.name", "lk.*_metrics", "lk.*_state")
     capture_switch = "leave allow_pii on in set_tracer_provider(), and unset LIVEKIT_TELEMETRY_ALLOW_PII"
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return _TYPES.get(span.view.name, SpanType.UNKNOWN)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
             return from_json_or_repr(_content(span, "function_tool.arguments"))
         if span.view.name == _NODE:
@@ -50,7 +47,7 @@ class LiveKit(GenAi):
             return _content(span, "user_input") or (None if _nodes(span) else _transcript(span))
         return super().inputs(span)
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
             return from_json_or_repr(_content(span, "function_tool.output"))
         # A turn's own text may be only what was said before a tool ran, or before the caller cut in.
@@ -61,7 +58,7 @@ class LiveKit(GenAi):
             return [Message("assistant", text, calls).to_dict()]
         return text or super().outputs(span)
 
-    def input_messages(self, span: "Span") -> list[Message]:
+    def input_messages(self, span: Span) -> list[Message]:
         if span.view.name != _NODE:
             return super().input_messages(span)
         return [message for item in as_list(as_dict(span.inputs).get("items")) for message in _read(as_dict(item))]
@@ -70,46 +67,46 @@ class LiveKit(GenAi):
         message = super().event_message(role, body)
         return message | {"tool_calls": list(map(from_json, as_list(message.get("tool_calls"))))}
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
         if call is not None and span.get("lk.function_tool.is_error") is True:
             call.exception = call.exception or as_text(call.result or "error")
         return call
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         described = (super(LiveKit, self).tools(one) for one in (span, *span.children))
         return next(filter(None, described), None) or from_json(span.get("lk.function_tools"))
 
-    def opens_turn(self, span: "Span") -> bool:
+    def opens_turn(self, span: Span) -> bool:
         return span.span_type == SpanType.AGENT and _occasion(span) == "user"
 
-    def is_aside(self, span: "Span") -> bool:
+    def is_aside(self, span: Span) -> bool:
         return span.span_type == SpanType.AGENT and _occasion(span) == "app"
 
-    def hides_errors(self, span: "Span") -> bool:
+    def hides_errors(self, span: Span) -> bool:
         return True
 
 
-def _content(span: "Span", key: str) -> Any:
+def _content(span: Span, key: str) -> Any:
     """Newer versions mark the keys of what people said."""
     return span.get(f"lk.pii.{key}", f"lk.{key}")
 
 
-def _nodes(turn: "Span") -> list["Span"]:
+def _nodes(turn: Span) -> list[Span]:
     """A turn's model calls. That of a realtime model has none."""
     return [child for child in turn.children if child.view.name == _NODE]
 
 
-def _since_last_turn(turn: "Span") -> list["Span"]:
+def _since_last_turn(turn: Span) -> list[Span]:
     return list(takewhile(lambda other: other.span_type != SpanType.AGENT, turn.preceding))
 
 
-def _transcript(turn: "Span") -> str | None:
+def _transcript(turn: Span) -> str | None:
     heard = (as_str(_content(other, "user_transcript")) for other in reversed(_since_last_turn(turn)))
     return " ".join(filter(None, heard)) or None
 
 
-def _occasion(turn: "Span") -> Literal["user", "app", "sequel"]:
+def _occasion(turn: Span) -> Literal["user", "app", "sequel"]:
     """Why the agent speaks: to a user's message, at the app's bidding, or to go on after a tool or a handoff."""
     if _content(turn, "user_input"):
         return "user"

@@ -1,13 +1,10 @@
 """Logfire's OpenAI and Anthropic spans. A stream's output comes later, on a log of its own beside the request."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tracegrade.traces import Span, SpanType
 from tracegrade.traces.dialects.genai import GenAi
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, from_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 
 class Logfire(GenAi):
@@ -21,28 +18,28 @@ class Logfire(GenAi):
     cost_keys = ("operation.cost",)
     capture_switch = "let the messages through Logfire's scrubbing, with ScrubbingOptions(callback=...)"
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return "logfire.span_type" in span.view.attributes and (
             span.scope.startswith(("logfire.openai", "logfire.anthropic")) or self.type_key in span.view.attributes
         )
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         if self.type_key in span.view.attributes:
             return super().span_type(span)
         return SpanType.EMBEDDING if span.view.name.startswith(b"Embedding") else SpanType.LLM
 
     # Earlier versions have the provider's own request and response instead of the conventions' keys.
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         if (messages := super().inputs(span)) is not None:
             return messages
         request = from_json(span.get("request_data"))
         return None if as_dict(request).keys() == {"model"} else request
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         if (messages := super().outputs(span)) is not None:
             return messages
         response = from_json(span.get("response_data"))
         return as_dict(response).get("combined_chunk_content", response)
 
-    def is_sequel(self, span: "Span") -> bool:
+    def is_sequel(self, span: Span) -> bool:
         return bool(span.get("logfire.span_type") == "log")

@@ -1,17 +1,14 @@
 """Mastra's OpenTelemetry exporter. An agent's run holds a generation, which holds a step for each model call."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracegrade.text import as_text, to_json
+from tracegrade.traces import Message, Span, SpanType
 from tracegrade.traces.dialects.base import outermost_below
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.openinference import OpenInference
-from tracegrade.traces.messages import Message, final_text, parse_messages, parse_tool_calls, user_text
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.messages import final_text, parse_messages, parse_tool_calls, user_text
 from tracegrade.traces.values import Cut, as_dict, as_list, as_str, from_json_or_repr, maybe_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _TYPE = "mastra.span.type"
 _METADATA = "mastra.metadata."
@@ -50,14 +47,14 @@ class Mastra(GenAi):
     )
     capture_switch = "leave hideInput and hideOutput off in the call's tracingOptions"
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         kind = str(span.get(_TYPE))
         # Before each call had a span of its own, the generation stood for them all.
         if kind in _GENERATIONS and "gen_ai.request.model" in span.view.attributes:
             return SpanType.LLM
         return self.types.get(kind, SpanType.UNKNOWN)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         value = _recorded(span, "input")
         value = super().inputs(span) if value is None else value
         if value is None and self.has_several_requests(span):
@@ -69,7 +66,7 @@ class Mastra(GenAi):
         asked = as_str(value) or user_text(parse_messages(value)) or ""
         return _cut(asked) if asked.endswith(_CUT_TEXT) or (as_str(last) or "").endswith(_CUT_LIST) else value
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = _recorded(span, "output")
         value = super().outputs(span) if value is None else value
         if span.span_type == SpanType.TOOL:
@@ -79,7 +76,7 @@ class Mastra(GenAi):
         text = as_str(as_dict(value).get("text")) or final_text(parse_messages(value)) or ""
         return _cut(text) if text.endswith(_CUT_TEXT) else value
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         if not _is_generated(span) or span.outputs is None:
             return super().output_messages(span)
         if "object" not in as_dict(span.outputs) and (rewritten := _rewritten(span)) is not None:
@@ -94,7 +91,7 @@ class Mastra(GenAi):
             return last
         return reply
 
-    def has_several_requests(self, span: "Span") -> bool:
+    def has_several_requests(self, span: Span) -> bool:
         """Whether a workflow and its first prompt have lost their input, while a later step has kept its own."""
         if span.get(_TYPE) != "workflow_run" or _recorded(span, "input") is not None:
             return False
@@ -104,18 +101,18 @@ class Mastra(GenAi):
             return False
         return any(_has_input(step) or any(outermost_below(step, _has_input)) for step in steps[1:])
 
-    def gap(self, span: "Span", what: str) -> str | None:
+    def gap(self, span: Span, what: str) -> str | None:
         if what != "input" or span.inputs != {} or not self.has_several_requests(span):
             return None
         return f"only later steps of the workflow have their input. To record the workflow's, {self.capture_switch}"
 
-    def is_aside(self, span: "Span") -> bool:
+    def is_aside(self, span: Span) -> bool:
         """A run's second generation names its thread, and nobody waits for it."""
         if span.get(_TYPE) not in _GENERATIONS or span.parent is None or span.view.end <= span.parent.view.end:
             return False
         return any(other.get(_TYPE) in _GENERATIONS for other in span.preceding)
 
-    def answer(self, span: "Span") -> str | None:
+    def answer(self, span: Span) -> str | None:
         return final_text(span.output_messages) if _is_generated(span) else super().answer(span)
 
 
@@ -125,24 +122,24 @@ class MastraRun(Mastra):
     name = "Mastra run"
     precedence = OpenInference.precedence + 1
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         attributes = span.view.attributes
         return _is_generated(span) and "openinference.span.kind" in attributes and "llm.model_name" not in attributes
 
 
-def _is_generated(span: "Span") -> bool:
+def _is_generated(span: Span) -> bool:
     return span.get(_TYPE) in ("agent_run", "model_step", *_GENERATIONS)
 
 
-def _workflow_steps(workflow: "Span") -> list["Span"]:
+def _workflow_steps(workflow: Span) -> list[Span]:
     return [child for child in workflow.children if str(child.get(_TYPE)).startswith("workflow_")]
 
 
-def _has_input(span: "Span") -> bool:
+def _has_input(span: Span) -> bool:
     return span.recorded_inputs is not None
 
 
-def _last_of_steps(span: "Span") -> "Span | None":
+def _last_of_steps(span: Span) -> Span | None:
     """The last step of a run or a generation that has several."""
     if span.span_type == SpanType.AGENT:
         span = next((child for child in span.children if child.get(_TYPE) in _GENERATIONS), span)
@@ -152,7 +149,7 @@ def _last_of_steps(span: "Span") -> "Span | None":
     return steps[-1] if len(steps) > 1 else None
 
 
-def _rewritten(run: "Span") -> str | None:
+def _rewritten(run: Span) -> str | None:
     """The answer as a run's output processors left it, if one changed it. The run's own output is from before them."""
     for step in reversed(run.children if run.span_type == SpanType.AGENT else ()):
         if step.get(_TYPE) == "processor_run":
@@ -169,7 +166,7 @@ def _last_text(recorded: Any) -> str | None:
     return next((as_str(part.get("text")) for part in map(as_dict, parts[::-1]) if part.get("type") == "text"), None)
 
 
-def _recorded(span: "Span", side: str) -> Any:
+def _recorded(span: Span, side: str) -> Any:
     value = span.get(f"mastra.{span.get(_TYPE)}.{side}", side)
     return from_json_or_repr(value) if span.span_type == SpanType.TOOL else maybe_json(value)
 

@@ -2,17 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tracegrade.traces import Span, SpanType
 from tracegrade.traces.dialects.base import token_usage
 from tracegrade.traces.dialects.genai import OUTPUT, GenAi, if_any_content
 from tracegrade.traces.messages import final_text, parse_messages, user_text
 from tracegrade.traces.parsing.repr_fields import read_repr
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, as_str, from_json, maybe_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _MODEL = "gen_ai.request.model"
 _AGENT_INPUT, _AGENT_OUTPUT = "gen_ai.agent.invocation_input", "gen_ai.agent.invocation_output"
@@ -66,10 +63,10 @@ class SemanticKernel(GenAi):
         "export the INFO records of the logger semantic_kernel here as well"
     )
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         return _messages(span.get(_AGENT_INPUT)) or super().inputs(span)
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         if span.span_type != SpanType.AGENT:
             return super().outputs(span)
         # A streaming agent joins what the model said before its tools with the answer.
@@ -80,7 +77,7 @@ class SemanticKernel(GenAi):
         text = final_text(parse_messages(messages))
         return None if text == "" or _is_joined(span, text) else messages
 
-    def gap(self, span: "Span", what: str) -> str | None:
+    def gap(self, span: Span, what: str) -> str | None:
         loop = span.parent
         agent = loop.parent if loop is not None and loop.view.name == _TOOL_LOOP else None
         if what != "output" or agent is None:
@@ -97,7 +94,7 @@ class SemanticKernel(GenAi):
         # .NET lists a choice's calls beside its message.
         return message | {"tool_calls": body["tool_calls"]} if body.get("tool_calls") else message
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         return super().usage(span) or token_usage(span.under("gen_ai.response."))
 
 
@@ -108,17 +105,17 @@ class SemanticKernelPrompt(SemanticKernel):
     markers = ("gen_ai.tool.name",)
     has_app_values = True
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return not _is_requested(span) and _runs_a_model(span)
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return SpanType.CHAIN
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         # The empty inputs keep the filled template below from standing in for them.
         return from_json(span.get(_ARGUMENTS)) or ({} if self.has_several_requests(span) else None)
 
-    def has_several_requests(self, span: "Span") -> bool:
+    def has_several_requests(self, span: Span) -> bool:
         """Whether the arguments are unknown, and the prompt is seen to hold more than the user's words."""
         if _ARGUMENTS in span.view.attributes or not (calls := _model_calls(span)) or calls[0].inputs is None:
             return False
@@ -127,7 +124,7 @@ class SemanticKernelPrompt(SemanticKernel):
             return True  # the template called a function
         return re.search(_TEMPLATE, (user_text(calls[0].input_messages) or "").strip()) is not None
 
-    def gap(self, span: "Span", what: str) -> str | None:
+    def gap(self, span: Span, what: str) -> str | None:
         if what != "input" or not self.has_several_requests(span):
             return None
         return (
@@ -135,7 +132,7 @@ class SemanticKernelPrompt(SemanticKernel):
             "cannot be told. Upgrade it, or record the question on a span around the call"
         )
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         result = maybe_json(span.get("gen_ai.tool.call.result"))
         text = "".join(map(str, result)) if isinstance(result, list) else as_str(result)
         if text is None or not re.match(_CONTENT_REPR, text):
@@ -158,7 +155,7 @@ def _texts(content: Any) -> Iterator[tuple[Any, str]]:
             yield fields.get("function_invoke_attempt"), as_str(item.get("text")) or ""
 
 
-def _is_joined(agent: "Span", text: str | None) -> bool:
+def _is_joined(agent: Span, text: str | None) -> bool:
     """Nothing in the spans says that an agent streamed, so only its text can show it."""
     if text is None or len(_model_calls(agent)) < 2:
         return False
@@ -170,20 +167,20 @@ def _messages(recorded: Any) -> Any:
     return if_any_content([messages] if as_dict(messages) else as_list(messages))
 
 
-def _steps(span: "Span") -> list["Span"]:
+def _steps(span: Span) -> list[Span]:
     return [step for child in span.children for step in (child.children if child.view.name == _TOOL_LOOP else [child])]
 
 
-def _model_calls(span: "Span") -> list["Span"]:
+def _model_calls(span: Span) -> list[Span]:
     return [step for step in _steps(span) if _MODEL in step.view.attributes]
 
 
-def _runs_a_model(function: "Span") -> bool:
+def _runs_a_model(function: Span) -> bool:
     """Itself, or through an agent or a function that it invokes."""
     return any(_MODEL in step.view.attributes or _model_calls(step) for step in _steps(function))
 
 
-def _is_requested(function: "Span") -> bool:
+def _is_requested(function: Span) -> bool:
     """Whether a model asked for this function. Only Python records the call's id."""
     if "gen_ai.tool.call.id" in function.view.attributes:
         return True

@@ -1,17 +1,15 @@
 """MLflow Tracing, and our own `@trace`. Every attribute that they set is JSON text."""
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracegrade.text import to_json
 from tracegrade.traces.dialects.base import Dialect, costs, token_usage
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.messages import ToolCall
+from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import Cut, as_str, decode, from_json, whole
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 TYPE = "mlflow.spanType"
 INPUTS = "mlflow.spanInputs"
@@ -41,12 +39,12 @@ class MLflow(Dialect):
     )
     capture_switch = "call span.set_inputs() and span.set_outputs(), or use the @trace decorator"
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         # On a shared provider, MLflow stamps a null type on every other library's spans.
         attributes = span.view.attributes
         return INPUTS in attributes or OUTPUTS in attributes or span.get(TYPE) != "null"
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return _span_type(span.view.attributes.get(TYPE, b"")[:_LONGEST_TYPE])
 
     def attribute(self, key: str, value: Any) -> Any:
@@ -55,28 +53,28 @@ class MLflow(Dialect):
         decoded = from_json(value)
         return value if isinstance(decoded, Cut) else decoded
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         return from_json(span.get(INPUTS))
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         return from_json(span.get(OUTPUTS))
 
-    def retriever_outputs(self, span: "Span") -> Any:
+    def retriever_outputs(self, span: Span) -> Any:
         return whole(span.recorded_outputs)
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
         if call is not None and call.name.endswith(("Tool.call", "Tool.acall", "Tool.__call__")):  # LlamaIndex
             call.name = as_str(span.get_attribute("name")) or call.name
         return call
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         return from_json(span.get("mlflow.chat.tools")) or super().tools(span)
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         return token_usage(from_json(span.get("mlflow.chat.tokenUsage"))) or super().usage(span)
 
-    def cost(self, span: "Span") -> dict[str, float] | None:
+    def cost(self, span: Span) -> dict[str, float] | None:
         return costs(from_json(span.get("mlflow.llm.cost")))
 
 

@@ -1,14 +1,10 @@
 """Monocle, which puts a span's content in the events `data.input` and `data.output`, and its tokens in `metadata`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect, token_usage, unflatten
-from tracegrade.traces.messages import ToolCall
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces import Dialect, Span, SpanType, ToolCall
+from tracegrade.traces.dialects.base import token_usage, unflatten
 from tracegrade.traces.values import Cut, as_dict, as_list, as_str, first_of, from_json_or_repr, maybe_structure
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _ROLES = frozenset(("system", "developer", "user", "human", "assistant", "ai", "model", "tool"))
 _PREVIEW = "Monocle keeps only their first 100 characters. Record them on a retriever span of your own"
@@ -32,7 +28,7 @@ class Monocle(Dialect):
     loses_tool_spans = True  # hand-offs have none
     capture_switch = "leave the events data.input and data.output on the spans that the app exports"
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         value = _content(span, "data.input")
         if span.is_model_call:
             items = maybe_structure(value)
@@ -47,7 +43,7 @@ class Monocle(Dialect):
             return from_json_or_repr(value.removeprefix("input: "))
         return maybe_structure(value) or None
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = _content(span, "data.output")
         if not value:
             return None
@@ -55,7 +51,7 @@ class Monocle(Dialect):
             return Cut(value, _PREVIEW)
         return [_message(value, "assistant")] if span.is_model_call else maybe_structure(value)
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         # A tool that an MCP server runs has a span for the tool, and one inside it for the request.
         is_request = span.get(self.type_key) == "agentic.mcp.invocation"
         if is_request and span.parent is not None and span.parent.span_type == SpanType.TOOL:
@@ -69,24 +65,24 @@ class Monocle(Dialect):
             call.arguments = named if isinstance(call.arguments, dict) else positional
         return call
 
-    def model(self, span: "Span") -> str | None:
+    def model(self, span: Span) -> str | None:
         return _entity(span, "model.")
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         return token_usage(_event(span, "metadata"))
 
 
-def _entity(span: "Span", kind: str) -> str | None:
+def _entity(span: Span, kind: str) -> str | None:
     """The name of the tool or the model, among the numbered things that a span is about."""
     entities = unflatten(span.under("entity."))
     return next((as_str(one.get("name")) for one in entities if str(one.get("type")).startswith(kind)), None)
 
 
-def _event(span: "Span", name: str) -> dict[str, Any]:
+def _event(span: Span, name: str) -> dict[str, Any]:
     return next((event.attributes for event in span.events if event.name == name), {})
 
 
-def _content(span: "Span", name: str) -> Any:
+def _content(span: Span, name: str) -> Any:
     value = first_of(_event(span, name), "input", "query", "response", "output")
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 

@@ -1,17 +1,13 @@
 """The OpenAI Agents SDK, under each library that records it. Its root span never fails."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tracegrade.traces import Span, SpanType, ToolCall
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
 from tracegrade.traces.dialects.traceloop import Traceloop
-from tracegrade.traces.messages import ToolCall
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _TRACELOOP_SCOPE = "opentelemetry.instrumentation.openai_agents"
 
@@ -22,16 +18,16 @@ class OpenAiAgents(_Framework):
     fingerprints = (b"handoff", b"__fake_id__")
     handoff_prefixes = ("transfer_to_",)
 
-    def hides_errors(self, span: "Span") -> bool:
+    def hides_errors(self, span: Span) -> bool:
         return span.scope.endswith(self.package)
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = super().outputs(span)
         # A streamed chat completion is recorded as a list that holds one response of the Responses API.
         is_wrapped = isinstance(value, list) and len(value) == 1 and as_dict(value[0]).get("object") == "response"
         return value[0] if is_wrapped else value
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         if span.name.startswith("handoff") and "tool.name" not in span.view.attributes:
             return None  # The model's request names the call, and this span does not.
         return super().tool_call(span)
@@ -41,10 +37,10 @@ class TraceloopOpenAiAgents(Traceloop):
     name = "OpenLLMetry for OpenAI Agents"
     scopes = (_TRACELOOP_SCOPE,)
 
-    def hides_errors(self, span: "Span") -> bool:
+    def hides_errors(self, span: Span) -> bool:
         return True
 
-    def is_aside(self, span: "Span") -> bool:
+    def is_aside(self, span: Span) -> bool:
         """A guardrail has no span, and the agent that it runs is recorded beside the agent that waits for it."""
         if span.span_type != SpanType.AGENT:
             return False
@@ -55,7 +51,7 @@ class TraceloopOpenAiAgentsModel(GenAi):
     name = "OpenLLMetry for OpenAI Agents' models"
     scopes = (_TRACELOOP_SCOPE,)
 
-    def switch(self, span: "Span") -> str:
+    def switch(self, span: Span) -> str:
         if span.inputs is None:
             return super().switch(span)
         return "add OpenLLMetry's OpenAI instrumentation, since that of the Agents SDK drops chat completions"
@@ -65,7 +61,7 @@ class OpenLitOpenAiAgents(OpenLit):
     name = "OpenLIT for OpenAI Agents"
     scopes = ("openlit.instrumentation.openai_agents",)
 
-    def hides_errors(self, span: "Span") -> bool:
+    def hides_errors(self, span: Span) -> bool:
         return True
 
 
@@ -73,5 +69,5 @@ class GenAiOpenAiAgents(GenAi):
     name = "OpenTelemetry GenAI for OpenAI Agents"
     scopes = ("opentelemetry.instrumentation.genai.openai_agents",)
 
-    def hides_errors(self, span: "Span") -> bool:
+    def hides_errors(self, span: Span) -> bool:
         return True

@@ -3,17 +3,14 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tracegrade.traces import Dialect, Document, Message, Span, SpanType
 from tracegrade.traces.dialects import declared
-from tracegrade.traces.dialects.base import Dialect, costs, nested, template_question, token_usage, unflatten
-from tracegrade.traces.documents import Document, parse_documents
-from tracegrade.traces.messages import Message, parse_messages, user_text
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.dialects.base import costs, nested, template_question, token_usage, unflatten
+from tracegrade.traces.documents import parse_documents
+from tracegrade.traces.messages import parse_messages, user_text
 from tracegrade.traces.values import Cut, as_dict, as_list, from_json, is_placeholder, maybe_structure
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _SCOPE = "openinference.instrumentation."
 # Instrumentation names a span after a class and its method, or with one of a few words.
@@ -35,21 +32,21 @@ class OpenInference(Dialect):
     model_keys = ("llm.model_name", "llm.request.model_name", "embedding.model_name", "reranker.model_name")
     capture_switch = "unset the OPENINFERENCE_HIDE_* variables, and the hide_* fields of TraceConfig"
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         kind = span.get("openinference.span.kind")
         if not isinstance(kind, str):
             return SpanType.LLM if "llm.model_name" in span.view.attributes else SpanType.UNKNOWN
         return SpanType.CHAIN if kind == "PROMPT" else kind.upper()
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         value = _value(span, "input.value", "input.mime_type")
         return _as_request(_messages(span, _PROMPT)) if value is None and span.is_model_call else value
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = _value(span, "output.value", "output.mime_type")
         return _as_request(_messages(span, _REPLY)) if value is None and span.is_model_call else value
 
-    def input_messages(self, span: "Span") -> list[Message]:
+    def input_messages(self, span: Span) -> list[Message]:
         # Prefer the request itself: a long conversation overruns the SDK's limit of 128 attributes.
         recorded = parse_messages(span.inputs) if isinstance(span.inputs, dict) else []
         if user_text(recorded) or not span.is_model_call:
@@ -59,7 +56,7 @@ class OpenInference(Dialect):
             return whole_request
         return flat or super().input_messages(span)
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         if not span.is_model_call:
             return super().output_messages(span)
         recorded = parse_messages(span.recorded_outputs, "assistant")
@@ -67,11 +64,11 @@ class OpenInference(Dialect):
             return recorded
         return _messages(span, _REPLY) or super().output_messages(span)
 
-    def question_hints(self, span: "Span") -> Iterable[str | None]:
+    def question_hints(self, span: Span) -> Iterable[str | None]:
         yield template_question(from_json(span.get("llm.prompt_template.variables")))
         yield from super().question_hints(span)
 
-    def documents(self, span: "Span") -> list[Document] | None:
+    def documents(self, span: Span) -> list[Document] | None:
         reranker = span.span_type == SpanType.RERANKER
         prefix = "reranker.output_documents." if reranker else "retrieval.documents."
         rows = unflatten(span.under(prefix))
@@ -94,16 +91,16 @@ class OpenInference(Dialect):
             ]
         )
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         return [row.get("tool.json_schema") for row in unflatten(span.under("llm.tools."))] or super().tools(span)
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         counts = span.under("llm.token_count.")
         if not counts and span.view.dropped_attributes_count and span.is_model_call:
             counts = as_dict(as_dict(span.outputs).get("usage"))
         return token_usage(counts)
 
-    def cost(self, span: "Span") -> dict[str, float] | None:
+    def cost(self, span: Span) -> dict[str, float] | None:
         return costs(span.under("llm.cost."))
 
 
@@ -127,7 +124,7 @@ class _Framework(OpenInference):
     def reads_scope(self, scope: str) -> bool:
         return scope.startswith(_SCOPE + self.package) or not scope.startswith(_SCOPE)
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         if span.scope.startswith(_SCOPE):
             return True
         return "openinference.span.kind" in span.view.attributes and any(mark in span.raw for mark in self.fingerprints)
@@ -141,7 +138,7 @@ class HandWritten(OpenInference):
     def reads_scope(self, scope: str) -> bool:
         return not scope.startswith((_SCOPE, *declared("scopes")))
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return _is_plain_step(span.view.name[:_LONGEST], span.view.attributes["openinference.span.kind"][:_LONGEST])
 
 
@@ -150,7 +147,7 @@ def _is_plain_step(name: bytes, kind: bytes) -> bool:
     return not kind.endswith((b"TOOL", b"AGENT")) and _FRAMEWORKS_NAME.search(name) is None
 
 
-def _value(span: "Span", key: str, type_key: str) -> Any:
+def _value(span: Span, key: str, type_key: str) -> Any:
     value = span.get(key)
     if not isinstance(value, str):
         return value
@@ -165,7 +162,7 @@ def _value(span: "Span", key: str, type_key: str) -> Any:
     return value if mime_type == "text/plain" else maybe_structure(value)
 
 
-def _length_limit(span: "Span") -> int | None:
+def _length_limit(span: Span) -> int | None:
     """Broken JSON shows where the SDK cuts values, which plain text does not."""
     values = _value(span, "input.value", "input.mime_type"), _value(span, "output.value", "output.mime_type")
     return next((len(value.text) for value in values if isinstance(value, Cut)), None)
@@ -175,7 +172,7 @@ def _uncut(text: Any, limit: int | None) -> Any:
     return None if isinstance(text, str) and len(text) == limit else text
 
 
-def _unflattened(span: "Span", prefix: str, field_prefix: str) -> list[Any]:
+def _unflattened(span: Span, prefix: str, field_prefix: str) -> list[Any]:
     """By hand, people often set the whole list as one attribute."""
     return [
         {key.removeprefix(field_prefix): value for key, value in item.items()} if isinstance(item, dict) else item
@@ -183,7 +180,7 @@ def _unflattened(span: "Span", prefix: str, field_prefix: str) -> list[Any]:
     ]
 
 
-def _messages(span: "Span", prefix: str) -> list[Message]:
+def _messages(span: Span, prefix: str) -> list[Message]:
     rows = unflatten(span.under(prefix))
     if not rows:
         return parse_messages(_unflattened(span, prefix, "message."))

@@ -1,13 +1,10 @@
 """OpenLIT, whichever framework it records."""
 
 import re
-from typing import TYPE_CHECKING
 
+from tracegrade.traces import Message, Span
 from tracegrade.traces.dialects.genai import GenAi
-from tracegrade.traces.messages import Message, parse_messages
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
+from tracegrade.traces.messages import parse_messages
 
 _ROLE = r"(?m)^(system|developer|user|assistant|tool): "
 
@@ -23,7 +20,7 @@ class OpenLitTranscripts(OpenLit):
     name = "OpenLIT with transcripts"
     scopes = ("openlit.otel.tracing",)
 
-    def input_messages(self, span: "Span") -> list[Message]:
+    def input_messages(self, span: Span) -> list[Message]:
         if not isinstance(span.inputs, str) or not re.match(_ROLE, span.inputs):
             return super().input_messages(span)
         pieces = re.split(_ROLE, span.inputs)[1:]

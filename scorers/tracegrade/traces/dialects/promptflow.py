@@ -1,14 +1,11 @@
 """Microsoft's Prompt flow, whose keys have no namespace."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect, token_usage
-from tracegrade.traces.documents import Document, parse_documents
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces import Dialect, Document, Span, SpanType
+from tracegrade.traces.dialects.base import token_usage
+from tracegrade.traces.documents import parse_documents
 from tracegrade.traces.values import as_dict, as_list, from_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 
 class PromptFlow(Dialect):
@@ -19,22 +16,22 @@ class PromptFlow(Dialect):
     model_keys = ("llm.response.model",)
     capture_switch = "leave inputs and output on the spans that the app exports"
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return bool(span.get("framework") == "promptflow")
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return self.types.get(str(span.get(self.type_key)), SpanType.CHAIN)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         return from_json(span.get("inputs"))
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         return from_json(span.get("output"))
 
-    def documents(self, span: "Span") -> list[Document] | None:
+    def documents(self, span: Span) -> list[Document] | None:
         rows = as_list(from_json(span.get("retrieval.documents")))
         found = [{key.removeprefix("document."): value for key, value in as_dict(row).items()} for row in rows]
         return parse_documents(found) if found else super().documents(span)
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         return token_usage(span.under("llm.usage."))

@@ -1,15 +1,12 @@
 """pydantic-ai. A run has keys of its own, and its model and tool spans follow the GenAI conventions."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracegrade.text import as_text
+from tracegrade.traces import Span, SpanType
 from tracegrade.traces.dialects.genai import GenAi, if_any_content
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, from_json, from_json_or_repr, maybe_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 
 class PydanticAiStep(GenAi):
@@ -17,13 +14,13 @@ class PydanticAiStep(GenAi):
     scopes: tuple[str, ...] = ("pydantic-ai",)
     capture_switch = "leave include_content on in InstrumentationSettings"
 
-    def message_events(self, span: "Span") -> Iterator[tuple[str, dict[str, Any]]]:
+    def message_events(self, span: Span) -> Iterator[tuple[str, dict[str, Any]]]:
         # Instrumentation version 1 lists them in one attribute.
         for event in map(as_dict, as_list(from_json(span.get("events")))):
             yield str(event.get("event.name")), event
         yield from super().message_events(span)
 
-    def is_output_tool(self, span: "Span", name: str) -> bool:
+    def is_output_tool(self, span: Span, name: str) -> bool:
         return name.startswith("final_result")
 
 
@@ -34,13 +31,13 @@ class PydanticAi(PydanticAiStep):
     content_keys = ("final_result",)
     markers = ("pydantic_ai.all_messages", "all_messages_events", "tool_arguments")
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return "tool_arguments" not in span.view.attributes or "gen_ai.tool.name" in span.view.attributes
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return SpanType.TOOL if "tool_arguments" in span.view.attributes else SpanType.AGENT
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:  # instrumentation version 2
             return from_json_or_repr(span.get("tool_arguments"))
         messages = from_json(span.get("pydantic_ai.all_messages"))
@@ -53,12 +50,12 @@ class PydanticAi(PydanticAiStep):
         replies = (i for i in range(max(start, 0), len(messages)) if as_dict(messages[i]).get("role") == "assistant")
         return if_any_content(messages[: next(replies, None)])
 
-    def answer(self, span: "Span") -> str | None:
+    def answer(self, span: Span) -> str | None:
         # Structured output comes through a tool call, so no model span has it as text.
         result = span.outputs
         return super().answer(span) or (as_text(result) if isinstance(result, dict | list) else None)
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         return maybe_json(span.get("final_result", "tool_response"))
 
 

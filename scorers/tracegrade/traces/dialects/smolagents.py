@@ -1,22 +1,19 @@
 """smolagents, whose agents end a run by calling the tool `final_answer`, under each library that records it."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracegrade.text import as_text
+from tracegrade.traces import Message, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.mlflow import TYPE, MLflow
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.dialects.openlit import OpenLit
-from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_tool_calls
+from tracegrade.traces.messages import parse_messages, parse_tool_calls
 from tracegrade.traces.parsing.react import INTERPRETER
 from tracegrade.traces.parsing.repr_fields import read_repr
-from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import named_answer
 from tracegrade.traces.values import as_dict, as_list, as_str, first_of, from_json, from_repr, whole
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _FINAL = "final_answer"
 _GAVE_UP = "Error in generating final LLM output"
@@ -36,28 +33,28 @@ class Smolagents(_Framework):
     answer_tools = (_FINAL,)
     answer_tool_descriptions = ("Provides a final answer to the given problem.",)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         value = super().inputs(span)
         return None if "memory_step" in as_dict(value) else value  # a step's record, while it is still empty
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = super().outputs(span)
         return None if isinstance(value, str) and value.startswith(_GAVE_UP) else value
 
-    def hides_errors(self, span: "Span") -> bool:
+    def hides_errors(self, span: Span) -> bool:
         return span.span_type == SpanType.AGENT
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         return as_str(as_dict(span.inputs).get("task")) or super().question(span)
 
-    def answer(self, span: "Span") -> str | None:
+    def answer(self, span: Span) -> str | None:
         if span.span_type in (SpanType.CHAIN, SpanType.TOOL):
             return None  # A step's output is what its code printed or its tools returned.
         if span.is_model_call or span.outputs is None:
             return super().answer(span)
         return named_answer(_result(as_text(span.outputs)))
 
-    def arguments(self, span: "Span") -> Any:
+    def arguments(self, span: Span) -> Any:
         given = as_dict(span.inputs)
         if "sanitize_inputs_outputs" not in given:
             return super().arguments(span)
@@ -69,13 +66,13 @@ class Smolagents(_Framework):
             return [*args, kwargs] if kwargs else args
         return dict(zip(names, args, strict=False)) | kwargs
 
-    def input_messages(self, span: "Span") -> list[Message]:
+    def input_messages(self, span: Span) -> list[Message]:
         messages: list[Message] = []
         for item in as_list(as_dict(span.inputs).get("messages")):
             messages += _message(read_repr(item) if isinstance(item, str) else as_dict(item), messages)
         return messages or super().input_messages(span)
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         messages = super().output_messages(span)
         if not span.is_model_call or not messages:
             return messages
@@ -90,7 +87,7 @@ class Smolagents(_Framework):
             return [Message("assistant", last.content, [ToolCall(INTERPRETER)])]
         return messages
 
-    def is_output_tool(self, span: "Span", name: str) -> bool:
+    def is_output_tool(self, span: Span, name: str) -> bool:
         # The tools that the code calls have spans of their own.
         is_code = name == INTERPRETER and span.is_model_call and not span.under("llm.output_messages.0.message.tool")
         return is_code or name == _FINAL
@@ -100,15 +97,15 @@ class GenAiSmolagents(GenAi):
     name = "OpenTelemetry GenAI for smolagents"
     scopes: tuple[str, ...] = ("opentelemetry.instrumentation.genai.smolagents",)
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         task = super().question(span)
         return task and task.partition("\nYou have been provided with these additional arguments")[0]
 
-    def answer(self, span: "Span") -> str | None:
+    def answer(self, span: Span) -> str | None:
         text = span.output_messages[-1].content if span.output_messages else None
         return named_answer(_result(text)) if text else super().answer(span)
 
-    def is_output_tool(self, span: "Span", name: str) -> bool:
+    def is_output_tool(self, span: Span, name: str) -> bool:
         return name in (_FINAL, INTERPRETER)
 
 
@@ -122,22 +119,22 @@ class MLflowSmolagents(MLflow):
     scopes = ("mlflow",)
     markers = (TYPE,)
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         if not span.view.name.endswith((b"Agent.run", b"Tool.__call__")):
             return False
         return b"sanitize_inputs_outputs" in span.raw or "final_answer_checks" in span.view.attributes
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = super().outputs(span)
         return value["_value"] if as_dict(value).keys() == {"_value"} else value  # an `AgentText`
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         return as_str(as_dict(span.inputs).get("task"))
 
-    def arguments(self, span: "Span") -> Any:
+    def arguments(self, span: Span) -> Any:
         return as_dict(span.inputs).get("kwargs") or super().arguments(span)
 
-    def is_output_tool(self, span: "Span", name: str) -> bool:
+    def is_output_tool(self, span: Span, name: str) -> bool:
         return name in (_FINAL, "FinalAnswerTool.__call__")
 
 

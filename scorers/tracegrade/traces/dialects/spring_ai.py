@@ -2,17 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect, token_usage
+from tracegrade.traces import Dialect, Document, Message, Span, SpanType
+from tracegrade.traces.dialects.base import token_usage
 from tracegrade.traces.dialects.genai import GenAi, loose_text
-from tracegrade.traces.documents import Document, parse_documents
-from tracegrade.traces.messages import Message, parse_messages
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.documents import parse_documents
+from tracegrade.traces.messages import parse_messages
 from tracegrade.traces.values import Cut, as_str, from_json, from_json_or_repr, whole
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _DOCUMENTS = "db.vector.query.response.documents"
 # What the converter for structured output and the question-answer advisor append to the user's text.
@@ -46,30 +43,30 @@ class SpringAi(Dialect):
     harmless_keys = (*tool_name_keys, "spring.ai.advisor.name", "spring.ai.*.tool.names")
     capture_switch = "add an ObservationFilter that sets gen_ai.prompt and gen_ai.completion on the model's span"
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         if span.get(self.type_key) == "vector_store":
             return SpanType.RETRIEVER if span.get("db.operation.name") == "query" else SpanType.MEMORY
         return super().span_type(span)
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
             return from_json_or_repr(span.get(*self.output_keys))
         return _texts(loose_text(span, _DOCUMENTS))
 
     # In a stream a tool's span may lose its parent, and is then a trace that answers no request.
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         return None if span.span_type == SpanType.TOOL else super().question(span)
 
-    def answer(self, span: "Span") -> None:
+    def answer(self, span: Span) -> None:
         return None
 
-    def question_hints(self, span: "Span") -> Iterable[str | None]:
+    def question_hints(self, span: Span) -> Iterable[str | None]:
         yield as_str(span.get("spring.ai.chat.client.user.text"))
 
-    def documents(self, span: "Span") -> list[Document] | None:
+    def documents(self, span: Span) -> list[Document] | None:
         return parse_documents(whole(span.recorded_outputs))
 
-    def switch(self, span: "Span") -> str:
+    def switch(self, span: Span) -> str:
         if span.span_type == SpanType.RETRIEVER:
             return f"add an ObservationFilter that sets {_DOCUMENTS} on the vector store's span"
         return self.capture_switch
@@ -80,11 +77,11 @@ class SpringAiModel(GenAi):
     scopes = ("org.springframework", "io.micrometer")
     capture_switch = SpringAi.capture_switch
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         prompt = loose_text(span, "gen_ai.prompt")
         return super().inputs(span) if _texts(prompt) is None else _texts(prompt)
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         # In a stream, the call that follows the tools is a child, and the parent has the text of both.
         if any(child.is_model_call for child in span.children):
             return None
@@ -95,7 +92,7 @@ class SpringAiModel(GenAi):
             return next(iter(completion), None)
         return "" if completion == "[]" else super().outputs(span)
 
-    def input_messages(self, span: "Span") -> list[Message]:
+    def input_messages(self, span: Span) -> list[Message]:
         texts = [span.inputs] if isinstance(span.inputs, str) else span.inputs
         if not isinstance(texts, list) or not texts or not isinstance(texts[-1], str) or parse_messages(texts):
             return super().input_messages(span)
@@ -103,15 +100,15 @@ class SpringAiModel(GenAi):
         asked = re.split(_APPENDED, texts[-1], maxsplit=1)[0]
         return [Message("user", asked) if asked and not asked.startswith(_NO_CONTEXT) else Message("unknown")]
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         if not isinstance(span.outputs, str):
             return super().output_messages(span)
         return [Message("assistant", None if _asks_for_tools(span) else span.outputs or None)]
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         return from_json(span.get("spring.ai.model.request.tool.names")) or super().tools(span)
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         """Version 1 adds the counts of the calls before it in a tool loop to each call's own."""
         counts = super().usage(span)
         previous = _previous_in_loop(span)
@@ -124,12 +121,12 @@ class SpringAiModel(GenAi):
         return token_usage({"input": read, "output": written}) if read >= least and written > 0 else counts
 
 
-def _previous_in_loop(span: "Span") -> "Span | None":
+def _previous_in_loop(span: Span) -> Span | None:
     previous = next((sibling for sibling in span.preceding if sibling.is_model_call), None)
     return previous if previous and _asks_for_tools(previous) else None
 
 
-def _asks_for_tools(span: "Span") -> bool:
+def _asks_for_tools(span: Span) -> bool:
     reasons = str(span.get("gen_ai.response.finish_reasons")).lower()
     return "tool" in reasons and "stop" not in reasons and "end_turn" not in reasons
 

@@ -1,15 +1,12 @@
 """OpenLLMetry (Traceloop). Its current model spans follow the GenAI conventions; older ones index their messages."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect, nested, unflatten
+from tracegrade.traces import Dialect, Message, Span, SpanType, ToolCall
+from tracegrade.traces.dialects.base import nested, unflatten
 from tracegrade.traces.dialects.genai import TRACELOOP_SWITCH, GenAi
-from tracegrade.traces.messages import Message, ToolCall, parse_messages
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.messages import parse_messages
 from tracegrade.traces.values import Cut, as_dict, as_list, from_json, from_json_or_repr, maybe_json, whole
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 _PROPERTIES = "traceloop.association.properties."
 _INPUT, _OUTPUT = "traceloop.entity.input", "traceloop.entity.output"
@@ -43,21 +40,21 @@ class Traceloop(Dialect):
     metadata_prefixes: tuple[str, ...] = (_PROPERTIES,)
     capture_switch = TRACELOOP_SWITCH
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         attributes = span.view.attributes
         if _INPUT in attributes or not any(key in attributes for key in _MODEL_MARKERS):
             return True
         # Some versions put LangChain's record of a tool run under the conventions' keys, as if it were the arguments.
         return _ARGUMENTS in attributes and b'{"input_str": ' in span.raw
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         if span.get("gen_ai.operation.name") in ("vector_db_retrieve", "retrieval"):
             return SpanType.RETRIEVER
         if span.view.name.endswith(b"Retriever.task"):  # LlamaIndex
             return SpanType.RETRIEVER
         return super().span_type(span)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         value = from_json(span.get(_INPUT, _ARGUMENTS))
         # LangChain's callbacks add their tags and metadata around the value.
         if not isinstance(value, dict) or "tags" not in value or value.get("inputs") is None:
@@ -67,13 +64,13 @@ class Traceloop(Dialect):
             return end if isinstance(end, Cut) else as_dict(as_dict(end).get("kwargs")).get("inputs")
         return value["inputs"]
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         value = from_json(span.get(_OUTPUT, _RESULT))
         if isinstance(value, dict) and "kwargs" in value and len(value) == 2:
             return value.get("outputs", value.get("output", value))
         return value
 
-    def tool_call(self, span: "Span") -> ToolCall | None:
+    def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
         if call is not None and "input_str" in as_dict(call.arguments):
             call.arguments = whole(from_json_or_repr(call.arguments["input_str"]))
@@ -87,7 +84,7 @@ class TraceloopByHand(Traceloop):
     precedence = 5
     markers = (_INPUT, _OUTPUT)
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return SpanType.CHAIN
 
 
@@ -105,28 +102,28 @@ class IndexedMessages(GenAi):
     type_key = "llm.request.type"
     types = {"embedding": SpanType.EMBEDDING, "rerank": SpanType.RERANKER}
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return "gen_ai.input.messages" not in span.view.attributes
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         return self.types.get(str(span.get(self.type_key)), SpanType.LLM)
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         return _messages(span, "gen_ai.prompt.", "user") or super().inputs(span)
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         return _messages(span, "gen_ai.completion.", "assistant") or super().outputs(span)
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         # The entries are a chat completion's choices, or the blocks of one Anthropic message.
         messages = [message for message in parse_messages(span.outputs) if message.content or message.tool_calls]
         return [message for message in messages if message.tool_calls][:1] or messages[:1]
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         return unflatten(span.under("llm.request.functions.")) or super().tools(span)
 
 
-def _messages(span: "Span", prefix: str, role: str) -> list[dict[str, Any]] | None:
+def _messages(span: Span, prefix: str, role: str) -> list[dict[str, Any]] | None:
     rows = unflatten(span.under(prefix))
     messages = []
     for row in rows:

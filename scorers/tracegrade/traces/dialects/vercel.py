@@ -1,15 +1,12 @@
 """The Vercel AI SDK, which has keys of its own up to version 6."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect, token_usage
+from tracegrade.traces import Dialect, Message, Span, SpanType
+from tracegrade.traces.dialects.base import token_usage
 from tracegrade.traces.dialects.genai import GenAi
-from tracegrade.traces.messages import Message, parse_prompt, parse_tool_calls, user_text
-from tracegrade.traces.span_types import SpanType
+from tracegrade.traces.messages import parse_prompt, parse_tool_calls, user_text
 from tracegrade.traces.values import as_str, from_json
-
-if TYPE_CHECKING:
-    from tracegrade.traces.span import Span
 
 # Version 7 has the runtime context in place of metadata.
 _LABELS = ("ai.telemetry.metadata.", "ai.settings.context.")
@@ -30,10 +27,10 @@ class Vercel(Dialect):
     user_keys = tuple(at + name for at in _LABELS for name in ("userId", "user_id"))
     capture_switch = "leave recordInputs and recordOutputs on in the call's telemetry settings"
 
-    def matches(self, span: "Span") -> bool:
+    def matches(self, span: Span) -> bool:
         return "gen_ai.input.messages" not in span.view.attributes
 
-    def span_type(self, span: "Span") -> str:
+    def span_type(self, span: Span) -> str:
         operation = str(span.get("ai.operationId"))
         if operation.endswith((".doGenerate", ".doStream")):
             return SpanType.LLM
@@ -43,20 +40,20 @@ class Vercel(Dialect):
             return SpanType.RERANKER
         return SpanType.TOOL if operation == "ai.toolCall" else SpanType.AGENT
 
-    def inputs(self, span: "Span") -> Any:
+    def inputs(self, span: Span) -> Any:
         keys = "ai.prompt", "ai.prompt.messages", "ai.toolCall.args", "ai.toolCall.input", "ai.value", "ai.values"
         return from_json(span.get(*keys))
 
-    def outputs(self, span: "Span") -> Any:
+    def outputs(self, span: Span) -> Any:
         if text := span.get("ai.response.text"):
             return text
         value = span.get("ai.response.object", "ai.toolCall.result", "ai.toolCall.output", "ai.response.toolCalls")
         return text if value is None else from_json(value)
 
-    def input_messages(self, span: "Span") -> list[Message]:
+    def input_messages(self, span: Span) -> list[Message]:
         return parse_prompt(span.inputs)
 
-    def output_messages(self, span: "Span") -> list[Message]:
+    def output_messages(self, span: Span) -> list[Message]:
         text = as_str(span.get("ai.response.text", "ai.response.object"))
         if text is not None and span.outputs is None:
             text = None
@@ -65,17 +62,17 @@ class Vercel(Dialect):
             return [Message("assistant", text if calls else None, calls)]
         return [] if text is None else [Message("assistant", text)]
 
-    def question(self, span: "Span") -> str | None:
+    def question(self, span: Span) -> str | None:
         return user_text(span.input_messages)
 
-    def answer(self, span: "Span") -> str | None:
+    def answer(self, span: Span) -> str | None:
         messages = span.output_messages
         return super().answer(span) if messages and messages[0].content and not messages[0].tool_calls else None
 
-    def tools(self, span: "Span") -> Any:
+    def tools(self, span: Span) -> Any:
         return from_json(span.get("ai.prompt.tools"))  # Jaeger writes a list as JSON text
 
-    def usage(self, span: "Span") -> dict[str, int] | None:
+    def usage(self, span: Span) -> dict[str, int] | None:
         return token_usage(span.under("ai.usage.")) or super().usage(span)
 
 
