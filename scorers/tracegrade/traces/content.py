@@ -21,8 +21,6 @@ from tracegrade.traces.dialects import declared, label_keys, registered
 from tracegrade.traces.span import Span
 from tracegrade.traces.values import decode
 
-__all__ = ["strip_log", "strip_span"]
-
 
 def _any_of(*patterns: str) -> Callable[[str], Any]:
     return re.compile("|".join(patterns)).fullmatch

@@ -23,6 +23,7 @@ from tracegrade.traces.formats.exports import LOGS, SPANS, standard
 from tracegrade.traces.formats.jaeger import jaeger_groups
 from tracegrade.traces.formats.stored import MALFORMED
 from tracegrade.traces.trace import Trace, traces_from_groups
+from tracegrade.traces.values import readable
 
 _FORMATS = "OTLP protobuf, OTLP JSON, JSON Lines of those, or the JSON that Jaeger or Tempo exports"
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
@@ -166,15 +167,8 @@ def _frames(content: bytes) -> Iterator[bytes]:
 
 
 def _is_span(item: bytes) -> bool:
-    try:
-        return SpanHead.FromString(item).start_time_unix_nano > 0
-    except DecodeError:
-        return False
+    return any(span.start_time_unix_nano > 0 for span in readable(SpanHead, [item]))
 
 
 def _has_ids(head: type[SpanHead | LogHead], item: bytes) -> bool:
-    try:
-        ids = head.FromString(item)
-    except DecodeError:
-        return False
-    return len(ids.trace_id) == 16 and len(ids.span_id) == 8
+    return any(len(ids.trace_id) == 16 and len(ids.span_id) == 8 for ids in readable(head, [item]))

@@ -14,7 +14,7 @@ from tracegrade.assessments import Assessment, Expectation, Feedback
 from tracegrade.errors import ConfigError, Skip
 from tracegrade.otlp.groups import Group, Origin
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
-from tracegrade.text import as_text, to_json
+from tracegrade.text import as_text, bare_trace_id, to_json
 from tracegrade.traces.dialects import declared, label_keys, mlflow
 from tracegrade.traces.documents import Document
 from tracegrade.traces.formats import stored
@@ -347,7 +347,7 @@ class _RowTrace(Trace):
 
 
 def _checked_id(trace_id: str) -> str:
-    digits = trace_id.removeprefix("tr-").lower()
+    digits = bare_trace_id(trace_id)
     if not re.fullmatch("[0-9a-f]{32}", digits):
         raise ConfigError(f"A trace id is 32 hex digits, with or without 'tr-' in front, not {trace_id!r}.")
     return digits

@@ -191,6 +191,11 @@ def as_str(value: Any) -> str | None:
     return value if isinstance(value, str) else None
 
 
+def unwrapped(value: Any, key: str) -> Any:
+    """What a library has put in an object under this one key. Any other value comes back as it is."""
+    return value[key] if isinstance(value, dict) and value.keys() == {key} else value
+
+
 def first_of(mapping: Mapping[str, Any], *keys: str) -> Any:
     for key in keys:
         if (value := mapping.get(key)) is not None:

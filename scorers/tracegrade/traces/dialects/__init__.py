@@ -17,7 +17,7 @@ from tracegrade.traces.values import scope_name
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
-__all__ = ["PLAIN", "Dialect", "declared", "label_keys", "recognise", "register_dialect", "registered"]
+__all__ = ["Dialect", "register_dialect"]
 
 ENTRY_POINTS = "tracegrade.dialects"
 D = TypeVar("D", bound=Dialect | type[Dialect])

@@ -5,7 +5,7 @@ from typing import Any
 from tracegrade.traces import Dialect, Message, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.openinference import OpenInference
-from tracegrade.traces.values import as_dict, from_json
+from tracegrade.traces.values import as_dict, from_json, unwrapped
 
 _PREFIX = "gcp.vertex.agent."
 
@@ -30,8 +30,7 @@ class _AdkHabits(Dialect):
             return None
         if {"name", "response"} <= as_dict(call.result).keys() and call.result["name"] == call.name:
             call.result = call.result["response"]  # Gemini's whole function response
-        if as_dict(call.result).keys() == {"result"}:
-            call.result = call.result["result"]  # ADK wraps whatever is not a dict
+        call.result = unwrapped(call.result, "result")  # ADK wraps whatever is not a dict
         # ADK writes {} both for no arguments and for those that it was told not to record.
         if call.arguments is None and call.result is not None and span.get(_PREFIX + "tool_call_args") == "{}":
             call.arguments = {}

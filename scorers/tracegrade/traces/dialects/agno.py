@@ -25,8 +25,7 @@ _REFERENCES = "\n\nUse the following references from the knowledge base"
 class _Failures(Dialect):
     """Often only the span of the last model call shows that a run failed."""
 
-    def hides_errors(self, span: Span) -> bool:
-        return True
+    never_fails = True
 
     def outputs(self, span: Span) -> Any:
         ends_badly = any(last.failed and last.is_model_call for last in span.children[-1:])

@@ -12,8 +12,6 @@ from tracegrade.traces.parsing.react import INTERPRETER
 from tracegrade.traces.values import as_dict, as_list, from_json_or_repr, maybe_json
 
 _OUTPUT = "gen_ai.output"
-# Some of the frameworks end a run by calling one of these with the answer.
-_OUTPUT_TOOLS = ("final_answer", "final_output")
 _MAX_ROUND = 64  # keeps the time linear
 
 
@@ -24,6 +22,7 @@ class AnyAgent(GenAi):
     output_keys = (_OUTPUT,)
     capture_switch = "leave any-agent's span callbacks in place"
     loses_tool_spans = True
+    output_tools = ("final_answer", "final_output")
 
     def outputs(self, span: Span) -> Any:
         value = span.get(_OUTPUT)
@@ -39,7 +38,7 @@ class AnyAgent(GenAi):
         if not calls:
             return [Message("assistant", text or None)]
         *earlier, last = calls
-        if last.name not in _OUTPUT_TOOLS or last.arguments is None:
+        if last.name not in self.output_tools or last.arguments is None:
             return [Message("assistant", None, calls)]
         answer = Message("assistant", as_text(as_dict(last.arguments).get("answer", last.arguments)))
         return [Message("assistant", None, earlier), answer] if earlier else [answer]
@@ -49,9 +48,6 @@ class AnyAgent(GenAi):
         if call is not None and not _ran_alone(span, call):
             call.result = call.exception = None
         return call
-
-    def is_output_tool(self, span: Span, name: str) -> bool:
-        return name in _OUTPUT_TOOLS
 
     def is_aside(self, span: Span) -> bool:
         # An agent that a tool runs is recorded beside that tool's span, and not below it.

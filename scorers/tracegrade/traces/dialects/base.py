@@ -38,6 +38,7 @@ class Dialect:
     # The attribute that holds a span's type, and the `SpanType` of each of its values.
     type_key = ""
     types: Mapping[str, str] = {}
+    default_type = SpanType.UNKNOWN
     # For each of these, the first attribute that a span has is used.
     input_keys: tuple[str, ...] = ()
     output_keys: tuple[str, ...] = ()
@@ -74,6 +75,8 @@ class Dialect:
     answer_tool_descriptions: tuple[str, ...] = ()
     # How the names of hand-offs begin. They are tools to the model, but often have neither a tool span nor a result.
     handoff_prefixes: tuple[str, ...] = ()
+    # The tools that only end a run, and so are not listed among its calls.
+    output_tools: tuple[str, ...] = ()
     # Completes the sentence "To record it, ...".
     capture_switch = "turn on content capture in the instrumentation library"
     is_genai = True
@@ -81,6 +84,8 @@ class Dialect:
     has_app_values = True
     # Whether a span with several model calls below it may hold the content of any one of them.
     may_be_stale = False
+    # Whether a root is marked as successful whatever happens below it.
+    never_fails = False
     # Whether a tool that ran may lack a span although others have one.
     loses_tool_spans = False
 
@@ -93,7 +98,7 @@ class Dialect:
         return True
 
     def span_type(self, span: "Span") -> str:
-        return self.types.get(str(span.get(self.type_key)), SpanType.UNKNOWN)
+        return self.types.get(str(span.get(self.type_key)), self.default_type)
 
     def attribute(self, key: str, value: Any) -> Any:
         """An attribute's value as the app set it."""
@@ -166,11 +171,11 @@ class Dialect:
 
     def is_output_tool(self, span: "Span", name: str) -> bool:
         """Whether a model's call of this tool only hands over its structured answer."""
-        return False
+        return name in self.output_tools
 
     def hides_errors(self, span: "Span") -> bool:
-        """Whether this root is marked as successful whatever happens below it."""
-        return False
+        """`never_fails`, for a library in which that depends on the root."""
+        return self.never_fails
 
     def has_several_requests(self, span: "Span") -> bool:
         """Whether the steps below this span were asked different things, so that no prompt is its question."""

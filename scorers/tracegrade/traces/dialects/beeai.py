@@ -27,6 +27,7 @@ class BeeAi(_Framework):
     fingerprints = (b"beeai", b".start-", b".success-", b".finish-", b".error-")
     namespaces = ("beeai.",)
     has_app_values = False
+    output_tools = (_FINAL,)
 
     def span_type(self, span: Span) -> str:
         return SpanType.UNKNOWN if self._is_lesser_event(span) else super().span_type(span)
@@ -86,9 +87,6 @@ class BeeAi(_Framework):
         if call is not None and (event := re.fullmatch(_EVENT, call.name)):
             call.name = event[1]
         return call
-
-    def is_output_tool(self, span: Span, name: str) -> bool:
-        return name == _FINAL
 
 
 def _bare(text: str | None) -> str | None:

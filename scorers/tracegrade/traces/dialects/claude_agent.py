@@ -38,6 +38,8 @@ class ClaudeAgent(Dialect):
         "set OTEL_LOG_USER_PROMPTS=1 and OTEL_LOGS_EXPORTER=otlp, so that its logs come here as well. "
         "Older versions of the SDK do not log replies"
     )
+    never_fails = True
+    output_tools = (_OUTPUT_TOOL,)
 
     def inputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
@@ -65,9 +67,6 @@ class ClaudeAgent(Dialect):
             call.exception = call.exception or failed.exception
         return call
 
-    def is_output_tool(self, span: Span, name: str) -> bool:
-        return name == _OUTPUT_TOOL
-
     def opens_turn(self, span: Span) -> bool:
         # Separate queries are the steps of one pipeline, and each is the first of its own session.
         if span.span_type != SpanType.AGENT or span.parent is None:
@@ -77,9 +76,6 @@ class ClaudeAgent(Dialect):
 
     def is_aside(self, span: Span) -> bool:
         return span.is_model_call and not _is_main(span.get("query_source", "query_source_safe"))
-
-    def hides_errors(self, span: Span) -> bool:
-        return True
 
     def usage(self, span: Span) -> dict[str, int] | None:
         counts = [count for key in _INPUT_COUNTS if isinstance(count := span.get(key), int)]
@@ -92,9 +88,7 @@ class ClaudeAgent(Dialect):
 class ClaudeAgentOpenInference(OpenInference):
     name = "Claude Agent SDK under OpenInference"
     scopes = ("openinference.instrumentation.claude_agent_sdk", "@arizeai/openinference-instrumentation-claude-agent")
-
-    def is_output_tool(self, span: Span, name: str) -> bool:
-        return name == _OUTPUT_TOOL
+    output_tools = (_OUTPUT_TOOL,)
 
     def opens_turn(self, span: Span) -> bool:
         return span.view.name.endswith(b".receive_response")

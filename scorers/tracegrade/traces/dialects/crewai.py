@@ -18,7 +18,7 @@ from tracegrade.traces.messages import parse_tool_calls, user_text
 from tracegrade.traces.parsing.repr_fields import read_repr
 from tracegrade.traces.parsing.repr_signs import repr_degree
 from tracegrade.traces.text import is_asking, named_answer, named_question
-from tracegrade.traces.values import Cut, as_dict, as_list, as_str, from_json, maybe_structure, whole
+from tracegrade.traces.values import Cut, as_dict, as_list, as_str, from_json, maybe_structure, unwrapped, whole
 
 # CrewAI runs each agent as a flow of its own, whose result is a status.
 _AGENT_FLOW = "AgentExecutor"
@@ -133,9 +133,7 @@ class TraceloopCrewAi(_Crew):
     harmless_keys = ("crewai.crew.process", "crewai.task.async_execution")
     output_keys = ("crewai.crew.result", "crewai.task.result", "traceloop.entity.output")
     capture_switch = TRACELOOP_SWITCH
-
-    def span_type(self, span: Span) -> str:
-        return SpanType.CHAIN
+    default_type = SpanType.CHAIN
 
     def is_crew(self, span: Span) -> bool:
         return not span.name.endswith((".task", "Task.execute"))
@@ -228,9 +226,7 @@ class OpenLitCrewAiTask(Dialect):
     input_keys = ("gen_ai.agent.task",)
     output_keys = ("gen_ai.agent.actual_output",)
     capture_switch = OpenLit.capture_switch
-
-    def span_type(self, span: Span) -> str:
-        return SpanType.AGENT
+    default_type = SpanType.AGENT
 
     def question(self, span: Span) -> str | None:
         """The tasks below one span of the app's are a crew, whose answer is that of the last."""
@@ -266,8 +262,8 @@ class MLflowCrewAi(_Crew, MLflow):
 
     def tool_call(self, span: Span) -> ToolCall | None:
         call = super().tool_call(span)
-        if call is not None and as_dict(call.result).keys() == {"result"}:
-            call.result = call.result["result"]
+        if call is not None:
+            call.result = unwrapped(call.result, "result")
         return call
 
     def usage(self, span: Span) -> dict[str, int] | None:

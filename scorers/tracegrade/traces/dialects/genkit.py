@@ -35,9 +35,7 @@ class Genkit(Dialect):
     namespaces = ("genkit:",)
     harmless_keys = (_NAME, "genkit:type", "genkit:path", "genkit:key", "genkit:state")
     capture_switch = "leave genkit:input and genkit:output on the spans that the app exports"
-
-    def span_type(self, span: Span) -> str:
-        return self.types.get(str(span.get(self.type_key)), SpanType.CHAIN)
+    default_type = SpanType.CHAIN
 
     def inputs(self, span: Span) -> Any:
         return None if _WRAPPER in span.view.attributes else from_json(span.get(*self.input_keys))

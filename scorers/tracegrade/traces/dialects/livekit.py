@@ -34,6 +34,7 @@ class LiveKit(GenAi):
     namespaces = ("lk.",)
     harmless_keys = ("lk.agent_label", "lk.function_tools", "lk.function_tool.name", "lk.*_metrics", "lk.*_state")
     capture_switch = "leave allow_pii on in set_tracer_provider(), and unset LIVEKIT_TELEMETRY_ALLOW_PII"
+    never_fails = True
 
     def span_type(self, span: Span) -> str:
         return _TYPES.get(span.view.name, SpanType.UNKNOWN)
@@ -82,9 +83,6 @@ class LiveKit(GenAi):
 
     def is_aside(self, span: Span) -> bool:
         return span.span_type == SpanType.AGENT and _occasion(span) == "app"
-
-    def hides_errors(self, span: Span) -> bool:
-        return True
 
 
 def _content(span: Span, key: str) -> Any:

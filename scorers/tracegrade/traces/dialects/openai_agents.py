@@ -36,9 +36,7 @@ class OpenAiAgents(_Framework):
 class TraceloopOpenAiAgents(Traceloop):
     name = "OpenLLMetry for OpenAI Agents"
     scopes = (_TRACELOOP_SCOPE,)
-
-    def hides_errors(self, span: Span) -> bool:
-        return True
+    never_fails = True
 
     def is_aside(self, span: Span) -> bool:
         """A guardrail has no span, and the agent that it runs is recorded beside the agent that waits for it."""
@@ -60,14 +58,10 @@ class TraceloopOpenAiAgentsModel(GenAi):
 class OpenLitOpenAiAgents(OpenLit):
     name = "OpenLIT for OpenAI Agents"
     scopes = ("openlit.instrumentation.openai_agents",)
-
-    def hides_errors(self, span: Span) -> bool:
-        return True
+    never_fails = True
 
 
 class GenAiOpenAiAgents(GenAi):
     name = "OpenTelemetry GenAI for OpenAI Agents"
     scopes = ("opentelemetry.instrumentation.genai.openai_agents",)
-
-    def hides_errors(self, span: Span) -> bool:
-        return True
+    never_fails = True

@@ -15,12 +15,10 @@ class PromptFlow(Dialect):
     types = {"LLM": SpanType.LLM, "Embedding": SpanType.EMBEDDING, "Retrieval": SpanType.RETRIEVER}
     model_keys = ("llm.response.model",)
     capture_switch = "leave inputs and output on the spans that the app exports"
+    default_type = SpanType.CHAIN
 
     def matches(self, span: Span) -> bool:
         return bool(span.get("framework") == "promptflow")
-
-    def span_type(self, span: Span) -> str:
-        return self.types.get(str(span.get(self.type_key)), SpanType.CHAIN)
 
     def inputs(self, span: Span) -> Any:
         return from_json(span.get("inputs"))

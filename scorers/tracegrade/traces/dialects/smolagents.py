@@ -13,7 +13,7 @@ from tracegrade.traces.messages import parse_messages, parse_tool_calls
 from tracegrade.traces.parsing.react import INTERPRETER
 from tracegrade.traces.parsing.repr_fields import read_repr
 from tracegrade.traces.text import named_answer
-from tracegrade.traces.values import as_dict, as_list, as_str, first_of, from_json, from_repr, whole
+from tracegrade.traces.values import as_dict, as_list, as_str, first_of, from_json, from_repr, unwrapped, whole
 
 _FINAL = "final_answer"
 _GAVE_UP = "Error in generating final LLM output"
@@ -96,6 +96,7 @@ class Smolagents(_Framework):
 class GenAiSmolagents(GenAi):
     name = "OpenTelemetry GenAI for smolagents"
     scopes: tuple[str, ...] = ("opentelemetry.instrumentation.genai.smolagents",)
+    output_tools: tuple[str, ...] = (_FINAL, INTERPRETER)
 
     def question(self, span: Span) -> str | None:
         task = super().question(span)
@@ -104,9 +105,6 @@ class GenAiSmolagents(GenAi):
     def answer(self, span: Span) -> str | None:
         text = span.output_messages[-1].content if span.output_messages else None
         return named_answer(_result(text)) if text else super().answer(span)
-
-    def is_output_tool(self, span: Span, name: str) -> bool:
-        return name in (_FINAL, INTERPRETER)
 
 
 class OpenLitSmolagents(OpenLit, GenAiSmolagents):
@@ -118,6 +116,7 @@ class MLflowSmolagents(MLflow):
     name = "MLflow for smolagents"
     scopes = ("mlflow",)
     markers = (TYPE,)
+    output_tools = (_FINAL, "FinalAnswerTool.__call__")
 
     def matches(self, span: Span) -> bool:
         if not span.view.name.endswith((b"Agent.run", b"Tool.__call__")):
@@ -125,17 +124,13 @@ class MLflowSmolagents(MLflow):
         return b"sanitize_inputs_outputs" in span.raw or "final_answer_checks" in span.view.attributes
 
     def outputs(self, span: Span) -> Any:
-        value = super().outputs(span)
-        return value["_value"] if as_dict(value).keys() == {"_value"} else value  # an `AgentText`
+        return unwrapped(super().outputs(span), "_value")  # an `AgentText`
 
     def question(self, span: Span) -> str | None:
         return as_str(as_dict(span.inputs).get("task"))
 
     def arguments(self, span: Span) -> Any:
         return as_dict(span.inputs).get("kwargs") or super().arguments(span)
-
-    def is_output_tool(self, span: Span, name: str) -> bool:
-        return name in (_FINAL, "FinalAnswerTool.__call__")
 
 
 def _result(text: str) -> str | None:

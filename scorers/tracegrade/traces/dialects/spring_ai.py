@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from tracegrade.traces import Dialect, Document, Message, Span, SpanType
+from tracegrade.traces import Dialect, Message, Span, SpanType
 from tracegrade.traces.dialects.base import token_usage
 from tracegrade.traces.dialects.genai import GenAi, loose_text
-from tracegrade.traces.documents import parse_documents
 from tracegrade.traces.messages import parse_messages
-from tracegrade.traces.values import Cut, as_str, from_json, from_json_or_repr, whole
+from tracegrade.traces.values import Cut, as_str, from_json, from_json_or_repr
 
 _DOCUMENTS = "db.vector.query.response.documents"
 # What the converter for structured output and the question-answer advisor append to the user's text.
@@ -62,9 +61,6 @@ class SpringAi(Dialect):
 
     def question_hints(self, span: Span) -> Iterable[str | None]:
         yield as_str(span.get("spring.ai.chat.client.user.text"))
-
-    def documents(self, span: Span) -> list[Document] | None:
-        return parse_documents(whole(span.recorded_outputs))
 
     def switch(self, span: Span) -> str:
         if span.span_type == SpanType.RETRIEVER:

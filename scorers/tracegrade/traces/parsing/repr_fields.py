@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tracegrade.text import encodable
 from tracegrade.traces.values import from_json, whole
 
 _TOKEN = r"""(?s)'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|[^\s'"()\[\]{}<>,=:]++\(?|[^\s,]"""
@@ -76,4 +77,4 @@ def _value(token: str, tokens: Iterator[str], depth: int) -> Any:
 def _unescaped(text: str) -> str:
     if "\\" not in text:
         return text
-    return text.encode("latin-1", "backslashreplace").decode("unicode_escape").encode(errors="replace").decode()
+    return encodable(text.encode("latin-1", "backslashreplace").decode("unicode_escape"))

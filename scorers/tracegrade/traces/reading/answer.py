@@ -26,7 +26,7 @@ from tracegrade.traces.text import (
     named_answer,
     texts_in,
 )
-from tracegrade.traces.values import Cut, as_dict, as_list, is_placeholder, maybe_structure, to_plain
+from tracegrade.traces.values import Cut, as_dict, as_list, is_placeholder, maybe_structure, to_plain, unwrapped
 
 _STRUCTURE = re.compile(r"\{|\[[\[{\"']")
 _CONVERSATION = re.compile(r"""\[?\{\s*["'](messages|role)["']:""")
@@ -131,7 +131,7 @@ def _from_value(value: Any, messages: list[Message], said: str | None, *, is_app
     structured = None if said is None else maybe_structure(said.strip())
     if value == structured and not messages:
         return said
-    inner = value["output"] if as_dict(value).keys() == {"output"} else value  # some libraries wrap all but a dict
+    inner = unwrapped(value, "output")  # some libraries wrap all but a dict
     if (events := stream_events(inner)) is not None:
         return _from_stream(events, said)
     if messages := messages or parse_messages(value, "assistant"):
