@@ -77,12 +77,11 @@ class TraceloopAgno(_Failures, Traceloop):
         # A structured answer is written as Python prints it. The model's span has its JSON.
         return None if span.span_type != SpanType.TOOL and isinstance(value, str) and repr_degree(value) else value
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
-        if call is not None and isinstance(call.result, str) and call.result.startswith("status='"):
+    def correct_call(self, call: ToolCall, span: Span) -> None:
+        super().correct_call(call, span)
+        if isinstance(call.result, str) and call.result.startswith("status='"):
             outcome = read_repr(call.result)
             call.result, call.exception = outcome.get("result"), call.exception or outcome.get("error")
-        return call
 
 
 class OpenLitAgno(_Failures, OpenLit):

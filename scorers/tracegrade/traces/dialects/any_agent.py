@@ -43,11 +43,9 @@ class AnyAgent(GenAi):
         answer = Message("assistant", as_text(as_dict(last.arguments).get("answer", last.arguments)))
         return [Message("assistant", None, earlier), answer] if earlier else [answer]
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
-        if call is not None and not _ran_alone(span, call):
+    def correct_call(self, call: ToolCall, span: Span) -> None:
+        if not _ran_alone(span, call):
             call.result = call.exception = None
-        return call
 
     def is_aside(self, span: Span) -> bool:
         # An agent that a tool runs is recorded beside that tool's span, and not below it.

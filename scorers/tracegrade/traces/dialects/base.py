@@ -156,7 +156,7 @@ class Dialect:
 
     def tool_call(self, span: "Span") -> ToolCall | None:
         """The call that a TOOL span stands for, if any."""
-        return ToolCall(
+        call = ToolCall(
             name=self._text(span, self.tool_name_keys) or span.name.removeprefix("execute_tool "),
             arguments=whole(from_json_or_repr(self.arguments(span))),
             result=tool_result(span.outputs),
@@ -164,6 +164,11 @@ class Dialect:
             id=self._text(span, self.tool_id_keys),
             span=span,
         )
+        self.correct_call(call, span)
+        return call
+
+    def correct_call(self, call: ToolCall, span: "Span") -> None:
+        """Changes what the usual reading of a TOOL span gets wrong for this library."""
 
     def tools(self, span: "Span") -> Any:
         """The definitions of the tools that a model was offered, in any provider's shape."""

@@ -60,12 +60,10 @@ class ClaudeAgent(Dialect):
             return super().output_messages(span)
         return [Message("assistant", None if _asks_for_tools(span) else as_text(span.outputs))]
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
+    def correct_call(self, call: ToolCall, span: Span) -> None:
         failed = next((step for step in span.children if step.failed), None)
-        if call is not None and failed is not None:
+        if failed is not None:
             call.exception = call.exception or failed.exception
-        return call
 
     def opens_turn(self, span: Span) -> bool:
         # Separate queries are the steps of one pipeline, and each is the first of its own session.

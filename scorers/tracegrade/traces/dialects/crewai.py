@@ -107,12 +107,10 @@ class CrewAi(_Crew, _Framework):
             return [Message("assistant", None, calls)]
         return super().output_messages(span)
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
+    def correct_call(self, call: ToolCall, span: Span) -> None:
         # Versions that rename their tools for the model say so in the description.
-        if call is not None and f"Tool Name: {_name_for_models(call.name)}\n" in str(span.get("tool.description")):
+        if f"Tool Name: {_name_for_models(call.name)}\n" in str(span.get("tool.description")):
             call.name = _name_for_models(call.name)
-        return call
 
     def usage(self, span: Span) -> dict[str, int] | None:
         if span.is_model_call:
@@ -211,11 +209,8 @@ class OpenLitCrewAi(_Crew, OpenLit):
     def outputs(self, span: Span) -> Any:
         return None if span.get("gen_ai.workflow.name") == _AGENT_FLOW else super().outputs(span)
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
-        if call is not None:
-            call.name = _name_for_models(call.name)
-        return call
+    def correct_call(self, call: ToolCall, span: Span) -> None:
+        call.name = _name_for_models(call.name)
 
 
 class OpenLitCrewAiTask(Dialect):
@@ -260,11 +255,9 @@ class MLflowCrewAi(_Crew, MLflow):
     def arguments(self, span: Span) -> Any:
         return span.inputs["tool_args"] if _is_tool_run(span.inputs) else super().arguments(span)
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
-        if call is not None:
-            call.result = unwrapped(call.result, "result")
-        return call
+    def correct_call(self, call: ToolCall, span: Span) -> None:
+        super().correct_call(call, span)
+        call.result = unwrapped(call.result, "result")
 
     def usage(self, span: Span) -> dict[str, int] | None:
         return _usage(span.outputs) or super().usage(span)

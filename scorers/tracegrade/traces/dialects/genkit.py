@@ -61,11 +61,9 @@ class Genkit(Dialect):
             return super().documents(span)
         return parse_documents([{"text": _text_of(item), "metadata": as_dict(item).get("metadata")} for item in found])
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
-        if call is not None and span.get(self.type_key) == "tool.v2":
+    def correct_call(self, call: ToolCall, span: Span) -> None:
+        if span.get(self.type_key) == "tool.v2":
             call.result = as_dict(call.result).get("output", call.result)
-        return call
 
     def model(self, span: Span) -> str | None:
         return as_str(span.get(_NAME)) if span.span_type in (SpanType.LLM, SpanType.EMBEDDING) else None

@@ -36,14 +36,11 @@ class LangSmith(Dialect):
     def outputs(self, span: Span) -> Any:
         return _recorded(span.get("gen_ai.completion"))
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
-        if call is not None:
-            if isinstance(call.result, dict) and call.result.keys() == {"output"}:
-                call.result = tool_result(call.result["output"])
-            if span.get("gen_ai.prompt") == "{}" and call.result is not None:
-                call.arguments = {}
-        return call
+    def correct_call(self, call: ToolCall, span: Span) -> None:
+        if isinstance(call.result, dict) and call.result.keys() == {"output"}:
+            call.result = tool_result(call.result["output"])
+        if span.get("gen_ai.prompt") == "{}" and call.result is not None:
+            call.arguments = {}
 
 
 def _recorded(text: Any) -> Any:

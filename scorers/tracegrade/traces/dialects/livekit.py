@@ -68,11 +68,9 @@ class LiveKit(GenAi):
         message = super().event_message(role, body)
         return message | {"tool_calls": list(map(from_json, as_list(message.get("tool_calls"))))}
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
-        if call is not None and span.get("lk.function_tool.is_error") is True:
+    def correct_call(self, call: ToolCall, span: Span) -> None:
+        if span.get("lk.function_tool.is_error") is True:
             call.exception = call.exception or as_text(call.result or "error")
-        return call
 
     def tools(self, span: Span) -> Any:
         described = (super(LiveKit, self).tools(one) for one in (span, *span.children))

@@ -62,11 +62,9 @@ class MLflow(Dialect):
     def retriever_outputs(self, span: Span) -> Any:
         return whole(span.recorded_outputs)
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
-        if call is not None and call.name.endswith(("Tool.call", "Tool.acall", "Tool.__call__")):  # LlamaIndex
+    def correct_call(self, call: ToolCall, span: Span) -> None:
+        if call.name.endswith(("Tool.call", "Tool.acall", "Tool.__call__")):  # LlamaIndex
             call.name = as_str(span.get_attribute("name")) or call.name
-        return call
 
     def tools(self, span: Span) -> Any:
         return from_json(span.get("mlflow.chat.tools")) or super().tools(span)

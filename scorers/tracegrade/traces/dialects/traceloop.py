@@ -70,11 +70,9 @@ class Traceloop(Dialect):
             return value.get("outputs", value.get("output", value))
         return value
 
-    def tool_call(self, span: Span) -> ToolCall | None:
-        call = super().tool_call(span)
-        if call is not None and "input_str" in as_dict(call.arguments):
+    def correct_call(self, call: ToolCall, span: Span) -> None:
+        if "input_str" in as_dict(call.arguments):
             call.arguments = whole(from_json_or_repr(call.arguments["input_str"]))
-        return call
 
 
 class TraceloopByHand(Traceloop):
