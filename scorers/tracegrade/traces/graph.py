@@ -24,6 +24,8 @@ def start_order(span: Span) -> tuple[int, int, bytes]:
 
 
 class SpanGraph:
+    """The spans of one trace, each once, with their parents, children and log records."""
+
     def __init__(self, groups: Iterable[Group], logs: list[Group]) -> None:
         self.by_id: dict[bytes, Span] = {}
         self.evaluations: dict[bytes, Span] = {}

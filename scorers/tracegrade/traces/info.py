@@ -19,6 +19,8 @@ _PREVIEW_LENGTH = 1000
 
 
 class TraceState(StrEnum):
+    """How a trace ended."""
+
     STATE_UNSPECIFIED = "STATE_UNSPECIFIED"
     OK = "OK"
     ERROR = "ERROR"
@@ -26,6 +28,8 @@ class TraceState(StrEnum):
 
 
 class TraceInfo:
+    """What is known of a trace as a whole: times, state, labels, assessments and costs."""
+
     def __init__(self, trace: "Trace") -> None:
         self._trace = trace
 
@@ -114,6 +118,8 @@ class TraceInfo:
 
 
 class TraceData:
+    """A trace's spans, with its inputs and outputs as JSON."""
+
     def __init__(self, trace: "Trace") -> None:
         self._trace = trace
 

@@ -14,6 +14,8 @@ from tracegrade.traces.views_pb2 import LogView
 
 
 class LogRecord:
+    """One log record, read from its encoded bytes only as far as it is asked."""
+
     def __init__(self, raw: bytes) -> None:
         self.raw = raw
         self.view = LogView.FromString(raw)

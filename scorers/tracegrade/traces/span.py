@@ -37,6 +37,8 @@ _NEAR = 64
 
 
 class SpanStatusCode(StrEnum):
+    """How a span ended."""
+
     UNSET = "UNSET"
     OK = "OK"
     ERROR = "ERROR"
@@ -44,18 +46,24 @@ class SpanStatusCode(StrEnum):
 
 @dataclass(slots=True)
 class SpanStatus:
+    """How a span ended, with the error's text if it failed."""
+
     status_code: SpanStatusCode
     description: str = ""
 
 
 @dataclass(slots=True)
 class SpanEvent:
+    """Something that happened during a span. `timestamp` is in nanoseconds since the epoch."""
+
     name: str
     timestamp: int | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
 class SpanLink(NamedTuple):
+    """A span's reference to another, which may be in another trace."""
+
     trace_id: str
     span_id: str
     attributes: dict[str, Any]

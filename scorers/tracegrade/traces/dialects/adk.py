@@ -38,6 +38,8 @@ class _AdkHabits(Dialect):
 
 
 class AdkConventions(_AdkHabits, GenAi):
+    """ADK's current spans."""
+
     name = "Google ADK in the GenAI conventions"
     scopes: tuple[str, ...] = ("gcp.vertex.agent",)
 
@@ -70,5 +72,7 @@ class Adk(AdkConventions):
 
 
 class AdkOpenInference(_AdkHabits, OpenInference):
+    """The spans that OpenInference makes of ADK's steps."""
+
     name = "Google ADK under OpenInference"
     scopes = ("openinference.instrumentation.google_adk",)

@@ -19,6 +19,8 @@ class _Moved(Dialect):
 
 
 class AgentCoreStrands(_Moved, Strands):
+    """A span of Strands whose events are in its log record."""
+
     name = "Strands on AgentCore"
     scopes = log_names = ("strands.telemetry.tracer",)
 
@@ -39,6 +41,8 @@ class AgentCoreStrands(_Moved, Strands):
 
 
 class AgentCoreStrandsWithoutLogs(Strands):
+    """A span whose log record never came, so that the remedy is to export logs."""
+
     name = "Strands on AgentCore, without its log records"
     scopes = AgentCoreStrands.scopes
     capture_switch = "export the app's logs here as well, since AWS's distribution moves content to log records"
@@ -48,6 +52,8 @@ class AgentCoreStrandsWithoutLogs(Strands):
 
 
 class AgentCoreTraceloop(_Moved, Traceloop):
+    """A LangChain step under OpenLLMetry, whose input and output are in its log record."""
+
     name = "OpenLLMetry on AgentCore"
     scopes = log_names = ("opentelemetry.instrumentation.langchain",)
 
@@ -61,6 +67,8 @@ class AgentCoreTraceloop(_Moved, Traceloop):
 
 
 class AgentCoreOpenInference(_Moved, OpenInference):
+    """A LangChain step under OpenInference, whose input and output are in its log record."""
+
     name = "OpenInference on AgentCore"
     scopes = log_names = ("openinference.instrumentation.langchain",)
 

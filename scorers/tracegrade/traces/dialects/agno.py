@@ -33,6 +33,8 @@ class _Failures(Dialect):
 
 
 class Agno(_Failures, _Framework):
+    """The runs, model calls and tools that OpenInference records."""
+
     name = "OpenInference for Agno"
     package = "agno"
     fingerprints = (b"agno.", b"from_history")
@@ -69,6 +71,8 @@ class Agno(_Failures, _Framework):
 
 
 class TraceloopAgno(_Failures, Traceloop):
+    """OpenLLMetry's spans, which have reprs for structured answers and for tools' results."""
+
     name = "OpenLLMetry for Agno"
     scopes = ("opentelemetry.instrumentation.agno",)
 
@@ -85,11 +89,15 @@ class TraceloopAgno(_Failures, Traceloop):
 
 
 class OpenLitAgno(_Failures, OpenLit):
+    """OpenLIT's spans, which need only the rules for a failed run."""
+
     name = "OpenLIT for Agno"
     scopes = ("openlit.instrumentation.agno",)
 
 
 class GenAiAgno(_Failures, GenAi):
+    """The spans of OpenTelemetry's own package."""
+
     name = "OpenTelemetry GenAI for Agno"
     scopes = ("opentelemetry.instrumentation.genai.agno",)
 

@@ -4,6 +4,8 @@ from tracegrade.traces import Dialect, Span, SpanType
 
 
 class Agntcy(Dialect):
+    """A decorated workflow, task, agent or tool."""
+
     name = "AGNTCY Observe"
     markers = ("ioa_observe.span.kind",)
     type_key = "ioa_observe.span.kind"

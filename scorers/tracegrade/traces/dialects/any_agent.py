@@ -16,6 +16,8 @@ _MAX_ROUND = 64  # keeps the time linear
 
 
 class AnyAgent(GenAi):
+    """A model call or a tool run that has its output."""
+
     name = "any-agent"
     markers: tuple[str, ...] = (_OUTPUT,)
     types = {**GenAi.types, "call_llm": SpanType.LLM}

@@ -22,6 +22,8 @@ _FRAMES = (r"Message: (.*)\n\nThis message was created at \S+", r"Your task: (.*
 
 
 class BeeAi(_Framework):
+    """A run or an event, in any version's layout."""
+
     name = "OpenInference for BeeAI"
     package = "beeai"
     fingerprints = (b"beeai", b".start-", b".success-", b".finish-", b".error-")

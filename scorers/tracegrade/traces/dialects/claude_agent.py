@@ -30,7 +30,7 @@ class ClaudeAgent(Dialect):
     tool_id_keys = ("tool_use_id",)
     log_names = (_REPLY_LOG, _TOOL_LOG)
     has_app_values = False
-    # Each of its log records about a request has the prompt's id.
+    # `prompt.id` is listed because every log record about a request has it, so that all of those are stripped.
     namespaces = ("prompt.id", "interaction.sequence", "llm_request.context", "tool_use_id")
     content_keys = ("new_context", "prompt_text", "tool_parameters", "full_command", "system_reminders")
     harmless_keys = ("tool_name", "query_source*")
@@ -66,7 +66,7 @@ class ClaudeAgent(Dialect):
             call.exception = call.exception or failed.exception
 
     def opens_turn(self, span: Span) -> bool:
-        # Separate queries are the steps of one pipeline, and each is the first of its own session.
+        # Queries that each begin a session of their own are the steps of a pipeline, and not turns.
         if span.span_type != SpanType.AGENT or span.parent is None:
             return False
         near = (span, *span.parent.children[:_NEAR])
@@ -84,6 +84,8 @@ class ClaudeAgent(Dialect):
 
 
 class ClaudeAgentOpenInference(OpenInference):
+    """OpenInference's span for each query, and for each tool that it ran."""
+
     name = "Claude Agent SDK under OpenInference"
     scopes = ("openinference.instrumentation.claude_agent_sdk", "@arizeai/openinference-instrumentation-claude-agent")
     output_tools = (_OUTPUT_TOOL,)
@@ -157,6 +159,8 @@ def _asks_for_tools(call: Span) -> bool:
 
 
 class AnthropicSdk(GenAi):
+    """The spans that Anthropic's API client makes itself, which follow the GenAI conventions."""
+
     name = "Anthropic SDK"
     scopes = ("com.anthropic",)
     capture_switch = f"set {CAPTURE}=span_only, or add an instrumentation library that records Anthropic's messages"

@@ -6,6 +6,8 @@ from tracegrade.traces.messages import user_text
 
 
 class Copilot(GenAi):
+    """Tells the notices that Copilot sends its model from the user's messages."""
+
     name = "GitHub Copilot"
     scopes = ("github.copilot",)
 

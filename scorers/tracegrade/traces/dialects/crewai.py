@@ -38,6 +38,8 @@ class _Crew(Dialect):
 
 
 class CrewAi(_Crew, _Framework):
+    """The crews, flows, tasks and tools that OpenInference records."""
+
     name = "OpenInference for CrewAI"
     package = "crewai"
     fingerprints = (
@@ -169,6 +171,8 @@ class TraceloopCrewAi(_Crew):
 
 
 class OpenLitCrewAi(_Crew, OpenLit):
+    """OpenLIT's spans, which lack the inputs of crews and of flows."""
+
     name = "OpenLIT for CrewAI"
     scopes = ("openlit.instrumentation.crewai",)
 
@@ -299,7 +303,7 @@ def _requests_below(flow: Span) -> list[str]:
 
 
 def _unknown_inputs(crew: Span) -> dict[str, Any] | None:
-    """A lone task's span may speak for its crew. The first of several may not, so the crew keeps that place."""
+    """Empty inputs for a crew of several tasks, so that the first task is not taken for the whole question."""
     return {} if len(_tasks_below(crew)) > 1 else None
 
 

@@ -34,6 +34,8 @@ _SWITCHES = {
 
 
 class GenAi(Dialect):
+    """Any span in the conventions, and the base of the libraries that add to them."""
+
     name = "OpenTelemetry GenAI"
     precedence = 10
     namespaces: tuple[str, ...] = ("gen_ai.",)

@@ -14,6 +14,8 @@ _WRAPPER = "genkit:metadata:flow:wrapperAction"
 
 
 class Genkit(Dialect):
+    """Any action: a flow, a prompt, a model, a tool or a retriever."""
+
     name = "Genkit"
     markers = ("genkit:type", "genkit:path")
     type_key = "genkit:metadata:subtype"

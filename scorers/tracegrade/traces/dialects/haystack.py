@@ -67,6 +67,8 @@ class _Values(Dialect):
 
 
 class Haystack(_Values):
+    """The pipelines, components and agents that Haystack's own tracer records."""
+
     name = "Haystack"
     markers: tuple[str, ...] = (
         *(_COMPONENT, "haystack.pipeline.max_runs_per_component", "haystack.pipeline.input_data"),
@@ -110,6 +112,8 @@ class HaystackModelStep(Haystack):
 
 
 class OpenInferenceHaystack(_Values, _Framework):
+    """OpenInference's spans, in which messages and tools are reprs."""
+
     name = "OpenInference for Haystack"
     package = "haystack"
     fingerprints = (b"ChatMessage(_role=", b"GeneratedAnswer(", b"Pipeline.run")
@@ -120,11 +124,15 @@ class OpenInferenceHaystack(_Values, _Framework):
 
 
 class TraceloopHaystack(_Values, Traceloop):
+    """OpenLLMetry's span of a pipeline."""
+
     name = "OpenLLMetry for Haystack"
     scopes = (_TRACELOOP_SCOPE,)
 
 
 class TraceloopHaystackModel(IndexedMessages):
+    """OpenLLMetry's span of a generator, whose recorded output is not the reply."""
+
     name = "OpenLLMetry for Haystack's models"
     scopes = (_TRACELOOP_SCOPE,)
     capture_switch = "use Haystack's own tracer, or add OpenLLMetry's instrumentation of the model's client"
@@ -137,6 +145,8 @@ class TraceloopHaystackModel(IndexedMessages):
 
 
 class OpenLitHaystack(OpenLit):
+    """OpenLIT's spans, which have a pipeline's input under a key of their own."""
+
     name = "OpenLIT for Haystack"
     scopes = ("openlit.instrumentation.haystack",)
 

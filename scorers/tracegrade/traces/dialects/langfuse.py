@@ -9,6 +9,8 @@ from tracegrade.traces.values import as_dict, as_list, from_json, maybe_json
 
 
 class Langfuse(Dialect):
+    """An observation of any type."""
+
     name = "Langfuse"
     precedence = 80
     markers = ("langfuse.observation.type", "langfuse.observation.input", "langfuse.trace.input")

@@ -8,6 +8,8 @@ from tracegrade.traces.values import from_json
 
 
 class LangSmith(Dialect):
+    """A run of any kind."""
+
     name = "LangSmith"
     precedence = 70
     markers = ("langsmith.span.kind",)

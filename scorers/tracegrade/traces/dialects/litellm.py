@@ -13,6 +13,8 @@ from tracegrade.traces.values import as_dict, from_repr, whole
 
 
 class LiteLLM(GenAi):
+    """The span that has the conventions' keys, whether it is LiteLLM's or the app's."""
+
     name = "LiteLLM"
     precedence = 45
     metadata_keys = ("metadata.requester_metadata",)
@@ -32,6 +34,8 @@ class LiteLLM(GenAi):
 
 
 class LiteLLMRaw(Dialect):
+    """The child span with the provider's own request and response."""
+
     name = "LiteLLM's raw request"
     precedence = 0
     capture_switch = LiteLLM.capture_switch

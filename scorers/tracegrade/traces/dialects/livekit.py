@@ -22,6 +22,8 @@ _TYPES = {
 
 
 class LiveKit(GenAi):
+    """A session, or one of its turns, model calls or tools."""
+
     name = "LiveKit Agents"
     scopes = ("livekit-agents",)
     markers = (

@@ -8,6 +8,8 @@ from tracegrade.traces.values import as_dict, from_json
 
 
 class Logfire(GenAi):
+    """A model call, in the conventions' keys or in the provider's own shapes."""
+
     name = "Logfire"
     markers = ("request_data",)
     # Logfire turns a function's arguments and a message's fields into attributes, and lists them in a schema.

@@ -18,6 +18,8 @@ _CUT_TEXT, _CUT_LIST = "[truncated]", " more items]"
 
 
 class Mastra(GenAi):
+    """Any span of an agent or a workflow."""
+
     name = "Mastra"
     markers = (_TYPE,)
     type_key = _TYPE
@@ -72,7 +74,7 @@ class Mastra(GenAi):
         if span.span_type == SpanType.TOOL:
             return value
         if value is not None and (step := _last_of_steps(span)) is not None and step.outputs is None:
-            return step.recorded_outputs  # Without it, nothing says where the answer begins.
+            return step.recorded_outputs  # Only the last step's text shows where the answer begins.
         text = as_str(as_dict(value).get("text")) or final_text(parse_messages(value)) or ""
         return _cut(text) if text.endswith(_CUT_TEXT) else value
 

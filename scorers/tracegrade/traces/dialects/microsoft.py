@@ -40,6 +40,8 @@ _TEMPLATE = r"\n|[^\W\d]: "
 
 
 class AgentFramework(GenAi):
+    """Agent Framework's spans, in Python and in .NET."""
+
     name = "Microsoft Agent Framework"
     scopes = ("agent_framework", "Experimental.Microsoft.Agents", "Experimental.Microsoft.Extensions.AI")
     capture_switch = "set ENABLE_SENSITIVE_DATA=true, or EnableSensitiveData in .NET"
@@ -50,6 +52,8 @@ class AgentFramework(GenAi):
 
 
 class SemanticKernel(GenAi):
+    """Semantic Kernel's agents, model calls and tools."""
+
     name = "Semantic Kernel"
     scopes = ("semantic_kernel", "Microsoft.SemanticKernel")
     types = {

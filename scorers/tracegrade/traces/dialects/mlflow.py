@@ -24,6 +24,8 @@ _NOT_JSON = (TAG_PREFIX, "tracegrade.", "eval.")
 
 
 class MLflow(Dialect):
+    """A span whose type, inputs or outputs MLflow has set."""
+
     name = "MLflow"
     precedence = 100
     markers: tuple[str, ...] = (TYPE, INPUTS, OUTPUTS)

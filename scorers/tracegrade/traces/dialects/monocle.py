@@ -11,6 +11,8 @@ _PREVIEW = "Monocle keeps only their first 100 characters. Record them on a retr
 
 
 class Monocle(Dialect):
+    """Any span that Monocle makes."""
+
     name = "Monocle"
     markers = ("monocle_apptrace.version",)
     type_key = "span.type"

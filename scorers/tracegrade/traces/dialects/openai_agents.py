@@ -13,6 +13,8 @@ _TRACELOOP_SCOPE = "opentelemetry.instrumentation.openai_agents"
 
 
 class OpenAiAgents(_Framework):
+    """The runs, hand-offs, model calls and tools that OpenInference records."""
+
     name = "OpenInference for OpenAI Agents"
     package = "openai_agents"
     fingerprints = (b"handoff", b"__fake_id__")
@@ -34,6 +36,8 @@ class OpenAiAgents(_Framework):
 
 
 class TraceloopOpenAiAgents(Traceloop):
+    """OpenLLMetry's spans of a run and its agents."""
+
     name = "OpenLLMetry for OpenAI Agents"
     scopes = (_TRACELOOP_SCOPE,)
     never_fails = True
@@ -46,6 +50,8 @@ class TraceloopOpenAiAgents(Traceloop):
 
 
 class TraceloopOpenAiAgentsModel(GenAi):
+    """OpenLLMetry's span of a model call, which may lack the output of a chat completion."""
+
     name = "OpenLLMetry for OpenAI Agents' models"
     scopes = (_TRACELOOP_SCOPE,)
 
@@ -56,12 +62,16 @@ class TraceloopOpenAiAgentsModel(GenAi):
 
 
 class OpenLitOpenAiAgents(OpenLit):
+    """OpenLIT's spans of a run."""
+
     name = "OpenLIT for OpenAI Agents"
     scopes = ("openlit.instrumentation.openai_agents",)
     never_fails = True
 
 
 class GenAiOpenAiAgents(GenAi):
+    """The spans of OpenTelemetry's own package."""
+
     name = "OpenTelemetry GenAI for OpenAI Agents"
     scopes = ("opentelemetry.instrumentation.genai.openai_agents",)
     never_fails = True

@@ -20,6 +20,8 @@ _PROMPT, _REPLY = "llm.input_messages.", "llm.output_messages."
 
 
 class OpenInference(Dialect):
+    """Any span that has a span kind, and the base of the frameworks that OpenInference records."""
+
     name = "OpenInference"
     precedence = 90
     metadata_keys: tuple[str, ...] = ("metadata",)

@@ -10,6 +10,8 @@ _ROLE = r"(?m)^(system|developer|user|assistant|tool): "
 
 
 class OpenLit(GenAi):
+    """OpenLIT's current spans, which follow the GenAI conventions."""
+
     name = "OpenLIT"
     scopes = ("openlit",)
     namespaces = ("openlit",)
@@ -17,6 +19,8 @@ class OpenLit(GenAi):
 
 
 class OpenLitTranscripts(OpenLit):
+    """Older OpenLIT, which records a prompt as one text with "role: " before each message."""
+
     name = "OpenLIT with transcripts"
     scopes = ("openlit.otel.tracing",)
 

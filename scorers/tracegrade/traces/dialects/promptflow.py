@@ -9,6 +9,8 @@ from tracegrade.traces.values import as_dict, as_list, from_json
 
 
 class PromptFlow(Dialect):
+    """A flow, a function, a retrieval or a model call."""
+
     name = "Prompt flow"
     markers = ("span_type",)
     type_key = "span_type"

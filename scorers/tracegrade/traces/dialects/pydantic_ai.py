@@ -10,6 +10,8 @@ from tracegrade.traces.values import as_dict, as_list, from_json, from_json_or_r
 
 
 class PydanticAiStep(GenAi):
+    """A model call or a tool run."""
+
     name = "pydantic-ai step"
     scopes: tuple[str, ...] = ("pydantic-ai",)
     capture_switch = "leave include_content on in InstrumentationSettings"
@@ -25,6 +27,8 @@ class PydanticAiStep(GenAi):
 
 
 class PydanticAi(PydanticAiStep):
+    """An agent's run, or a tool run in the keys of instrumentation version 2."""
+
     name = "pydantic-ai"
     scopes = ()
     namespaces = ("pydantic_ai.", "all_messages_events")

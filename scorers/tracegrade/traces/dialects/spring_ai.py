@@ -69,6 +69,8 @@ class SpringAi(Dialect):
 
 
 class SpringAiModel(GenAi):
+    """A model call, whose content is what the app's ObservationFilter added."""
+
     name = "Spring AI model"
     scopes = ("org.springframework", "io.micrometer")
     capture_switch = SpringAi.capture_switch
@@ -112,7 +114,7 @@ class SpringAiModel(GenAi):
         if not counts or not before or previous is None:
             return counts
         read, written = (counts[key] - before[key] for key in ("input_tokens", "output_tokens"))
-        # A call's prompt holds its predecessor's, so the first sum is at least twice the first count.
+        # The second prompt holds the first, so a sum of the two is at least twice the first call's input.
         least = 1 if _previous_in_loop(previous) else before["input_tokens"]
         return token_usage({"input": read, "output": written}) if read >= least and written > 0 else counts
 

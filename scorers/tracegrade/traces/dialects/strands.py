@@ -8,6 +8,8 @@ from tracegrade.traces.values import Cut, as_dict, from_json, maybe_json, whole
 
 
 class Strands(GenAi):
+    """An agent's run, a cycle of its loop, a model call or a tool run."""
+
     name = "Strands"
     markers = ("gen_ai.event.start_time",)
     capture_switch = "remove the gen_ai_unredacted_attributes entry from OTEL_SEMCONV_STABILITY_OPT_IN"

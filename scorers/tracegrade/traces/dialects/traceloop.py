@@ -86,7 +86,7 @@ class TraceloopByHand(Traceloop):
         return SpanType.CHAIN
 
 
-# A long conversation pushes the first attributes out, and leaves these.
+# These are written last, so they survive when a long conversation overruns the SDK's attribute limit.
 _COMPLETION = ("gen_ai.completion.0.role", "gen_ai.completion.0.content")
 _MODEL_MARKERS = ("gen_ai.input.messages", "gen_ai.prompt.0.role", _ARGUMENTS)
 

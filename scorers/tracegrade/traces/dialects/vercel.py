@@ -13,6 +13,8 @@ _LABELS = ("ai.telemetry.metadata.", "ai.settings.context.")
 
 
 class Vercel(Dialect):
+    """A span of version 5 or 6."""
+
     name = "Vercel AI SDK"
     precedence = 60
     metadata_prefixes = _LABELS

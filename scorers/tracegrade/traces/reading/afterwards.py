@@ -29,7 +29,7 @@ def may_have_late_work(graph: SpanGraph) -> bool:
     if root is None or len(spans) < 2:
         return False
     end = root.view.end
-    if spans[1].view.start > end:  # nothing came before
+    if spans[1].view.start > end:  # all the work began after the root had ended, so none of it follows a reply
         return False
     for span in spans:
         if span.view.end > end and span.dialect.is_genai:
@@ -48,7 +48,7 @@ def late_work(graph: SpanGraph, calls: list[ModelCall]) -> set[Span]:
         return set()
     sends = _sends(graph, request)
     sent = max((span.view.end for span in sends), default=request.view.end)
-    # Below a client span that ended in time, a late time is only another machine's clock.
+    # Spans below a client span that ended before the reply only look late, by another machine's clock.
     inside = graph.walk([request], lambda span: span.view.kind != _CLIENT or span.view.end > sent)
     late = set(graph.walk(span for span in inside if _is_late(span, sent) and _is_top(graph, span, sent)))
     late_calls = [call for call in calls if call.spans[0] in late]
@@ -75,7 +75,7 @@ def _sends(graph: SpanGraph, request: Span) -> list[Span]:
 
 
 def _is_late(span: Span, sent: int) -> bool:
-    """A task may be started just before the handler returns, so nine tenths of its time are enough."""
+    """Whether nine tenths of a span follow the reply. A task may be started just before the handler returns."""
     view = span.view
     return view.end > sent and 10 * (sent - view.start) <= view.end - view.start
 

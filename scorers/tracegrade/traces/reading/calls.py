@@ -21,6 +21,8 @@ _CLOCK_SLACK_NS = 1_000_000
 
 
 class ModelCall:
+    """One request to a model and its reply, with every span that recorded them."""
+
     def __init__(self, spans: list[Span]) -> None:
         self.spans = spans  # outermost first
 
@@ -140,7 +142,7 @@ def model_calls(graph: SpanGraph) -> list[ModelCall]:
             recent.append(call)
         else:
             spans = twin.spans + call.spans
-            vars(twin).clear()  # what it had worked out from fewer spans
+            vars(twin).clear()  # its lazy attributes were worked out without the new spans
             twin.spans = spans
     return calls
 

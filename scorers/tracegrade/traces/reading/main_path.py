@@ -29,6 +29,8 @@ _VERDICT_FIELD = re.compile("safe|verdict|flag|score|pass|allow|block|valid|viol
 
 
 class MainPath:
+    """The model calls and the spans through which a trace's request became its answer."""
+
     def __init__(self, graph: SpanGraph) -> None:
         self.graph = graph
         # An evaluator's own run holds other requests and its verdicts on them, and answers none.
@@ -119,7 +121,7 @@ class MainPath:
         if len(calls) > 1 and gives_title(calls[-1], calls[-2]):
             calls.pop()
         while len(calls) > 1 and _is_verdict(calls[-1].text):
-            # What came before a search was a query, and no answer.
+            # A call that ended before the last search wrote a query, so it cannot be the answer under review.
             searched = max((found.span.view.end for found in self.retrievals), default=0)
             if not any(call.end >= searched and _judges(calls[-1], call) for call in calls[:-1]):
                 break
@@ -239,7 +241,7 @@ def _is_verdict(text: str | None) -> bool:
 def _judges(judge: ModelCall, other: ModelCall) -> bool:
     """Whether a call was shown another's answer in order to rule on it, or ran beside it."""
     answer = other.text
-    # A call that ends in a question mark rewrote the question, and its successor may well answer "Yes."
+    # A reply that ends in a question mark is a rewritten question, and "Yes." is then an answer, not a verdict.
     if not answer or _is_verdict(answer) or is_asking(answer):
         return False
     if judge.start < other.end:

@@ -57,7 +57,7 @@ def find_question(main: MainPath) -> str | None:
         if (named := named_question(value)) is not None:
             return named
     if isinstance(value, Cut):
-        # Without the app's record, nothing shows that a prompt built after a search is the bare question.
+        # The app's inputs were cut. A prompt that was built after a search may hold documents beside the question.
         is_bare = not main.retrievals or prompted in _queries(main)
         sent = user_text(main.first_call.prompt) if main.first_call else None
         return prompted if is_bare and value.is_structure and not value.also_cut(sent) else None
@@ -95,7 +95,7 @@ def _named_in_repr(inputs: Any) -> str | None:
 
 
 def _reworded(main: MainPath, prose: list[str]) -> list[str]:
-    """The app's one text, which the prompt has in other words. A name is none, and nor is the agent's persona."""
+    """The app's only text, if the prompt may be a rewording of it. A name or the agent's persona does not count."""
     if len(prose) != 1 or is_asking(text := prose[0]) or text in _queries(main):
         return prose if len(prose) == 1 else []
     prompt = main.first_call.prompt if main.first_call else []

@@ -20,7 +20,7 @@ from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr
 
-_LEVELS = 5  # of `_keys`
+_LEVELS = 5  # how many keys `_keys` gives, from the closest match to the loosest
 _MAX_LAYERS = 8
 
 
