@@ -1,7 +1,6 @@
 """Starts the same scorers on live traffic, and sends some to the collector of `tracegrade serve`."""
 
 import os
-import time
 
 from agent_v2 import write_email
 from checks import SCORERS
@@ -16,7 +15,6 @@ for scorer in SCORERS:
     rate = 1.0 if scorer.name == "safety" else 0.5
     live = scorer.register()
     live.start(sampling_config=ScorerSamplingConfig(sample_rate=rate))
-time.sleep(2)  # a running collector follows within 2 s
 
 for request in REQUESTS:
     print(write_email(**request["inputs"]), end="\n\n---\n\n")

@@ -42,12 +42,13 @@ def test_both_versions_are_evaluated_and_compared(provider, monkeypatch, tmp_pat
 
 def test_the_same_scorers_monitor_it(provider, serve, backend, monkeypatch, tmp_path):
     provider.answer = scripted
-    collector = serve(backend)
+    collector = serve(backend, start=False)  # a running one would be waited for after each scorer
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
     provider.hold()  # unlike a real model, it would answer before the collector has loaded the scorers
     with subprocess.Popen([sys.executable, EXAMPLE / "monitor.py"], stdout=subprocess.DEVNULL) as traffic:
         try:
-            collector.wait_for_log("safety (100%)")
+            wait_until(lambda: provider.calls)
+            collector.start().wait_for_log("safety (100%)")
         finally:
             provider.release()
     assert traffic.returncode == 0
