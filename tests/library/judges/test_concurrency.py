@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tracegrade.judges.client import concurrency
+from tracegrade.judges.client.concurrency import Ceiling, Concurrency
 
 A_SECOND, LATENCY, SECONDS, STEP = 10, 0.4, 120, 0.002
 
@@ -39,3 +40,11 @@ def test_a_provider_that_asks_to_wait_a_second_is_kept_near_its_capacity(monkeyp
             slots.refused(sent, 1)
             resume_at = now + 1
     assert len(starts) >= 0.8 * A_SECOND * SECONDS
+
+
+def test_one_refusal_of_an_idle_model_does_not_space_out_the_calls_after_it():
+    slots = Concurrency(Ceiling(256))
+    sent = slots.send()
+    slots.in_flight -= 1
+    slots.refused(sent, retry_after=0)
+    assert [slots.early_by() <= 0 for _ in range(3)] == [True] * 3

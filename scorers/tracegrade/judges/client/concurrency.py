@@ -18,6 +18,7 @@ LONGEST_HOLD = 12  # in multiples of a Retry-After, so that probing for more cos
 SHARED_SECONDS = 60  # for which a model that was asked keeps its part of the ceiling
 _SMOOTHING = 0.2
 _MARGIN = 0.97  # of the rate at which the provider refused
+_SLOWEST_RATE = 0.1  # requests a second
 _RECORD_SECONDS = 30  # for which it is remembered how many the provider took at once
 
 
@@ -138,7 +139,7 @@ class Concurrency:
         if sent.at > self._refusing_since:
             return  # a quota that is used up says nothing about how many it takes at once
         now = time.monotonic()
-        is_known = self._lower_rate(now) if self._counts_rate(sent) else self._lower_limit(sent, now)
+        is_known = self._lower_rate(now) if self._counts_rate(sent, now) else self._lower_limit(sent, now)
         self._refusing_since = min(self._refusing_since, now)
         self._next_start = max(self._next_start, now + retry_after)  # or the wait would end in a burst
         if now >= self._held_until:
@@ -146,7 +147,9 @@ class Concurrency:
             self._holds = min(self._holds * 4, LONGEST_HOLD) if is_known else 1
             self._held_until = now + max(retry_after + min(retry_after, 1) * self._holds, 0.1)
 
-    def _counts_rate(self, refused: Sent) -> bool:
+    def _counts_rate(self, refused: Sent, now: float) -> bool:
+        if not self._starts and self._pace_at(now) < _SLOWEST_RATE:  # it took nothing lately, so there is no rate
+            return False
         if self._rate < math.inf:  # a rate that is a little too high also puts one more in flight
             return refused.load <= self._record + 1
         # The record can be a little high, since it counts replies that were already on their way to us.
@@ -163,7 +166,7 @@ class Concurrency:
 
     def _lower_rate(self, now: float) -> bool:
         """Gives whether the last refusal came at about this level."""
-        taken = _MARGIN * max(len(self._starts), self._pace_at(now), 0.1)
+        taken = _MARGIN * max(len(self._starts), self._pace_at(now))
         is_known = taken <= 1.25 * self._refused_rate
         is_first = self._refusing_since == math.inf
         self._rate = self._refused_rate = min(taken, self._rate * (_MARGIN if is_first else 1))
