@@ -3,14 +3,16 @@
 import itertools
 
 import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import SCORED, SENT, SETTLED
+from tracegrade_collector.store.formats import ClosedRow, CloseReason, Gap
 from tracegrade_collector.store.kafka.clock import Clock
-from tracegrade_collector.store.kafka.partition import JoinedRecord, Partition
+from tracegrade_collector.store.kafka.partition import BrokerStatus, JoinedRecord, Partition
 from tracegrade_collector.store.kafka.records import Joiner, cut, partition_of
 from tracegrade_collector.store.kafka.state import FORMAT, Bookmark, Change, HandoverState, PriorProgress
 
@@ -82,3 +84,34 @@ def test_the_next_owner_knows_exactly_what_was_done(batches, steps):
         marks = bytes(batch.marks[index] for batch, index, owner in items if owner == offset)
         inherited = known.take(offset) if offset >= partition.committable["traces"] else None
         assert marks == (bytes([SETTLED]) * len(marks) if inherited is None else inherited or bytes(len(marks)))
+
+
+def new_partition():
+    return Partition(0, [Signal.TRACES], HandoverState(Bookmark(format=FORMAT, state=0, horizon=0)), SETTINGS, 0)
+
+
+@pytest.mark.parametrize("stuck_for", [0, 20, 1000])
+def test_a_relayed_trace_waits_for_the_other_partitions_and_is_skipped_if_one_stays_behind(stuck_for):
+    partition, trace_id, start = new_partition(), bytes(16), 1000
+    cursor = partition.spans
+    partition.await_relays(JoinedRecord(0, "traces", 0, 0, b"", 0, cursor=cursor, stamp=start, relayed=[trace_id]))
+    now = start
+    while cursor.clock.now < SETTINGS.settle_seconds:  # when the trace closes
+        now += 0.25
+        cursor.observe(BrokerStatus(0, now, 0.25, 0, all_read=now - 1 if now > start + stuck_for else start))
+        partition.check_relays()
+    assert now - start > min(stuck_for, 30)
+    assert (trace_id in partition.gaps) == (stuck_for == 1000)
+
+
+def test_the_next_owner_hears_of_a_gap_for_as_long_as_its_trace_can_be_open():
+    partition, trace_id, topic = new_partition(), bytes(16), []
+    partition.note_gap([trace_id], Gap.DAMAGED)
+    while partition.spans.clock.now < SETTINGS.max_trace_age_seconds:
+        partition.closed.append(ClosedRow(b"another trace", b"", CloseReason.SETTLED, True, True, b"", 0))
+        partition.checkpoint()
+        topic.append(partition.unwritten[0][0])
+        partition.written(len(topic) - 1)
+        assert any(row.trace_id == trace_id for change in topic[partition.bookmark.state :] for row in change.gaps)
+        partition.spans.clock.quiet(70)
+    assert partition.bookmark.state > 0

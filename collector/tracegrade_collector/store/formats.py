@@ -65,23 +65,25 @@ class Loss(StrEnum):
     UNREADABLE = "unreadable"
     DAMAGED = "damaged"
     NOT_STORED = "not_stored"
+    DELETED = "deleted"
 
     @property
     def skip(self) -> Skip:
         if self is Loss.TOO_LARGE:
             limits = f"over {MAX_BYTES >> 20} MiB, or has a turn of over {MAX_SPANS:,} spans"
             return Skip(f"too large: the session is {limits}", "too_large")
-        return Skip(f"missing turn: {_CAUSES[self]}", "missing_turn")
+        return Skip(f"missing turn: {_LOSS_CAUSES[self]}", "missing_turn")
 
 
-_CAUSES = {
+_LOSS_CAUSES = {
     Loss.EVICTED: "the session's earlier turns were evicted, because TRACEGRADE_SESSIONS_MB was full",
     Loss.TOO_OLD: "a turn of the session was too old, still growing after TRACEGRADE_MAX_TRACE_AGE_SECONDS",
     Loss.OVERLOADED: "a turn of the session was shed, because the collector was overloaded",
-    Loss.INCOMPLETE: "a turn of the session was incomplete, with no root",
+    Loss.INCOMPLETE: "a turn of the session was incomplete",
     Loss.UNREADABLE: "a turn of the session could not be read",
     Loss.DAMAGED: "a turn of the session was damaged on disk",
     Loss.NOT_STORED: "a turn of the session came while sessions could not be stored",
+    Loss.DELETED: "the session may be older than the retention of the Kafka topic of turns",
 }
 
 
@@ -89,14 +91,30 @@ class Gap(StrEnum):
     """Why a trace lacks a part."""
 
     DAMAGED = "damaged"
+    TOO_LARGE = "too_large"
+    UNKEYED = "unkeyed"
+    NOT_RELAYED = "not_relayed"
+    REPARTITIONED = "repartitioned"
+    UNSEEN = "unseen"
 
     @property
     def skip(self) -> Skip:
-        return Skip("damaged: a part of the trace was in a damaged record of the journal", "damaged")
+        if self is Gap.DAMAGED:
+            return Skip("damaged: a part of the trace was in a damaged record of the journal", "damaged")
+        return Skip(f"incomplete trace: {_GAP_CAUSES[self]}", "incomplete")
 
     @property
     def loss(self) -> Loss:
-        return Loss.DAMAGED
+        return Loss.DAMAGED if self is Gap.DAMAGED else Loss.INCOMPLETE
+
+
+_GAP_CAUSES = {
+    Gap.TOO_LARGE: "a span or log record of it was larger than the Kafka topic's max.message.bytes",
+    Gap.UNKEYED: "a part of it reached Kafka without its trace id as the key, or on the wrong partition",
+    Gap.NOT_RELAYED: "it was written to the wrong Kafka partition, and the replica that passes it on lags or has died",
+    Gap.REPARTITIONED: "partitions were added to the Kafka topic while it was open",
+    Gap.UNSEEN: "it began before the oldest Kafka record that this replica has seen",
+}
 
 
 class GapRow(NamedTuple):

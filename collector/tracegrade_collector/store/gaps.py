@@ -6,14 +6,13 @@ from collections.abc import Iterable
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store.formats import Gap, GapRow
 
-MAX_GAPS = 200_000
-
 
 class Gaps(OrderedDict[bytes, GapRow]):
     """By trace id, oldest first. Each is kept for as long as a trace can stay open."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, capacity: int) -> None:
         super().__init__()
+        self._capacity = capacity
         self.seconds = settings.max_trace_age_seconds + settings.trace_timeout_seconds
 
     def add(self, trace_ids: Iterable[bytes], gap: Gap, now: float) -> list[GapRow]:
@@ -23,5 +22,5 @@ class Gaps(OrderedDict[bytes, GapRow]):
         return list(new.values())
 
     def expire(self, now: float) -> None:
-        while self and (len(self) > MAX_GAPS or next(iter(self.values())).since < now - self.seconds):
+        while self and (len(self) > self._capacity or next(iter(self.values())).since < now - self.seconds):
             self.popitem(last=False)

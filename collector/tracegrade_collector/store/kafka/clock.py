@@ -5,6 +5,7 @@ two reasons only: by the timestamps of records, and while the partition is seen 
 between two records counts for little, since it may have been an outage, with senders waiting to try again.
 """
 
+import math
 from collections import deque
 
 
@@ -14,6 +15,7 @@ class Clock:
     def __init__(self, start: float, longest_step: float) -> None:
         self.now = start
         self.through = 0.0  # the wall time up to which the partition has been read
+        self.limit = math.inf  # it stops here
         self._longest_step = longest_step
         self._stamp: float | None = None  # the timestamp that corresponds to `now`
         self._history: deque[tuple[float, float]] = deque()
@@ -21,16 +23,19 @@ class Clock:
     def record(self, stamp: float) -> float:
         """The arrival time of a record with this timestamp."""
         if self._stamp is None or stamp > self._stamp:
-            self.now += 0 if self._stamp is None else min(stamp - self._stamp, self._longest_step)
+            self._advance(0 if self._stamp is None else min(stamp - self._stamp, self._longest_step))
             self._stamp = stamp
         self.through = max(self.through, stamp)
         return self.now
 
     def quiet(self, seconds: float) -> None:
         """Everything is read, and for this long nothing came although it could have."""
-        self.now += seconds
+        self._advance(seconds)
         if self._stamp is not None:
             self._stamp += seconds
+
+    def _advance(self, seconds: float) -> None:
+        self.now = max(self.now, min(self.now + seconds, self.limit))
 
     def remember(self) -> None:
         if not self._history or self._history[-1][0] < self.now:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, NewPartitions, NewTopic  # type: ignore[attr-defined]
 
 from tracegrade.errors import ConfigError
@@ -16,6 +16,7 @@ from tracegrade_collector.store import TURNS
 from tracegrade_collector.store.kafka.records import key_of, partition_of
 from tracegrade_collector.telemetry.logs import log
 
+Place = tuple[str, int]  # a topic and a partition
 _PATIENCE = 10
 _FRAMING = 512  # of a record and its batch, with the key and our header
 _BROKER = re.compile(r"((sasl_)?(plaintext|ssl)://)?[^/@\s]+", re.IGNORECASE)
@@ -87,6 +88,8 @@ class Cluster:
             "sasl.password": settings.kafka_sasl_password and settings.kafka_sasl_password.get_secret_value(),
             "socket.keepalive.enable": True,
             "reconnect.backoff.max.ms": 500,
+            "topic.metadata.refresh.interval.ms": 1000,  # so that all replicas soon agree on added partitions
+            "metadata.max.age.ms": 900_000,  # the default, which the line above would shorten
             "allow.auto.create.topics": False,  # they would get the broker's defaults
             "enable.metrics.push": False,
             "log_level": 0,  # it would write around our log, once for each attempt
@@ -230,10 +233,14 @@ def _group_of(settings: Settings) -> str:
     return group
 
 
-def ends(consumer: Consumer, places: list[tuple[str, int]], timeout: float) -> dict[tuple[str, int], int]:
-    """The offset that the next record of each partition will get, from its leader."""
-    found = consumer.offsets_for_times([TopicPartition(*place, OFFSET_END) for place in places], timeout)
+def offsets_at(end: int, consumer: Consumer, places: list[Place], timeout: float) -> dict[Place, int]:
+    """`OFFSET_BEGINNING` or `OFFSET_END` of each partition, from its leader."""
+    found = consumer.offsets_for_times([TopicPartition(*place, end) for place in places], timeout)
     return {(each.topic, each.partition): each.offset for each in checked(found)}
+
+
+def stamp_of(message: Message) -> float:
+    return message.timestamp()[1] / 1000
 
 
 def checked(partitions: list[TopicPartition]) -> list[TopicPartition]:

@@ -1,17 +1,20 @@
 """Reads what earlier owners left of the partitions that this replica is given. It blocks."""
 
+import time
+
 import msgspec
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, TopicPartition
 
 from tracegrade.otlp.signals import Signal
 from tracegrade.scoring.sampling import sample_point
+from tracegrade_collector.store import TURNS
 from tracegrade_collector.store.formats import ClosedRow, CloseReason
-from tracegrade_collector.store.kafka.cluster import Cluster, checked, ends
+from tracegrade_collector.store.kafka.cluster import Cluster, checked, offsets_at, stamp_of
 from tracegrade_collector.store.kafka.records import Joiner, trace_id_in
-from tracegrade_collector.store.kafka.state import FORMAT, Bookmark, Change, HandoverState
+from tracegrade_collector.store.kafka.state import FORMAT, Bookmark, Change, HandoverState, Unseen
 
 _TIMEOUT = 5
-_LOOK_BACK_RECORDS = 5000
+_LOOK_BACK_RECORDS, _LEAST_LOOK_BACK = 60_000, 5000  # in all, and in each partition. The rebalance waits for it
 _CHANGE = msgspec.msgpack.Decoder(Change)
 
 
@@ -21,12 +24,14 @@ def inherit(cluster: Cluster, consumer: Consumer, numbers: list[int], rate: floa
     streams = {topic: stream for stream, topic in cluster.topics.by_stream.items()}
     if max(numbers) >= cluster.partitions[spans]:
         cluster.refresh()
-    asked = [TopicPartition(topic, n) for n in numbers for topic in streams if n < cluster.partitions[topic]]
+    consumer.list_topics(state, _TIMEOUT)  # or it would not notice added partitions: it does not subscribe to this one
+    places = [(topic, number) for number in numbers for topic in streams if number < cluster.partitions[topic]]
+    asked = [TopicPartition(*place) for place in places]
     commits = [each for each in checked(consumer.committed(asked, _TIMEOUT)) if each.offset >= 0]
     bookmarks = {each.partition: Bookmark.decode(each.metadata) for each in commits if each.topic == spans}
     states = {
         number: HandoverState(bookmarks.get(number) or Bookmark(format=FORMAT, state=end, horizon=0, rate=rate))
-        for (_, number), end in ends(consumer, [(state, number) for number in numbers], _TIMEOUT).items()
+        for (_, number), end in offsets_at(OFFSET_END, consumer, [(state, n) for n in numbers], _TIMEOUT).items()
     }
     for each in commits:
         states[each.partition].offsets[streams[each.topic]] = each.offset
@@ -39,18 +44,24 @@ def inherit(cluster: Cluster, consumer: Consumer, numbers: list[int], rate: floa
                     handed.learn(_CHANGE.decode(whole.value), whole.offset)
                 except (ValueError, msgspec.DecodeError):  # a change only saves work, so the rest can do without it
                     handed.undecodable += 1
-    for number, handed in states.items():
-        if handed.bookmark.rate < rate:
-            _find_passed(cluster, number, handed)
+    for (topic, number), first in offsets_at(OFFSET_BEGINNING, consumer, places, _TIMEOUT).items():
+        handed, stream = states[number], streams[topic]
+        if stream == Signal.TRACES and handed.bookmark.rate < rate:
+            _find_passed(cluster, number, handed, max(_LOOK_BACK_RECORDS // len(numbers), _LEAST_LOOK_BACK))
+        if stream in (Signal.TRACES, TURNS) and first > handed.offsets.get(stream, 0):  # deleted before their time
+            oldest = next(cluster.read(topic, {number: first}), None)
+            handed.unseen[stream] = Unseen(stamp_of(oldest) if oldest else time.time())
     return states
 
 
-def _find_passed(cluster: Cluster, number: int, handed: HandoverState) -> None:
+def _find_passed(cluster: Cluster, number: int, handed: HandoverState, look_back: int) -> None:
     """The old owner sampled less, and let the start of some traces go on. We must not score the rest of them."""
     prior = handed.prior.get(Signal.TRACES)
     end = max(handed.offsets[Signal.TRACES], prior.end if prior else 0)
     seen = {row.trace_id for row in handed.closed}
-    for message in cluster.read(cluster.topics.spans, {number: max(end - _LOOK_BACK_RECORDS, 0)}) if end else ():
+    for message in cluster.read(cluster.topics.spans, {number: max(end - look_back, 0)}) if end else ():
+        if end > look_back:
+            handed.unseen.setdefault(Signal.TRACES, Unseen(stamp_of(message), handed.bookmark.rate))
         if (message.offset() or 0) >= end:
             break
         trace_id = trace_id_in(message.key())

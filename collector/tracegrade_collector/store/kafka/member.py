@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
-from tracegrade_collector.store.kafka.cluster import Cluster, cause_of
+from tracegrade_collector.store.kafka.cluster import Cluster, Place, cause_of
 from tracegrade_collector.store.kafka.handover import inherit
 from tracegrade_collector.store.kafka.state import HandoverState
 from tracegrade_collector.telemetry.logs import warn_rarely
@@ -33,6 +33,9 @@ class Owner(Protocol):
 
     assembled: float  # the share of traces that this replica assembles
 
+    async def prepare(self) -> None:
+        """Partitions are about to be adopted."""
+
     async def adopt(self, states: dict[int, HandoverState]) -> None: ...
 
     async def revoke(self, numbers: Collection[int], *, lost: bool) -> list[TopicPartition]:
@@ -52,9 +55,9 @@ class Member:
         self.commits: deque[list[TopicPartition]] = deque(maxlen=1)
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self._leaving = threading.Event()
-        self._assigned: set[tuple[str, int]] = set()
-        self._paused: set[tuple[str, int]] = set()
-        self._committed: dict[tuple[str, int], tuple[int, str | None, float]] = {}
+        self._assigned: set[Place] = set()
+        self._paused: set[Place] = set()
+        self._committed: dict[Place, tuple[int, str | None, float]] = {}
 
     def join(self) -> None:
         threading.Thread(target=self._run, name="kafka", daemon=True).start()
@@ -114,7 +117,7 @@ class Member:
         if error or any(each.error for each in offsets):
             self._committed.clear()
 
-    def _pause(self, consumer: Consumer, places: set[tuple[str, int]]) -> None:
+    def _pause(self, consumer: Consumer, places: set[Place]) -> None:
         if more := places - self._paused:
             consumer.pause([TopicPartition(*place) for place in more])
         if fewer := self._paused - places:
@@ -124,6 +127,8 @@ class Member:
     def _assign(self, consumer: Consumer, given: list[TopicPartition]) -> None:
         states: dict[int, HandoverState] = {}
         numbers = [each.partition for each in given]
+        if numbers:
+            self._on_loop(self._owner.prepare())
         while numbers and not states and not self._leaving.is_set():
             try:
                 states = inherit(self._cluster, consumer, numbers, self._owner.assembled)

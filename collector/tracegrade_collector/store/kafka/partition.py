@@ -1,15 +1,22 @@
 """How far this replica is in a partition that it owns. Nothing here does I/O."""
 
+import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import TURNS, Record
-from tracegrade_collector.store.formats import ClosedRow, SavedResult
+from tracegrade_collector.store.formats import ClosedRow, Gap, GapRow, SavedResult
+from tracegrade_collector.store.gaps import Gaps
 from tracegrade_collector.store.kafka.clock import Clock
 from tracegrade_collector.store.kafka.records import Joiner
 from tracegrade_collector.store.kafka.state import Change, HandoverState, PriorProgress, Progress, Written, merged
+
+_MAX_GAPS = 20_000
+_RELAY_PATIENCE = 30  # seconds; enough for a dead replica's partitions to move
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -20,6 +27,17 @@ class JoinedRecord(Record):
     stamp: float
     offsets: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)  # of the items in each
+    relayed: list[bytes] = field(default_factory=list)  # the traces of those that a replica wrote again
+
+
+class BrokerStatus(NamedTuple):
+    """What the brokers said about one topic's partition."""
+
+    end: int  # the offset of its next record
+    at: float  # on the wall clock
+    healthy: float  # seconds since the last status in which records could have been written
+    horizon: float  # the least of all partitions' `Bookmark.horizon`
+    all_read: float  # and of their `Bookmark.read`
 
 
 class Cursor:
@@ -36,7 +54,9 @@ class Cursor:
         self.open: dict[int, JoinedRecord] = {}  # read and unsettled, oldest first
         self.joiner = Joiner()
         self.horizon = 0.0  # every turn of every trace up to this wall time is read and settled
-        self._awaited: tuple[int, float, float] | None = None
+        self.all_read = 0.0  # everything that others relay from records up to this wall time is read
+        self.unseen = state.unseen.get(stream)
+        self._awaited: BrokerStatus | None = None
         self._marked: set[JoinedRecord] = set()
         self._settled: list[tuple[int, int]] = []
 
@@ -54,34 +74,40 @@ class Cursor:
     def lag(self, now: float) -> float:
         return now - (self.clock.through or self.since)
 
-    def add(self, batch: JoinedRecord) -> None:
-        self.open[batch.id] = batch
+    def add(self, record: JoinedRecord) -> None:
+        self.open[record.id] = record
 
-    def update(self, batch: JoinedRecord) -> None:
-        if self.open.get(batch.id) is not batch:
+    def update(self, record: JoinedRecord) -> None:
+        if self.open.get(record.id) is not record:
             return
-        if batch.settled:
-            del self.open[batch.id]
-            self._marked.discard(batch)
-            if batch.offsets:
-                self._settled.append((batch.id, batch.offsets[-1]))
-        elif batch.marks:
-            self._marked.add(batch)
+        if record.settled:
+            del self.open[record.id]
+            self._marked.discard(record)
+            if record.offsets:
+                self._settled.append((record.id, record.offsets[-1]))
+        elif record.marks:
+            self._marked.add(record)
 
-    def observe(self, end: int, at: float, healthy: float, horizon: float) -> None:
-        """At wall time `at`, the partition ended at `end`. It could be written for the last `healthy` seconds."""
-        if self.end == end <= self.position:
-            self.clock.quiet(healthy)
-        self.end = end
-        for mark in self._awaited, (end, at, horizon):
-            if mark and (self.floor if self.stream == TURNS else self.position) < mark[0]:
-                self._awaited = mark
-                break
-            if mark:
-                self._awaited, self.horizon = None, max(self.horizon, mark[2])
-                self.clock.through = max(self.clock.through, mark[1])
+    def observe(self, status: BrokerStatus) -> None:
+        if self.end == status.end <= self.position:
+            self.clock.quiet(status.healthy)
+        self.end = status.end
+        # What a status says holds for us once we have come as far as its end.
+        reached = self.floor if self.stream == TURNS else self.position
+        if self._awaited and self._awaited.end <= reached:
+            self._reach(self._awaited)
+        if status.end <= reached:
+            self._reach(status)
+        elif self._awaited is None:
+            self._awaited = status
         if self.stream == Signal.TRACES:
             self.clock.remember()
+
+    def _reach(self, status: BrokerStatus) -> None:
+        self._awaited = None
+        self.horizon = max(self.horizon, status.horizon)
+        self.all_read = max(self.all_read, status.all_read)
+        self.clock.through = max(self.clock.through, status.at)
 
     @property
     def changed(self) -> bool:
@@ -89,7 +115,7 @@ class Cursor:
 
     def progress(self) -> Progress:
         """What has happened since the last call."""
-        marked = [(batch.offsets, batch.counts, bytes(batch.marks or b"")) for batch in self._marked]
+        marked = [(record.offsets, record.counts, bytes(record.marks or b"")) for record in self._marked]
         progress = Progress(self.position, merged(self._settled), marked)
         self._marked, self._settled = set(), []
         return progress
@@ -104,21 +130,52 @@ class Partition:
         self.cursors = {stream: Cursor(stream, number, state, step, now) for stream in streams}
         self.spans = self.cursors[Signal.TRACES]
         self.bookmark = state.bookmark
-        self.closed: list[ClosedRow] = state.passed  # these two have yet to go into a change
+        self.gaps = Gaps(settings, _MAX_GAPS)
+        self.gaps.update(state.gaps)
+        self.relays: deque[tuple[float, float, list[bytes]]] = deque()  # each with its timestamp and arrival
+        # For the next change:
+        self.closed: list[ClosedRow] = state.passed
         self.saved: list[SavedResult] = []
+        self._new_gaps: list[GapRow] = []
+        self._gaps_repeated_at = -math.inf
         self.unwritten: deque[tuple[Change, dict[str, int]]] = deque()  # each with the offsets that it covers
         self.committable = {stream: cursor.position for stream, cursor in self.cursors.items()}
         self._written = state.written
-        self._memory_seconds = settings.trace_timeout_seconds
+        self._memory_seconds, self._settle = settings.trace_timeout_seconds, settings.settle_seconds
+
+    def note_gap(self, trace_ids: Iterable[bytes], gap: Gap) -> None:
+        self._new_gaps += self.gaps.add(trace_ids, gap, self.spans.clock.now)
+
+    def await_relays(self, record: JoinedRecord) -> None:
+        """More of a relayed trace may wait where it came from. So the clock stops short of closing it."""
+        self.relays.append((record.stamp, record.arrival, record.relayed))
+        self.check_relays()
+
+    def check_relays(self) -> None:
+        """Let the clock go on once every partition has been read for the settle time beyond a relayed record."""
+        clock = self.spans.clock
+        while self.relays:
+            stamp, arrival, trace_ids = self.relays[0]
+            if self.spans.all_read < stamp + self._settle:
+                if clock.through < stamp + self._settle + _RELAY_PATIENCE:
+                    clock.limit = arrival + 0.9 * self._settle
+                    return
+                self.note_gap(trace_ids, Gap.NOT_RELAYED)
+            self.relays.popleft()
+        clock.limit = math.inf
 
     def checkpoint(self) -> None:
         """Queue what has changed, all in one piece."""
         floors = {name: each.kept_from if name == TURNS else each.floor for name, each in self.cursors.items()}
         signals = {stream: cursor for stream, cursor in self.cursors.items() if stream != TURNS}
-        if self.closed or self.saved or any(cursor.changed for cursor in signals.values()):
+        now = self.spans.clock.now
+        self.gaps.expire(now)
+        if now > self._gaps_repeated_at + self._memory_seconds / 2:  # a trace may outlive the change that had its gap
+            self._new_gaps, self._gaps_repeated_at = list(self.gaps.values()), now
+        if self.closed or self.saved or self._new_gaps or any(cursor.changed for cursor in signals.values()):
             progress = {stream: cursor.progress() for stream, cursor in signals.items()}
-            self.unwritten.append((Change(self.spans.clock.now, progress, self.closed, self.saved), floors))
-            self.closed, self.saved = [], []
+            self.unwritten.append((Change(now, progress, self.closed, self.saved, self._new_gaps), floors))
+            self.closed, self.saved, self._new_gaps = [], [], []
         elif not self.unwritten:
             self._cover(floors)
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import or_
@@ -16,9 +17,11 @@ from tracegrade.otlp.validation import BadRequest, Checked, TooDense, check, tra
 from tracegrade.traces.logs import may_hold_genai_log
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.store import SCORED, SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity
-from tracegrade_collector.store.kafka.cluster import Cluster
+from tracegrade_collector.store.formats import Gap
+from tracegrade_collector.store.kafka.cluster import Cluster, stamp_of
 from tracegrade_collector.store.kafka.partition import Cursor, JoinedRecord
-from tracegrade_collector.store.kafka.records import HEADER, Label, key_of, label_of, trace_id_in
+from tracegrade_collector.store.kafka.records import GAP, HEADER, RELAYED, Label, key_of, label_of, trace_id_in
+from tracegrade_collector.store.kafka.state import Unseen
 from tracegrade_collector.supervision import report
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -28,7 +31,8 @@ _BATCH_SECONDS, _BATCH_BYTES = 0.05, 2**20
 _RECORD_BYTES = 500
 _TRANSACTION_MARKERS = 16
 _MEAN_OVER_RECORDS = 10_000
-_SIGNALS = {signal.value: signal for signal in Signal}
+_SIGNALS = {signal.value: signal for signal in Signal} | {RELAYED: Signal.TRACES}
+_GAPS = {GAP + gap: gap for gap in Gap}
 
 Redacted = dict[tuple[str, int, int], Checked]  # by topic, partition and offset
 
@@ -47,7 +51,7 @@ class Reader:
     def __init__(self, cluster: Cluster, metrics: Metrics, redact: Offloaded | None, redaction: str) -> None:
         self._cluster, self._metrics, self._redact, self._redaction = cluster, metrics, redact, redaction
         self.mean_record_bytes = 0.0  # of recent records on the topic of spans
-        self.damaged: list[bytes] = []  # traces that have lost a part, for the caller to take
+        self.gaps: defaultdict[Gap, list[bytes]] = defaultdict(list)  # the traces found to lack a part
         topics = cluster.topics
         self._signal_of = {topics.spans: Signal.TRACES, topics.logs: Signal.LOGS, topics.metrics: Signal.METRICS}
 
@@ -57,7 +61,7 @@ class Reader:
         if not self._redact:
             return redacted
         for message in list(messages):
-            if message.error() is not None or not (signal := self._signal_of.get(message.topic())):
+            if message.error() is not None or not len(message) or not (signal := self._signal_of.get(message.topic())):
                 continue
             if (label := _label(message)) and label.stream in _SIGNALS:
                 if label.redaction == self._redaction:
@@ -91,12 +95,13 @@ class Reader:
                 continue
             if cursor is None:
                 continue
+            stamp = stamp_of(message)
+            if not 0 < stamp < now:  # a writer with a wrong clock must not stop ours
+                stamp = now
             if offset > cursor.position + _TRANSACTION_MARKERS and cursor.position:
                 text = "Offsets %d to %d of %s, partition %d, were deleted unread, or aborted. Check its retention.ms."
                 warn_rarely("gap", text, cursor.position, offset - 1, message.topic(), cursor.number)
-            stamp = message.timestamp()[1] / 1000
-            if not 0 < stamp < now:  # a writer with a wrong clock must not stop ours
-                stamp = now
+                cursor.unseen = Unseen(stamp)
             cursor.position = offset + 1
             label, value = _label(message), message.value() or b""
             if cursor.stream == TURNS:
@@ -105,6 +110,9 @@ class Reader:
                 elif whole := cursor.joiner.add(message.key(), value, offset, stamp):
                     ready.append(batch := _batch(cursor, label.stream, whole.offset, stamp, whole.value))
                     batch.integrity = Integrity.UNCHECKED
+                continue
+            if label and not label.items and label.stream in _GAPS and (trace_id := trace_id_in(message.key())):
+                self.gaps[_GAPS[label.stream]].append(trace_id)
                 continue
             known = cursor.prior.take(offset) if offset < cursor.prior.end else b""
             if known is None:
@@ -155,6 +163,8 @@ class Reader:
             batch.offsets.append(offset)
             batch.counts.append(count)
             batch.size += len(value)
+            if label and label.stream == RELAYED and (trace_id := trace_id_in(message.key())):
+                batch.relayed.append(trace_id)
         for group in growing:
             if not self._seal(group):
                 ready.remove(group.batch)
@@ -188,7 +198,7 @@ class Reader:
             ("undecodable", message.topic()), text, message.offset(), message.topic(), message.partition(), cause
         )
         if signal is Signal.TRACES and (trace_id := trace_id_in(message.key())):
-            self.damaged.append(trace_id)
+            self.gaps[Gap.DAMAGED].append(trace_id)
 
     def _note_sizes(self, batches: list[JoinedRecord]) -> None:
         if count := sum(len(batch.offsets) for batch in batches):
@@ -230,6 +240,7 @@ class Reader:
                 "`partition_traces_by_id: true` in the Collector's Kafka exporter."
             )
             warn_rarely("unkeyed", text, message.topic(), every=300)
+            self.gaps[Gap.UNKEYED] += trace_id, *others
             return SCORED
         if cluster.partition_of(trace_id) == message.partition():
             return 0
@@ -239,7 +250,10 @@ class Reader:
             "exporter, or set `partitioner=fnv1a_random` in a librdkafka client."
         )
         warn_rarely("misplaced", text, message.topic(), every=math.inf)
-        return None if movable else SCORED
+        if movable:
+            return None
+        self.gaps[Gap.UNKEYED].append(trace_id)
+        return SCORED
 
 
 def _label(message: Any) -> Label | None:
@@ -271,4 +285,5 @@ def _fill(batch: JoinedRecord, payload: bytes, count: int) -> bool:
         batch.trace_ids = trace_ids_of(payload)
     except DecodeError:
         return False
+    batch.owners = b"".join(set(batch.trace_ids))
     return len(batch.trace_ids) == count

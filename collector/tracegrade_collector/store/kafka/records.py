@@ -21,6 +21,10 @@ from tracegrade_collector.settings import Settings
 HEADER = "tracegrade"
 Headers = list[tuple[str, str | bytes | None]]
 _ABANDONED_SECONDS = 600
+# In place of a stream: spans that a replica found on the wrong partition, and wrote again.
+RELAYED = "relayed"
+# In place of a stream, and followed by a `Gap`: an empty record, which says that the trace in its key lacks a part.
+GAP = "gap:"
 
 
 class Label(NamedTuple):

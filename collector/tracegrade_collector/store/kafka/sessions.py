@@ -14,7 +14,7 @@ import msgspec
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import SCORED_SESSIONS, Record, until_taken
 from tracegrade_collector.store.disk.database import Database
-from tracegrade_collector.store.formats import DECODER, SCORED_DECODER
+from tracegrade_collector.store.formats import DECODER, SCORED_DECODER, Loss
 from tracegrade_collector.store.kafka.partition import Cursor, JoinedRecord
 from tracegrade_collector.store.kafka.writer import Writer
 from tracegrade_collector.store.sessions.file import Arrival, Idle
@@ -55,7 +55,17 @@ class KafkaSessions(Sessions):
             await until_taken(lambda: self._file.scored(*SCORED_DECODER.decode(record.payload)))
         else:
             arrival = Arrival(record.partition, record.id, record.cursor.clock.now, record.stamp)
+            if self._may_lack_turns(record):
+                self.lose(record, Loss.DELETED)
             await self._add(DECODER.decode(record.payload), record.payload, arrival)
+
+    def _may_lack_turns(self, record: JoinedRecord) -> bool:
+        """Whether this turn was there when we took the partition, and came soon enough to follow a deleted one."""
+        cursor, ttl = record.cursor, self._settings.session_ttl_seconds
+        if cursor.unseen is None or record.stamp >= min(cursor.unseen.before + ttl, cursor.since):
+            return False
+        self._keep_all_until = time.monotonic() + ttl  # so that the next owner notices the deletion too
+        return True
 
     async def _idle(self) -> list[Idle]:
         # Until the horizon has passed, the next turn may wait in a partition whose owner lags or has died.

@@ -10,12 +10,16 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import or_
+from typing import NamedTuple
 
 import msgspec
 
 from tracegrade.errors import ConfigError
+from tracegrade.otlp.groups import split
+from tracegrade.otlp.views_pb2 import SpanHead
+from tracegrade.scoring.sampling import sample_point
 from tracegrade_collector.store import SETTLED
-from tracegrade_collector.store.formats import ClosedRow, SavedResult
+from tracegrade_collector.store.formats import ClosedRow, GapRow, SavedResult
 
 FORMAT = 1
 
@@ -27,6 +31,8 @@ class Bookmark(msgspec.Struct, kw_only=True):
     state: int  # the offset of the first change that still matters
     horizon: float  # the wall time up to which this partition's traces have become turns
     rate: float = 1.0  # the share of traces that the owner assembled
+    read: float = 0.0  # the wall time up to which it has been read, and what belonged elsewhere has been relayed
+    partitions: int = 0  # how many the topic had when its unsettled records were written; 0 if that is not known
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -55,6 +61,7 @@ class Change(msgspec.Struct, array_like=True):
     progress: dict[str, Progress]  # by stream
     closed: list[ClosedRow]
     saved: list[SavedResult]  # one with nothing but its key says that the work is finished
+    gaps: list[GapRow] = []
 
 
 class Written(msgspec.Struct):
@@ -103,6 +110,19 @@ class PriorProgress:
         return marks
 
 
+class Unseen(NamedTuple):
+    """Records that may hold the start of a trace or a session, and that this replica will never read."""
+
+    before: float  # on the wall clock
+    above: float = 0.0  # they matter only for traces with at least this sample point
+
+    def traces_in(self, payload: bytes) -> list[bytes]:
+        """Those with a span that began so early that others may be among these records."""
+        heads = (SpanHead.FromString(span) for _, spans in split(payload) for span in spans)
+        early = {head.trace_id for head in heads if head.start_time_unix_nano < self.before * 1e9}
+        return [trace_id for trace_id in early if sample_point(trace_id) >= self.above]
+
+
 @dataclass
 class HandoverState:
     """All that a partition's earlier owners left."""
@@ -114,6 +134,8 @@ class HandoverState:
     closed: list[ClosedRow] = field(default_factory=list)
     passed: list[ClosedRow] = field(default_factory=list)  # unsampled traces, which are not in the state topic yet
     saved: dict[bytes, list[SavedResult]] = field(default_factory=dict)
+    gaps: dict[bytes, GapRow] = field(default_factory=dict)
+    unseen: dict[str, Unseen] = field(default_factory=dict)  # by stream
     written: deque[Written] = field(default_factory=deque)
     undecodable: int = 0  # changes that were skipped
 
@@ -130,6 +152,7 @@ class HandoverState:
         for stream, progress in change.progress.items():
             self.prior.setdefault(stream, PriorProgress()).learn(progress)
         self.closed += change.closed
+        self.gaps |= {row.trace_id: row for row in change.gaps}
         for row in change.saved:
             if row.result or row.delivered:
                 self.saved.setdefault(row.key, []).append(row)

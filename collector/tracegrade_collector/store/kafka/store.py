@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import msgspec
 from confluent_kafka import TopicPartition
@@ -18,8 +19,7 @@ from tracegrade_collector.store import LANES, TURNS, Assigned, Checkpoint, Read,
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.disk.database import Database
 from tracegrade_collector.store.formats import Gap, SavedResult
-from tracegrade_collector.store.gaps import Gaps
-from tracegrade_collector.store.kafka.cluster import Cluster
+from tracegrade_collector.store.kafka.cluster import Cluster, Place
 from tracegrade_collector.store.kafka.member import Member
 from tracegrade_collector.store.kafka.parking import KafkaParking
 from tracegrade_collector.store.kafka.partition import Cursor, JoinedRecord, Partition
@@ -27,7 +27,7 @@ from tracegrade_collector.store.kafka.reader import Reader
 from tracegrade_collector.store.kafka.records import redaction_of
 from tracegrade_collector.store.kafka.sessions import KafkaSessions
 from tracegrade_collector.store.kafka.state import HandoverState
-from tracegrade_collector.store.kafka.watch import Watch
+from tracegrade_collector.store.kafka.watch import GRACE_SECONDS, Watch
 from tracegrade_collector.store.kafka.writer import Writer
 from tracegrade_collector.supervision import spawn
 from tracegrade_collector.telemetry.logs import log, warn_rarely
@@ -36,7 +36,8 @@ from tracegrade_collector.telemetry.metrics import Metrics
 # After a crash, what left in the last checkpoint's time repeats.
 _CHECKPOINT_SECONDS, _COMMIT_SECONDS = 0.2, 0.5
 _BUSY_WATCH, _IDLE_WATCH = 0.1, 0.3
-_MOVING_BYTES = 16 * MIB
+_RELAYING_BYTES = 16 * MIB
+_GROWTH_SECONDS = 60  # for every writer to hear of added partitions
 _FLUSH_SECONDS, _LAST_WRITE_SECONDS, _LEAVE_SECONDS = 2, 3, 18
 
 
@@ -67,12 +68,14 @@ class KafkaStore(Store):
         self.sessions = KafkaSessions(settings, database, self.lag_of, metrics, self._writer)
         self.assembled = 1.0
         self._owned: dict[int, Partition] = {}
-        self._cursors: dict[tuple[str, int], Cursor] = {}  # those that are being read
+        self._former: dict[int, Partition] = {}  # what is done for them later, or in an outage, is still written
+        self._cursors: dict[Place, Cursor] = {}  # those that are being read
         self._handovers: list[Read] = []  # that the reader has yet to hear of
         self._released = asyncio.Event()
+        self._was_lost = False
         self._saved_keys: set[bytes] = set()
-        self._gaps = Gaps(settings)
-        self._moving: dict[asyncio.Task[None], int] = {}
+        self._passing_on: dict[asyncio.Task[None], list[JoinedRecord]] = {}
+        self._count, self._counted_at = cluster.partitions[cluster.topics.spans], time.time()  # of partitions
         self._checkpointing = asyncio.Lock()
         self._lag = 0.0
         metrics.gauge("kafka_lag_records", "Unread records in this replica's partitions of spans.", self._unread)
@@ -100,7 +103,7 @@ class KafkaStore(Store):
 
     async def _next_records(self, timeout: float, lanes: Collection[str]) -> list[JoinedRecord]:
         member = self._member
-        if sum(self._moving.values()) > _MOVING_BYTES:
+        if sum(record.size for record in self._relaying()) > _RELAYING_BYTES:
             await asyncio.sleep(timeout)
             return []
         member.blocked = frozenset(self._topics[lane] for lane in LANES if lane not in lanes and lane != Signal.TRACES)
@@ -113,23 +116,37 @@ class KafkaStore(Store):
         redacted = await self._reader.redact(chain.from_iterable(inbox[0] for inbox in inboxes))
         messages = chain.from_iterable(inbox.popleft() for inbox in inboxes)
         ready, misplaced = self._reader.take(messages, self._cursors, redacted)
-        self.note_gap(self._reader.damaged, Gap.DAMAGED)
-        self._reader.damaged.clear()
+        for record in ready:
+            if record.stream == Signal.TRACES:
+                self._look_for_gaps(record)
+        while self._reader.gaps:
+            gap, trace_ids = self._reader.gaps.popitem()
+            self.note_gap(trace_ids, gap)
+        if misplaced:
+            self._pass_on(self._relay(misplaced), misplaced)
         self._measure()
         member.room.set()
-        if misplaced:
-            task = spawn(self._move(misplaced))
-            self._moving[task] = sum(record.size for record in misplaced)
-            task.add_done_callback(self._moving.pop)
         return ready
 
-    async def _move(self, records: list[JoinedRecord]) -> None:
+    def _pass_on(self, write: Coroutine[Any, Any, None], records: list[JoinedRecord]) -> None:
+        """Write to other partitions in the background. Our checkpoints wait for it."""
+        self._passing_on[task := spawn(write)] = records
+        task.add_done_callback(self._passing_on.pop)
+
+    async def _until_passed_on(self) -> None:
+        if self._passing_on:
+            await asyncio.wait(self._passing_on)
+
+    async def _relay(self, records: list[JoinedRecord]) -> None:
         for signal in Signal.TRACES, Signal.LOGS:
             if payload := b"".join([record.payload for record in records if record.stream is signal]):
-                await until_taken(partial(self._writer.append, signal, payload))
+                await until_taken(partial(self._writer.append, signal, payload, relayed=True))
         for record in records:
             record.marks = bytearray()
             record.cursor.update(record)
+
+    def _relaying(self) -> Iterator[JoinedRecord]:
+        return chain.from_iterable(self._passing_on.values())
 
     def clock(self, partition: int) -> float:
         return self._owned[partition].spans.clock.now if partition in self._owned else -math.inf
@@ -141,21 +158,17 @@ class KafkaStore(Store):
         finished = self._saved_keys.intersection(checkpoint.finished)
         self._saved_keys -= finished
         for row in [*checkpoint.saved, *map(SavedResult, finished)]:
-            if partition := self._owned.get(self._cluster.partition_of(row.key[:16])):
+            if partition := self._partition(self._cluster.partition_of(row.key[:16])):
                 partition.saved.append(row)
         for number, rows in checkpoint.closed.items():
-            if partition := self._owned.get(number):
+            if partition := self._partition(number):
                 partition.closed += rows
         for record in checkpoint.records:
             assert isinstance(record, JoinedRecord)
             record.cursor.update(record)
 
-    def note_gap(self, trace_ids: Iterable[bytes], gap: Gap) -> None:
-        self._gaps.add(trace_ids, gap, time.monotonic())
-        self._gaps.expire(time.monotonic())
-
-    def gap_in(self, trace_id: bytes) -> Gap | None:
-        return row.gap if (row := self._gaps.get(trace_id)) else None
+    def _partition(self, number: int) -> Partition | None:
+        return self._owned.get(number) or self._former.get(number)
 
     def note_turns(self, awaited: Mapping[int, float]) -> None:
         settle = self._settings.settle_seconds
@@ -165,6 +178,54 @@ class KafkaStore(Store):
             if reached := cursor.clock.wall_time_at(closed):
                 bookmark = self._owned[cursor.number].bookmark
                 bookmark.horizon = max(bookmark.horizon, reached + settle)
+
+    # Traces that lack a part
+
+    def note_gap(self, trace_ids: Iterable[bytes], gap: Gap) -> None:
+        elsewhere = []
+        for trace_id in set(trace_ids):
+            if partition := self._owned.get(self._cluster.partition_of(trace_id)):
+                partition.note_gap([trace_id], gap)
+            else:
+                elsewhere.append(trace_id)
+        if elsewhere:
+            self._pass_on(until_taken(partial(self._writer.announce, elsewhere, gap)), [])
+
+    def gap_in(self, trace_id: bytes) -> Gap | None:
+        for partition in self._owned.values():
+            if trace_id in partition.gaps:
+                return partition.gaps[trace_id].gap
+        return None
+
+    def _look_for_gaps(self, record: JoinedRecord) -> None:
+        partition, unseen = self._owned[record.partition], record.cursor.unseen
+        if record.relayed:
+            partition.await_relays(record)
+        if partition.bookmark.partitions < self._count:
+            self._note_repartitioned(record)
+        if unseen and record.stamp < unseen.before + self._settings.max_trace_age_seconds:
+            partition.note_gap(unseen.traces_in(record.payload), Gap.UNSEEN)
+
+    def _note_repartitioned(self, record: JoinedRecord) -> None:
+        """The rest of these traces goes to another partition now, so neither part is whole."""
+        moved = [each for each in record.owner_ids if self._cluster.partition_of(each) != record.partition]
+        self._owned[record.partition].note_gap(moved, Gap.REPARTITIONED)
+        self.note_gap(moved, Gap.REPARTITIONED)
+
+    def _follow_partitions(self) -> None:
+        """Act on what the brokers have said, and bring the bookmarks up to date."""
+        if (count := self._cluster.partitions[self._cluster.topics.spans]) > self._count:
+            self._count, self._counted_at = count, time.time()
+            for cursor in self._reading(Signal.TRACES):
+                for record in cursor.open.values():
+                    self._note_repartitioned(record)
+        oldest_relay = min((record.stamp for record in self._relaying()), default=math.inf)
+        for partition in self._owned.values():
+            partition.check_relays()
+            bookmark = partition.bookmark
+            bookmark.read = min(partition.spans.clock.through, oldest_relay)
+            if bookmark.read > self._counted_at + _GROWTH_SECONDS:
+                bookmark.partitions = self._count
 
     # The group
 
@@ -183,10 +244,19 @@ class KafkaStore(Store):
             log.warning("Kafka did not confirm the hand-over. The next owner may repeat the last spans.")
         return True
 
+    async def prepare(self) -> None:
+        """After an outage, the progress that we and the other replicas made in it must be in Kafka first."""
+        if self._was_lost:
+            self._was_lost = False
+            await asyncio.sleep(GRACE_SECONDS)
+        await self._checkpoint()
+
     async def adopt(self, states: dict[int, HandoverState]) -> None:
         for number, state in states.items():
             streams = [stream for stream, topic in self._topics.items() if number < self._cluster.partitions[topic]]
             partition = self._owned[number] = Partition(number, streams, state, self._settings, time.time())
+            self._former.pop(number, None)
+            partition.bookmark.partitions = partition.bookmark.partitions or self._count
             self._cursors |= {(self._topics[stream], number): each for stream, each in partition.cursors.items()}
             if state.undecodable:
                 self._metrics.damaged["kafka",] += state.undecodable
@@ -209,14 +279,14 @@ class KafkaStore(Store):
         self._released.clear()
         self._handovers.append(Revoked(frozenset(numbers), lost))
         await self._released.wait()
+        for partition in partitions:
+            self._former[partition.number] = self._owned.pop(partition.number)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_WRITE_SECONDS):
-                if self._moving:
-                    await asyncio.wait(self._moving)
-                await self._checkpoint(partitions)
-        for partition in partitions:
-            del self._owned[partition.number]
+                await self._until_passed_on()
+                await self._checkpoint()
         if lost:
+            self._was_lost = True
             log.warning("Lost Kafka partitions %s: the group did not hear from us in time.", _listed(numbers))
         else:
             log.info("Handed over Kafka partitions %s.", _listed(numbers))
@@ -231,18 +301,19 @@ class KafkaStore(Store):
         committed = 0.0
         while True:
             await asyncio.sleep(_CHECKPOINT_SECONDS)
-            await self._checkpoint(list(self._owned.values()))
+            await self._checkpoint()
             if time.monotonic() - committed >= _COMMIT_SECONDS and not self.trouble:
                 committed = time.monotonic()
                 self._member.commits.append(self._offsets(self._owned.values()))
 
-    async def _checkpoint(self, partitions: list[Partition]) -> None:
+    async def _checkpoint(self) -> None:
         async with self._checkpointing:
+            partitions, rate = [*self._owned.values(), *self._former.values()], self.assembled
             for partition in partitions:
                 partition.checkpoint()
-            rate = self.assembled
+            await self._until_passed_on()
             await asyncio.gather(*[self._write_changes(each) for each in partitions if each.unwritten])
-            for partition in partitions:
+            for partition in self._owned.values():
                 if not partition.unwritten:
                     partition.bookmark.rate = rate
 
@@ -282,19 +353,21 @@ class KafkaStore(Store):
     @property
     def share(self) -> float:
         # Never 0: work that was begun for a partition that has gone still needs a rate.
-        return max(len(self._owned), 1) / self._cluster.partitions[self._cluster.topics.spans]
+        return max(len(self._owned), 1) / self._count
 
     async def _keep_watch(self) -> None:
         while True:
             has_turns = self.sessions.in_use
             timed = (Signal.TRACES, TURNS) if has_turns else (Signal.TRACES,)
             cursors = {place: cursor for place, cursor in self._cursors.items() if cursor.stream in timed}
-            status = await self._watch.look(list(cursors), horizon=has_turns)
+            has_relays = any(partition.relays for partition in self._owned.values())
+            statuses = await self._watch.look(list(cursors), bookmarks=has_turns or has_relays)
             if self._writer.stalled:  # the rest of a trace may be what cannot be written
                 self._watch.distrust()
             for place, cursor in cursors.items():
-                if status and self._cursors.get(place) is cursor:
-                    cursor.observe(status.ends[place], status.at, status.healthy, status.horizon)
+                if place in statuses and self._cursors.get(place) is cursor:
+                    cursor.observe(statuses[place])
+            self._follow_partitions()
             self._measure()
             if (age := self._age()) > self._cluster.retention / 2:
                 text = "The oldest unsettled span is %.0f s old, and Kafka deletes it at %.0f s. Raise retention.ms."

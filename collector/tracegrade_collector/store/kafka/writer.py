@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from tracegrade.otlp.groups import count_items, fitted
+from tracegrade.otlp.groups import count_items, fitted, split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
+from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade_collector.store import TooLarge, Unavailable
+from tracegrade_collector.store.formats import Gap
 from tracegrade_collector.store.kafka import records
 from tracegrade_collector.store.kafka.cluster import Cluster, cause_of
 
@@ -52,6 +54,10 @@ def producer_for(cluster: Cluster) -> Producer:
     return Producer(cluster.config(config))
 
 
+def _is_root(request: bytes) -> bool:
+    return not any(any(SpanHead.FromString(span).parent_span_id) for _, spans in split(request) for span in spans)
+
+
 class Writer:
     """This replica's producer. Its coroutines raise `Unavailable` if the brokers do not take the write."""
 
@@ -65,13 +71,15 @@ class Writer:
     def stalled(self) -> bool:
         return bool(self._writes) and time.monotonic() - self._writes[0].since > _STALLED_SECONDS
 
-    async def append(self, signal: Signal, payload: bytes, trace_ids: Sequence[bytes] | None = None) -> None:
+    async def append(
+        self, signal: Signal, payload: bytes, trace_ids: Sequence[bytes] | None = None, *, relayed: bool = False
+    ) -> None:
         """Write an export request. Raises `TooLarge`, once the rest is written, for items that no record can hold."""
         topics = self._cluster.topics
         outgoing: list[Outgoing] = []
         if signal is Signal.TRACES:
             traces = records.spans_by_trace(payload, trace_ids or trace_ids_of(payload))
-            left_out = self._fit(outgoing, topics.spans, _BY_KEY, signal, traces)
+            left_out = self._fit(outgoing, topics.spans, _BY_KEY, records.RELAYED if relayed else signal, traces)
         else:
             topic = topics.logs if signal is Signal.LOGS else topics.metrics
             partition = random.randrange(self._cluster.partitions[topic])
@@ -82,6 +90,15 @@ class Writer:
         if left_out:
             cause = f"an item is larger than the Kafka topic's max.message.bytes, {self._cluster.max_message:,}"
             raise TooLarge(cause, left_out, count_items(payload) - left_out)
+
+    async def announce(self, trace_ids: Iterable[bytes], gap: Gap) -> None:
+        """Tell the owners of these traces that they lack a part."""
+        cluster = self._cluster
+        await self._send([self._notice(cluster.partition_of(each), records.key_of(each), gap) for each in trace_ids])
+
+    def _notice(self, partition: int, key: bytes, gap: Gap) -> Outgoing:
+        headers = records.headers_of(records.GAP + gap, 0, self._redaction)
+        return self._cluster.topics.spans, partition, key, b"", headers
 
     async def put(self, topic: str, partition: int, value: bytes, stream: str | None = None) -> int:
         """Write a value of our own format. Gives the offset of its first piece, or one before that."""
@@ -101,17 +118,20 @@ class Writer:
         outgoing: list[Outgoing],
         topic: str,
         partition: int,
-        signal: Signal,
+        stream: str,
         requests: Iterable[tuple[bytes | None, bytes, int]],
     ) -> int:
+        """Add the requests to `outgoing` in pieces that fit, and give the number of items that fit in none."""
         limit, left_out = self._cluster.max_value, 0
         for key, request, count in requests:
             for piece in fitted(request, limit):
                 items = count if piece is request else count_items(piece)
-                if len(piece) > limit:
-                    left_out += items
-                else:
-                    outgoing.append((topic, partition, key, piece, records.headers_of(signal, items, self._redaction)))
+                if len(piece) <= limit:
+                    outgoing.append((topic, partition, key, piece, records.headers_of(stream, items, self._redaction)))
+                    continue
+                left_out += items
+                if key and (stream == Signal.LOGS or not _is_root(piece)):  # a missing root shows by itself
+                    outgoing.insert(0, self._notice(partition, key, Gap.TOO_LARGE))
         return left_out
 
     async def _send(self, outgoing: Sequence[Outgoing]) -> Message | None:

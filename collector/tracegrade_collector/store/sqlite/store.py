@@ -29,7 +29,7 @@ from tracegrade_collector.store import (
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.disk.database import Database, Uptime
 from tracegrade_collector.store.formats import ClosedRow, Gap, SavedResult
-from tracegrade_collector.store.gaps import MAX_GAPS, Gaps
+from tracegrade_collector.store.gaps import Gaps
 from tracegrade_collector.store.parking import DiskParking
 from tracegrade_collector.store.sessions.sessions import Sessions
 from tracegrade_collector.store.sqlite import rows
@@ -45,6 +45,7 @@ _SIDE_SHARE = 0.25
 _SIDE_RESERVE = 0.02
 _TURNS_SHARE = 0.1
 _SAVED_SECONDS, _SAVED_BYTES = 86_400, 256 * 2**20
+_MAX_GAPS = 200_000
 # A record is trimmed once it has stood still for longer than a trace takes to close, or sooner if room is short.
 _TRIM_SECONDS, _TRIM_SOON_FULLNESS = 1, 0.25
 _TRIM_BYTES, _TRIM_RECORDS = 4 * MIB, 256  # at a time
@@ -108,8 +109,8 @@ class SqliteStore(Store):
         for number, row in self._saved.stored():
             self._saved_rows.setdefault(row.key, []).append(number)
             self._earlier.setdefault(row.key, []).append(row)
-        self._gaps = Gaps(settings)
-        self._gap_table = self._table("partial_traces", list[bytes], self._gaps.seconds, 18 * MAX_GAPS)
+        self._gaps = Gaps(settings, _MAX_GAPS)
+        self._gap_table = self._table("partial_traces", list[bytes], self._gaps.seconds, 18 * _MAX_GAPS)
         for _, trace_ids in self._gap_table.stored():
             self._gaps.add(trace_ids, Gap.DAMAGED, self.clock(0))  # the only kind that a local journal has
 
