@@ -140,13 +140,11 @@ class ComparisonResult:
         gates = run_gates(self.candidate.run, self.candidate.tally)
         lost, rows = len(self.unpaired_baseline_trace_ids), self.baseline.tally.rows
         if self.baseline.interrupted:
-            gates.append(
-                Gate("the baseline", GateStatus.UNDECIDED, f"it stopped after {rows} of {self.baseline.run.size}")
-            )
+            detail = f"it stopped after {rows} of {self.baseline.run.size}"
+            gates.append(Gate("the baseline", GateStatus.UNDECIDED, detail))
         if lost > max_error_rate * rows:
-            gates.append(
-                Gate("pairing", GateStatus.UNDECIDED, f"the candidate lacks {lost} of the baseline's {rows} rows")
-            )
+            detail = f"the candidate lacks {lost} of the baseline's {rows} rows"
+            gates.append(Gate("pairing", GateStatus.UNDECIDED, detail))
         elif not names:
             gates.append(Gate("no worse", GateStatus.UNDECIDED, "the baseline has no metric"))
         for name in names:

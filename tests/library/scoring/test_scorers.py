@@ -257,5 +257,5 @@ def test_infinite_timeout_is_refused_at_definition():
 
 
 def test_only_names_for_users_are_listed():
-    internal = {"is_judge_call", "parse_rate_limits", "set_rate_share"}
+    internal = {"is_genai_log", "is_judge_call", "traces_from_groups", "parse_rate_limits", "set_rate_share"}
     assert "Safety" in tracegrade.__all__ and internal.isdisjoint(tracegrade.__all__)

@@ -84,17 +84,7 @@ class RowGrader:
     def _as_given(self, position: int) -> tuple[Row, Case]:
         given = self._given_rows[position]
         if given.trace is not None:
-            trace = copy.copy(given.trace)  # the caller's stays as it is
-            trace.session_id = given.trace.session_id
-            row = self._row_of(position, trace, "trace", inputs_of(given), given.outputs, given.expectations)
-            # The caller may have given the trace labels that its spans do not hold.
-            row.tags, row.metadata = _as_strings(trace.info.tags), _as_strings(trace.info.trace_metadata)
-            row.session_id = trace.session_id
-            row.outputs = trace.outputs if given.outputs is None else given.outputs
-            case = Case(trace, inputs=given.inputs, outputs=given.outputs)
-            if (answer := case.answer) is not None:
-                row.no_answer = why_no_answer(answer, given.expectations)
-            return row, case
+            return self._of_trace(position, given, given.trace)
         # Times follow the order of the data, which is then the order of a session's turns.
         started = self._started + position * 1000
         session_id = given.session_id or given.tags.get(keys.SESSION)
@@ -107,12 +97,8 @@ class RowGrader:
             start_time_ns=started,
         )
         row = Row(position, trace.trace_id, started, "values", given.inputs, given.outputs, given.expectations)
-        row.tags, row.service, row.session_id, row.request_id = (
-            given.tags,
-            self._service,
-            session_id,
-            given.request_id,
-        )
+        row.tags, row.service = given.tags, self._service
+        row.session_id, row.request_id = session_id, given.request_id
         calls = calls_of_row(given.tool_calls, given.outputs)
         if calls or given.documents is not None or given.available_tools:
             trace = with_steps(trace, given.documents, calls, given.available_tools)
@@ -121,6 +107,19 @@ class RowGrader:
             row.no_answer = why_no_answer(given.outputs, given.expectations)
         _add_expectations(trace, given.expectations)
         return row, Case(trace)
+
+    def _of_trace(self, position: int, given: DataRow, original: Trace) -> tuple[Row, Case]:
+        trace = copy.copy(original)  # the caller's stays as it is
+        trace.session_id = original.session_id
+        row = self._row_of(position, trace, "trace", inputs_of(given), given.outputs, given.expectations)
+        # The caller may have given the trace labels that its spans do not hold.
+        row.tags, row.metadata = _as_strings(trace.info.tags), _as_strings(trace.info.trace_metadata)
+        row.session_id = trace.session_id
+        row.outputs = trace.outputs if given.outputs is None else given.outputs
+        case = Case(trace, inputs=given.inputs, outputs=given.outputs)
+        if (answer := case.answer) is not None:
+            row.no_answer = why_no_answer(answer, given.expectations)
+        return row, case
 
     async def _predicted(self, position: int, predictor: "Predictor") -> tuple[Row, Case]:
         given = self._given_rows[position]

@@ -58,19 +58,17 @@ class StoredFeedback(Struct, omit_defaults=True, gc=False):
         )
 
     def feedback(self, row: "Row") -> Feedback:
-        trace_id, time_ms = row.trace_id, row.time_ns // 1_000_000
         source = AssessmentSource(self.source_type, self.source_id)
         return Feedback(
             self.name,
             self.value,
             self.error,
             source,
-            trace_id,
+            row.trace_id,
             self.metadata,
             self.span_id,
-            time_ms,
-            None,
-            self.rationale,
+            create_time_ms=row.time_ns // 1_000_000,
+            rationale=self.rationale,
         )
 
 

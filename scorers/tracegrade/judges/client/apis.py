@@ -118,9 +118,8 @@ class ChatApi:
         try:
             raw = await self._client.post(self.path, cast_to=bytes, body=body, options=options)
         except self._sdk.APIStatusError as error:
-            problem = _refusal(
-                uri, error.status_code, without_secrets(error.response.text, secrets), error.response.headers
-            )
+            said = without_secrets(error.response.text, secrets)
+            problem = _refusal(uri, error.status_code, said, error.response.headers)
         except Exception as error:  # the SDK lets some of aiohttp's own errors through
             problem = self._unreachable(uri, error, secrets)
         else:
