@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.pipeline import Pipeline
+from tracegrade_collector.pipeline.loop import Pipeline
 from tracegrade_collector.telemetry.logs import log, warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 

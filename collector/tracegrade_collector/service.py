@@ -13,11 +13,11 @@ from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.destination import destination_of
 from tracegrade_collector.exporter.setup import build_outbox, checked_destinations
 from tracegrade_collector.exporter.transport import Transport
-from tracegrade_collector.grading.grader import Grader
 from tracegrade_collector.health import Health
 from tracegrade_collector.offload import Offloaded, Transform
-from tracegrade_collector.pipeline import Pipeline
+from tracegrade_collector.pipeline.loop import Pipeline
 from tracegrade_collector.receiver.intake import Intake
+from tracegrade_collector.scoring.service import Grader
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store.disk.data_dir import exclusive
 from tracegrade_collector.store.opening import open_store

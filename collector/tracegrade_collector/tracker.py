@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from tracegrade.traces import Trace
 from tracegrade_collector.assembler import Assembler, Closed, CloseReason, Item, LiveTrace, Place
-from tracegrade_collector.grading.plan import Plan
-from tracegrade_collector.ledger import Ledger
+from tracegrade_collector.pipeline.checkpoint import Ledger
 from tracegrade_collector.processors.chain import Chain
 from tracegrade_collector.processors.score import GIVEN_UP
+from tracegrade_collector.scoring.active import Plan
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import Record
 from tracegrade_collector.telemetry.metrics import Metrics

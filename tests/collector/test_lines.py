@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracegrade_collector.catch_up import Backlog, CatchUp
+from tracegrade_collector.pipeline.catch_up import Backlog, CatchUp
 from tracegrade_collector.workers.line import SHORTEST, Call, Line
 
 STEP = 0.25

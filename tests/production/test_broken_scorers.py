@@ -102,8 +102,8 @@ def impatient(tmp_path):
     (folder / "sitecustomize.py").write_text(
         "import sys\n"
         "if 'serve' in sys.orig_argv:\n"
-        "    from tracegrade_collector.grading import plan\n"
-        "    plan._FIRST_TRY_SECONDS = 2\n"
+        "    from tracegrade_collector.scoring import active\n"
+        "    active._FIRST_TRY_SECONDS = 2\n"
     )
     return {"PYTHONPATH": str(folder)}
 

@@ -13,7 +13,7 @@ from tracegrade_collector.store.formats import CloseReason as CloseReason
 
 if TYPE_CHECKING:
     from tracegrade_collector.assembler.closed import Closed
-    from tracegrade_collector.grading.grader import Grading
+    from tracegrade_collector.scoring.service import Grading
 
 # What a span and a trace cost in memory beyond their bytes.
 ITEM_BYTES, TRACE_BYTES = 350, 1500

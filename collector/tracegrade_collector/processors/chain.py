@@ -6,15 +6,15 @@ from typing import Any
 
 from tracegrade_collector.assembler import Item, LiveTrace, Place
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.ledger import Ledger
+from tracegrade_collector.pipeline.checkpoint import Ledger
+from tracegrade_collector.pipeline.turns import RecordTurn
 from tracegrade_collector.processors import Processor
 from tracegrade_collector.processors.annotate import Annotate
 from tracegrade_collector.processors.hold import Hold
 from tracegrade_collector.processors.keep import Follow, Keep
 from tracegrade_collector.processors.log_events import LogEvents
 from tracegrade_collector.processors.score import Score
-from tracegrade_collector.processors.turns import RecordTurn
+from tracegrade_collector.scoring.service import Grader
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.supervision import contained, report, spawn

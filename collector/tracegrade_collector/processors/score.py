@@ -5,8 +5,8 @@ from functools import partial
 from tracegrade.errors import Skip
 from tracegrade.traces import Trace
 from tracegrade_collector.assembler import CloseReason, LiveTrace
-from tracegrade_collector.grading.grader import OVERLOADED, Grader, Grading
 from tracegrade_collector.processors import Resume
+from tracegrade_collector.scoring.service import OVERLOADED, Grader, Grading
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.formats import MAX_BYTES, MAX_SPANS
 from tracegrade_collector.workers.applicability import is_our_own, looks_due

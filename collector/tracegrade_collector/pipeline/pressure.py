@@ -8,9 +8,9 @@ import time
 from collections import Counter
 
 from tracegrade_collector.assembler import CloseReason
-from tracegrade_collector.catch_up import Backlog, CatchUp
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.grading.grader import Grader
+from tracegrade_collector.pipeline.catch_up import Backlog, CatchUp
+from tracegrade_collector.scoring.service import Grader
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.telemetry.logs import log, warn_rarely

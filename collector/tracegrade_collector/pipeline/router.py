@@ -13,8 +13,8 @@ from tracegrade.traces import is_genai_log
 from tracegrade_collector.assembler import Item, Place
 from tracegrade_collector.assembler.closed import PassedTraces
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.grading.plan import Plan
-from tracegrade_collector.ledger import Ledger
+from tracegrade_collector.pipeline.checkpoint import Ledger
+from tracegrade_collector.scoring.active import Plan
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store import SCORED, SENT, SETTLED, Record
 from tracegrade_collector.telemetry.metrics import Metrics

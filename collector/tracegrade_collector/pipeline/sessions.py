@@ -8,9 +8,9 @@ from typing import Any
 from tracegrade.annotation import annotate_trace, verdict
 from tracegrade.scoring.sampling import sample_point
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.grading.grader import Grader, Grading
-from tracegrade_collector.ledger import Ledger
+from tracegrade_collector.pipeline.checkpoint import Ledger
 from tracegrade_collector.processors.log_events import LogEvents
+from tracegrade_collector.scoring.service import Grader, Grading
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store import Checkpoint, Record
 from tracegrade_collector.store.base import Store

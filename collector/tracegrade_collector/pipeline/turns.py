@@ -10,7 +10,7 @@ from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade.scoring.sampling import sample_point
 from tracegrade.traces import Trace
 from tracegrade_collector.assembler import CloseReason, LiveTrace
-from tracegrade_collector.grading.plan import Plan
+from tracegrade_collector.scoring.active import Plan
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.formats import Loss, Turn, bare, rootless_stand_in
 from tracegrade_collector.workers.applicability import is_our_own

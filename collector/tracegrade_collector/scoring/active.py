@@ -13,7 +13,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.registry import standing
 from tracegrade.registry.spec import Source
 from tracegrade.registry.standing import Standing
-from tracegrade_collector.grading.wanted import WantedSources
+from tracegrade_collector.scoring.wanted import WantedSources
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.telemetry.logs import log, warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics

@@ -11,9 +11,9 @@ from tracegrade.otlp.groups import Packed
 from tracegrade.scoring.outcome import NameOwners, Outcome
 from tracegrade.scoring.sampling import sample_point
 from tracegrade.scoring.usage import ModelCall
-from tracegrade_collector.grading.plan import Plan
-from tracegrade_collector.grading.spending import Spending
-from tracegrade_collector.grading.tally import labels_of, tally
+from tracegrade_collector.scoring.active import Plan
+from tracegrade_collector.scoring.spending import Spending
+from tracegrade_collector.scoring.tally import labels_of, tally
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store import Checkpoint
 from tracegrade_collector.store.base import Store

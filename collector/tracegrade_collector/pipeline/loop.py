@@ -7,13 +7,13 @@ from collections.abc import Callable
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.damage import is_intact, stand_ins, traces_in
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.grading.grader import Grader
-from tracegrade_collector.ledger import Ledger
-from tracegrade_collector.pressure import Pressure
+from tracegrade_collector.pipeline.checkpoint import Ledger
+from tracegrade_collector.pipeline.pressure import Pressure
+from tracegrade_collector.pipeline.router import Router
+from tracegrade_collector.pipeline.sessions import Sessions
+from tracegrade_collector.pipeline.turns import is_sampled
 from tracegrade_collector.processors.chain import Chain
-from tracegrade_collector.processors.turns import is_sampled
-from tracegrade_collector.router import Router
-from tracegrade_collector.sessions.gatherer import Sessions
+from tracegrade_collector.scoring.service import Grader
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import TRACE_LOGS, TURNS, Assigned, Integrity, Record, Revoked, lane_of
 from tracegrade_collector.store.base import Store
