@@ -19,11 +19,15 @@ _POLL_SECONDS = 1
 
 
 class Readiness(NamedTuple):
+    """The answer to `/readyz`."""
+
     ready: bool
     text: str
 
 
 class Stoppage(NamedTuple):
+    """For how long spans have not moved, and why."""
+
     seconds: float
     cause: str
     patience: float  # seconds until the collector is not ready; 0 for never
@@ -41,6 +45,8 @@ class Stoppage(NamedTuple):
 
 
 class Health:
+    """Decides whether the collector is ready, and logs when forwarding stops and resumes."""
+
     def __init__(self, why_refusing: Callable[[], str | None], backend_patience: float, metrics: Metrics) -> None:
         self._why_refusing, self._backend_patience = why_refusing, backend_patience
         self._forwarding: tuple[Outbox, Pipeline] | None = None

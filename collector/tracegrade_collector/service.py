@@ -17,7 +17,7 @@ from tracegrade_collector.health import Health
 from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.pipeline.loop import Pipeline
 from tracegrade_collector.receiver.intake import Intake
-from tracegrade_collector.scoring.service import Grader
+from tracegrade_collector.scoring.service import ScoringService
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store.disk.data_dir import exclusive
 from tracegrade_collector.store.opening import open_store
@@ -82,9 +82,9 @@ class _Collector:
         self._store = open_store(settings, self._metrics, self._redactor, for_backend=for_backend)
         stack.push_async_callback(self._store.close)
         self._destinations = checked_destinations(settings) if scores else {}
-        self._grader = Grader(settings, self._store, self._metrics) if scores else None
-        if self._grader:
-            stack.callback(self._grader.plan.close)
+        self._scoring = ScoringService(settings, self._store, self._metrics) if scores else None
+        if self._scoring:
+            stack.callback(self._scoring.close)
         self._pipeline: Pipeline | None = None
         self._stopping = False
         self.loops: list[Callable[[], Coroutine[Any, Any, None]]] = [self._store.run]
@@ -100,9 +100,9 @@ class _Collector:
         self.loops.append(partial(keep_running, "health", health.run))
         http = HttpReceiver(settings, intake, self._metrics, health.readiness)
         self._grpc = GrpcReceiver(settings, intake) if settings.role != "score" else None
-        if self._grader:
-            self._pipeline = self._build_pipeline(self._grader, health, wrap)
-            await self._grader.plan.load()
+        if self._scoring:
+            self._pipeline = self._build_pipeline(self._scoring, health, wrap)
+            await self._scoring.active.load()
         if self._grpc:
             await self._grpc.start()
         await http.start()
@@ -114,7 +114,7 @@ class _Collector:
             places.append(f"{found} ({found.protocol})")
         if self._store.name:
             places.append(self._store.name)
-        scorers = self._grader.plan.summary() if self._grader else "none"
+        scorers = self._scoring.active.summary() if self._scoring else "none"
         try:
             await until(Running(", through ".join(places) or None, scorers, self._metrics))
         finally:
@@ -126,16 +126,15 @@ class _Collector:
         else:
             await self._store.leave()
 
-    def _build_pipeline(self, grader: Grader, health: Health, wrap: Wrap | None) -> Pipeline:
+    def _build_pipeline(self, scoring: ScoringService, health: Health, wrap: Wrap | None) -> Pipeline:
         settings, metrics = self._settings, self._metrics
-        outbox = build_outbox(self._destinations, self._store.parking, metrics, _stripper(settings, grader), wrap)
+        outbox = build_outbox(self._destinations, self._store.parking, metrics, _stripper(settings, scoring), wrap)
         self._stack.push_async_callback(outbox.close)
         self.loops.append(outbox.run)
-        pipeline = Pipeline(settings, self._store, grader, outbox, metrics)
-        self._stack.push_async_callback(pipeline.close)
+        pipeline = Pipeline(settings, self._store, scoring, outbox, metrics)
+        self._stack.callback(pipeline.close)
         self.loops.append(pipeline.run)
-        self.loops.append(partial(keep_running, "sessions", pipeline.sessions.run))
-        self.loops.append(partial(keep_running, "reload", grader.plan.follow))
+        self.loops.append(partial(keep_running, "reload", scoring.active.follow))
         health.watch(outbox, pipeline)
         return pipeline
 
@@ -156,9 +155,9 @@ class _Collector:
         return None
 
 
-def _stripper(settings: Settings, grader: Grader) -> Transform | None:
+def _stripper(settings: Settings, scoring: ScoringService) -> Transform | None:
     if not settings.strip_content:
         return None
     from tracegrade_collector.privacy.strip import strip_content
 
-    return partial(strip_content, dialects=grader.plan.dialects)
+    return partial(strip_content, dialects=scoring.active.dialects)

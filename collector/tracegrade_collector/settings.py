@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -12,6 +13,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.paths import data_dir
 from tracegrade.settings import PREFIX, LibrarySettings, setting
 from tracegrade.text import did_you_mean
+from tracegrade_collector.memory import MemoryBudget
 
 MIB = 2**20
 # Kubernetes gives every pod variables like these for a Service whose name starts with "tracegrade".
@@ -204,6 +206,10 @@ class Settings(LibrarySettings):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = setting(
         "Observing", "info", "`debug`, `info`, `warning` or `error`."
     )
+
+    @cached_property
+    def memory(self) -> MemoryBudget:
+        return MemoryBudget.of(self.memory_mb * MIB)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -174,3 +174,29 @@ def test_a_span_that_came_during_scoring_is_remembered_across_a_restart(serve, b
     collector.start().send([llm])
     collector.wait_until_settled()
     assert (len(backend.spans), backend.repeats()) == (3, 0)
+
+
+def test_different_spans_with_one_id_are_all_forwarded_and_the_log_says_so(serve, backend):
+    collector = serve(backend, code=SHAPE)
+    versions = [rag(f"Answer {number}.", trace_id=b"seeded".zfill(16), span_id=b"seeded42")[0] for number in range(4)]
+    for sent in versions[:2] * 2, versions[:3], versions:
+        collector.send(sent)
+        collector.wait_until_settled()
+    assert sorted(attributes(got)["mlflow.spanOutputs"] for got in backend.spans) == [
+        f'"Answer {n}."' for n in range(4)
+    ]
+    assert [shape_of(got) for got in backend.spans if shape_of(got)] == ["answer:1:Answer 1."]
+    assert "Span ids repeat" in collector.log
+
+
+def test_a_finished_root_that_follows_an_unfinished_one_is_scored_too(serve, backend):
+    collector = serve(backend, code=SHAPE)
+    root, retriever, llm = rag()
+    times = dict.fromkeys(["start_time_unix_nano", "end_time_unix_nano"], root.start_time_unix_nano)
+    for sent in [span("answer", trace_id=root.trace_id, span_id=root.span_id, **times), retriever], [llm, root]:
+        collector.send(sent)
+        collector.wait_until_settled()
+    assert [shape_of(got) for got in backend.spans if got.end_time_unix_nano == root.end_time_unix_nano] == [
+        f"answer:3:{ANSWER}"
+    ]
+    assert len(backend.spans) == 4 and "Span ids repeat" not in collector.log

@@ -71,19 +71,19 @@ def test_parked_spans_survive_damage_to_their_file(serve, backend, collector_run
 
 # No input is known that makes our code raise, so this plants a fault in two of its stages.
 FAULTS = """
-from tracegrade_collector.processors.annotate import Annotate
-from tracegrade_collector.tracker import Tracker
+from tracegrade_collector.processors import chain
+from tracegrade_collector.table.table import TraceTable
 
-def fail_on(owner, method, word, items_of):
+def fail_on(owner, method, word, spans_of):
     sound = getattr(owner, method)
-    def faulty(self, *arguments):
-        if any(word in item.raw for item in items_of(*arguments)):
+    def faulty(*arguments):
+        if any(word in span for span in spans_of(*arguments)):
             raise ValueError(word)
-        return sound(self, *arguments)
+        return sound(*arguments)
     setattr(owner, method, faulty)
 
-fail_on(Tracker, "add_spans", b"breaks the router", lambda trace_id, point, items, record: items)
-fail_on(Annotate, "process", b"breaks a processor", lambda trace: trace.leaving)
+fail_on(TraceTable, "arrived", b"breaks the router", lambda table, arrival: [item.raw for item in arrival.spans])
+fail_on(chain, "annotate", b"breaks a processor", lambda departure: [span for _, span in departure.spans])
 """
 
 

@@ -268,6 +268,22 @@ def test_spans_that_get_a_500_or_a_reset_are_parked_alone_and_resend_goes_past_t
     assert "Sent 1, still parked 1" in collector.run("resend").stdout
 
 
+def test_a_restart_repeats_no_neighbour_of_a_span_that_is_stuck(serve, backend):
+    backend.answer = lambda attempt: Answer(500) if named("crashes", attempt) else None
+    collector = serve(backend, scorers="pii_detection")
+    traces = [rag() for _ in range(12)]
+    good = [each for trace in traces for each in trace]
+    collector.send([*good, span("crashes", parent=traces[5][0])])
+    backend.wait_for_all(good)
+    wait_until(lambda: collector.metric("exported_total") == len(good))
+    collector.send([later := span("later")])  # its commit also holds the progress of the others
+    collector.kill()
+    backend.answer = lambda attempt: None
+    collector.start().wait_until_settled()
+    assert {ids for ids, copies in backend.copies().items() if copies > 1} <= {(later.trace_id, later.span_id)}
+    assert not any(backend.evaluations(trace[0]) for trace in traces)
+
+
 def test_a_rate_limit_with_no_hint_is_waited_out_and_one_on_size_is_not(monkeypatch):
     def answer(attempt):
         if len(backend.attempts) <= 3:

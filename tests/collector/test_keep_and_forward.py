@@ -53,6 +53,16 @@ def test_a_span_that_comes_during_scoring_follows_the_decision(serve, backend, t
     assert [got.trace_id for got in backend.spans] == [bad[0].trace_id] * 4
 
 
+def test_a_late_error_span_of_a_dropped_trace_is_kept(serve, backend):
+    collector = serve(backend, code=CHECK, keep_rate=0)
+    quiet, failing = rag("good"), rag("good")
+    error = span("send mail", failing[0], status={"code": "STATUS_CODE_ERROR"})
+    for sent in quiet + failing, [span("send mail", quiet[0]), error]:
+        collector.send(sent)
+        collector.wait_until_settled()
+    assert backend.spans == [error]
+
+
 def test_beside_the_path_only_evaluation_spans_are_exported(serve, backend):
     collector = serve(backend, code=CHECK, forward="scores")
     collector.send([*(trace := rag("bad")), span("GET /health")])

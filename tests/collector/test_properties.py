@@ -1,14 +1,10 @@
 """What holds for any order and batching of a trace's spans."""
 
-import os
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tests.support.spans import assessments, attributes, rag, request, span, typed
-from tracegrade.otlp.groups import Origin
-from tracegrade_collector.assembler import Assembler, CloseReason, Item, LiveTrace, Place
 
 CHECKS = """
 @scorer
@@ -71,19 +67,3 @@ def test_any_order_and_batching_gives_the_same_results_and_changes_nothing_else(
     assert outcomes == [outcomes[0]] * len(sent)
     assert outcomes[0][0][1]["eval.echo"] == "How long do returns take? Returns take 30 days."
     assert outcomes[0][1][1]["eval.per_retriever"] == 1
-
-
-@settings(deadline=None, derandomize=True, database=None)
-@given(st.permutations(range(6)), st.lists(st.floats(0, 5.9), min_size=6, max_size=6))
-def test_a_trace_closes_once_and_whole_when_it_has_been_quiet_after_its_root(order, gaps):
-    assembler, spans = Assembler(settle=6, timeout=300), six_spans()
-    trace, now = LiveTrace(os.urandom(16), 0, 0.0), 0.0
-    for index, gap in zip(order, gaps, strict=True):
-        now += gap
-        assert assembler.close_due(now) == []
-        item = Item.span(spans[index].SerializeToString(), Origin(b"", b""), None, 0, Place.HELD, now)
-        assembler.add(trace, [item], [], now)
-    assert assembler.close_due(now + 5.99) == []
-    assert assembler.close_due(now + 6) == [trace]
-    assert (trace.reason, len(trace.spans), assembler.weight) == (CloseReason.SETTLED, 6, 0)
-    assert assembler.close_due(now + 1000) == []

@@ -24,6 +24,8 @@ class Backlog(NamedTuple):
 
 
 class CatchUp:
+    """Says whether a backlog is being paced (`is_on`), and which scorers are `too_slow` to wait for."""
+
     def __init__(self, hold_seconds: float, settle_seconds: float, *, inherited: bool) -> None:
         """`inherited` says that an earlier run has left a backlog."""
         self._trial_seconds = max(hold_seconds / 4, _LEAST_TRIAL)

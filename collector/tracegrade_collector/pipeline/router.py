@@ -1,105 +1,167 @@
-"""Takes each journal record apart as far as it must: straight on if nothing in it is wanted, else into traces."""
+"""Takes each record apart as far as it must. A span goes one of three ways:
 
-import time
-from collections import Counter
+- straight on, if no scorer samples its trace;
+- to the table, if a scorer may apply to its trace, or `KEEP_RATE` must decide on it;
+- otherwise among the ordinary spans.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from functools import partial
 
-from tracegrade.otlp.groups import Origin, split
+from tracegrade.otlp.groups import Group, pack, split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
 from tracegrade.otlp.views_pb2 import LogHead
 from tracegrade.scoring.sampling import sample_point
-from tracegrade.traces import is_genai_log
-from tracegrade_collector.assembler import Item, Place
-from tracegrade_collector.assembler.closed import PassedTraces
+from tracegrade.traces.logs import is_genai_log
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.pipeline.checkpoint import Ledger
-from tracegrade_collector.scoring.active import Plan
-from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.pipeline.checkpoint import Checkpointer
+from tracegrade_collector.pipeline.ordinary import BATCH_SPANS, Batch, OrdinarySpans
+from tracegrade_collector.scoring.service import ScoringService
+from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import SCORED, SENT, SETTLED, Record
+from tracegrade_collector.store.base import Store
+from tracegrade_collector.table.table import Arrival, TraceTable
+from tracegrade_collector.table.trace import Item
 from tracegrade_collector.telemetry.metrics import Metrics
-from tracegrade_collector.tracker import Tracker
 
 _MAX_FORWARDING = 2048
+_ID_BYTES = 130  # of a trace id in a set
 
 
 class Router:
+    """Sorts the spans and log records of each record by trace."""
+
     def __init__(
         self,
         settings: Settings,
-        plan: Plan,
-        tracker: Tracker,
+        store: Store,
+        scoring: ScoringService,
+        table: TraceTable,
         outbox: Outbox,
-        ledger: Ledger,
+        checkpointer: Checkpointer,
         metrics: Metrics,
     ) -> None:
-        self._plan, self._tracker, self._outbox = plan, tracker, outbox
-        self._ledger, self._metrics = ledger, metrics
-        self._forwards = settings.forward == "all"
-        self._thinning = settings.keep_rate < 1
-        self._passed = PassedTraces(int(settings.memory_mb * MIB / 16_000))
-        self._unsampled = 0
+        self._settings, self._store, self._scoring, self._table = settings, store, scoring, table
+        self._outbox, self._checkpointer, self._metrics = outbox, checkpointer, metrics
+        count = partial(scoring.count_unassembled, "filtered")
+        self.ordinary = OrdinarySpans(settings, store, outbox, checkpointer, count)
+        # A scorer that starts must not be given the rest of a trace. The older set is dropped when the newer is full.
+        self._unsampled: set[bytes] = set()
+        self._unsampled_before: set[bytes] = set()
         self._forwarding: Counter[str] = Counter()  # whole requests in the outbox, by signal
 
-    async def route_spans(self, record: Record, delay: float) -> None:
-        """`delay` is how much of their hold time the spans have already spent in the journal."""
+    @property
+    def rate(self) -> float:
+        """The share of traces that are sampled. Only a trace's root may name its session, so sessions need all."""
+        return 1 if self._settings.keep_rate < 1 or self._scoring.session_rate else self._scoring.trace_rate
+
+    async def route_spans(self, record: Record, held_since: float) -> None:
         payload, record.payload = record.payload, b""
         trace_ids, record.trace_ids = record.trace_ids or trace_ids_of(payload), None
-        wanted = self._wanted(set(trace_ids), record.partition, spans=True)
-        if not wanted and record.marks is None:
-            return self.forward(record, payload, len(trace_ids))
+        distinct = set(trace_ids)
+        known = self._table.known(distinct, record.partition)
+        sampled = self._sample(distinct - known)
+        is_fresh = record.marks is None
+        if is_fresh and not known and not sampled:
+            self.forward(record, payload, len(trace_ids))
+            return
+        groups = split(payload)
+        new = self._wanted(sampled, groups, trace_ids)
+        ordinary = sampled - new
         marks = record.marks = _marks_of(record, len(trace_ids))
-        if not self._forwards:
+        if self._settings.forward != "all":
             marks[:] = bytes(mark | SENT for mark in marks)
+        elif is_fresh and len(ordinary) == len(distinct) and len(marks) <= BATCH_SPANS:
+            batch = Batch(record, range(len(marks)), payload, ordinary, record.arrival, held_since)
+            self.ordinary.add(record.partition, batch)
+            return
 
-        by_trace: dict[bytes, list[Item]] = {trace_id: [] for trace_id in wanted}
-        onward: list[tuple[Origin, bytes]] = []
-        onward_at: list[int] = []
-        index, since = 0, time.monotonic() - delay
-        for origin, spans in split(payload):
-            for span in spans:
-                mark, items = marks[index], by_trace.get(trace_ids[index])
-                if items is not None and not mark & SCORED:
-                    items.append(Item.span(span, origin, record, index, Place.LEFT if mark else Place.HELD, since))
-                elif mark & SENT:
-                    marks[index] = SETTLED
-                else:
-                    onward.append((origin, span))
-                    onward_at.append(index)
-                index += 1
+        spans = [(origin, span) for origin, group in groups for span in group]
+        assembled: dict[bytes, list[Item]] = {trace_id: [] for trace_id in known | new}
+        waiting: tuple[list[int], list[int]] = [], []  # those that have yet to be sent, and the others
+        onward: list[int] = []
+        for index, (trace_id, mark) in enumerate(zip(trace_ids, marks, strict=True)):
+            if trace_id in ordinary and not mark & SCORED:
+                waiting[mark].append(index)
+            elif trace_id in assembled and not mark & SCORED:
+                origin, span = spans[index]
+                assembled[trace_id].append(Item.span(span, origin, record, index, mark == SENT, held_since))
+            elif mark & SENT:
+                marks[index] = SETTLED
+            else:
+                onward.append(index)
         if onward:
-            done = partial(self._ledger.mark_indexes, record, onward_at, SETTLED)
-            self._outbox.add_spans(onward, done, partial(self._sent_part, record, onward_at))
+            done = partial(self._checkpointer.mark_indexes, record, onward, SETTLED)
+            self._outbox.add_spans([spans[index] for index in onward], done, partial(self._settle, record, onward))
         elif record.settled:
-            self._ledger.settle(record)
-        for trace_id, items in by_trace.items():
-            if items:
-                if self._tracker.may_reopen(trace_id, record.partition):
-                    await self._tracker.reopen(trace_id, wanted[trace_id], items, record)
-                else:
-                    self._tracker.add_spans(trace_id, wanted[trace_id], items, record)
-        return None
+            self._checkpointer.settle(record)
+        for was_sent, indexes in enumerate(waiting):
+            for start in range(0, len(indexes), BATCH_SPANS):
+                part = indexes[start : start + BATCH_SPANS]
+                payload, ids = pack([spans[index] for index in part]), {trace_ids[index] for index in part}
+                batch = Batch(record, part, payload, ids, record.arrival, held_since, bool(was_sent))
+                self.ordinary.add(record.partition, batch)
+        await self._assemble(record, {trace_id: items for trace_id, items in assembled.items() if items}, {})
 
-    def _sent_part(self, record: Record, indexes: list[int], part: range) -> None:
-        self._ledger.mark_indexes(record, indexes[part.start : part.stop], SETTLED)
-
-    def join_logs(self, record: Record) -> None:
+    async def join_logs(self, record: Record) -> None:
         """Each GenAI log record joins its trace. These are copies: the logs themselves are forwarded in their lane."""
         payload, record.payload = record.payload, b""
-        logs = [(origin, raw) for origin, group in split(payload) for raw in group] if self._plan.pool.scorers else []
-        known = _marks_of(record, len(logs))
-        by_trace: dict[bytes, list[Item]] = {}
+        groups = split(payload) if self._scoring.active.pool.scorers else []
+        logs = [(origin, raw) for origin, group in groups for raw in group]
+        earlier = _marks_of(record, len(logs))
+        by_trace: dict[bytes, list[Item]] = defaultdict(list)
         for index, (origin, raw) in enumerate(logs):
-            if is_genai_log(raw) and not known[index] & SCORED:
+            if is_genai_log(raw) and not earlier[index] & SCORED:
                 trace_id = LogHead.FromString(raw).trace_id
-                if len(trace_id) == 16 and any(trace_id) and trace_id not in self._ledger.closed:
-                    by_trace.setdefault(trace_id, []).append(Item(raw, origin, record, index))
+                if len(trace_id) == 16 and any(trace_id):
+                    by_trace[trace_id].append(Item.log(raw, origin, record, index))
+        trace_ids = set(by_trace)
+        wanted = self._table.known(trace_ids, record.partition) | _below(self.rate, self._unseen(trace_ids))
         marks = record.marks = bytearray([SETTLED]) * len(logs)
-        for trace_id, point in self._wanted(set(by_trace), record.partition, spans=False).items():
+        for trace_id in wanted:
             for item in by_trace[trace_id]:
                 marks[item.index] = SENT
-            self._tracker.add_logs(trace_id, point, by_trace[trace_id], record)
-        self._ledger.mark_indexes(record, (), SENT)
+        self._checkpointer.next.records.add(record)
+        await self._assemble(record, {}, {trace_id: by_trace[trace_id] for trace_id in wanted})
+
+    async def _assemble(self, record: Record, spans: dict[bytes, list[Item]], logs: dict[bytes, list[Item]]) -> None:
+        """Give the table these items, each trace's with what it had before."""
+        trace_ids = spans.keys() | logs.keys()
+        earlier: dict[bytes, list[Item]] = defaultdict(list)
+        for trace_id, item in await self.ordinary.claim(trace_ids):
+            earlier[trace_id].append(item)
+        for trace_id in trace_ids:
+            copy = self._table.needs_copy(trace_id, record.partition)
+            if isinstance(copy, int):
+                copy = await self._store.copy_of(trace_id, copy)
+            items = earlier.get(trace_id, []) + spans.get(trace_id, [])
+            self._table.arrived(
+                Arrival(trace_id, record.partition, record.arrival, items, logs.get(trace_id, []), copy)
+            )
+
+    def _sample(self, trace_ids: set[bytes]) -> set[bytes]:
+        """Those that a scorer samples. A trace is sampled whole or not at all."""
+        ordinary = self.ordinary.known(trace_ids)
+        new = self._unseen(trace_ids - ordinary)
+        sampled = _below(self.rate, new)
+        self._metrics.traces_seen[()] += len(new)
+        if len(sampled) < len(new):
+            self._scoring.count_unassembled("sampled_out", len(new) - len(sampled))
+            self._unsampled |= new - sampled if sampled else new
+            if 2 * _ID_BYTES * len(self._unsampled) > self._settings.memory.unsampled_ids:
+                self._unsampled_before, self._unsampled = self._unsampled, set()
+        return sampled | ordinary
+
+    def _unseen(self, trace_ids: set[bytes]) -> set[bytes]:
+        return trace_ids - self._unsampled - self._unsampled_before
+
+    def _wanted(self, sampled: set[bytes], groups: Iterable[Group], trace_ids: Sequence[bytes]) -> set[bytes]:
+        if self._settings.keep_rate < 1 or not sampled:
+            return sampled
+        clues = self._scoring.active.clues
+        return _below(clues.blind_rate, sampled) | clues.find(groups, trace_ids, sampled)
 
     def has_room_for(self, signal: Signal) -> bool:
         """For logs or metrics. A small request takes much more memory than its size, so their number is bounded too."""
@@ -108,42 +170,28 @@ class Router:
     def forward(self, record: Record, payload: bytes, count: int | None = None) -> None:
         """Send the request on as it came."""
         record.payload = b""
-        if self._forwards:
+        if self._settings.forward == "all":
             self._forwarding[record.stream] += 1
             done = partial(self._forwarded, record)
-            progress = partial(self._forwarded_part, record, count) if count else None
+            progress = partial(self._settle, record, range(count)) if count else None
             self._outbox.add_request(Signal(record.stream), payload, count, done, progress=progress)
         else:
-            self._ledger.settle(record)
+            self._checkpointer.settle(record)
 
-    def _forwarded_part(self, record: Record, count: int, positions: range) -> None:
-        """So that a restart repeats little of a large request that leaves in pieces."""
-        record.marks = record.marks or bytearray(count)
-        self._ledger.mark_indexes(record, positions, SETTLED)
+    def _settle(self, record: Record, indexes: Sequence[int], positions: range) -> None:
+        """So that a restart repeats little of an export that leaves in pieces."""
+        record.marks = record.marks or bytearray(len(indexes))
+        self._checkpointer.mark_indexes(record, indexes[positions.start : positions.stop], SETTLED)
 
     def _forwarded(self, record: Record) -> None:
         self._forwarding[record.stream] -= 1
-        self._ledger.settle(record)
+        self._checkpointer.settle(record)
 
-    def _wanted(self, trace_ids: set[bytes], partition: int, *, spans: bool) -> dict[bytes, float]:
-        """The traces to assemble, each with its sample point. A trace is wanted whole or not at all."""
-        known = self._tracker.known(trace_ids, partition)
-        new = self._passed.unseen(trace_ids - known if known else trace_ids)
-        # Only a trace's root may name its session, so a session scorer needs them all.
-        rate = 1 if self._thinning or self._plan.session_rate else self._plan.trace_rate
-        wanted = {trace_id: point for trace_id in new if (point := sample_point(trace_id)) < rate} if rate else {}
-        if spans:
-            self._metrics.traces_seen[()] += len(new)
-            self._unsampled += len(new) - len(wanted)
-            self._passed.add(new - wanted.keys() if wanted else new)
-        return wanted | {trace_id: sample_point(trace_id) for trace_id in known}
 
-    def count_unsampled(self) -> None:
-        if self._unsampled:
-            for info in self._plan.trace_scorers:
-                for stage in "seen", "sampled_out":
-                    self._metrics.scorer_traces[info.name, stage] += self._unsampled
-            self._unsampled = 0
+def _below(rate: float, trace_ids: set[bytes]) -> set[bytes]:
+    if rate >= 1:
+        return trace_ids
+    return {trace_id for trace_id in trace_ids if sample_point(trace_id) < rate} if rate else set()
 
 
 def _marks_of(record: Record, count: int) -> bytearray:

@@ -1,45 +1,49 @@
 """Stores turns as they come, and scores each session that has gone idle."""
 
 import asyncio
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
-from tracegrade.annotation import annotate_trace, verdict
+from tracegrade.annotation import Result, additions, verdict
+from tracegrade.annotation.encode import ROOT
 from tracegrade.scoring.sampling import sample_point
+from tracegrade.traces import Trace
 from tracegrade_collector.exporter.outbox import Outbox
-from tracegrade_collector.pipeline.checkpoint import Ledger
-from tracegrade_collector.processors.log_events import LogEvents
-from tracegrade_collector.scoring.service import Grader, Grading
-from tracegrade_collector.settings import MIB, Settings
-from tracegrade_collector.store import Checkpoint, Record
+from tracegrade_collector.pipeline.checkpoint import Checkpointer
+from tracegrade_collector.processors import Departure
+from tracegrade_collector.processors.chain import Chain
+from tracegrade_collector.scoring import Request, Update
+from tracegrade_collector.scoring.service import ScoringService
+from tracegrade_collector.settings import Settings
+from tracegrade_collector.store import Record
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.formats import MAX_BYTES, Loss, Turn
 from tracegrade_collector.store.sessions.file import Idle
 from tracegrade_collector.supervision import report, spawn
-from tracegrade_collector.telemetry.metrics import Metrics
-from tracegrade_collector.workers.protocol import TraceSummary
 
 _POLL_SECONDS = 0.1
 _UNSTORED_BYTES = 2 * 2**20
 _HALF_FULL = 0.5
 
 
-class Sessions:
+class SessionScorer:
+    """Moves turns from the journal to the stored sessions, and idle sessions through scoring to the exporter."""
+
     def __init__(
         self,
         settings: Settings,
-        journal: Store,
-        grader: Grader,
+        store: Store,
+        scoring: ScoringService,
+        chain: Chain,
         outbox: Outbox,
-        ledger: Ledger,
-        log_events: LogEvents | None,
-        metrics: Metrics,
+        checkpointer: Checkpointer,
     ) -> None:
-        self._settings, self._journal, self._grader, self._outbox = settings, journal, grader, outbox
-        self._ledger, self._log_events = ledger, log_events
-        self._store = journal.sessions
-        self._scoring: dict[bytes, int] = {}  # the size of each session that is being scored
+        self._settings, self._store, self._scoring = settings, store, scoring
+        self._chain, self._outbox, self._checkpointer = chain, outbox, checkpointer
+        self._sessions = store.sessions
+        self._sizes: dict[bytes, int] = {}  # of each session that is being scored
+        self._answers: dict[Request, asyncio.Future[Sequence[Result]]] = {}
         self._tasks: dict[asyncio.Task[None], int] = {}  # with the partition that each works for
         self._unstored = 0  # bytes of turns on their way to disk
         self._letting_go = False
@@ -48,7 +52,7 @@ class Sessions:
     @property
     def idle(self) -> bool:
         """Whether there is nothing to wait for. What a broken store holds up stays in the journal."""
-        return not self._tasks or self._store.trouble is not None
+        return not self._tasks or self._sessions.trouble is not None
 
     def ask_for_turns(self) -> bool:
         """Whether to read more of them now.
@@ -56,8 +60,8 @@ class Sessions:
         While the store is slow or broken they wait in the journal. Once they crowd it, they are read only to be let go.
         """
         has_room = self._unstored < _UNSTORED_BYTES
-        no_relief = self._store.trouble is not None or self._journal.fullness > _HALF_FULL
-        self._letting_go = not has_room and no_relief and self._journal.crowded_by_turns
+        no_relief = self._sessions.trouble is not None or self._store.fullness > _HALF_FULL
+        self._letting_go = not has_room and no_relief and self._store.crowded_by_turns
         return has_room or self._letting_go
 
     def add(self, record: Record) -> None:
@@ -67,30 +71,35 @@ class Sessions:
 
         async def store() -> None:
             try:
-                await self._store.add(record)
-                self._ledger.settle(record)
+                await self._sessions.add(record)
+                self._checkpointer.settle(record)
             except Exception as error:
                 report("sessions", error)
                 self.lose(record, Loss.UNREADABLE)
 
         def stored() -> None:
-            self._unstored -= record.size
+            self._unstored -= size
 
-        self._unstored += record.size
+        size = record.size
+        self._unstored += size
         self._spawn(store(), record.partition, stored)
 
     def lose(self, record: Record, loss: Loss) -> None:
         """Let go of a turn that cannot be stored, and remember that its session lacks it."""
-        self._store.lose(record, loss)
-        self._ledger.settle(record)
+        self._sessions.lose(record, loss)
+        self._checkpointer.settle(record)
+
+    def scored(self, update: Update) -> None:
+        if update.is_final and (answer := self._answers.get(update.request)) and not answer.done():
+            answer.set_result(update.results)
 
     def busy_in(self, partitions: Collection[int]) -> bool:
         return not self.idle and any(partition in partitions for partition in self._tasks.values())
 
-    async def drop(self, partitions: Collection[int]) -> None:
-        """Stop the work for these partitions."""
+    def stop(self, partitions: Collection[int] | None = None) -> None:
+        """Stop the work for these partitions, or for all."""
         for task, partition in self._tasks.items():
-            if partition in partitions:
+            if partitions is None or partition in partitions:
                 task.cancel()
 
     async def run(self) -> None:
@@ -98,52 +107,49 @@ class Sessions:
             await asyncio.sleep(_POLL_SECONDS)
             if self.paused or self._outbox.full:
                 continue
-            busy = set(self._scoring)  # one that ends during the query may still be in its rows
-            for session in await self._store.due():
-                if session.key not in busy and sum(self._scoring.values()) < self._settings.memory_mb * MIB / 16:
-                    self._scoring[session.key] = min(session.size, MAX_BYTES)
-                    self._spawn(self._score(session), session.partition, partial(self._scoring.pop, session.key))
+            busy = set(self._sizes)  # one that ends during the query may still be in its rows
+            for session in await self._sessions.due():
+                if session.key not in busy and sum(self._sizes.values()) < self._settings.memory.sessions:
+                    self._sizes[session.key] = min(session.size, MAX_BYTES)
+                    self._spawn(self._score_alone(session), session.partition, partial(self._sizes.pop, session.key))
 
-    async def _score(self, session: Idle) -> None:
+    async def _score_alone(self, session: Idle) -> None:
         try:
-            await self._grade(session)
+            await self._score(session)
         except Exception as error:
             report("sessions", error)
-            await self._store.give_up(session)
+            await self._sessions.give_up(session)
 
-    async def _grade(self, session: Idle) -> None:
-        turns, loss = await self._store.load(session)
-        # A stand-in for a turn without a root has no span to report on.
-        last = turns[-1] if turns and turns[-1].trace[0] else None
-        if not (last and (rates := self._grader.choose(sample_point(last.session_id.encode()), session=True))):
-            await self._store.scored(session)
+    async def _score(self, session: Idle) -> None:
+        turns, loss = await self._sessions.load(session)
+        if not turns or not turns[-1].trace[0]:  # a stand-in for a turn without a root has no span to report on
+            await self._sessions.scored(session)
             return
-        key = session.key + last.trace_id + str(len(turns)).encode()
-        traces, quiet = [turn.trace for turn in turns], self._settings.session_idle_seconds
-        grading = self._grader.prepare(key, last.trace_id, traces, session.size, rates, quiet=quiet, session=True)
-        if loss:
-            self._grader.skip(grading, loss.skip, TraceSummary(service=last.service))
-        else:
-            try:
-                await _called_back(lambda done: self._grader.begin(grading, done))
-            except asyncio.CancelledError:
-                self._grader.cancel(grading)
-                raise
-        sent = await self._export(grading, last, "session that lacks a turn" if loss else f"session of {len(turns)}")
-        await self._store.scored(session, last.trace_id if sent and not last.kept else None)
-        self._journal.commit(Checkpoint(finished=[key]))
-
-    async def _export(self, grading: Grading, last: Turn, identity: str) -> bool:
-        trace, results = grading.subject(), grading.results
-        if self._log_events and trace.root:
-            self._log_events.emit(results, last.trace_id, bytes.fromhex(trace.root.span_id), trace.root.origin)
-        if last.kept:
-            groups = annotate_trace(trace, results, late=[identity])
-        else:  # dropped by score, so only a failure brings it back, and whole
-            groups = annotate_trace(trace, results) if verdict(results) in ("fail", "error") else []
-        if spans := [(origin, span) for origin, group in groups for span in group]:
-            await _called_back(lambda done: self._outbox.add_spans(spans, done))
-        return bool(spans)
+        last = turns[-1]
+        request = Request(
+            key=session.key + last.trace_id + str(len(turns)).encode(),
+            trace_id=last.trace_id,
+            traces=[turn.trace for turn in turns],
+            size=session.size,
+            point=sample_point(last.session_id.encode()),
+            quiet=self._settings.session_idle_seconds,
+            session=True,
+            skip=loss.skip if loss else None,
+            is_genai=True,
+        )
+        self._answers[request] = asyncio.get_running_loop().create_future()
+        try:
+            self._scoring.submit(request)
+            results = await self._answers[request]
+        finally:
+            del self._answers[request]
+            self._scoring.cancel(request)
+        departure = _departure(last, results, "session that lacks a turn" if loss else f"session of {len(turns)}")
+        left = asyncio.Event()
+        self._chain.send(departure, left.set)
+        await left.wait()
+        await self._sessions.scored(session, last.trace_id if departure.spans and not last.kept else None)
+        self._checkpointer.next.finished.append(request.key)
 
     def _spawn(self, work: Coroutine[Any, Any, None], partition: int, then: Callable[[], object]) -> None:
         def ended(task: asyncio.Task[None]) -> None:
@@ -153,12 +159,20 @@ class Sessions:
         self._tasks[task := spawn(work)] = partition
         task.add_done_callback(ended)
 
-    async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
 
-
-async def _called_back(start: Callable[[Callable[[], None]], None]) -> None:
-    done = asyncio.Event()
-    start(done.set)
-    await done.wait()
+def _departure(last: Turn, results: Sequence[Result], identity: str) -> Departure:
+    """The results go under the last turn. If `KEEP_RATE` dropped that, only a failure brings it back, and whole."""
+    trace, overall = Trace(*last.trace), verdict(results)
+    root = (trace.root.origin, trace.root.raw) if trace.root else None
+    departure = Departure(identity=[identity, *(each.scorer for each in results)], results=results, root=root)
+    notes = additions(results, overall)
+    for span in trace.data.spans:
+        note = notes.get(ROOT if span is trace.root else bytes.fromhex(span.span_id))
+        if last.kept:
+            if note:
+                departure.late_notes.append((span.origin, span.raw, note))
+        elif overall in ("fail", "error"):
+            if note:
+                departure.notes[len(departure.spans)] = note
+            departure.spans.append((span.origin, span.raw))
+    return departure

@@ -1,19 +1,27 @@
-"""The chain that a trace passes on its way out: score, hold, keep, annotate.
+"""Each processor runs once on each departure: the spans of an assembled trace, or of a session, that leave together.
 
-A trace passes the whole chain each time something happens to it: spans arrive, it closes, its results are in,
-or a hold time is up. A processor looks at the trace, changes the fields that are its own, and returns at once.
-One that needs time sets `trace.waiting`, and calls `resume(trace)` when it is ready.
-
-To add one, write a class with `process`, and list it in `Chain`.
+To add one, write a function of a `Departure` in a file here, and list it in `chain.py`. It changes the departure in
+place, and returns at once. Spans that are not assembled pass no processor; `privacy/` shows how to change those.
 """
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
-from tracegrade_collector.assembler import LiveTrace
+import msgspec
 
-Resume = Callable[[LiveTrace], None]
+from tracegrade.annotation import Result
+from tracegrade.otlp.groups import Origin
 
 
-class Processor(Protocol):
-    def process(self, trace: LiveTrace) -> None: ...
+class Departure(msgspec.Struct, gc=False):
+    """Encoded spans of one trace on their way out, and the results that go with them."""
+
+    spans: list[tuple[Origin, bytes]] = []  # what is exported once every processor has run
+    notes: dict[int, bytes] = {}  # encoded results to add to those spans, by position
+    late_notes: list[tuple[Origin, bytes, bytes]] = []  # spans that have left before, each with such a note
+    identity: Sequence[str] = ()  # sets these late notes apart from others for the same span
+    # Only in the last departure of a trace or session that was scored, even one that `KEEP_RATE` has emptied:
+    results: Sequence[Result] = ()
+    root: tuple[Origin, bytes] | None = None
+
+
+Processor = Callable[[Departure], None]

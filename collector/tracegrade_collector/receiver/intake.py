@@ -32,7 +32,7 @@ class Intake:
         self._store, self._metrics, self._transform, self._blocker = store, metrics, transform, blocker
         self._token = settings.auth_token.get_secret_value().strip().encode() if settings.auth_token else None
         max_request = int(settings.max_request_mb * MIB)
-        self.room = Room(max(settings.memory_mb * MIB / 8, 2 * max_request), max_request)
+        self.room = Room(max(settings.memory.requests, 2 * max_request), max_request)
         self._receives = settings.role != "score"
 
     @property

@@ -13,6 +13,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.registry import standing
 from tracegrade.registry.spec import Source
 from tracegrade.registry.standing import Standing
+from tracegrade_collector.scoring.screening import Clues
 from tracegrade_collector.scoring.wanted import WantedSources
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.telemetry.logs import log, warn_rarely
@@ -29,7 +30,9 @@ _START_SECONDS = 40
 _KEEPS_RUNNING = "The last good version keeps running."
 
 
-class Plan:
+class ActiveScorers:
+    """The pool of workers in force, its scorers, and the older pools that still finish their work."""
+
     def __init__(
         self, settings: Settings, metrics: Metrics, submitter: Submitter[Any], check: Callable[[list[ScorerInfo]], None]
     ) -> None:
@@ -58,6 +61,7 @@ class Plan:
         self.session_scorers = [info for info in pool.scorers.values() if info.session]
         self.trace_rate = max((info.rate for info in self.trace_scorers), default=0.0)
         self.session_rate = max((info.rate for info in self.session_scorers), default=0.0)
+        self.clues = Clues(self.trace_scorers, [dialect.fields for dialect in pool.dialects])
 
     async def load(self) -> None:
         sources = self._wanted.sources

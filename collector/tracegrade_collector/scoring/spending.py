@@ -15,6 +15,8 @@ from tracegrade_collector.workers.protocol import ScorerInfo
 
 
 class Spending:
+    """Lowers sample rates to fit the budget, and reserves and settles each paid call."""
+
     def __init__(self, limit: str, settings: Settings, store: Store, metrics: Metrics) -> None:
         self._store = store
         terms = parse_budget(limit), parse_prices(settings.prices)

@@ -23,9 +23,3 @@ def has_pattern(filter_string: str | None) -> bool:
 
 def is_due(scorer: ScorerInfo, trace: Trace) -> bool:
     return applies(scorer.filter_string, scorer.service, trace) and scorer.name not in trace.scored_by
-
-
-def looks_due(scorer: ScorerInfo, trace: Trace) -> bool:
-    """For the collector's own process. A user's pattern can take any time, so here it is taken to match."""
-    filter_string = None if has_pattern(scorer.filter_string) else scorer.filter_string
-    return applies(filter_string, scorer.service, trace) and scorer.name not in trace.scored_by

@@ -100,7 +100,7 @@ class SqliteStore(Store):
 
     def _open_tables(self) -> None:
         settings = self._settings
-        room = settings.memory_mb * MIB / 64  # a restart reads them all
+        room = settings.memory.closed_traces / 6  # a restart reads them all
         self._closed = self._table("closed", list[ClosedRow], settings.trace_timeout_seconds, room)
         closed = [row for _, group in self._closed.stored() for row in group]
         self._unread: list[Read] = [Assigned(0, closed, [kept for _, kept in self._ordinary_ids.stored()])]
