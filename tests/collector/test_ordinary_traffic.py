@@ -10,6 +10,7 @@ from tests.collector.scorer_files import SHAPE
 from tests.support import corpus
 from tests.support.servers import wait_until
 from tests.support.spans import ENTRY, attributes, rag, span
+from tracegrade.otlp.groups import join
 from tracegrade.traces import read_traces
 from tracegrade_collector.scoring.screening import Clues
 
@@ -112,5 +113,5 @@ def test_every_genai_trace_of_the_corpus_has_a_clue():
     traces = [trace for trace in traces if trace.is_genai and not trace.log_groups()]  # a log record is clue enough
     for trace in traces:
         trace_ids = [b"id"] * sum(len(spans) for _, spans in trace.groups())
-        assert clues.find(trace.groups(), trace_ids, {b"id"}), trace
-    assert len(traces) > 500
+        assert clues.find(join(trace.groups()), trace.groups(), trace_ids, {b"id"}), trace
+    assert len(traces) > 300

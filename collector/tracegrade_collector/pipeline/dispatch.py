@@ -66,7 +66,8 @@ class Dispatcher:
             self.run()
 
     def _partly_exported(self, action: Export, positions: range) -> None:
-        self._table.partly_exported(action, [action.departure.spans[position][1] for position in positions])
+        for _, span in action.departure.spans[positions.start : positions.stop]:
+            self._table.partly_exported(action, span)
         self.run()
 
     def _record_turn(self, action: RecordTurn) -> None:

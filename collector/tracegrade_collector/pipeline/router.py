@@ -6,7 +6,7 @@
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from tracegrade.otlp.groups import Group, pack, split
@@ -68,7 +68,7 @@ class Router:
             self.forward(record, payload, len(trace_ids))
             return
         groups = split(payload)
-        new = self._wanted(sampled, groups, trace_ids)
+        new = self._wanted(sampled, payload, groups, trace_ids)
         ordinary = sampled - new
         marks = record.marks = _marks_of(record, len(trace_ids))
         if self._settings.forward != "all":
@@ -157,11 +157,13 @@ class Router:
     def _unseen(self, trace_ids: set[bytes]) -> set[bytes]:
         return trace_ids - self._unsampled - self._unsampled_before
 
-    def _wanted(self, sampled: set[bytes], groups: Iterable[Group], trace_ids: Sequence[bytes]) -> set[bytes]:
+    def _wanted(
+        self, sampled: set[bytes], payload: bytes, groups: list[Group], trace_ids: Sequence[bytes]
+    ) -> set[bytes]:
         if self._settings.keep_rate < 1 or not sampled:
             return sampled
         clues = self._scoring.active.clues
-        return _below(clues.blind_rate, sampled) | clues.find(groups, trace_ids, sampled)
+        return _below(clues.blind_rate, sampled) | clues.find(payload, groups, trace_ids, sampled)
 
     def has_room_for(self, signal: Signal) -> bool:
         """For logs or metrics. A small request takes much more memory than its size, so their number is bounded too."""

@@ -9,7 +9,7 @@ from tracegrade.filters import compile_filter
 from tracegrade.otlp.groups import Group
 from tracegrade.otlp.wire import varint
 from tracegrade.traces import Trace
-from tracegrade.traces.dialects import registered
+from tracegrade.traces.dialects import Dialect, registered
 from tracegrade.traces.origins import scope_name
 from tracegrade_collector.system.cpu_limit import Overrun, within
 from tracegrade_collector.workers.applicability import has_pattern, is_due, is_our_own
@@ -17,7 +17,9 @@ from tracegrade_collector.workers.protocol import ScorerInfo
 
 _PATTERN_SECONDS = 0.02
 _READS_CONTENT = re.compile(r"\btext\b|\battributes\.", re.IGNORECASE)
-_KEY_TAG, _NAME_OR_KEY_TAG = rb"\x0a", rb"[\x0a\x2a]"
+_KEY_TAG = rb"\x0a"
+# The spans of those built-in dialects that have no markers.
+_GENAI_NAMES = ("raw_gen_ai_request", "haystack.agent.step.llm")
 
 
 class Clues:
@@ -28,41 +30,49 @@ class Clues:
 
     def __init__(self, scorers: Iterable[ScorerInfo], file_dialects: Iterable[Mapping[str, Any]]) -> None:
         self.blind_rate = 0.0  # the share of traces that a filter may ask for without any clue
-        self._names: set[str] = set()
+        names = set(_GENAI_NAMES)
         for info in scorers:
-            names = compile_filter(info.filter_string).clues if info.filter_string else set()
-            self._names |= names - {""}
-            if "" in names:
+            asked = compile_filter(info.filter_string).clues if info.filter_string else set()
+            names |= asked - {""}
+            if "" in asked:
                 self.blind_rate = max(self.blind_rate, info.rate)
+        self._names = list(map(_encoded, names))
         self._file_dialects = [(fields["markers"], tuple(fields["scopes"])) for fields in file_dialects]
-        self._search_in = lru_cache(maxsize=256)(self._compile)
+        self._marker_search = lru_cache(maxsize=256)(self._compile)
 
-    def find(self, groups: Iterable[Group], trace_ids: Sequence[bytes], among: set[bytes]) -> set[bytes]:
-        """Those traces `among` these that have a span with a clue. `trace_ids` has the id of each span."""
-        ids, unmarked = iter(trace_ids), set(among)
+    def find(self, payload: bytes, groups: list[Group], trace_ids: Sequence[bytes], among: set[bytes]) -> set[bytes]:
+        """Those traces `among` these that have a clue in a request, given also its groups and each span's trace id."""
+        names = [name for name in self._names if name in payload]
+        ids, clueless = iter(trace_ids), set(among)
         for origin, spans in groups:
-            search = self._search_in(origin.scope)
+            has_marker = self._marker_search(origin.scope)
             for span, trace_id in zip(spans, ids, strict=False):
-                if trace_id in unmarked and search(span):
-                    unmarked.remove(trace_id)
-        return among - unmarked
+                if trace_id in clueless and (has_marker(span) or (names and any(map(span.__contains__, names)))):
+                    clueless.remove(trace_id)
+        return among - clueless
 
     def _compile(self, envelope: bytes) -> Callable[[bytes], object]:
         scope = scope_name(envelope)
-        # A built-in dialect with no markers only reads a step of a framework whose other spans have them.
-        dialects = [
-            each for each in registered() if each.markers or not type(each).__module__.startswith("tracegrade.")
-        ]
+        dialects = [each for each in registered() if each.markers or not _is_built_in(each)]
         markers = [each.markers for each in dialects if each.reads_scope(scope)]
         markers += [keys for keys, scopes in self._file_dialects if keys or not scopes or scope.startswith(scopes)]
         if not all(markers):  # only a user's `matches` method can tell, so every span is a clue
             return bool
-        texts = [text.encode(errors="replace") for text in self._names.union(*markers)]
-        fields = [varint(len(text)) + text for text in texts]
+        keys = {_encoded(key) for each in markers for key in each}
         # Looking ahead at three bytes spares most attributes the trial of every alternative, which halves the time.
-        ahead = b"".join(b"[%s]" % re.escape(bytes(set(column))) for column in list(zip(*fields, strict=False))[:3])
-        tag = _NAME_OR_KEY_TAG if self._names else _KEY_TAG
-        return re.compile(b"%s(?=%s)(?:%s)" % (tag, ahead, b"|".join(map(re.escape, fields)))).search
+        columns = list(zip(*keys, strict=False))[:3]
+        ahead = b"".join(b"[%s]" % re.escape(bytes(set(column))) for column in columns)
+        return re.compile(b"%s(?=%s)(?:%s)" % (_KEY_TAG, ahead, b"|".join(map(re.escape, keys)))).search
+
+
+def _is_built_in(dialect: Dialect) -> bool:
+    return type(dialect).__module__.startswith("tracegrade.")
+
+
+def _encoded(text: str) -> bytes:
+    """As a protobuf field has it, after its tag."""
+    raw = text.encode(errors="replace")
+    return varint(len(raw)) + raw
 
 
 class Screen:

@@ -1,5 +1,7 @@
 """What the table asks for. Whoever feeds it carries these out in order, and reports back as each one says."""
 
+from functools import cached_property
+
 import msgspec
 
 from tracegrade.otlp.groups import Packed
@@ -21,13 +23,26 @@ class Cancel(msgspec.Struct, gc=False):
     request: Request
 
 
-class Export(msgspec.Struct, gc=False, eq=False):
+class Export(msgspec.Struct, eq=False, dict=True):
     """Process and send the departure. Then call `acknowledged`, and meanwhile `partly_exported`."""
 
     trace: LiveTrace
     departure: Departure
     items: list[Item]
     carried: dict[tuple[str, bytes], Item]  # the scorer and target of each result in it, and the span that it is for
+
+    @cached_property
+    def item_of(self) -> dict[bytes, Item]:
+        """By id. Empty if ids repeat, since then an id does not say which span has left."""
+        by_id = {item.span_id: item for item in self.items}
+        return by_id if len(by_id) == len(self.items) else {}
+
+    @cached_property
+    def carried_for(self) -> dict[bytes, list[tuple[str, bytes]]]:
+        by_id: dict[bytes, list[tuple[str, bytes]]] = {}
+        for result, item in self.carried.items():
+            by_id.setdefault(item.span_id, []).append(result)
+        return by_id
 
 
 class RecordTurn(msgspec.Struct, gc=False, eq=False):

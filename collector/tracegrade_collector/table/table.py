@@ -10,7 +10,7 @@ Holding goes by the monotonic clock, since it is a promise to whoever waits for 
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
@@ -185,15 +185,13 @@ class TraceTable:
         elif isinstance(action, Export):
             self._mark_sent(trace, action.items, list(action.carried))
 
-    def partly_exported(self, export: Export, spans: Iterable[bytes]) -> None:
-        """These of its spans have left, as the processors made them, while others are held up."""
-        trace, heads = export.trace, list(map(SpanHead.FromString, spans))
-        if trace.twins:  # then an id does not say which span has left
-            return
-        sent = {head.span_id for head in heads}
-        annotated = sent | {head.parent_span_id for head in heads if head.span_id not in trace.spans}
-        delivered = [result for result, item in export.carried.items() if item.span_id in annotated]
-        self._mark_sent(trace, [item for item in export.items if item.span_id in sent], delivered)
+    def partly_exported(self, export: Export, span: bytes) -> None:
+        """This span of it has left, as the processors made it, while others are held up."""
+        head = SpanHead.FromString(span)
+        if item := export.item_of.get(head.span_id):
+            self._mark_sent(export.trace, [item], export.carried_for.get(head.span_id, []))
+        elif head.span_id not in export.trace.spans and head.parent_span_id not in export.item_of:
+            self._mark_sent(export.trace, [], export.carried_for.get(head.parent_span_id, []))  # an `evaluation` span
 
     def copied(self, trace_id: bytes, number: int) -> None:
         if closed := self._closed.get(trace_id):
