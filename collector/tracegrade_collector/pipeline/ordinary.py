@@ -23,7 +23,7 @@ from tracegrade_collector.table.trace import Item
 from tracegrade_collector.telemetry.logs import warn_rarely
 
 BATCH_SPANS = 1024  # taking one trace out of a batch costs as much as the batch
-_BATCH_BYTES, _TRACE_BYTES, _INDEX_BYTES = 800, 150, 40  # in memory
+_BATCH_BYTES, _TRACE_BYTES = 800, 150  # in memory
 
 
 @dataclass(slots=True, eq=False)
@@ -91,7 +91,7 @@ class OrdinarySpans:
         while waiting and waiting[0].arrival <= settled:
             self._release(partition)
         while left and left[0].arrival < settled - self._settings.hold_seconds:
-            self._forget(left.popleft(), settle=True)
+            self._forget(left.popleft())
 
     def tick(self, now: float, room: float) -> None:
         """Keep to the hold time, and to `room` bytes of memory."""
@@ -103,7 +103,7 @@ class OrdinarySpans:
         while self._weight + self._waiting_bytes > room and any(self._left.values()):
             text = "Ordinary spans are forgotten early, so scorers may miss a trace's first steps. Raise %s."
             warn_rarely("look-back", text, "TRACEGRADE_MEMORY_MB", every=3600)
-            self._forget(max(self._left.values(), key=len).popleft(), settle=True)
+            self._forget(max(self._left.values(), key=len).popleft())
 
     def stop_holding(self) -> None:
         self._holding = False
@@ -124,9 +124,9 @@ class OrdinarySpans:
         for partition in partitions:
             for batch in self._waiting.pop(partition, ()):
                 self._waiting_bytes -= len(batch.payload)
-                self._forget(batch, settle=False)
+                self._forget(batch)
             for batch in self._left.pop(partition, ()):
-                self._forget(batch, settle=False)
+                self._forget(batch)
 
     def _index(self, batch: Batch) -> None:
         newest = self._newest
@@ -134,7 +134,6 @@ class OrdinarySpans:
         newest.update(dict.fromkeys(batch.trace_ids, batch))
         batch.trace_ids = list(batch.trace_ids)
         batch.weight = _BATCH_BYTES + _TRACE_BYTES * len(batch.trace_ids)
-        batch.weight += _INDEX_BYTES * len(batch.indexes) if self._store.keeps_history else 0
         self._weight += batch.weight
 
     def _take(self, batch: Batch, trace_ids: set[bytes]) -> list[tuple[bytes, Item]]:
@@ -158,40 +157,30 @@ class OrdinarySpans:
         self._waiting_bytes -= len(batch.payload)
         self._count(len(batch.trace_ids) - len(batch.previous))
         if not batch.indexes:
-            self._forget(batch, settle=False)
+            self._forget(batch)
             return
         self._left[partition].append(batch)
         if batch.was_sent:
             self._sent(batch)
         else:
-            done, progress = partial(self._sent, batch), partial(self._partly_sent, batch)
+            done, progress = partial(self._sent, batch), partial(self._mark, batch, SENT)
             self._outbox.add_request(Signal.TRACES, batch.payload, len(batch.indexes), done, progress=progress)
-
-    def _partly_sent(self, batch: Batch, positions: range) -> None:
-        if batch.record:
-            self._checkpointer.mark_indexes(batch.record, [batch.indexes[at] for at in positions], SENT)
 
     def _sent(self, batch: Batch) -> None:
         if batch.trace_ids:  # it has not been forgotten meanwhile
             batch.number = self._store.keep_ordinary(batch.payload, b"".join(batch.trace_ids))
-        batch.payload = b""
-        if batch.trace_ids and self._store.keeps_history:  # this disk does not follow the partition
-            self._partly_sent(batch, range(len(batch.indexes)))
-        else:
-            self._settle(batch)
+        self._mark(batch, SETTLED, range(len(batch.indexes)))
+        batch.record, batch.indexes, batch.payload = None, (), b""
 
-    def _settle(self, batch: Batch) -> None:
+    def _mark(self, batch: Batch, flags: int, positions: range) -> None:
         if batch.record:
-            self._checkpointer.mark_indexes(batch.record, batch.indexes, SETTLED)
-            batch.record, batch.indexes = None, ()
+            self._checkpointer.mark_indexes(batch.record, batch.indexes[positions.start : positions.stop], flags)
 
-    def _forget(self, batch: Batch, *, settle: bool) -> None:
+    def _forget(self, batch: Batch) -> None:
         for trace_id in batch.trace_ids:
             if self._newest.get(trace_id) is batch:
                 del self._newest[trace_id]
         self._weight -= batch.weight
-        if settle and batch.number:  # one that is still on its way out is settled when it arrives
-            self._settle(batch)
         batch.trace_ids, batch.previous, batch.number = (), {}, 0
 
     async def _copy_of(self, batch: Batch) -> bytes:
