@@ -10,7 +10,7 @@ from tracegrade.otlp.groups import Group
 from tracegrade.otlp.wire import varint
 from tracegrade.traces import Trace
 from tracegrade.traces.dialects import Dialect, registered
-from tracegrade.traces.origins import scope_name
+from tracegrade.traces.values import scope_name
 from tracegrade_collector.system.cpu_limit import Overrun, within
 from tracegrade_collector.workers.applicability import has_pattern, is_due, is_our_own
 from tracegrade_collector.workers.protocol import ScorerInfo
