@@ -192,3 +192,12 @@ def test_an_agent_that_a_guardrail_runs_under_openllmetry_does_not_answer():
         return span("workflow", *agents, times=(1, 60)).trace().answer
 
     assert (answer(open_until=50), answer(open_until=20)) == (SAID, "The tone is friendly.")
+
+
+def test_a_mastra_workflow_that_returns_an_agents_text_in_a_field_answers_with_that_text():
+    def answer(output):
+        run = {"mastra.span.type": "agent_run", "mastra.agent_run.output": json.dumps({"text": SAID})}
+        workflow = {"mastra.span.type": "workflow_run", "mastra.workflow_run.output": json.dumps(output)}
+        return Node(workflow, Node(run, Node({"mastra.span.type": "model_inference"}))).trace().answer
+
+    assert (answer({"notice": SAID}), answer({"hour": 7})) == (SAID, '{"hour": 7}')

@@ -115,7 +115,9 @@ class Mastra(GenAi):
         return any(other.get(_TYPE) in _GENERATIONS for other in span.preceding)
 
     def answer(self, span: Span) -> str | None:
-        return final_text(span.output_messages) if _is_generated(span) else super().answer(span)
+        if _is_generated(span):
+            return final_text(span.output_messages)
+        return super().answer(span) or _agents_text_in(span)
 
 
 class MastraRun(Mastra):
@@ -131,6 +133,13 @@ class MastraRun(Mastra):
 
 def _is_generated(span: Span) -> bool:
     return span.get(_TYPE) in ("agent_run", "model_step", *_GENERATIONS)
+
+
+def _agents_text_in(workflow: Span) -> str | None:
+    """The last agent's answer, if it is a field of a workflow's output. A model's own span may not have that text."""
+    runs = list(outermost_below(workflow, lambda step: step.span_type == SpanType.AGENT))
+    text = final_text(runs[-1].output_messages) if runs else None
+    return text if text in as_dict(workflow.outputs).values() else None
 
 
 def _workflow_steps(workflow: Span) -> list[Span]:
