@@ -2,7 +2,7 @@
 
 import json
 
-from tests.traces.building import Node
+from tests.library.traces.building import Node
 from tracegrade.traces.content import strip_span
 
 Q, A = "When does the pool open?", "It opens at seven."

@@ -3,8 +3,8 @@ import json
 import pytest
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
+from tests.library.traces.building import Node, plain, step
 from tests.support.corpus import cases
-from tests.traces.building import Node, plain, step
 from tracegrade import keys
 from tracegrade.otlp.wire import any_value, attribute, field
 from tracegrade.traces import Dialect, Trace, dialects, read_traces, register_dialect

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.traces.building import Node, plain, step
+from tests.library.traces.building import Node, plain, step
 
 Q, A, NOTE = "When does the shop open?", "The shop opens at nine.", "Opening hours are nine to five."
 PROMPT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": Q}]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.traces.building import Node, llm, plain, step
+from tests.library.traces.building import Node, llm, plain, step
 
 Q, A = "When does the shop open?", "The shop opens at nine."
 SERVER, CLIENT = 2, 3

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.traces.building import Node, llm, plain, step
+from tests.library.traces.building import Node, llm, plain, step
 
 ASKED, SAID = "When does the pool open?", "It opens at seven."
 

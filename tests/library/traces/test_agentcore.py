@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.traces.building import TRACE_ID, Node
+from tests.library.traces.building import TRACE_ID, Node
 from tracegrade.otlp.wire import any_value, attribute, field
 from tracegrade.traces import Trace, is_genai_log
 from tracegrade.traces.content import strip_log

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.library.traces.building import Node, plain
 from tests.support.corpus import case
-from tests.traces.building import Node, plain
 from tracegrade.traces import read_traces
 from tracegrade.traces.content import strip_span
 

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.library.traces.building import TRACE_ID, Node, llm, plain, step
 from tests.support.corpus import case, cases, observed
-from tests.traces.building import TRACE_ID, Node, llm, plain, step
 from tracegrade import keys
 from tracegrade.assessments import Expectation, Feedback
 from tracegrade.errors import ConfigError

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.traces.building import Node, llm
+from tests.library.traces.building import Node, llm
 
 Q, A = "When does the pool open?", "It opens at seven."
 OBJECT = {"__class__": "Desk", "__module__": "app", "attributes": {"sign": "Ask us anything here."}}

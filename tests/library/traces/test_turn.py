@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.library.traces.building import Node, llm, plain, step
 from tests.support.corpus import case
-from tests.traces.building import Node, llm, plain, step
 from tracegrade.traces import Document, Trace, read_traces, request_text, response_text
 
 Q, A = "When does the shop open?", "The shop opens at nine."

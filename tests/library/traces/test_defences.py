@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.traces.building import Node, llm, plain, step
+from tests.library.traces.building import Node, llm, plain, step
 from tracegrade.traces import Trace
 from tracegrade.traces.reading.state import this_turn
 

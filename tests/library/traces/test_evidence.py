@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.traces.building import Node, llm, plain, step
+from tests.library.traces.building import Node, llm, plain, step
 from tracegrade.filters import compile_filter
 from tracegrade.judges.prompts.evidence import outline
 from tracegrade.judges.prompts.layout import Question, render

@@ -7,9 +7,9 @@ import pytest
 from click.testing import CliRunner
 from google.protobuf.json_format import MessageToDict
 
+from tests.library.traces.building import step
 from tests.support.corpus import case, observed
 from tests.support.servers import get, wait_until
-from tests.traces.building import step
 from tracegrade.errors import ConfigError
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import join

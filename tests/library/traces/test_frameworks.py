@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.library.traces.building import Node, llm, plain
 from tests.support.corpus import case, observed
-from tests.traces.building import Node, llm, plain
 from tracegrade.traces import Trace, read_traces
 from tracegrade.traces.formats.encoding import encode_origin
 
