@@ -79,16 +79,16 @@ def command(
     """
     search = {key: options.pop(key) for key in ("jaeger_url", "since", "until", "filter_string", "max_results")}
     review = Review(**options)
+    searches = tags or any(search.values())
+    compares = review.no_worse or review.lower_is_better
+    has_them = write_back or (service and not predict)
     mistakes = {
         "Give either a FILE or a --service.": (file is None) == (service is None),
-        "--jaeger, --since, --until, --tag, --filter and --limit need --service.": file
-        and (tags or any(search.values())),
+        "--jaeger, --since, --until, --tag, --filter and --limit need --service.": file and searches,
         "Write a tag as KEY=VALUE, such as eval.safety=no.": any("=" not in tag for tag in tags),
-        "--no-worse and --lower-is-better need a --baseline.": (review.no_worse or review.lower_is_better)
-        and not baseline,
+        "--no-worse and --lower-is-better need a --baseline.": compares and not baseline,
         "--predict makes new traces, so there is nothing to write back to. Use --export.": predict and write_back,
-        "The backend has these traces, and would show each span twice. Use --write-back alone.": export
-        and (write_back or (service and not predict)),
+        "The backend has these traces, and would show each span twice. Use --write-back alone.": export and has_them,
     }
     for message, made in mistakes.items():
         if made:
