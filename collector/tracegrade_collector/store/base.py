@@ -23,7 +23,7 @@ from tracegrade_collector.store.disk.database import Database
 from tracegrade_collector.store.disk.table import ExpiringTable
 from tracegrade_collector.store.formats import Gap, SavedResult, Turn
 from tracegrade_collector.store.parking import Parking
-from tracegrade_collector.store.sessions.sessions import Sessions
+from tracegrade_collector.store.sessions import Sessions
 from tracegrade_collector.supervision import keep_running
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics

@@ -18,7 +18,7 @@ from tracegrade.traces.logs import may_hold_genai_log
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.store import SCORED, SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity
 from tracegrade_collector.store.formats import Gap
-from tracegrade_collector.store.kafka.cluster import Cluster, stamp_of
+from tracegrade_collector.store.kafka.cluster import Cluster, Place, stamp_of
 from tracegrade_collector.store.kafka.partition import Cursor, JoinedRecord
 from tracegrade_collector.store.kafka.records import GAP, HEADER, RELAYED, Label, key_of, label_of, trace_id_in
 from tracegrade_collector.store.kafka.state import Unseen
@@ -27,7 +27,7 @@ from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 
 # Records that are this close count as one arrival. It spreads the pipeline's cost for a record over many traces.
-_BATCH_SECONDS, _BATCH_BYTES = 0.05, 2**20
+_JOIN_SECONDS, _JOIN_BYTES = 0.05, 2**20
 _RECORD_BYTES = 500
 _TRANSACTION_MARKERS = 16
 _MEAN_OVER_RECORDS = 10_000
@@ -39,7 +39,7 @@ Redacted = dict[tuple[str, int, int], Checked]  # by topic, partition and offset
 
 @dataclass(slots=True)
 class _Growing:
-    batch: JoinedRecord
+    record: JoinedRecord
     messages: list[Any] = field(default_factory=list)
     values: list[bytes] = field(default_factory=list)
     marks: list[bytes] = field(default_factory=list)
@@ -80,9 +80,9 @@ class Reader:
         return redacted
 
     def take(
-        self, messages: Iterable[Any], cursors: Mapping[tuple[str, int], Cursor], redacted: Redacted
+        self, messages: Iterable[Any], cursors: Mapping[Place, Cursor], redacted: Redacted
     ) -> tuple[list[JoinedRecord], ...]:
-        """Batches for the pipeline, and batches to write again because their traces belong on other partitions."""
+        """Records for the pipeline, and records to write again because their traces belong on other partitions."""
         growing: list[_Growing] = []
         last: dict[Cursor, _Growing] = {}
         ready: list[JoinedRecord] = []
@@ -108,8 +108,8 @@ class Reader:
                 if not (label and label.stream in (TURNS, SCORED_SESSIONS)):
                     self._skip(message, "it is not a turn")
                 elif whole := cursor.joiner.add(message.key(), value, offset, stamp):
-                    ready.append(batch := _batch(cursor, label.stream, whole.offset, stamp, whole.value))
-                    batch.integrity = Integrity.UNCHECKED
+                    ready.append(record := _open_record(cursor, label.stream, whole.offset, stamp, whole.value))
+                    record.integrity = Integrity.UNCHECKED
                 continue
             if label and not label.items and label.stream in _GAPS and (trace_id := trace_id_in(message.key())):
                 self.gaps[_GAPS[label.stream]].append(trace_id)
@@ -130,8 +130,8 @@ class Reader:
                     value, count = checked.payload, checked.count
                     self._metrics.accepted[signal,] += count
                     if (route := self._route(signal, checked, message)) is None:
-                        misplaced.append(batch := _batch(cursor, signal, offset, stamp, value))
-                        batch.offsets.append(offset)
+                        misplaced.append(record := _open_record(cursor, signal, offset, stamp, value))
+                        record.offsets.append(offset)
                         last.pop(cursor, None)
                         continue
                     preset = route
@@ -150,43 +150,43 @@ class Reader:
             group = last.get(cursor)
             if (
                 group is None
-                or (batch := group.batch).stream != stream
-                or stamp - batch.stamp > _BATCH_SECONDS
-                or batch.size > _BATCH_BYTES
+                or (record := group.record).stream != stream
+                or stamp - record.stamp > _JOIN_SECONDS
+                or record.size > _JOIN_BYTES
             ):
-                group = last[cursor] = _Growing(batch := _batch(cursor, stream, offset, stamp, b""))
+                group = last[cursor] = _Growing(record := _open_record(cursor, stream, offset, stamp, b""))
                 growing.append(group)
-                ready.append(batch)
+                ready.append(record)
             group.messages.append(message)
             group.values.append(value)
             group.marks.append(marks)
-            batch.offsets.append(offset)
-            batch.counts.append(count)
-            batch.size += len(value)
+            record.offsets.append(offset)
+            record.counts.append(count)
+            record.size += len(value)
             if label and label.stream == RELAYED and (trace_id := trace_id_in(message.key())):
-                batch.relayed.append(trace_id)
+                record.relayed.append(trace_id)
         for group in growing:
             if not self._seal(group):
-                ready.remove(group.batch)
-        self._note_sizes([batch for batch in ready if batch.cursor.stream == Signal.TRACES])
+                ready.remove(group.record)
+        self._note_sizes([record for record in ready if record.cursor.stream == Signal.TRACES])
         return ready, misplaced
 
     def _seal(self, group: _Growing) -> bool:
-        """Join the records into one request, without those that do not hold what their label says. False if none do."""
-        batch = group.batch
-        if not _fill(batch, b"".join(group.values), sum(batch.counts)):
+        """Join the messages, without those that do not hold what their label says. False if none do."""
+        record = group.record
+        if not _fill(record, b"".join(group.values), sum(record.counts)):
             for position, value in enumerate(group.values):
-                if not _fill(batch, value, batch.counts[position]):
+                if not _fill(record, value, record.counts[position]):
                     self._skip(group.messages[position], "it does not hold what its header says")
                     group.values[position] = group.marks[position] = b""
-                    batch.counts[position] = 0
-            _fill(batch, b"".join(group.values), sum(batch.counts))
-        if any(group.marks) or not batch.payload:
-            parts = [marks or bytes(count) for marks, count in zip(group.marks, batch.counts, strict=True)]
-            batch.marks = bytearray().join(parts)
-        if not batch.payload:
-            batch.cursor.update(batch)
-        return bool(batch.payload)
+                    record.counts[position] = 0
+            _fill(record, b"".join(group.values), sum(record.counts))
+        if any(group.marks) or not record.payload:
+            parts = [marks or bytes(count) for marks, count in zip(group.marks, record.counts, strict=True)]
+            record.marks = bytearray().join(parts)
+        if not record.payload:
+            record.cursor.update(record)
+        return bool(record.payload)
 
     def _skip(self, message: Any, cause: object) -> None:
         """The record stays in its topic, where the log says that it is."""
@@ -200,9 +200,9 @@ class Reader:
         if signal is Signal.TRACES and (trace_id := trace_id_in(message.key())):
             self.gaps[Gap.DAMAGED].append(trace_id)
 
-    def _note_sizes(self, batches: list[JoinedRecord]) -> None:
-        if count := sum(len(batch.offsets) for batch in batches):
-            mean = sum(batch.size for batch in batches) / count
+    def _note_sizes(self, records: list[JoinedRecord]) -> None:
+        if count := sum(len(record.offsets) for record in records):
+            mean = sum(record.size for record in records) / count
             weight = count / (count + _MEAN_OVER_RECORDS) if self.mean_record_bytes else 1
             self.mean_record_bytes += weight * (mean - self.mean_record_bytes)
 
@@ -269,21 +269,21 @@ def _validated(signal: Signal, value: bytes) -> Checked:
     return check(signal, value, is_json=value.startswith(b"{"))
 
 
-def _batch(cursor: Cursor, stream: str, offset: int, stamp: float, payload: bytes) -> JoinedRecord:
+def _open_record(cursor: Cursor, stream: str, offset: int, stamp: float, payload: bytes) -> JoinedRecord:
     arrival, size = cursor.clock.record(stamp), len(payload) + _RECORD_BYTES
-    batch = JoinedRecord(offset, stream, cursor.number, arrival, payload, size, cursor=cursor, stamp=stamp)
-    cursor.add(batch)
-    return batch
+    record = JoinedRecord(offset, stream, cursor.number, arrival, payload, size, cursor=cursor, stamp=stamp)
+    cursor.add(record)
+    return record
 
 
-def _fill(batch: JoinedRecord, payload: bytes, count: int) -> bool:
-    """Give the batch this payload, and say whether it has that many items. The router needs the trace ids anyway."""
-    batch.payload = payload
+def _fill(record: JoinedRecord, payload: bytes, count: int) -> bool:
+    """Give the record this payload, and say whether it has that many items. The router needs the trace ids anyway."""
+    record.payload = payload
     try:
-        if batch.stream != Signal.TRACES:
+        if record.stream != Signal.TRACES:
             return count_items(payload) == count
-        batch.trace_ids = trace_ids_of(payload)
+        record.trace_ids = trace_ids_of(payload)
     except DecodeError:
         return False
-    batch.owners = b"".join(set(batch.trace_ids))
-    return len(batch.trace_ids) == count
+    record.owners = b"".join(set(record.trace_ids))
+    return len(record.trace_ids) == count

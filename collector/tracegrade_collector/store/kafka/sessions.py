@@ -17,8 +17,8 @@ from tracegrade_collector.store.disk.database import Database
 from tracegrade_collector.store.formats import DECODER, SCORED_DECODER, Loss
 from tracegrade_collector.store.kafka.partition import Cursor, JoinedRecord
 from tracegrade_collector.store.kafka.writer import Writer
+from tracegrade_collector.store.sessions import Sessions
 from tracegrade_collector.store.sessions.file import Arrival, Idle
-from tracegrade_collector.store.sessions.sessions import Sessions
 from tracegrade_collector.supervision import spawn
 from tracegrade_collector.telemetry.metrics import Metrics
 

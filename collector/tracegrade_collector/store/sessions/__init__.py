@@ -1,1 +1,142 @@
-"""Open sessions."""
+"""Open sessions, as the pipeline sees them.
+
+Their file cannot be trusted to remember its own failures. So two tables in `journal.db` hold the keys of the sessions
+that it should have, and of those that lost a turn on the way to it.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from tracegrade.otlp.signals import Signal
+from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.store import TURNS, Record, until_taken
+from tracegrade_collector.store.disk.database import Database
+from tracegrade_collector.store.disk.table import ExpiringTable
+from tracegrade_collector.store.formats import DECODER, MAX_BYTES, Loss, Turn
+from tracegrade_collector.store.sessions.file import Arrival, Idle, SessionFile, Stored
+from tracegrade_collector.telemetry.metrics import Metrics
+
+_TABLE_BYTES = 64 * 2**20  # some three million keys
+_POLL_SECONDS, _POLLS_PER_TIDY = 0.1, 10
+
+
+class Sessions:
+    """Stores turns, and says which sessions have gone idle. While the file cannot be written, its coroutines wait."""
+
+    def __init__(
+        self, path: Path, settings: Settings, journal: Database, lag_of: Callable[[str], float], metrics: Metrics
+    ) -> None:
+        self._settings, self._lag_of = settings, lag_of
+        self._file = SessionFile(path, settings.sessions_mb * MIB, metrics)
+        seconds = max(settings.session_ttl_seconds, settings.session_idle_seconds)
+        self._stored = ExpiringTable(journal, "stored_turns", list[bytes], seconds, _TABLE_BYTES)
+        self._lost = ExpiringTable(journal, "lost_turns", tuple[Loss, list[bytes]], seconds, _TABLE_BYTES)
+        self._newly_stored: set[bytes] = set()
+        self._losses_noted, self._losses_applied = 1, 0  # an earlier run may have left some
+        self._applying = asyncio.Lock()
+
+    @property
+    def trouble(self) -> str | None:
+        return self._file.trouble
+
+    async def add(self, record: Record) -> None:
+        """Store a record of the lane of turns."""
+        await self._add(DECODER.decode(record.payload), record.payload, None)
+
+    async def _add(self, turn: Turn, encoded: bytes, arrival: Arrival | None) -> None:
+        while not await until_taken(lambda: self._file.add(turn, encoded, arrival)):
+            await until_taken(self._apply_losses)
+        self._newly_stored.add(turn.session_key)
+
+    def lose(self, record: Record, loss: Loss) -> None:
+        """This turn will never be stored, so its session must be skipped."""
+        keys = record.owner_ids
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
+            keys = keys or [DECODER.decode(record.payload).session_key]
+        self._lost.put((loss, keys))
+        self._losses_noted += 1
+
+    async def due(self) -> list[Idle]:
+        """Some of the sessions that are owed a score now."""
+        with contextlib.suppress(sqlite3.Error):  # which the database has logged
+            await self._apply_losses()
+            return await self._idle() if self._file.in_use else []
+        return []
+
+    async def _idle(self) -> list[Idle]:
+        latest = self._file.now() - self._settings.session_idle_seconds
+        return [] if self._behind else await self._file.idle([(0, latest, math.inf)])
+
+    @property
+    def _behind(self) -> bool:
+        """Whether the next turn of a session that looks idle may still be on its way."""
+        return self._lag_of(Signal.TRACES) > 1 or self._lag_of(TURNS) > 1 or self.trouble is not None
+
+    async def load(self, session: Idle) -> Stored:
+        if session.size > MAX_BYTES:  # an earlier release stored it
+            await until_taken(lambda: self._file.lose([session.key], Loss.TOO_LARGE))
+        return await until_taken(lambda: self._file.load(session.key))
+
+    async def scored(self, session: Idle, brought_back: bytes | None = None) -> None:
+        """`brought_back` is the trace id of a dropped turn that the score has sent after all."""
+        await until_taken(lambda: self._file.scored(session.key, session.version, brought_back))
+
+    async def give_up(self, session: Idle) -> None:
+        """Scoring it raised, and would again."""
+        with contextlib.suppress(sqlite3.Error):
+            await self._file.lose([session.key], Loss.UNREADABLE)
+            await self._file.scored(session.key, session.version)
+
+    async def run(self) -> None:
+        for polls in itertools.count():
+            self._save_keys()
+            if polls % _POLLS_PER_TIDY == 0:
+                with contextlib.suppress(sqlite3.Error):
+                    await self._apply_losses()
+                    if self._file.in_use:
+                        await self._file.fit()
+                        await self._expire()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _expire(self) -> None:
+        if not self._behind:
+            self._stored.expire()
+            self._lost.expire()
+            await self._file.expire(self._settings.session_ttl_seconds)
+
+    def _save_keys(self) -> None:
+        if self._newly_stored:
+            self._stored.put(list(self._newly_stored))
+            self._newly_stored = set()
+
+    async def _apply_losses(self) -> None:
+        """Tell the file which sessions lack a turn. Raises `sqlite3.Error`."""
+        file = self._file
+        await file.open()
+        async with self._applying:
+            while file.may_have_forgotten:
+                builds = file.builds
+                self._save_keys()
+                async for stored in self._stored.pages():
+                    await file.lose({key for _, keys in stored for key in keys}, Loss.DAMAGED, only_unknown=True)
+                file.reminded_at = builds
+            while (noted := self._losses_noted) != self._losses_applied:
+                async for rows in self._lost.pages():
+                    by_cause: dict[Loss, list[bytes]] = {}
+                    for _, (loss, keys) in rows:
+                        by_cause.setdefault(loss, []).extend(keys)
+                    for loss, keys in by_cause.items():
+                        await file.lose(keys, loss)
+                    self._lost.remove(number for number, _ in rows)
+                self._losses_applied = noted
+
+    async def close(self) -> None:
+        self._save_keys()
+        await self._file.close()

@@ -31,7 +31,7 @@ from tracegrade_collector.store.disk.database import Database, Uptime
 from tracegrade_collector.store.formats import ClosedRow, Gap, SavedResult
 from tracegrade_collector.store.gaps import Gaps
 from tracegrade_collector.store.parking import DiskParking
-from tracegrade_collector.store.sessions.sessions import Sessions
+from tracegrade_collector.store.sessions import Sessions
 from tracegrade_collector.store.sqlite import rows
 from tracegrade_collector.store.sqlite.lane import Lane
 from tracegrade_collector.supervision import keep_running
