@@ -33,7 +33,7 @@ MAX_UPTIME = 1e10  # a stored reading beyond this is damaged, and would leave a 
 
 
 class StepFailed(sqlite3.Error):
-    """A step raised for a reason of its own, so trying it again will not help."""
+    """A step raised for a reason of its own. It is no `DatabaseError`, so `until_taken` does not try it again."""
 
 
 class Uptime:

@@ -34,6 +34,10 @@ class Clock:
         if self._stamp is not None:
             self._stamp += seconds
 
+    def pause(self) -> None:
+        """Until `limit` is set again."""
+        self.limit = min(self.limit, self.now + self._longest_step)
+
     def _advance(self, seconds: float) -> None:
         self.now = max(self.now, min(self.now + seconds, self.limit))
 

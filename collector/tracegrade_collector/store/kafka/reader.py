@@ -39,6 +39,8 @@ Redacted = dict[tuple[str, int, int], Checked]  # by topic, partition and offset
 
 @dataclass(slots=True)
 class _Growing:
+    """A record to which messages are still being added."""
+
     record: JoinedRecord
     messages: list[Any] = field(default_factory=list)
     values: list[bytes] = field(default_factory=list)
@@ -165,6 +167,7 @@ class Reader:
             record.size += len(value)
             if label and label.stream == RELAYED and (trace_id := trace_id_in(message.key())):
                 record.relayed.append(trace_id)
+                cursor.clock.pause()  # later records of this read must not close it
         for group in growing:
             if not self._seal(group):
                 ready.remove(group.record)

@@ -25,6 +25,8 @@ Outgoing = tuple[str, int, bytes | None, bytes | None, records.Headers | None]
 
 
 class _Write:
+    """Messages that one caller waits for."""
+
     def __init__(self) -> None:
         self.left, self.since = 0, time.monotonic()
         self.error: str | None = None
