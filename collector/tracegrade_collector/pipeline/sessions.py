@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
-from tracegrade.annotation import Result, additions, verdict
+from tracegrade.annotation import Result, additions, trace_verdict
 from tracegrade.annotation.encode import ROOT
 from tracegrade.scoring.sampling import sample_point
 from tracegrade.traces import Trace
@@ -162,7 +162,7 @@ class SessionScorer:
 
 def _departure(last: Turn, results: Sequence[Result], identity: str) -> Departure:
     """The results go under the last turn. If `KEEP_RATE` dropped that, only a failure brings it back, and whole."""
-    trace, overall = Trace(*last.trace), verdict(results)
+    trace, overall = Trace(*last.trace), trace_verdict(results)
     root = (trace.root.origin, trace.root.raw) if trace.root else None
     departure = Departure(identity=[identity, *(each.scorer for each in results)], results=results, root=root)
     notes = additions(results, overall)

@@ -28,7 +28,7 @@ def log_events(outbox: Outbox, departure: Departure) -> None:
             span_id=target or root.span_id,
         ).SerializeToString()
         for result in departure.results
-        for target, note in result.marks.items()
+        for target, note in result.additions.items()
         for event in Span.FromString(note).events
     ]
     if records:

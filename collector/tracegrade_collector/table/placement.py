@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tracegrade.annotation import additions, verdict
+from tracegrade.annotation import additions, trace_verdict
 from tracegrade.annotation.encode import ROOT
 from tracegrade_collector.table.trace import Item, LiveTrace, Phase
 
@@ -30,7 +30,7 @@ def place(
     notes: dict[Item, bytes] = {}
     carried = {}
     for result in results:
-        for target, note in result.marks.items():
+        for target, note in result.additions.items():
             item = spans.get(target, root)
             # The copies of a trace that was scored before have their own results already.
             is_news = item.record is not None or trace.earlier is None or target == ROOT
@@ -46,6 +46,6 @@ def place(
         return Placement(notes, carried, trace.promised)
     is_unread = trace.phase is Phase.OPEN or (trace.phase is Phase.SCORING and not summary)
     pending = expects_results(trace) if is_unread else trace.phase is Phase.SCORING
-    if overall := verdict(results, pending):
+    if overall := trace_verdict(results, pending):
         notes[root] = notes.get(root, b"") + additions((), overall)[ROOT]
     return Placement(notes, carried, root.span_id if overall == "pending" else None)

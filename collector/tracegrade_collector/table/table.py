@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
-from tracegrade.annotation import verdict
+from tracegrade.annotation import trace_verdict
 from tracegrade.errors import Skip
 from tracegrade.otlp.groups import Packed
 from tracegrade.otlp.views_pb2 import SpanHead
@@ -495,7 +495,7 @@ class TraceTable:
             return False
         return (
             trace.reason in _GIVEN_UP
-            or (trace.update is not None and verdict(trace.update.results) in ("fail", "error"))
+            or (trace.update is not None and trace_verdict(trace.update.results) in ("fail", "error"))
             or any(item.has_left for item in trace.spans.values() if item.record)  # before a restart
             # With its own salt, so that being kept says nothing about being scored.
             or sample_point(b"keep" + trace.trace_id) < self._settings.keep_rate

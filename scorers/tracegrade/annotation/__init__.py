@@ -4,6 +4,6 @@
 """
 
 from tracegrade.annotation.encode import Result, encode
-from tracegrade.annotation.splice import additions, annotate_trace, evaluation_span, splice, verdict
+from tracegrade.annotation.splice import additions, annotate_trace, evaluation_span, splice, trace_verdict
 
-__all__ = ["Result", "additions", "annotate_trace", "encode", "evaluation_span", "splice", "verdict"]
+__all__ = ["Result", "additions", "annotate_trace", "encode", "evaluation_span", "splice", "trace_verdict"]

@@ -27,7 +27,7 @@ class Result(msgspec.Struct, array_like=True, gc=False):
     """One scorer's outcome on one trace, ready to splice. The journal stores these, so add fields only at the end."""
 
     scorer: str
-    marks: dict[bytes, bytes]  # by span id, or ROOT: what to append to that span
+    additions: dict[bytes, bytes]  # by span id, or ROOT: what to append to that span
     passed: bool | None = None
     error: str | None = None  # its code
     skip: tuple[str, str] | None = None  # its code and reason
@@ -47,8 +47,8 @@ def encode(
     name = outcome.scorer
     if outcome.skip is not None:
         code, reason = outcome.skip.code, outcome.skip.reason
-        mark = attribute(_SPAN, keys.SKIPPED_PREFIX + name, _capped(reason, MAX_CAUSE))
-        return Result(name, {ROOT: mark}, skip=(code, reason[:MAX_CAUSE]), calls=outcome.calls)
+        addition = attribute(_SPAN, keys.SKIPPED_PREFIX + name, _capped(reason, MAX_CAUSE))
+        return Result(name, {ROOT: addition}, skip=(code, reason[:MAX_CAUSE]), calls=outcome.calls)
 
     root = trace.root
     root_end = root.end_time_ns if root else 0
@@ -78,9 +78,9 @@ def encode(
     if error := outcome.error:
         cause = _capped(str(error.error_message or error.error_code), MAX_CAUSE)
         parts[ROOT].append(attribute(_SPAN, keys.ERROR_PREFIX + name, cause))
-    marks = {target: b"".join(encoded) for target, encoded in parts.items()}
+    additions = {target: b"".join(encoded) for target, encoded in parts.items()}
     error_code = str(error.error_code) if error else None
-    return Result(name, marks, outcome.passed, error_code, None, values, outcome.calls, categories)
+    return Result(name, additions, outcome.passed, error_code, None, values, outcome.calls, categories)
 
 
 def _with_roll_ups(

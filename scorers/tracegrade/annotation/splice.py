@@ -14,11 +14,11 @@ from tracegrade.otlp.wire import attribute
 from tracegrade.traces import Trace
 
 VERDICTS = ("fail", "pending", "error", "pass")  # the first that applies
-_VERDICT_MARKS = {name: attribute(9, keys.VERDICT, name) for name in VERDICTS}
+_ENCODED_VERDICTS = {name: attribute(9, keys.VERDICT, name) for name in VERDICTS}
 _MICROSECOND = 1000
 
 
-def verdict(results: Iterable[Result], pending: bool = False) -> str | None:
+def trace_verdict(results: Iterable[Result], pending: bool = False) -> str | None:
     found = "pending" if pending else None
     for result in results:
         if result.passed is False:
@@ -32,20 +32,20 @@ def verdict(results: Iterable[Result], pending: bool = False) -> str | None:
 
 def additions(results: Iterable[Result], overall: str | None) -> dict[bytes, bytes]:
     """What these results and the trace's verdict add to each span: by span id, or ROOT."""
-    marks: dict[bytes, bytes] = {}
+    by_span: dict[bytes, bytes] = {}
     for result in results:
-        for target, mark in result.marks.items():
-            marks[target] = marks.get(target, b"") + mark
+        for target, addition in result.additions.items():
+            by_span[target] = by_span.get(target, b"") + addition
     if overall:
-        marks[ROOT] = marks.get(ROOT, b"") + _VERDICT_MARKS[overall]
-    return marks
+        by_span[ROOT] = by_span.get(ROOT, b"") + _ENCODED_VERDICTS[overall]
+    return by_span
 
 
-def splice(span: bytes, mark: bytes) -> bytes:
-    """The span with `mark` added, and no attribute key twice."""
+def splice(span: bytes, addition: bytes) -> bytes:
+    """The span with `addition` added, and no attribute key twice."""
     if b"eval." not in span and b"tracegrade." not in span:
-        return span + mark
-    old, new = Span.FromString(span), Span.FromString(mark)
+        return span + addition
+    old, new = Span.FromString(span), Span.FromString(addition)
     added = {pair.key: pair.value for pair in new.attributes}
     named = [{pair.key: pair.value.string_value for pair in event.attributes} for event in new.events]
     scorers = {event.get(keys.SCORER, event.get(keys.NAME, "")) for event in named}
@@ -62,8 +62,8 @@ def splice(span: bytes, mark: bytes) -> bytes:
     return old.SerializeToString() + new.SerializeToString()
 
 
-def evaluation_span(parent: bytes, mark: bytes, identity: Iterable[str]) -> bytes:
-    """A child that carries `mark` for a span that has already left. Its id follows from `identity`."""
+def evaluation_span(parent: bytes, addition: bytes, identity: Iterable[str]) -> bytes:
+    """A child that carries `addition` for a span that has already left. Its id follows from `identity`."""
     head = SpanHead.FromString(parent)
     seed = b"\0".join([head.trace_id, head.span_id, *(part.encode(errors="replace") for part in sorted(identity))])
     # Jaeger warns of a child outside its parent, and of one that takes no time.
@@ -79,7 +79,7 @@ def evaluation_span(parent: bytes, mark: bytes, identity: Iterable[str]) -> byte
         end_time_unix_nano=min(start + _MICROSECOND, 2**64 - 1),
     )
     scored_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    return span.SerializeToString() + attribute(9, keys.SCORED_AT, scored_at) + mark
+    return span.SerializeToString() + attribute(9, keys.SCORED_AT, scored_at) + addition
 
 
 def annotate_trace(trace: Trace, results: Sequence[Result], *, late: Sequence[str] | None = None) -> list[Group]:
@@ -88,12 +88,14 @@ def annotate_trace(trace: Trace, results: Sequence[Result], *, late: Sequence[st
     With `late`, only `evaluation` spans, for a trace that the backend already has; it sets their ids apart
     from those of other results of the same scorers.
     """
-    marks = additions(results, verdict(results))
+    by_span = additions(results, trace_verdict(results))
     spans = []
     for span in trace.data.spans:
-        mark = marks.get(ROOT if span is trace.root else bytes.fromhex(span.span_id))
+        addition = by_span.get(ROOT if span is trace.root else bytes.fromhex(span.span_id))
         if late is None:
-            spans.append((span.origin, splice(span.raw, mark) if mark else span.raw))
-        elif mark:
-            spans.append((span.origin, evaluation_span(span.raw, mark, [*late, *(each.scorer for each in results)])))
+            spans.append((span.origin, splice(span.raw, addition) if addition else span.raw))
+        elif addition:
+            spans.append(
+                (span.origin, evaluation_span(span.raw, addition, [*late, *(each.scorer for each in results)]))
+            )
     return regroup(spans)

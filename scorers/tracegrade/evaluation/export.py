@@ -44,6 +44,8 @@ def _result(grade: Grade, row: Row, trace: Trace) -> Result:
     feedbacks = [score.feedback(row) for score in grade.scores]
     skip = None if grade.skip is None else Skip(grade.skip)
     result = encode(Outcome(grade.scorer, feedbacks, grade.passed, skip), trace)
-    if grade.marks is None:
+    if grade.additions is None:
         return result
-    return msgspec.structs.replace(result, marks={bytes.fromhex(span): mark for span, mark in grade.marks.items()})
+    return msgspec.structs.replace(
+        result, additions={bytes.fromhex(span): raw for span, raw in grade.additions.items()}
+    )

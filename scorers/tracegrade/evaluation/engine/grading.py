@@ -176,7 +176,7 @@ class RowGrader:
         scorer = self._scorers[name]
         grade.scores = [StoredFeedback.of(feedback, _passes(scorer, feedback)) for feedback in feedbacks]
         if len({feedback.name for feedback in feedbacks}) < len(feedbacks):
-            grade.marks = {span.hex(): mark for span, mark in encode(outcome, trace, scorer).marks.items()}
+            grade.additions = {span.hex(): raw for span, raw in encode(outcome, trace, scorer).additions.items()}
         return grade
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tracegrade.assessments import AssessmentError, AssessmentSource, Feedback
 from tracegrade.evaluation.runs.unseen import SkipKind, kind_of_reason
@@ -81,7 +81,7 @@ class Grade(Struct, omit_defaults=True, gc=False):
     skip: str | None = None
     tokens: tuple[int, int, int] | None = None  # model calls, and their input and output tokens
     # What it adds to each span, by span id in hex. Kept only where that takes the scorer's own rule for roll-ups.
-    marks: dict[str, bytes] | None = None
+    additions: dict[str, bytes] | None = field(default=None, name="marks")
     skip_kind: SkipKind | None = None
 
     @property
