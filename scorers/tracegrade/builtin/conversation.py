@@ -9,7 +9,7 @@ from pydantic import field_validator
 from tracegrade.assessments import CategoricalRating, Feedback
 from tracegrade.builtin.response import HasGuidelines
 from tracegrade.errors import Skip
-from tracegrade.judges.base import Judge, Plan
+from tracegrade.judges.base import Judge, Plan, YesNoJudge, guidelines_plan
 from tracegrade.judges.ensemble import only_feedback, raising
 from tracegrade.judges.failures import NoRoom
 from tracegrade.judges.previews import prompts_of
@@ -18,7 +18,6 @@ from tracegrade.judges.prompts.layout import Block, Question
 from tracegrade.judges.prompts.questions import UNSAFE, yes_no
 from tracegrade.judges.prompts.reply import Verdict, metadata
 from tracegrade.judges.prompts.results import SKIP, result_type
-from tracegrade.judges.yes_no import YesNoJudge, guidelines_plan
 from tracegrade.scoring.base import Scorer
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.runner import Runner

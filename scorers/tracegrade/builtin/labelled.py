@@ -3,11 +3,10 @@
 import math
 
 from tracegrade.errors import Skip
-from tracegrade.judges.base import Plan
+from tracegrade.judges.base import Plan, YesNoJudge, decided_in_code, guidelines_plan
 from tracegrade.judges.prompts import questions
 from tracegrade.judges.prompts.evidence import expectations
 from tracegrade.judges.prompts.layout import Block, Question
-from tracegrade.judges.yes_no import YesNoJudge, decided_in_code, guidelines_plan
 from tracegrade.scoring.case import Case
 from tracegrade.text import compact
 

@@ -4,11 +4,10 @@ from typing import ClassVar
 
 from pydantic import field_validator
 
-from tracegrade.judges.base import Plan
+from tracegrade.judges.base import Plan, YesNoJudge, checked_rules, guidelines_plan
 from tracegrade.judges.prompts import questions
 from tracegrade.judges.prompts.layout import Block, Question
 from tracegrade.judges.prompts.questions import exchange, yes_no
-from tracegrade.judges.yes_no import YesNoJudge, checked_rules, guidelines_plan
 from tracegrade.scoring.case import Case
 
 

@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 from tracegrade import keys
 from tracegrade.assessments import Feedback
 from tracegrade.builtin.labelled import NeedsExpectations
-from tracegrade.judges.base import Plan
+from tracegrade.judges.base import Plan, YesNoJudge, groundedness_plan
 from tracegrade.judges.prompts import evidence, questions
 from tracegrade.judges.prompts.evidence import Retrieved, all_texts
 from tracegrade.judges.prompts.layout import Block, Question, numbered
 from tracegrade.judges.prompts.reply import Verdict, metadata
 from tracegrade.judges.prompts.results import per_document
-from tracegrade.judges.yes_no import YesNoJudge, groundedness_plan
 from tracegrade.scoring.case import Case
 
 DOCUMENTS_A_CALL = 50  # the verdicts on more would not fit in a reply

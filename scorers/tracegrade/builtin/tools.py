@@ -8,11 +8,10 @@ from typing import Any
 import msgspec
 
 from tracegrade.errors import ConfigError, Skip
-from tracegrade.judges.base import Plan
+from tracegrade.judges.base import Plan, YesNoJudge, decided_in_code
 from tracegrade.judges.prompts import evidence, questions
 from tracegrade.judges.prompts.layout import Question
 from tracegrade.judges.prompts.questions import call_fields
-from tracegrade.judges.yes_no import YesNoJudge, decided_in_code
 from tracegrade.scoring.case import Case
 
 

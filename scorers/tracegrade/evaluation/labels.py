@@ -11,7 +11,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets import files
 from tracegrade.evaluation.runs.store import RunStore
 from tracegrade.evaluation.search import get_trace
-from tracegrade.scoring.returns import as_feedbacks
+from tracegrade.scoring.outcome import as_feedbacks
 from tracegrade.traces import Trace
 
 A = TypeVar("A", bound=Assessment)

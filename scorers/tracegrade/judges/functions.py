@@ -12,10 +12,9 @@ from pydantic import PrivateAttr
 
 from tracegrade.assessments import Feedback
 from tracegrade.errors import Skip
-from tracegrade.judges.base import Judge, Plan
+from tracegrade.judges.base import Judge, Plan, YesNoJudge, groundedness_plan, guidelines_plan
 from tracegrade.judges.prompts import questions
 from tracegrade.judges.prompts.layout import Block, Question, numbered
-from tracegrade.judges.yes_no import YesNoJudge, groundedness_plan, guidelines_plan
 from tracegrade.scoring.case import Case
 from tracegrade.text import compact
 

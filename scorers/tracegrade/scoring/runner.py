@@ -12,8 +12,7 @@ from tracegrade.environment import current_settings
 from tracegrade.errors import Skip
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.limits import time_limit
-from tracegrade.scoring.outcome import Outcome, timeout_message
-from tracegrade.scoring.returns import as_feedbacks
+from tracegrade.scoring.outcome import Outcome, as_feedbacks, timeout_message
 from tracegrade.scoring.threads import in_thread
 from tracegrade.scoring.usage import Meter, ModelCall
 

@@ -16,9 +16,8 @@ from typing import Any
 from tracegrade.judges.failures import NoRoom
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
-from tracegrade.scoring.progress import Progress, progress, tracked
 from tracegrade.scoring.runner import Runner
-from tracegrade.scoring.threads import in_thread
+from tracegrade.scoring.threads import Progress, in_thread, progress, tracked
 from tracegrade_collector.workers.child.runtime import WorkerRuntime
 from tracegrade_collector.workers.protocol import (
     HEAVY_CALL,

@@ -19,10 +19,9 @@ from tracegrade.environment import current_settings
 from tracegrade.judges import failures
 from tracegrade.judges.client.apis import Completion, Rejected, api_for
 from tracegrade.judges.client.background import shared
-from tracegrade.judges.client.cache import VerdictCache
+from tracegrade.judges.client.cache import PrefixCache, VerdictCache
 from tracegrade.judges.client.concurrency import Ceiling, Concurrency
 from tracegrade.judges.client.health import Health
-from tracegrade.judges.client.prefix_cache import PrefixCache
 from tracegrade.judges.client.quirks import CACHE_MARKS, Quirks, without
 from tracegrade.judges.failures import JudgeError, NoRoom
 from tracegrade.judges.prompts.layout import SYSTEM, Prompt, Question, content_size, render
@@ -31,7 +30,7 @@ from tracegrade.judges.providers import Endpoint, ModelName
 from tracegrade.judges.rate import Pace
 from tracegrade.judges.settings import max_chars, rate_limit
 from tracegrade.paths import data_dir
-from tracegrade.scoring.progress import Progress, progress, queueing
+from tracegrade.scoring.threads import Progress, progress, queueing
 from tracegrade.scoring.usage import ModelCall, record_call
 
 ATTEMPTS = 5

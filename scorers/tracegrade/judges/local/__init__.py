@@ -17,7 +17,7 @@ from tracegrade.judges.client import background
 from tracegrade.judges.prompts.layout import Question
 from tracegrade.judges.prompts.reply import Verdict
 from tracegrade.judges.providers import ModelName, require_extra
-from tracegrade.scoring.progress import queueing
+from tracegrade.scoring.threads import queueing
 from tracegrade.scoring.usage import ModelCall, record_call
 from tracegrade.traces.text import named_answer, named_question, texts_in
 from tracegrade.traces.values import maybe_json
