@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from tracegrade.errors import ConfigError
-from tracegrade.filters import applies
 from tracegrade.registry.files import ScorerFile
 from tracegrade.registry.spec import Source, read_sources
 from tracegrade.registry.user_code import cause_of
 from tracegrade.scoring import Scorer
 from tracegrade.text import did_you_mean
-from tracegrade.traces import Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +24,6 @@ class LiveScorer:
     service: str | None
     version: str
     source: Source
-
-    def applies(self, trace: Trace) -> bool:
-        return applies(self.filter_string, self.service, trace)
 
 
 def load(

@@ -65,13 +65,12 @@ def encode(
         # The event's time is its span's end: inside the span, and the same on a replay.
         parts.setdefault(target, []).append(_event(feedback, end, name, sample_rate, version))
         if feedback.value is not None:
-            by_name.setdefault((target, feedback.name), []).append(feedback)
+            for place in {target, ROOT}:  # the root rolls up the results of every span
+                by_name.setdefault((place, feedback.name), []).append(feedback)
         values.append((feedback.name, as_number(feedback.value)))
         if category := as_category(feedback.value):
             categories.append((feedback.name, category))
 
-    if spans:
-        by_name = _with_roll_ups(by_name)
     for (target, label), feedbacks in by_name.items():
         value = feedbacks[0].value if len(feedbacks) == 1 else (scorer or Scorer(name=name)).roll_up(feedbacks)
         parts[target].append(_value_attribute(label, value))
@@ -81,15 +80,6 @@ def encode(
     additions = {target: b"".join(encoded) for target, encoded in parts.items()}
     error_code = str(error.error_code) if error else None
     return Result(name, additions, outcome.passed, error_code, None, values, outcome.calls, categories)
-
-
-def _with_roll_ups(
-    by_name: dict[tuple[bytes, str], list[Feedback]],
-) -> dict[tuple[bytes, str], list[Feedback]]:
-    everywhere: dict[tuple[bytes, str], list[Feedback]] = {}
-    for (_, label), feedbacks in by_name.items():
-        everywhere.setdefault((ROOT, label), []).extend(feedbacks)
-    return by_name | everywhere
 
 
 def _event(feedback: Feedback, time_ns: int, scorer: str, sample_rate: float | None, version: str | None) -> bytes:

@@ -196,7 +196,8 @@ class Filter:
             return bool
         wanted = [value if isinstance(value, float) else key.tidy(value) for value, _ in clause.values]
         if clause.operator in ("=", "IN"):
-            texts, numbers = {*filter(_is_text, wanted)}, {value for value in wanted if not _is_text(value)}
+            texts = {value for value in wanted if isinstance(value, str)}
+            numbers = set(wanted) - texts
             return lambda value: key.tidy(compact(value)) in texts or (bool(numbers) and _as_number(value) in numbers)
         if clause.operator in _ORDER:
             return lambda value: (number := _as_number(value)) is not None and _ORDER[clause.operator](number, *wanted)
@@ -265,10 +266,6 @@ def _like(pattern: str) -> str:
     first, *rest = pieces
     middle = "".join(f"(?>.*?{piece})" for piece in rest[:-1])
     return rf"(?s)\A{first}{middle}{f'.*{rest[-1]}' if rest else ''}\Z"
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str)
 
 
 def _as_number(value: Any) -> float | None:

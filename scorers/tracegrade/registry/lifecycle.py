@@ -71,10 +71,6 @@ def update(
     return _change(scorer, name, experiment_id, *_checked(sampling_config))
 
 
-def stop(scorer: S, name: str | None = None, experiment_id: str | None = None) -> S:
-    return _change(scorer, name, experiment_id, 0.0, None)
-
-
 def get_scorer(*, name: str, version: int | None = None, experiment_id: str | None = None) -> "Scorer":
     """A registered scorer, by default its latest version."""
     from tracegrade.registry.packing import unpack

@@ -115,7 +115,7 @@ class Scorer(BaseModel):
             return statistics.mean(feedback.value for feedback in feedbacks)
         return min(feedbacks, key=lambda feedback: (False, None, True).index(self.passes(feedback))).value
 
-    # Live scoring. The registry imports this module, so each method imports it when it is called.
+    # Live scoring. The registry imports this module, so it is imported here only at a call.
 
     def register(self, name: str | None = None, experiment_id: str | None = None) -> Self:
         """Store a copy of this scorer for the collector. It does not score until it is started."""
@@ -141,9 +141,7 @@ class Scorer(BaseModel):
 
     def stop(self, *, name: str | None = None, experiment_id: str | None = None) -> Self:
         """Stop scoring, and stay registered."""
-        from tracegrade.registry import lifecycle
-
-        return lifecycle.stop(self, name, experiment_id)
+        return self.update(sampling_config=ScorerSamplingConfig(0.0), name=name, experiment_id=experiment_id)
 
     @property
     def status(self) -> ScorerStatus:

@@ -34,8 +34,8 @@ class Outcome(msgspec.Struct):
         return cls(scorer, [Feedback(scorer, error=error, source=source or AssessmentSource("CODE", scorer))])
 
     @classmethod
-    def timed_out(cls, scorer: str, seconds: float) -> "Outcome":
-        return cls.failed(scorer, timeout_message(seconds))
+    def timed_out(cls, scorer: str, seconds: float | None, calls: Sequence[ModelCall] = ()) -> "Outcome":
+        return msgspec.structs.replace(cls.failed(scorer, timeout_message(seconds or 0)), calls=calls)
 
     @property
     def error(self) -> AssessmentError | None:

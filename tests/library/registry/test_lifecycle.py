@@ -26,6 +26,7 @@ from tracegrade import (
     make_scorer_ensemble,
     scorer,
 )
+from tracegrade.filters import applies
 from tracegrade.loading import load
 from tracegrade.paths import data_dir
 from tracegrade.registry.spec import read_sources
@@ -79,7 +80,8 @@ def test_the_latest_version_runs_and_numbers_are_not_reused():
 def test_experiment_id_limits_a_scorer_to_a_service():
     PIIDetection().register(experiment_id="shop").start(sampling_config=HALF)
     [live] = load(read_sources("", data_dir()))
-    assert [live.applies(Trace.from_values("q", "a", service=name)) for name in ("shop", "bank")] == [True, False]
+    traces = [Trace.from_values("q", "a", service=name) for name in ("shop", "bank")]
+    assert [applies(live.filter_string, live.service, trace) for trace in traces] == [True, False]
     assert [len(list_scorers(experiment_id=name)) for name in ("shop", "bank", None)] == [1, 0, 1]
     with pytest.raises(ConfigError, match="already registered for the service 'shop'"):
         PIIDetection().register(experiment_id="bank")

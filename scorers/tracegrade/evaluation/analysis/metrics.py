@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, median
+from statistics import fmean, median, pvariance, quantiles
 from typing import Any
 
 from tracegrade.assessments import OTHER, as_category, as_number
@@ -19,8 +19,8 @@ AGGREGATE: dict[str, Callable[[list[float]], float]] = {
     "max": max,
     "mean": fmean,
     "median": median,
-    "variance": stats.variance,
-    "p90": lambda values: stats.quantile(sorted(values), 0.9),
+    "variance": pvariance,
+    "p90": lambda values: quantiles(values, n=10, method="inclusive")[-1] if len(values) > 1 else values[0],
 }
 MAX_CATEGORIES = 100  # of one name
 _EXAMPLES = 3

@@ -3,24 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import NormalDist, fmean
+from statistics import NormalDist, fmean, pvariance
 
 _NORMAL = NormalDist()
 _EXACT_MCNEMAR = 25  # changed pairs from which the chi-square approximation is used
 _EXACT_WILCOXON = 50  # changed pairs up to which the exact distribution is used
-
-
-def quantile(ordered: Sequence[float], share: float) -> float:
-    """Linear interpolation between the two nearest of the sorted values."""
-    position = share * (len(ordered) - 1)
-    below = int(position)
-    return ordered[below] + (position - below) * (ordered[min(below + 1, len(ordered) - 1)] - ordered[below])
-
-
-def variance(values: Sequence[float]) -> float:
-    """Of the population."""
-    mean = fmean(values)
-    return fmean([(value - mean) * (value - mean) for value in values])
 
 
 def share_interval(share: float, rows: int, level: float) -> tuple[float, float]:
@@ -94,7 +81,7 @@ def share_change_interval(changes: Sequence[float], level: float) -> tuple[float
     """Bonett and Price's interval for the change of a share in paired rows: Wald's, with one more pair each way."""
     padded = [*changes, 1, -1]
     centre, change = fmean(padded), fmean(changes)
-    spread = _NORMAL.inv_cdf((1 + level) / 2) * math.sqrt(variance(padded) / len(padded))
+    spread = _NORMAL.inv_cdf((1 + level) / 2) * math.sqrt(pvariance(padded) / len(padded))
     return max(-1.0, min(change, centre - spread)), min(1.0, max(change, centre + spread))
 
 

@@ -22,7 +22,6 @@ from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.stopwatch import Stopwatch, Timekeeper
 from tracegrade.scoring.threads import in_thread
-from tracegrade.scoring.usage import ModelCall
 
 _QUICK = 0.001  # seconds a call, as a moving average
 _PATIENCE = 0.02  # seconds for which a batch may run
@@ -197,7 +196,7 @@ class Scheduler:
                 # A thread ends after its first long call, so nearly all of its CPU time is this call's.
                 call.cpu = min(thread_time(), seconds)
                 overran = limit and max(call.cpu, self._keeper.seconds_of(watch)) > limit
-                call.outcome = _timed_out(call.runner, outcome.calls) if overran else outcome
+                call.outcome = Outcome.timed_out(call.runner.name, limit, outcome.calls) if overran else outcome
                 return
             call.outcome = outcome
 
@@ -213,13 +212,7 @@ class Scheduler:
         elif isinstance(outcome, BaseException):
             call.deliver(Outcome.failed(runner.name, outcome))
         else:
-            call.deliver(outcome or _timed_out(runner))
-
-
-def _timed_out(runner: Runner, calls: Sequence[ModelCall] = ()) -> Outcome:
-    outcome = Outcome.timed_out(runner.name, runner.timeout or 0)
-    outcome.calls = calls
-    return outcome
+            call.deliver(outcome or Outcome.timed_out(runner.name, runner.timeout))
 
 
 def _drain(take: Callable[[], _Call]) -> Iterator[_Call]:
