@@ -70,7 +70,7 @@ class ConsoleTransport:
         self._console.rule(title, align="left", style="dim")
         if trace.data.spans:
             self._console.print(render(trace))
-        self._console.print(Padding(table, (1, 0)))
+        self._console.print(Padding(table, (1, 0), expand=False))
 
 
 def _row(event: dict[str, Any]) -> list[Text]:

@@ -1,4 +1,4 @@
-"""Whether a scorer applies to a trace. Workers ask, and so does the collector for a root that cannot wait."""
+"""Whether a scorer applies to a trace. Workers ask, and so does the collector when it cannot wait for one."""
 
 from tracegrade import keys
 from tracegrade.filters import applies
