@@ -165,3 +165,19 @@ def test_each_topic_has_a_group_of_its_own(replicas, backend):
     replica.send(trace := rag())
     replicas.wait_until_settled()  # in a group that is named after the topic
     assert scores(backend, trace) == [3]
+
+
+def test_the_next_owner_knows_the_ordinary_spans_that_had_left_from_a_repeat_that_had_not(replicas, backend):
+    [old] = replicas.start(1, backend)
+    trace, (root, *children) = trace_on(0), trace_on(0)
+    early, late = (span(name, trace[0]) for name in ("SELECT", "GET"))
+    for spans in [early], children, [late], children:  # the offset stays at the rootless trace
+        old.send(spans)
+        wait_until(lambda: backend.spans)
+    backend.wait_for(late)
+    wait_until(lambda: old.metric("discarded_total", reason="repeat") == 2)
+    assert old.stop() == 0
+    [new] = replicas.start(1, backend)
+    new.send([*trace, root])
+    backend.wait_for_all([*trace, root, *children])
+    assert (scores(backend, trace, [root]), backend.repeats()) == ([5, 3], 0)

@@ -44,7 +44,6 @@ class Store(ABC):
 
     label: str  # in the metrics
     name: str | None = None  # for the start-up message, if spans pass through somewhere else
-    keeps_history = False  # whether an item that is not settled takes no room that others need
     parking: Parking
     sessions: Sessions
 

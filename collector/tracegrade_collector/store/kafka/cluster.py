@@ -51,6 +51,7 @@ class Cluster:
         self.topics = Topics(
             spans, f"{spans}.logs", f"{spans}.metrics", f"{own}.turns", f"{own}.state", f"{own}.parked"
         )
+        self.ordinary_seconds = settings.hold_seconds + settings.settle_seconds  # how far back a new owner needs them
         self.partitions: dict[str, int] = {}  # how many each topic has
         self.retention = math.inf  # of spans, in seconds
         self.max_message = 1_000_000  # until the brokers say
@@ -233,9 +234,9 @@ def _group_of(settings: Settings) -> str:
     return group
 
 
-def offsets_at(end: int, consumer: Consumer, places: list[Place], timeout: float) -> dict[Place, int]:
-    """`OFFSET_BEGINNING` or `OFFSET_END` of each partition, from its leader."""
-    found = consumer.offsets_for_times([TopicPartition(*place, end) for place in places], timeout)
+def offsets_at(when: int, consumer: Consumer, places: list[Place], timeout: float) -> dict[Place, int]:
+    """From each partition's leader. `when` is `OFFSET_BEGINNING`, `OFFSET_END` or a time in milliseconds."""
+    found = consumer.offsets_for_times([TopicPartition(*place, when) for place in places], timeout)
     return {(each.topic, each.partition): each.offset for each in checked(found)}
 
 

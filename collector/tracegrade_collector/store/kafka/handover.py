@@ -1,5 +1,6 @@
 """Reads what earlier owners left of the partitions that this replica is given. It blocks."""
 
+import copy
 import time
 
 import msgspec
@@ -46,25 +47,42 @@ def inherit(cluster: Cluster, consumer: Consumer, numbers: list[int], rate: floa
                     handed.undecodable += 1
     for (topic, number), first in offsets_at(OFFSET_BEGINNING, consumer, places, _TIMEOUT).items():
         handed, stream = states[number], streams[topic]
-        if stream == Signal.TRACES and handed.bookmark.rate < rate:
-            _find_passed(cluster, number, handed, max(_LOOK_BACK_RECORDS // len(numbers), _LEAST_LOOK_BACK))
+        if stream == Signal.TRACES and rate and bookmarks.get(number):
+            start = max(handed.end - max(_LOOK_BACK_RECORDS // len(numbers), _LEAST_LOOK_BACK), 0)
+            if handed.bookmark.rate >= rate:  # so only ordinary spans are wanted
+                since = int(1000 * _ordinary_since(cluster, handed))
+                recent = offsets_at(since, consumer, [(topic, number)], _TIMEOUT)[topic, number]
+                start = max(start, min(recent, handed.offsets[stream])) if recent >= 0 else handed.end
+            _look_back(cluster, number, handed, rate, start)
         if stream in (Signal.TRACES, TURNS) and first > handed.offsets.get(stream, 0):  # deleted before their time
             oldest = next(cluster.read(topic, {number: first}), None)
             handed.unseen[stream] = Unseen(stamp_of(oldest) if oldest else time.time())
     return states
 
 
-def _find_passed(cluster: Cluster, number: int, handed: HandoverState, look_back: int) -> None:
-    """The old owner sampled less, and let the start of some traces go on. We must not score the rest of them."""
-    prior = handed.prior.get(Signal.TRACES)
-    end = max(handed.offsets[Signal.TRACES], prior.end if prior else 0)
-    seen = {row.trace_id for row in handed.closed}
-    for message in cluster.read(cluster.topics.spans, {number: max(end - look_back, 0)}) if end else ():
-        if end > look_back:
-            handed.unseen.setdefault(Signal.TRACES, Unseen(stamp_of(message), handed.bookmark.rate))
-        if (message.offset() or 0) >= end:
+def _look_back(cluster: Cluster, number: int, handed: HandoverState, rate: float, start: int) -> None:
+    """Find the starts of traces that have left: ordinary spans, and those that an owner who sampled less let pass."""
+    old_rate, committed, since = handed.bookmark.rate, handed.offsets[Signal.TRACES], _ordinary_since(cluster, handed)
+    prior = copy.deepcopy(handed.prior[Signal.TRACES])  # asking it uses it up
+    prior.seal()
+    closed = {row.trace_id for row in handed.closed}
+    # After an unsettled span, a settled one may be its repeat, which was discarded and has not left.
+    unsettled: set[bytes] = set()
+    for message in cluster.read(cluster.topics.spans, {number: start}) if start < handed.end else ():
+        if start and old_rate < rate:
+            handed.unseen.setdefault(Signal.TRACES, Unseen(stamp_of(message), old_rate))
+        if (offset := message.offset() or 0) >= handed.end:
             break
-        trace_id = trace_id_in(message.key())
-        if trace_id and trace_id not in seen and sample_point(trace_id) >= handed.bookmark.rate:
-            seen.add(trace_id)
+        if (trace_id := trace_id_in(message.key())) is None or trace_id in closed or trace_id in unsettled:
+            continue
+        if old_rate < rate and sample_point(trace_id) >= old_rate:
+            closed.add(trace_id)
             handed.passed.append(ClosedRow(trace_id, b"", CloseReason.LATE, True, False, b"", 0))
+        elif start > committed or (offset >= committed and prior.take(offset) is not None):
+            unsettled.add(trace_id)
+        elif stamp_of(message) >= since and sample_point(trace_id) < rate and cluster.partition_of(trace_id) == number:
+            handed.ordinary.append(message)
+
+
+def _ordinary_since(cluster: Cluster, handed: HandoverState) -> float:
+    return max((handed.bookmark.read or time.time()) - cluster.ordinary_seconds, 0)

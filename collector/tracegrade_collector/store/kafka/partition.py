@@ -13,7 +13,7 @@ from tracegrade_collector.store.formats import ClosedRow, Gap, GapRow, SavedResu
 from tracegrade_collector.store.gaps import Gaps
 from tracegrade_collector.store.kafka.clock import Clock
 from tracegrade_collector.store.kafka.records import Joiner
-from tracegrade_collector.store.kafka.state import Change, HandoverState, PriorProgress, Progress, Written, merged
+from tracegrade_collector.store.kafka.state import Change, HandoverState, Progress, Written, merged
 
 _MAX_GAPS = 20_000
 _RELAY_PATIENCE = 30  # seconds; enough for a dead replica's partitions to move
@@ -47,7 +47,7 @@ class Cursor:
         self.stream, self.number = stream, number
         self.position = self.kept_from = state.offsets.get(stream, 0)  # the next offset to read
         self.end: int | None = None  # as the broker last said
-        self.prior = state.prior.get(stream) or PriorProgress()
+        self.prior = state.prior[stream]
         self.prior.seal()
         self.clock = Clock(state.clock, longest_step)
         self.since = now

@@ -1,5 +1,6 @@
 """Turns Kafka records into the journal's. Those that others wrote are checked here, as a receiver would."""
 
+import contextlib
 import math
 import time
 from collections import defaultdict
@@ -80,6 +81,17 @@ class Reader:
                 checked = Checked()
             redacted[_place(message)] = checked
         return redacted
+
+    async def spans_in(self, messages: list[Any]) -> bytes:
+        """One request with the valid spans of messages that were dealt with before, redacted."""
+        redacted, requests = await self.redact(messages), []
+        for message in messages:
+            label = _label(message)
+            if label is None or _SIGNALS.get(label.stream) is Signal.TRACES:
+                with contextlib.suppress(BadRequest, TooDense):
+                    checked = redacted.get(_place(message)) or _validated(Signal.TRACES, message.value() or b"")
+                    requests.append(checked.payload)
+        return b"".join(requests)
 
     def take(
         self, messages: Iterable[Any], cursors: Mapping[Place, Cursor], redacted: Redacted

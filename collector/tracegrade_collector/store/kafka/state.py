@@ -6,16 +6,17 @@ metadata says where the changes that still matter begin. A change holds only fac
 a replica that has not yet noticed the loss of its partition does no harm.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.groups import split
+from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade.scoring.sampling import sample_point
 from tracegrade_collector.store import SETTLED
@@ -130,9 +131,10 @@ class HandoverState:
     bookmark: Bookmark
     offsets: dict[str, int] = field(default_factory=dict)  # the committed ones, by stream
     clock: float = 0.0
-    prior: dict[str, PriorProgress] = field(default_factory=dict)
+    prior: dict[str, PriorProgress] = field(default_factory=lambda: defaultdict(PriorProgress))
     closed: list[ClosedRow] = field(default_factory=list)
     passed: list[ClosedRow] = field(default_factory=list)  # unsampled traces, which are not in the state topic yet
+    ordinary: list[Any] = field(default_factory=list)  # recent messages that have left, of traces that are not closed
     saved: dict[bytes, list[SavedResult]] = field(default_factory=dict)
     gaps: dict[bytes, GapRow] = field(default_factory=dict)
     unseen: dict[str, Unseen] = field(default_factory=dict)  # by stream
@@ -146,11 +148,16 @@ class HandoverState:
                 f"version {FORMAT}. Upgrade tracegrade, or set TRACEGRADE_KAFKA_GROUP to another name."
             )
 
+    @property
+    def end(self) -> int:
+        """The offset in the topic of spans from which nothing is known to have been done."""
+        return max(self.offsets.get(Signal.TRACES, 0), self.prior[Signal.TRACES].end)
+
     def learn(self, change: Change, offset: int) -> None:
         self.clock = max(self.clock, change.clock)
         self.written.append(Written.of(change, offset))
         for stream, progress in change.progress.items():
-            self.prior.setdefault(stream, PriorProgress()).learn(progress)
+            self.prior[stream].learn(progress)
         self.closed += change.closed
         self.gaps |= {row.trace_id: row for row in change.gaps}
         for row in change.saved:

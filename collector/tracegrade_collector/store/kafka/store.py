@@ -13,6 +13,7 @@ import msgspec
 from confluent_kafka import TopicPartition
 
 from tracegrade.otlp.signals import Signal
+from tracegrade.otlp.validation import trace_ids_of
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store import LANES, TURNS, Assigned, Checkpoint, Read, Revoked, Unavailable, until_taken
@@ -37,6 +38,7 @@ from tracegrade_collector.telemetry.metrics import Metrics
 _CHECKPOINT_SECONDS, _COMMIT_SECONDS = 0.2, 0.5
 _BUSY_WATCH, _IDLE_WATCH = 0.1, 0.3
 _RELAYING_BYTES = 16 * MIB
+_ORDINARY_AT_ONCE = 128  # messages
 _GROWTH_SECONDS = 60  # for every writer to hear of added partitions
 _FLUSH_SECONDS, _LAST_WRITE_SECONDS, _LEAVE_SECONDS = 2, 3, 18
 
@@ -45,7 +47,6 @@ class KafkaStore(Store):
     """Kafka's topics, as one replica sees them."""
 
     label = "kafka"
-    keeps_history = True
     sessions: KafkaSessions
 
     def __init__(
@@ -252,6 +253,7 @@ class KafkaStore(Store):
         await self._checkpoint()
 
     async def adopt(self, states: dict[int, HandoverState]) -> None:
+        ordinary = {number: await self._keep_ordinary(state.ordinary) for number, state in states.items()}
         for number, state in states.items():
             streams = [stream for stream, topic in self._topics.items() if number < self._cluster.partitions[topic]]
             partition = self._owned[number] = Partition(number, streams, state, self._settings, time.time())
@@ -264,10 +266,18 @@ class KafkaStore(Store):
                 log.warning(text, state.undecodable, self._cluster.topics.state, number)
             self._earlier |= state.saved
             self._saved_keys.update(state.saved)
-            self._handovers.append(Assigned(number, [*state.closed, *state.passed]))
+            self._handovers.append(Assigned(number, [*state.closed, *state.passed], ordinary[number]))
         self.sessions.cursors = {cursor.number: cursor for cursor in self._reading(TURNS)}
         self._member.commits.append(self._offsets(self._owned.values()))
         log.info("Took over Kafka partitions %s.", _listed(states))
+
+    async def _keep_ordinary(self, messages: list[Any]) -> list[tuple[int, bytes]]:
+        kept = []
+        for start in range(0, len(messages), _ORDINARY_AT_ONCE):
+            payload = await self._reader.spans_in(messages[start : start + _ORDINARY_AT_ONCE])
+            trace_ids = b"".join(set(trace_ids_of(payload)))
+            kept.append((self.keep_ordinary(payload, trace_ids), trace_ids))
+        return kept
 
     async def revoke(self, numbers: Collection[int], *, lost: bool) -> list[TopicPartition]:
         if not (partitions := [self._owned[number] for number in numbers if number in self._owned]):
