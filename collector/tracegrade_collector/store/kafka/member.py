@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, Protocol, TypeVar
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
 
 from tracegrade_collector.store.kafka.cluster import Cluster, Place, cause_of
 from tracegrade_collector.store.kafka.handover import inherit
@@ -24,7 +24,6 @@ _CONFIG = {
     "fetch.wait.max.ms": 100,
 }
 _AT_ONCE, _POLL_SECONDS = 1000, 0.05
-_RECOMMIT_SECONDS = 60  # Kafka expires the offsets of the topics that we do not subscribe to
 _UNPOLLED_SECONDS = 1  # pausing throws away what was fetched ahead, so a short wait goes without
 
 
@@ -57,7 +56,6 @@ class Member:
         self._leaving = threading.Event()
         self._assigned: set[Place] = set()
         self._paused: set[Place] = set()
-        self._committed: dict[Place, tuple[int, str | None, float]] = {}
 
     def join(self) -> None:
         threading.Thread(target=self._run, name="kafka", daemon=True).start()
@@ -68,7 +66,7 @@ class Member:
 
     def _run(self) -> None:
         try:
-            with contextlib.closing(self._cluster.consumer(_CONFIG | {"on_commit": self._on_commit})) as consumer:
+            with contextlib.closing(self._cluster.consumer(_CONFIG)) as consumer:
                 consumer.subscribe([self._cluster.topics.spans], self._assign, self._revoke, self._lose)
                 while not self._leaving.is_set():
                     self._poll(consumer)
@@ -99,23 +97,11 @@ class Member:
             self.inbox.get(topic or "", self.inbox[self._cluster.topics.spans]).append(group)
         self._loop.call_soon_threadsafe(self._arrived)
 
-    def _commit(self, consumer: Consumer, offsets: list[TopicPartition]) -> None:
-        """Only those that have moved. If it fails, the next one has them all."""
-        period, moved = time.monotonic() // _RECOMMIT_SECONDS, []
-        for each in offsets:
-            place, value = (each.topic, each.partition), (each.offset, each.metadata, period)
-            if place in self._assigned and self._committed.get(place) != value:
-                self._committed[place] = value
-                moved.append(each)
-        try:
-            if moved:
-                consumer.commit(offsets=moved, asynchronous=True)
-        except KafkaException:
-            self._committed.clear()
-
-    def _on_commit(self, error: KafkaError | None, offsets: list[TopicPartition]) -> None:
-        if error or any(each.error for each in offsets):
-            self._committed.clear()
+    def _commit(self, consumer: Consumer, offsets: list[TopicPartition], *, wait: bool = False) -> None:
+        """If it fails, the next commit has them all. Or the successor starts earlier, and skips what has left."""
+        if ours := [each for each in offsets if (each.topic, each.partition) in self._assigned]:
+            with contextlib.suppress(KafkaException):
+                consumer.commit(offsets=ours, asynchronous=not wait)  # type: ignore[call-overload]
 
     def _pause(self, consumer: Consumer, places: set[Place]) -> None:
         if more := places - self._paused:
@@ -150,11 +136,8 @@ class Member:
         numbers = {each.partition for each in taken}
         offsets = self._on_loop(self._owner.revoke(numbers, lost=lost))
         self.commits.clear()
-        self._committed.clear()
-        if offsets and not lost:
-            # If this fails, the successor starts earlier, and the state topic tells it what to skip.
-            with contextlib.suppress(KafkaException):
-                consumer.commit(offsets=offsets, asynchronous=False)
+        if not lost:
+            self._commit(consumer, offsets, wait=True)
         places = {place for place in self._assigned if place[1] in numbers}
         self._pause(consumer, self._paused - places)
         self._assigned -= places
