@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 from tracegrade.filters import compile_filter
@@ -42,13 +43,16 @@ class Clues:
 
     def find(self, payload: bytes, groups: list[Group], trace_ids: Sequence[bytes], among: set[bytes]) -> set[bytes]:
         """Those traces `among` these that have a clue in a request, given also its groups and each span's trace id."""
-        names = [name for name in self._names if name in payload]
         ids, clueless = iter(trace_ids), set(among)
         for origin, spans in groups:
             has_marker = self._marker_search(origin.scope)
             for span, trace_id in zip(spans, ids, strict=False):
-                if trace_id in clueless and (has_marker(span) or (names and any(map(span.__contains__, names)))):
+                if trace_id in clueless and has_marker(span):
                     clueless.remove(trace_id)
+        for name in self._names:
+            if clueless and name in payload:
+                every_span = chain.from_iterable(spans for _, spans in groups)
+                clueless -= {trace_id for span, trace_id in zip(every_span, trace_ids, strict=True) if name in span}
         return among - clueless
 
     def _compile(self, envelope: bytes) -> Callable[[bytes], object]:

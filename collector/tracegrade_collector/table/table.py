@@ -433,7 +433,11 @@ class TraceTable:
                 return memory
             self._unfinished[self._closed.remember(trace.trace_id, memory)] = trace
         trace.memory = memory
-        self._closed.extend(trace.trace_id, *_identities(trace.all_spans()))
+        ended = [item for item in trace.all_spans() if item.end]
+        trace.span_ids = b"".join([item.span_id for item in ended])
+        # A copy's digest is blank: its original may not have left, and must not be taken for a repeat.
+        trace.digests = b"".join([item.digest if item.record else bytes(4) for item in ended])
+        self._closed.extend(trace.trace_id, trace.span_ids, trace.digests)
         return memory
 
     def _learn_from_part(self, trace: LiveTrace, memory: Closed) -> None:
@@ -562,20 +566,20 @@ class TraceTable:
     # To DONE
 
     def _finish(self, trace: LiveTrace) -> None:
-        spans, row, copy = trace.all_spans(), None, None
+        row = copy = None
         if memory := trace.memory:
             is_newest = self._unfinished.get(memory) is trace and self._closed.get(trace.trace_id) is memory
             if is_newest and memory.reason is CloseReason.ENTRY_SPAN:
                 copy = trace.packed()
             # A replay must not take an unfinished part's spans for late ones, so the row waits for that part.
-            if trace.earlier in self._unfinished:
-                self._unfinished[trace.earlier].later_spans += spans + trace.later_spans
+            if trace.earlier and (first := self._unfinished.get(trace.earlier)):
+                first.span_ids += trace.span_ids
+                first.digests += trace.digests
             else:
-                span_ids, digests = _identities(spans + trace.later_spans)
                 facts = memory.reason, memory.keep, memory.genai, memory.root_id, memory.copy
-                row = ClosedRow(trace.trace_id, span_ids, *facts, digests)
+                row = ClosedRow(trace.trace_id, trace.span_ids, *facts, trace.digests)
         key = trace.request.key if trace.request else None
-        self.actions.append(Finish(trace.trace_id, trace.partition, spans + trace.logs, key, row, copy))
+        self.actions.append(Finish(trace.trace_id, trace.partition, trace.all_spans() + trace.logs, key, row, copy))
         self._end(trace)
 
     def _end(self, trace: LiveTrace) -> None:
@@ -584,13 +588,6 @@ class TraceTable:
         self._alarms.cancel(trace)
         if trace.memory and self._unfinished.get(trace.memory) is trace:
             del self._unfinished[trace.memory]
-
-
-def _identities(spans: list[Item]) -> tuple[bytes, bytes]:
-    """Their ids and digests. A copy gets a blank digest: its original may not have left, and must be no repeat."""
-    ended = [item for item in spans if item.end]
-    digests = [item.digest if item.record else bytes(4) for item in ended]
-    return b"".join([item.span_id for item in ended]), b"".join(digests)
 
 
 def _new_entry(trace: LiveTrace) -> Item | None:

@@ -38,8 +38,8 @@ class OpenTraces(dict[bytes, LiveTrace]):
     def remove(self, trace: LiveTrace) -> None:
         if self.get(trace.trace_id) is trace:
             del self[trace.trace_id]
-            queue = next(queue for queue in self._queues if trace in queue)
-            self.weight -= queue.pop(trace)
+            for queue in self._queues:
+                self.weight -= queue.pop(trace, 0)
 
     def due(self, now: float) -> Iterator[tuple[LiveTrace, Quiet]]:
         """The caller removes each, or puts it in a later queue, before it asks for the next."""

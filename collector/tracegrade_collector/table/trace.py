@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from enum import Enum, auto
-from zlib import crc32
 
 import msgspec
+from isal.isal_zlib import crc32
 
 from tracegrade.otlp.groups import Group, Origin, Packed
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
@@ -115,7 +115,8 @@ class LiveTrace(msgspec.Struct, eq=False):
     owes_turn: bool = False  # its session, if it has one, has yet to hear of it
     loss: Loss | None = None  # why that session cannot be scored
     in_flight: int = 0  # exports and writes that must succeed before the journal may forget the trace
-    later_spans: list[Item] = []  # of later parts that finished first
+    span_ids: bytes = b""  # for its `ClosedRow`, with those of later parts that finished first
+    digests: bytes = b""
 
     @property
     def weight(self) -> int:
