@@ -1,6 +1,7 @@
 """Spans of traces with no GenAI span, and what happens when one turns out to have some."""
 
 import os
+import sqlite3
 import subprocess
 import sys
 
@@ -82,15 +83,14 @@ def serve_filters(serve, backend, filters, **settings):
     return collector.start()
 
 
-def test_only_the_ordinary_traces_that_a_filter_may_ask_for_are_assembled(serve, backend):
-    filters = {"by_name": "name = 'GET /cart'", "by_key": "span.attributes.tier = 'gold'", "any": "status = 'OK'"}
-    collector = serve_filters(serve, backend, filters | {"tools": "span.type = 'TOOL'"})
-    cart, gold, other = span("GET /cart"), span("GET /", None, {"tier": "gold"}), span("GET /")
-    collector.send([span("SELECT", cart), cart, gold, other])
+@pytest.mark.parametrize(("asks", "assembled"), [("name = 'GET /cart'", 2), ("span.type = 'TOOL'", 0)])
+def test_ordinary_traces_are_assembled_only_if_a_filter_can_ask_for_them(serve, backend, asks, assembled):
+    collector = serve_filters(serve, backend, {"picky": asks, "any": "status = 'OK'"})
+    cart, other = span("GET /cart"), span("GET /")
+    collector.send([span("SELECT", cart), cart, other])
     collector.wait_until_settled()
-    found = [[key for key in attributes(backend.wait_for(each)) if "eval." in key] for each in (cart, gold, other)]
-    assert found == [["eval.by_name"], ["eval.by_key"], []]
-    assert collector.metric("traces_closed_total") == 2
+    found = [key for each in backend.spans for key in attributes(each) if "eval." in key]
+    assert (found, collector.metric("traces_closed_total")) == (["eval.picky"] if assembled else [], assembled)
 
 
 def test_a_scorer_writes_no_skip_on_a_trace_that_its_filter_excludes(serve, backend):
@@ -115,3 +115,15 @@ def test_every_genai_trace_of_the_corpus_has_a_clue():
         trace_ids = [b"id"] * sum(len(spans) for _, spans in trace.groups())
         assert clues.find(join(trace.groups()), trace.groups(), trace_ids, {b"id"}), trace
     assert len(traces) > 300
+
+
+def test_a_trace_whose_early_spans_were_evicted_from_disk_is_skipped(serve, backend):
+    collector = serve(backend, code=SHAPE, journal_mb=1)
+    (root, query), genai = web_request()
+    for sent in [query], *([span("large", None, {"blob": "x" * 200_000})] for _ in range(4)):
+        collector.send(sent)
+        collector.wait_until_settled()
+    with sqlite3.connect(collector.settings["data_dir"] / "journal.db") as db:
+        wait_until(lambda: db.execute("SELECT count(*) FROM ordinary_spans").fetchone()[0] < 4)
+    collector.send([*genai, root])
+    assert "evicted" in attributes(backend.wait_for(root))["tracegrade.skipped.shape"]

@@ -24,7 +24,7 @@ from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.protocol import TraceSummary
 
 ORIGIN = Origin(b"", b"")
-SETTINGS = {keep_rate: Settings(keep_rate=keep_rate, hold_seconds=20) for keep_rate in (1, 0)}
+SETTINGS = {(keep, hold): Settings(keep_rate=keep, hold_seconds=hold) for keep, hold in [(1, 20), (1, 0), (0, 20)]}
 SETTLE, TIMEOUT = 6, 300
 
 
@@ -33,8 +33,8 @@ class World:
 
     trace_rate, session_rate = 1, 0
 
-    def __init__(self, keep_rate=1):
-        self.settings = SETTINGS[keep_rate]
+    def __init__(self, keep_rate=1, hold_seconds=20):
+        self.settings = SETTINGS[keep_rate, hold_seconds]
         self.now = 0.0
         self.journal = []  # each record with its spans
         self.rows, self.copies, self.delivered = [], [None], {}
@@ -69,6 +69,9 @@ class World:
             if not mark & SCORED:
                 item = Item.span(each.SerializeToString(), ORIGIN, record, index, bool(mark), self.now)
                 by_trace.setdefault(each.trace_id, []).append(item)
+            elif not mark & SENT:  # the router forwards it
+                self.left[each.SerializeToString()] += 1
+                record.marks[index] = SETTLED
         for trace_id, items in by_trace.items():
             copy = self.table.needs_copy(trace_id, 0)
             copy = self.copies[copy] if isinstance(copy, int) else copy
@@ -87,7 +90,9 @@ class World:
         value = f"{trace.root.name}:{len(trace.data.spans)}" if trace.root and not request.skip else "skip"
         result = Result("shape", {ROOT: attribute(9, "eval.shape", value)}, passed)
         summary = TraceSummary(bytes.fromhex(trace.root.span_id) if trace.root else b"")
-        self.table.scored(Update(request, [result], summary, True, self.delivered.get(request.key, ())))
+        # As when a filter excludes the trace.
+        results = [] if passed is None and trace.root and trace.root.name.endswith("job") else [result]
+        self.table.scored(Update(request, results, summary, True, self.delivered.get(request.key, ())))
         self.act()
 
     def acknowledge(self, export):
@@ -115,12 +120,10 @@ class World:
                     self.finish(action)
 
     def finish(self, action):
-        self.mark(action.items, SETTLED)
+        self.mark(action.items, SCORED)
         self.delivered.pop(action.key, None)
         if action.copy:
-            self.table.copied(action.trace_id, len(self.copies))
-            if action.row:
-                action.row.copy = len(self.copies)
+            self.table.copied(action, len(self.copies))
             self.copies.append(action.copy)
         self.rows += [action.row] if action.row else []
 
@@ -170,11 +173,12 @@ TRACES = _traces()
 
 
 class TableMachine(RuleBasedStateMachine):
-    @initialize(keep_rate=st.sampled_from([1, 1, 0]), traces=st.lists(st.sampled_from(TRACES), min_size=1, max_size=2))
-    def begin(self, keep_rate, traces):
-        self.world, self.keeps_all = World(keep_rate), keep_rate == 1
-        self.spans = [each for trace in traces for each in trace]
+    @initialize(choice=st.sampled_from(list(SETTINGS)), traces=st.lists(st.integers(0, 4), min_size=1, max_size=2))
+    def begin(self, choice, traces):
+        self.world, self.keeps_all = World(*choice), choice[0] == 1
+        self.spans = [each for number in traces for each in TRACES[number]]
 
+    @precondition(lambda self: self.spans)
     @rule(picks=st.lists(st.integers(0, 9), min_size=1, max_size=3), then=st.sampled_from([0, 0, SETTLE, 2 * SETTLE]))
     def spans_arrive(self, picks, then):
         self.world.send(*(self.spans[pick % len(self.spans)] for pick in picks))
@@ -185,7 +189,7 @@ class TableMachine(RuleBasedStateMachine):
         self.world.wait(seconds)
 
     @precondition(lambda self: self.world.requests)
-    @rule(pick=st.integers(0, 3), passed=st.booleans())
+    @rule(pick=st.integers(0, 3), passed=st.sampled_from([True, False, None]))
     def a_result_comes(self, pick, passed):
         self.world.answer(self.world.requests[pick % len(self.world.requests)], passed)
 
@@ -204,6 +208,7 @@ class TableMachine(RuleBasedStateMachine):
     @rule()
     def the_collector_is_killed_and_restarts(self):
         """The exports that were on their way are lost with it."""
+        self.stop_resending()
         self.world.requests, self.world.exports = [], []
         self.world.start(self.world.new_table())
 
@@ -211,15 +216,21 @@ class TableMachine(RuleBasedStateMachine):
     @rule(comes_back=st.booleans())
     def the_partition_is_handed_over(self, comes_back):
         world = self.world
+        self.stop_resending()
         world.table.revoked([0])
         world.act()
         assert not world.requests and not world.table.traces
         world.run()
         world.start(world.table if comes_back else world.new_table())
 
+    def stop_resending(self):
+        """A late span's id is stored only once its trace has finished, so until then a re-sent one may repeat."""
+        unfinished = {trace.trace_id for trace in self.world.table.traces}
+        settled = [Span.FromString(raw) for raw, mark in self.world.marks() if mark & SCORED]
+        self.spans = [each for each in self.spans if not (each.trace_id in unfinished and each in settled)]
+
     @invariant()
     def no_span_leaves_twice(self):
-        # A dropped trace that is brought back has copies of spans that never left, so this holds there too.
         assert max(self.world.left.values(), default=1) == 1
 
     @invariant()
@@ -279,6 +290,35 @@ def test_a_job_that_starts_at_once_and_outlasts_the_settle_time_is_not_scored_in
     world.send(entry)
     world.run(2 * SETTLE)
     assert world.scores() == [("job", "job:2"), ("web", "web:1")]
+
+
+def test_a_stream_that_outlasts_its_root_and_the_settle_time_is_scored_whole_on_that_root():
+    world, web = World(hold_seconds=20), span("web")
+    agent, llm = job(web, "agent", flags=0x100, kind="SPAN_KIND_INTERNAL")
+    world.send(web, llm)
+    world.run(SETTLE + 1)
+    world.send(agent)
+    world.run(2 * SETTLE)
+    assert world.scores() == [("web", "web:3")]
+
+
+def test_a_job_is_given_its_first_step_although_that_ended_inside_the_request():
+    world, web = World(), span("web")
+    entry, llm = job(web)
+    world.send(web, span("first step", entry, end_time_unix_nano=web.end_time_unix_nano - 1))
+    world.run(SETTLE)
+    world.send(entry, llm)
+    world.run(2 * SETTLE)
+    assert ("job", "job:3") in world.scores() and not world.table.traces
+
+
+def test_a_job_does_not_settle_spans_whose_export_is_still_on_its_way():
+    world, web = World(hold_seconds=0), span("web")
+    world.send(*job(web), *job(web))
+    world.wait(2 * SETTLE)
+    while world.requests:
+        world.answer(world.requests[0], passed=None)
+    assert [mark for _, mark in world.marks()] == [SCORED] * 4
 
 
 def test_jobs_whose_request_never_comes_are_each_scored():

@@ -7,7 +7,7 @@ from tracegrade_collector.pipeline.turns import is_sampled, turn_of
 from tracegrade_collector.processors.chain import Chain
 from tracegrade_collector.scoring import Update
 from tracegrade_collector.scoring.service import ScoringService
-from tracegrade_collector.store import SETTLED
+from tracegrade_collector.store import SCORED
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.supervision import contained, report, spawn
 from tracegrade_collector.table.actions import Cancel, Export, Finish, Mark, RecordTurn, ReportTwins, Score
@@ -85,13 +85,10 @@ class Dispatcher:
 
     def _finish(self, action: Finish) -> None:
         checkpoint = self._checkpointer.next
-        self._checkpointer.mark(action.items, SETTLED)
+        self._checkpointer.mark(action.items, SCORED)
         if action.key:
             checkpoint.finished.append(action.key)
         if action.copy:
-            number = self._store.keep_copy(action.trace_id, action.copy)
-            self._table.copied(action.trace_id, number)
-            if action.row:
-                action.row.copy = number
+            self._table.copied(action, self._store.keep_copy(action.trace.trace_id, action.copy))
         if action.row:
-            checkpoint.closed[action.partition].append(action.row)
+            checkpoint.closed[action.trace.partition].append(action.row)

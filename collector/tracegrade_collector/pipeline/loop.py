@@ -163,6 +163,7 @@ class Pipeline:
 
     def _sweep(self, now: float) -> None:
         self._table.expire(now, caught_up=self._store.lag < 1)
+        self._ordinary.renew(now, self._table.traces)
         awaited: dict[int, float] = {}
         for trace in self._table.traces if self._scoring.session_rate else ():
             if trace.request and (trace.owes_turn or trace.in_flight):

@@ -7,7 +7,7 @@ leaves, and a copy stays on disk for the hold time, in case it has a trace's ear
 import contextlib
 import sqlite3
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,7 +19,8 @@ from tracegrade_collector.pipeline.checkpoint import Checkpointer
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store import SENT, SETTLED, Assigned, Record
 from tracegrade_collector.store.base import Store
-from tracegrade_collector.table.trace import Item
+from tracegrade_collector.store.formats import Gap
+from tracegrade_collector.table.trace import Item, LiveTrace
 from tracegrade_collector.telemetry.logs import warn_rarely
 
 BATCH_SPANS = 1024  # taking one trace out of a batch costs as much as the batch
@@ -57,6 +58,8 @@ class OrdinarySpans:
         self._left: dict[int, deque[Batch]] = defaultdict(deque)
         self._waiting_bytes = self._weight = 0
         self._holding = True
+        self._claimed: dict[bytes, bytes] = {}  # by trace: a request with the copies that it took from disk
+        self._renewed_at = 0.0
 
     def known(self, trace_ids: set[bytes]) -> set[bytes]:
         return self._newest.keys() & trace_ids
@@ -79,11 +82,29 @@ class OrdinarySpans:
         batches = sorted(wanted, key=lambda batch: batch.arrival)
         copied = [batch for batch in batches if not batch.is_waiting]
         claimed = [pair for batch in batches if batch.is_waiting for pair in self._take(batch, wanted[batch])]
+        from_disk: dict[bytes, list[tuple[Origin, bytes]]] = defaultdict(list)
         for batch in copied:
-            for trace_id, origin, span in _spans_of(batch.payload or await self._copy_of(batch)):
+            was_delivered = not batch.payload
+            for trace_id, origin, span in _spans_of(batch.payload or await self._copy_of(batch, wanted[batch])):
                 if trace_id in wanted[batch]:
-                    claimed.append((trace_id, Item.span(span, origin, None, 0, True, 0)))
+                    claimed.append((trace_id, item := Item.span(span, origin, None, 0, True, 0)))
+                    item.was_delivered = was_delivered
+                    from_disk[trace_id] += [(origin, span)] if was_delivered else []
+        for trace_id, spans in from_disk.items():
+            self._keep_claimed(trace_id, pack(spans))
         return claimed
+
+    def renew(self, now: float, traces: Iterable[LiveTrace]) -> None:
+        """Keep on disk the copies that these unfinished traces have claimed, since a restart must find them again."""
+        if self._claimed and now - self._renewed_at > (self._settings.hold_seconds + self._settings.settle_seconds) / 2:
+            claimed, self._claimed, self._renewed_at = self._claimed, {}, now
+            for trace_id in claimed.keys() & {trace.trace_id for trace in traces}:
+                self._keep_claimed(trace_id, claimed[trace_id])
+
+    def _keep_claimed(self, trace_id: bytes, payload: bytes) -> None:
+        if payload:
+            self._claimed[trace_id] = payload
+            self._store.keep_ordinary(payload, trace_id)
 
     def read_up_to(self, partition: int, time: float) -> None:
         waiting, left = self._waiting[partition], self._left[partition]
@@ -183,9 +204,12 @@ class OrdinarySpans:
         self._weight -= batch.weight
         batch.trace_ids, batch.previous, batch.number = (), {}, 0
 
-    async def _copy_of(self, batch: Batch) -> bytes:
+    async def _copy_of(self, batch: Batch, trace_ids: set[bytes]) -> bytes:
         with contextlib.suppress(sqlite3.Error):  # which the database has logged
-            return (batch.number and await self._store.ordinary(batch.number)) or b""
+            if batch.number and (payload := await self._store.ordinary(batch.number)):
+                return payload
+        if batch.held_since:  # a copy that an earlier run left may simply have had its time
+            self._store.note_gap(trace_ids, Gap.EVICTED)
         return b""
 
 

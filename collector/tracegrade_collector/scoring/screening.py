@@ -26,18 +26,13 @@ _GENAI_NAMES = ("raw_gen_ai_request", "haystack.agent.step.llm")
 class Clues:
     """Finds, in spans' bytes, the traces that a scorer may apply to. It may find too many, and never too few.
 
-    A clue is an attribute key that marks a GenAI dialect, or a name or key that a filter asks for.
+    A clue is an attribute key or a span name that marks a GenAI dialect.
     """
 
     def __init__(self, scorers: Iterable[ScorerInfo], file_dialects: Iterable[Mapping[str, Any]]) -> None:
-        self.blind_rate = 0.0  # the share of traces that a filter may ask for without any clue
-        names = set(_GENAI_NAMES)
-        for info in scorers:
-            asked = compile_filter(info.filter_string).clues if info.filter_string else set()
-            names |= asked - {""}
-            if "" in asked:
-                self.blind_rate = max(self.blind_rate, info.rate)
-        self._names = list(map(_encoded, names))
+        # A filter may ask for an ordinary trace by its root, which comes last, so it needs all that it samples.
+        asking = [info for info in scorers if info.filter_string and compile_filter(info.filter_string).clues]
+        self.blind_rate = max((info.rate for info in asking), default=0.0)
         self._file_dialects = [(fields["markers"], tuple(fields["scopes"])) for fields in file_dialects]
         self._marker_search = lru_cache(maxsize=256)(self._compile)
 
@@ -49,7 +44,7 @@ class Clues:
             for span, trace_id in zip(spans, ids, strict=False):
                 if trace_id in clueless and has_marker(span):
                     clueless.remove(trace_id)
-        for name in self._names:
+        for name in map(_encoded, _GENAI_NAMES):
             if clueless and name in payload:
                 every_span = chain.from_iterable(spans for _, spans in groups)
                 clueless -= {trace_id for span, trace_id in zip(every_span, trace_ids, strict=True) if name in span}

@@ -96,6 +96,7 @@ class Gap(StrEnum):
     NOT_RELAYED = "not_relayed"
     REPARTITIONED = "repartitioned"
     UNSEEN = "unseen"
+    EVICTED = "evicted"
 
     @property
     def skip(self) -> Skip:
@@ -114,6 +115,7 @@ _GAP_CAUSES = {
     Gap.NOT_RELAYED: "it was written to the wrong Kafka partition, and the replica that passes it on lags or has died",
     Gap.REPARTITIONED: "partitions were added to the Kafka topic while it was open",
     Gap.UNSEEN: "it began before the oldest Kafka record that this replica has seen",
+    Gap.EVICTED: "its first steps had left, and their copy was lost or evicted for want of TRACEGRADE_JOURNAL_MB",
 }
 
 

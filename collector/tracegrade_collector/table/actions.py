@@ -60,14 +60,13 @@ class Mark(msgspec.Struct, gc=False):
 
 
 class Finish(msgspec.Struct, gc=False):
-    """Every span and result of a trace has left, so the journal may forget it."""
+    """No score is owed on these items. The journal forgets each once it has been marked as sent too."""
 
-    trace_id: bytes
-    partition: int
+    trace: LiveTrace
     items: list[Item]
     key: bytes | None  # of its saved results
     row: ClosedRow | None
-    copy: Packed | None  # store this, put its number in the row, and call `copied`
+    copy: Packed | None  # store this first, and call `copied`
 
 
 class ReportTwins(msgspec.Struct, gc=False):

@@ -12,16 +12,16 @@ _ENTRY_BYTES, _BYTES_IN_SET = 330, 160
 class Closed(msgspec.Struct, gc=False, eq=False):
     """What is remembered of a trace. It is stored as a `ClosedRow`."""
 
-    reason: CloseReason  # ENTRY_SPAN for any trace whose final root may still come
+    reason: CloseReason  # ENTRY_SPAN for any trace that has a copy, because its final root or a parent may still come
     keep: bool | None = None
     genai: bool = False  # it is known to have a GenAI span
     root_id: bytes = b""  # of a trace given up on: the span that has been told why
-    copy: int = 0  # of a trace whose final root may still come: where its copy is stored
+    copy: int = 0  # where that copy is stored
     session_id: str | None = None  # of a trace given up on: its parts leave one by one, and only one may name it
     span_ids: bytes = b""  # 8 bytes for each span, joined
     digests: bytes = b""  # 4 bytes for each span, joined
     index: set[bytes] | None = None  # takes the place of both once a late span has come
-    has_digests: bool = False  # the first release stored none
+    has_digests: bool = True  # the first release stored none
     renewed: bool = False  # more has come since it was queued to expire
     weight: int = _ENTRY_BYTES
 
@@ -50,7 +50,6 @@ class ClosedTraces(dict[bytes, Closed]):
     def extend(self, trace_id: bytes, span_ids: bytes, digests: bytes) -> None:
         if (closed := self.get(trace_id)) is None:
             return
-        closed.has_digests |= bool(digests)
         if closed.index is None:
             closed.span_ids += span_ids
             closed.digests += digests

@@ -12,6 +12,7 @@ Holding goes by the monotonic clock, since it is a promise to whoever waits for 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from itertools import takewhile
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from tracegrade.annotation import trace_verdict
@@ -27,6 +28,7 @@ from tracegrade_collector.store import SENT, SETTLED
 from tracegrade_collector.store.formats import MAX_BYTES, MAX_SPANS, ClosedRow, CloseReason, Gap, Loss, SavedResult
 from tracegrade_collector.table.actions import Action, Cancel, Export, Finish, Mark, RecordTurn, ReportTwins, Score
 from tracegrade_collector.table.closed import Closed, ClosedTraces
+from tracegrade_collector.table.jobs import finished_root, job_entries
 from tracegrade_collector.table.placement import place
 from tracegrade_collector.table.timers import Alarms, OpenTraces, Quiet
 from tracegrade_collector.table.trace import Item, LiveTrace, Phase
@@ -180,10 +182,11 @@ class TraceTable:
     def acknowledged(self, action: Export | RecordTurn) -> None:
         trace = action.trace
         trace.in_flight -= 1
-        if trace.phase is Phase.LEAVING and not trace.in_flight:
+        is_last = trace.phase is Phase.LEAVING and not trace.in_flight
+        if isinstance(action, Export):  # only this marks a span as sent, since a job may have taken it over
+            self._mark_sent(trace, action.items, [] if is_last else list(action.carried))
+        if is_last:
             self._finish(trace)
-        elif isinstance(action, Export):
-            self._mark_sent(trace, action.items, list(action.carried))
 
     def partly_exported(self, export: Export, span: bytes) -> None:
         """This span of it has left, as the processors made it, while others are held up."""
@@ -193,9 +196,9 @@ class TraceTable:
         elif head.span_id not in export.trace.spans and head.parent_span_id not in export.item_of:
             self._mark_sent(export.trace, [], export.carried_for.get(head.parent_span_id, []))  # an `evaluation` span
 
-    def copied(self, trace_id: bytes, number: int) -> None:
-        if closed := self._closed.get(trace_id):
-            closed.copy = number
+    def copied(self, action: Finish, number: int) -> None:
+        for memory in filter(None, [action.trace.memory, action.row]):
+            memory.copy = number
 
     def assigned(self, rows: Collection[ClosedRow]) -> None:
         """Learn which traces an earlier run, or a partition's earlier owners, have finished."""
@@ -205,6 +208,7 @@ class TraceTable:
             closed = self._closed.get(row.trace_id) or self._closed.remember(row.trace_id, Closed(row.reason))
             closed.reason, closed.keep, closed.genai = row.reason, row.keep, row.genai
             closed.root_id, closed.copy = row.root_id, row.copy
+            closed.has_digests &= bool(row.digests or not row.span_ids)
             self._closed.extend(row.trace_id, row.span_ids, row.digests)
 
     def revoked(self, partitions: Collection[int]) -> None:
@@ -212,9 +216,9 @@ class TraceTable:
         for trace in [trace for trace in self._traces if trace.partition in partitions]:
             if trace.request and self._scoring.pop(trace.request, None):
                 self.actions.append(Cancel(trace.request))
-            if trace.memory:  # if the partition comes back, its spans must not count as repeats
-                self._closed.forget(trace.trace_id)
-                self._followers.pop(trace.memory, None)
+            if memory := trace.memory or trace.earlier:
+                self._closed.forget(trace.trace_id)  # if the partition comes back, its spans must be no repeats
+                self._followers.pop(memory, None)
             self._end(trace)
         for partition in partitions:
             self._open.pop(partition, None)
@@ -268,7 +272,7 @@ class TraceTable:
         known = self._closed.index_of(arrival.trace_id)
         new: list[Item] = []
         repeats: list[Item] = []
-        for item in arrival.spans:
+        for item in filter(attrgetter("record"), arrival.spans):  # the closed trace had the copies
             is_repeat = item.span_id in known and (item.digest in known or not item.end or not earlier.has_digests)
             (repeats if is_repeat else new).append(item)
         self._discard(repeats)
@@ -295,7 +299,7 @@ class TraceTable:
 
     def _may_begin_job(self, trace: LiveTrace, earlier: Closed, spans: list[Item], logs: list[Item]) -> bool:
         """Whether late spans may be work that the finished request has queued, as opposed to its own last steps."""
-        if earlier.reason is not CloseReason.SETTLED:
+        if earlier.reason not in (CloseReason.SETTLED, CloseReason.ENTRY_SPAN):
             return False
         known, here = self._closed.index_of(trace.trace_id), {item.span_id for item in spans}
         return bool(logs) or any(
@@ -307,54 +311,51 @@ class TraceTable:
     # From OPEN
 
     def _close_if_rooted(self, trace: LiveTrace, time: float) -> None:
-        if (root := trace.root) is None or not trace.is_whole:
+        if (root := trace.root) is None or not trace.is_whole or trace.is_outlived:
             return
-        # A span that outlives the root and lacks its parent is of a job that still runs.
-        orphans = [top for top in trace.topmost() if top.end > root.end and not top.is_root and not top.is_entry]
-        jobs = trace.take_branches([orphans]) if orphans and not root.is_unfinished else []
-        memory = self._close(trace, CloseReason.SETTLED, root, time)
-        for spans, logs in jobs:
-            job = self._new_trace(trace.trace_id, trace.partition, memory)
-            self._add(job, spans, logs)
-            job.first_seen = job.last_seen = trace.last_seen
-            self._open[trace.partition].put(job, Quiet.TWICE_THAT)
-            self._advance(job)
+        # A span that ended after the root and lacks its parent is of a stream or a job that still runs.
+        running = [top for top in trace.topmost() if top.end > root.end and not top.is_root and not top.is_entry]
+        if running and not root.is_unfinished:
+            trace.is_outlived = True
+        else:
+            self._close(trace, CloseReason.SETTLED, root, time)
 
     def _close_jobs(self, trace: LiveTrace, time: float) -> None:
         """Work that a queue ran after the request had ended is scored on its own, under its entry span."""
-        tops = trace.topmost()
-        request_has_ended = not trace.is_whole or any(top.is_root and top.end for top in tops)
-        entries = []
-        for top in trace.own_topmost():
-            parent_has_left = request_has_ended or top.parent_id in trace.spans
-            is_job = (top.is_entry or top.is_consumer) if parent_has_left else (top.is_consumer and len(tops) > 1)
-            if is_job and top.end and not top.is_root:
-                entries.append(top)
-        if not entries:
+        was_settled = trace.earlier is not None and trace.earlier.reason is CloseReason.SETTLED
+        if not (entries := job_entries(trace, request_has_ended=was_settled)):
             return
         if trace.earlier is None:
             trace.keep = True  # it is in several parts now, which must agree
             trace.earlier = self._closed.remember(trace.trace_id, Closed(CloseReason.ENTRY_SPAN, keep=True))
-        for entry, (spans, logs) in zip(entries, trace.take_branches([[each] for each in entries]), strict=True):
+            self._unfinished[trace.earlier] = trace
+        awaits_root = trace.is_whole and finished_root(trace) is None
+        for entry, (spans, logs) in zip(entries, trace.take_branches(entries), strict=True):
             job = self._new_trace(trace.trace_id, trace.partition, trace.earlier)
             self._add(job, spans, logs)
             job.last_seen = trace.last_seen
-            if trace.is_whole:
+            if awaits_root:
                 trace.add([item.copy() for item in job.spans.values()], [log.copy() for log in logs])
             self._close(job, CloseReason.ENTRY_SPAN, entry, time)
 
     def _close_if_under_one_span(self, trace: LiveTrace, time: float) -> None:
-        """A load balancer never sends the root, whereas a caller of ours ends its client span at once."""
         tops = trace.topmost()
         if not trace.is_whole:
             known = self._closed.index_of(trace.trace_id)
             if (tops or not trace.logs) and all(top.is_root or top.parent_id in known for top in tops):
                 self._close(trace, CloseReason.LATE, None, time)
-        elif len(tops) == 1 and tops[0].end and (tops[0].is_root or tops[0].is_entry):
-            self._close(trace, CloseReason.SETTLED if tops[0].is_root else CloseReason.ENTRY_SPAN, tops[0], time)
+        elif root := finished_root(trace):
+            orphans = [top for top in tops if top.record and not top.is_root]
+            if not any(root.record is None or top.end > root.end for top in orphans):
+                self._close(trace, CloseReason.SETTLED, root, time)
+        elif len(tops) == 1 and tops[0].end and tops[0].is_entry:
+            # A load balancer never sends the root, whereas a caller of ours ends its client span at once.
+            self._close(trace, CloseReason.ENTRY_SPAN, tops[0], time)
 
     def _time_out(self, trace: LiveTrace, time: float) -> None:
-        if trace.earlier is None:
+        if trace.is_whole and (true_root := finished_root(trace)):
+            self._close(trace, CloseReason.SETTLED, true_root, time)
+        elif trace.earlier is None:
             # In a cycle, no span is topmost.
             root = min(trace.topmost() or trace.spans.values(), key=lambda item: item.span_id, default=None)
             self._close(trace, CloseReason.ROOT_NEVER_ARRIVED, root, time)
@@ -380,7 +381,7 @@ class TraceTable:
 
     def _close(
         self, trace: LiveTrace, reason: CloseReason, root: Item | None, time: float, *, counts: bool = True
-    ) -> Closed:
+    ) -> None:
         """The results go on `root`. Without one, or with one that was scored before, nothing is scored."""
         self._open[trace.partition].remove(trace)
         if counts and (trace.spans or trace.logs):
@@ -401,7 +402,7 @@ class TraceTable:
         trace.owes_turn = self._scorers.session_rate > 0 and (is_turn or skip is not None)
         if root is None or not is_scored:
             self._leave_or_follow(trace)
-            return memory
+            return
         trace.phase = Phase.SCORING
         # The key is the same after a restart. It tells a finished root from the unfinished one with its id.
         key = trace.trace_id + root.span_id + (root.digest if trace.earlier else b"")
@@ -419,24 +420,21 @@ class TraceTable:
         self.actions.append(Score(request))
         if not skip:  # which is answered at once, in time for the root
             self._advance(trace)
-        return memory
 
     def _remember(self, trace: LiveTrace, reason: CloseReason, root: Item | None) -> Closed:
         if trace.earlier and not trace.is_whole:
             memory = trace.earlier
         else:
-            awaits_root = reason is CloseReason.ROOT_NEVER_ARRIVED and trace.earlier is not None
-            if reason not in _GIVEN_UP and (awaits_root or (root and root.is_root and root.is_unfinished)):
-                reason = CloseReason.ENTRY_SPAN
-            memory = Closed(reason, trace.keep)
+            memory = Closed(CloseReason.ENTRY_SPAN if _may_grow(trace, root) else reason, trace.keep)
+            self._release(trace, trace.earlier)
             if not trace.spans:  # log records alone must not make their spans late
                 return memory
             self._unfinished[self._closed.remember(trace.trace_id, memory)] = trace
         trace.memory = memory
         ended = [item for item in trace.all_spans() if item.end]
-        trace.span_ids = b"".join([item.span_id for item in ended])
-        # A copy's digest is blank: its original may not have left, and must not be taken for a repeat.
-        trace.digests = b"".join([item.digest if item.record else bytes(4) for item in ended])
+        trace.span_ids += b"".join([item.span_id for item in ended])
+        # A span that may not have left must not be taken for a repeat of its copy, so that has a blank digest.
+        trace.digests += b"".join([item.digest if item.record or item.was_delivered else bytes(4) for item in ended])
         self._closed.extend(trace.trace_id, trace.span_ids, trace.digests)
         return memory
 
@@ -568,26 +566,38 @@ class TraceTable:
     def _finish(self, trace: LiveTrace) -> None:
         row = copy = None
         if memory := trace.memory:
-            is_newest = self._unfinished.get(memory) is trace and self._closed.get(trace.trace_id) is memory
-            if is_newest and memory.reason is CloseReason.ENTRY_SPAN:
+            if self._unfinished.get(memory) is not trace:  # a later part, whose row must not undo a newer close
+                memory = self._closed.get(trace.trace_id, memory)
+            elif memory.reason is CloseReason.ENTRY_SPAN:
                 copy = trace.packed()
             # A replay must not take an unfinished part's spans for late ones, so the row waits for that part.
-            if trace.earlier and (first := self._unfinished.get(trace.earlier)):
+            first = self._unfinished.get(trace.earlier or memory) or self._unfinished.get(memory)
+            if first and first is not trace:
                 first.span_ids += trace.span_ids
                 first.digests += trace.digests
             else:
                 facts = memory.reason, memory.keep, memory.genai, memory.root_id, memory.copy
                 row = ClosedRow(trace.trace_id, trace.span_ids, *facts, trace.digests)
         key = trace.request.key if trace.request else None
-        self.actions.append(Finish(trace.trace_id, trace.partition, trace.all_spans() + trace.logs, key, row, copy))
+        self.actions.append(Finish(trace, trace.all_spans() + trace.logs, key, row, copy))
         self._end(trace)
 
     def _end(self, trace: LiveTrace) -> None:
         trace.phase = Phase.DONE
         del self._traces[trace]
         self._alarms.cancel(trace)
-        if trace.memory and self._unfinished.get(trace.memory) is trace:
-            del self._unfinished[trace.memory]
+        self._release(trace, trace.memory or trace.earlier)
+
+    def _release(self, trace: LiveTrace, memory: Closed | None) -> None:
+        if memory and self._unfinished.get(memory) is trace:
+            del self._unfinished[memory]
+
+
+def _may_grow(trace: LiveTrace, root: Item | None) -> bool:
+    """Whether a trace that has just closed lacks its final root, or the parent of a branch that may be a job's."""
+    if trace.reason is CloseReason.ROOT_NEVER_ARRIVED:
+        return trace.earlier is not None or (root is not None and root.is_root)
+    return trace.reason is CloseReason.SETTLED and root is not None and (root.is_unfinished or len(trace.topmost()) > 1)
 
 
 def _new_entry(trace: LiveTrace) -> Item | None:

@@ -43,6 +43,7 @@ class Item(msgspec.Struct, gc=False, eq=False):
     parent_id: bytes = b""
     end: int = 0
     held_since: float = 0.0
+    was_delivered: bool = False  # of a copy: the backend has acknowledged its original
 
     @classmethod
     def span(cls, raw: bytes, origin: Origin, record: Record | None, index: int, has_left: bool, now: float) -> "Item":
@@ -77,6 +78,10 @@ class Item(msgspec.Struct, gc=False, eq=False):
         return bool(head.flags & _PARENT_REMOTE) if head.flags & _PARENT_KNOWN else head.kind in (_SERVER, _CONSUMER)
 
     @property
+    def is_server(self) -> bool:
+        return bool(SpanHead.FromString(self.raw).kind == _SERVER)
+
+    @property
     def is_consumer(self) -> bool:
         return bool(SpanHead.FromString(self.raw).kind == _CONSUMER)
 
@@ -103,6 +108,7 @@ class LiveTrace(msgspec.Struct, eq=False):
     held: list[Item] = []  # in order of arrival
     size: int = 0  # of the spans and log records
     root: Item | None = None  # the true root; from the close on, the span that takes the results
+    is_outlived: bool = False  # its root has settled, but work that began under it goes on
     first_seen: float = 0.0
     last_seen: float = 0.0
 
@@ -164,19 +170,14 @@ class LiveTrace(msgspec.Struct, eq=False):
         spans = self.spans
         return [item for item in spans.values() if item.parent_id not in spans or item.parent_id == item.span_id]
 
-    def own_topmost(self) -> list[Item]:
-        """The same as if it had no copies."""
-        own = {span_id: item for span_id, item in self.spans.items() if item.record}
-        return [item for item in own.values() if item.parent_id not in own]
-
-    def take_branches(self, branches: list[list[Item]]) -> list[tuple[list[Item], list[Item]]]:
-        """Remove the spans and log records below each list of tops, tops included."""
+    def take_branches(self, tops: list[Item]) -> list[tuple[list[Item], list[Item]]]:
+        """Remove the spans and log records below each of these, itself included."""
         children: dict[bytes, list[bytes]] = {}
         for item in self.spans.values():
             children.setdefault(item.parent_id, []).append(item.span_id)
-        taken: list[tuple[list[Item], list[Item]]] = [([], []) for _ in branches]
+        taken: list[tuple[list[Item], list[Item]]] = [([], []) for _ in tops]
         branch_of: dict[bytes, int] = {}
-        pending = [(top.span_id, number) for number, tops in enumerate(branches) for top in tops]
+        pending = [(top.span_id, number) for number, top in enumerate(tops)]
         while pending:
             span_id, number = pending.pop()
             if span_id not in branch_of:
