@@ -6,7 +6,8 @@ import msgspec
 
 from tracegrade_collector.store.formats import CloseReason
 
-_ENTRY_BYTES, _BYTES_IN_SET = 330, 160
+# In memory: an entry, an empty set, and a span's id and digest in that set.
+_ENTRY_BYTES, _SET_BYTES, _BYTES_IN_SET = 450, 220, 190
 
 
 class Closed(msgspec.Struct, gc=False, eq=False):
@@ -67,6 +68,8 @@ class ClosedTraces(dict[bytes, Closed]):
             return set()
         if closed.index is None:
             closed.index = set()
+            closed.weight += _SET_BYTES
+            self._weight += _SET_BYTES
             self.extend(trace_id, closed.span_ids, closed.digests)
         return closed.index
 
