@@ -73,8 +73,9 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
                         memory.append((passed, collector.memory() / 1e6))
                 time.sleep(0.25)
         parked = _settle(collector, backend, ledger)
+        at_rest = collector.memory() / 1e6
 
-    medians = _check_memory(memory, idle, ledger)
+    medians = _check_memory(memory, idle, at_rest, ledger)
     if "Traceback" in collector.log:
         ledger.broken("the log has a traceback", collector.log[collector.log.index("Traceback") :][:2000])
     if ledger.lost_to_damage()[0] and "damaged" not in collector.log:
@@ -96,7 +97,7 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
         "outcomes": {" ".join(key): count for key, count in sorted(outcomes.items())},
         "backend calls": dict(backend.met),
         "judge calls": dict(judge.met),
-        "MB idle and at peak": (round(idle), round(max(size for _, size in memory))),
+        "MB idle, at peak and at rest": (round(idle), round(max(size for _, size in memory)), round(at_rest)),
         "median MB by part of the run": medians,
     }
     return Report(ledger.audit(), figures)
@@ -133,8 +134,11 @@ def wait_for_sessions(ledger):
         wait_until(lambda: not ledger.missing_sessions(), 30)
 
 
-def _check_memory(samples, idle, ledger):
-    """Under its cap, and no higher late than early: across restarts, and within the last life."""
+def _check_memory(samples, idle, at_rest, ledger):
+    """Under its cap, and no higher late than early: across restarts, and within the last life.
+
+    A run may end in an outage, with the queues full. That is no leak if they give the memory back.
+    """
     spared = 1 - _SPARED
     parts = [(0.2, 0.4), (0.6, spared), (spared + _SPARED / 4, spared + _SPARED / 2), (1 - _SPARED / 4, 1)]
     medians = [
@@ -142,6 +146,6 @@ def _check_memory(samples, idle, ledger):
     ]
     if (peak := max(size for _, size in samples)) > idle + MEMORY_MB:
         ledger.broken("memory passed its cap", f"{peak:.0f} MB")
-    if medians[1] > medians[0] + _GROWTH_MB or medians[3] > medians[2] + _GROWTH_MB:
-        ledger.broken("memory is not flat", medians)
+    if medians[1] > medians[0] + _GROWTH_MB or min(medians[3], at_rest) > medians[2] + _GROWTH_MB:
+        ledger.broken("memory is not flat", [*medians, round(at_rest)])
     return medians
