@@ -136,7 +136,8 @@ class Collector:
         page = self.call(
             "GET", "/metrics", headers={"Authorization": f"Bearer {token}"} if token else None
         ).body.decode()
-        samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+        lines = "\n".join(line for line in page.splitlines() if line.startswith(f"tracegrade_{metric}"))
+        samples = [sample for family in text_string_to_metric_families(lines) for sample in family.samples]
         return sum(
             sample.value
             for sample in samples

@@ -43,11 +43,14 @@ def free_port():
 def wait_until(condition, timeout=30, what=None):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
+    while True:
+        asked_at = time.monotonic()
+        if value := condition():
+            return value
         if time.monotonic() > deadline:
             raise AssertionError(f"still not true after {timeout} s: {what() if callable(what) else what or condition}")
-        time.sleep(0.02)
-    return value
+        # A costly question is asked less often, so that waiting tests leave the CPU to the others.
+        time.sleep(min(max(20 * (time.monotonic() - asked_at), 0.02), 0.15))
 
 
 def get(url):
