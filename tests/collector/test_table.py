@@ -17,7 +17,7 @@ from tracegrade_collector.processors.annotate import annotate
 from tracegrade_collector.scoring import Update
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import SCORED, SENT, SETTLED, Record
-from tracegrade_collector.table.actions import Cancel, Export, Finish, Mark, Score
+from tracegrade_collector.table.actions import Cancel, Export, Finish, Mark, RecordTurn, Score
 from tracegrade_collector.table.table import Arrival, TraceTable
 from tracegrade_collector.table.trace import Item
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -39,7 +39,7 @@ class World:
         self.journal = []  # each record with its spans
         self.rows, self.copies, self.delivered = [], [None], {}
         self.requests, self.exports = [], []
-        self.backend = []
+        self.backend, self.turns = [], 0
         self.left = Counter()  # of each span as it was sent to us
         self.start(self.new_table())
 
@@ -89,7 +89,7 @@ class World:
         trace = Trace(*request.traces[0])
         value = f"{trace.root.name}:{len(trace.data.spans)}" if trace.root and not request.skip else "skip"
         result = Result("shape", {ROOT: attribute(9, "eval.shape", value)}, passed)
-        summary = TraceSummary(bytes.fromhex(trace.root.span_id) if trace.root else b"")
+        summary = TraceSummary(bytes.fromhex(trace.root.span_id) if trace.root else b"", session_id="chat")
         # As when a filter excludes the trace.
         results = [] if passed is None and trace.root and trace.root.name.endswith("job") else [result]
         self.table.scored(Update(request, results, summary, True, self.delivered.get(request.key, ())))
@@ -116,6 +116,9 @@ class World:
                     self.mark(action.items, action.flags)
                     if action.saved:
                         self.delivered.setdefault(action.saved.key, []).extend(action.saved.delivered)
+                case RecordTurn():
+                    self.turns += 1
+                    self.table.acknowledged(action)
                 case Finish():
                     self.finish(action)
 
@@ -335,9 +338,31 @@ def test_a_job_that_lost_spans_to_the_timeout_is_not_scored_without_them():
     world.run(SETTLE)
     world.send(llm)
     world.run(TIMEOUT)
-    world.send(entry)
-    world.run(TIMEOUT)
-    assert world.scores() == [("answer", "answer:3")] and len(world.backend) == 5
+    world.start(world.new_table())
+    world.send(entry, *job(request[0], "next"))
+    world.run(2 * SETTLE)
+    assert world.scores() == [("answer", "answer:3"), ("job", "skip"), ("next", "next:2")]
+
+
+def test_a_trace_with_several_jobs_is_one_turn():
+    world, web = World(), span("web")
+    world.session_rate = 1
+    for spans in [*job(web), *job(web)], job(web):
+        world.send(*spans)
+        world.run(2 * SETTLE)
+    assert (len(world.scores()), world.turns) == (3, 1)
+
+
+def test_a_late_span_that_leaves_first_does_not_make_a_restart_take_its_trace_for_scored():
+    world, (root, retriever, llm) = World(), rag()
+    world.send(root, retriever)
+    world.wait(SETTLE)
+    world.send(llm)
+    world.acknowledge(world.exports[0])
+    world.requests = []
+    world.start(world.new_table())
+    world.run()
+    assert world.scores() == [("answer", "answer:2")]
 
 
 def test_a_finished_root_is_scored_with_the_spans_that_came_beside_its_unfinished_self():

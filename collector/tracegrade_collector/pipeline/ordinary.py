@@ -118,6 +118,9 @@ class OrdinarySpans:
         """Keep to the hold time, and to `room` bytes of memory."""
         most_waiting = min(room / 2, self._settings.journal_mb * MIB / 4)
         overdue = -1 if self._outbox.full else now - 0.9 * self._settings.hold_seconds
+        if self._waiting_bytes > most_waiting:
+            text = "Ordinary spans leave before the settle time, so results may miss their roots. Raise %s or %s."
+            warn_rarely("early", text, "TRACEGRADE_MEMORY_MB", "TRACEGRADE_JOURNAL_MB", every=3600)
         for partition, waiting in self._waiting.items():
             while waiting and (self._waiting_bytes > most_waiting or waiting[0].held_since <= overdue):
                 self._release(partition)

@@ -45,6 +45,7 @@ class ClosedTraces(dict[bytes, Closed]):
         else:
             closed.index, closed.has_digests = self.index_of(trace_id), earlier.has_digests
             closed.weight, closed.renewed = earlier.weight, True
+            closed.genai = earlier.genai
         self[trace_id] = closed
         return closed
 

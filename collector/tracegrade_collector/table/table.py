@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection
 from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple, Protocol
+from zlib import crc32
 
 from tracegrade.annotation import trace_verdict
 from tracegrade.errors import Skip
@@ -36,6 +37,7 @@ from tracegrade_collector.telemetry.metrics import Metrics
 
 _TOO_LARGE = Skip(f"too large: over {MAX_SPANS:,} spans or {MAX_BYTES >> 20} MiB", "too_large")
 _TOO_OLD = Skip("too old: still growing after TRACEGRADE_MAX_TRACE_AGE_SECONDS", "too_old")
+_TIMED_OUT = Skip("incomplete trace: the job was quiet for longer than TRACEGRADE_TRACE_TIMEOUT_SECONDS", "incomplete")
 # The reasons to close a trace that is not whole, with what its scorers and its session are told.
 _GIVEN_UP: dict[CloseReason | None, tuple[Skip, Loss]] = {
     CloseReason.OVERLOADED: (OVERLOADED, Loss.OVERLOADED),
@@ -362,8 +364,7 @@ class TraceTable:
         elif trace.is_whole:  # it has its score, and no new root. A second entry span is told why it gets none
             self._close(trace, CloseReason.ROOT_NEVER_ARRIVED, _new_entry(trace), time)
         else:
-            if trace.spans:
-                trace.earlier.reason = CloseReason.LATE  # so that the rest of this job is not scored without them
+            trace.digests = b"".join({_lost_child_of(top.parent_id) for top in trace.topmost()})
             self._close(trace, CloseReason.LATE, None, time)
 
     def _give_up(self, trace: LiveTrace, reason: CloseReason) -> None:
@@ -394,12 +395,12 @@ class TraceTable:
             memory.root_id = root.span_id if root else memory.root_id
         elif gap := self._gap_in(trace.trace_id):
             skip, trace.loss = gap.skip, gap.loss
+        elif root and not trace.is_whole and self._has_lost_children(trace):
+            skip, trace.loss = _TIMED_OUT, Loss.INCOMPLETE
         if skip:
             self._learn_from_part(trace, memory)
         is_scored = root is not None and (root.record is not None or trace.earlier is None)
-        # A session has one turn for each trace id, and a job must not take the place of its request.
-        is_turn = is_scored and (trace.is_whole or not memory.genai)
-        trace.owes_turn = self._scorers.session_rate > 0 and (is_turn or skip is not None)
+        trace.owes_turn = self._scorers.session_rate > 0 and (is_scored or skip is not None)
         if root is None or not is_scored:
             self._leave_or_follow(trace)
             return
@@ -420,6 +421,9 @@ class TraceTable:
         self.actions.append(Score(request))
         if not skip:  # which is answered at once, in time for the root
             self._advance(trace)
+
+    def _has_lost_children(self, job: LiveTrace) -> bool:
+        return not self._closed.index_of(job.trace_id).isdisjoint(map(_lost_child_of, job.spans))
 
     def _remember(self, trace: LiveTrace, reason: CloseReason, root: Item | None) -> Closed:
         if trace.earlier and not trace.is_whole:
@@ -518,8 +522,11 @@ class TraceTable:
             return
         trace.owes_turn = False
         if summary and not trace.loss:
+            memory = self._closed.get(trace.trace_id, trace.memory)
             if summary.session_id:
-                trace.memory.genai = True
+                if memory.genai and not trace.is_whole:  # a trace is one turn: its request, or else its first job
+                    return
+                memory.genai = True
             elif summary.root_id:
                 return
             else:  # the worker found no root, or was lost while it read the trace
@@ -598,6 +605,11 @@ def _may_grow(trace: LiveTrace, root: Item | None) -> bool:
     if trace.reason is CloseReason.ROOT_NEVER_ARRIVED:
         return trace.earlier is not None or (root is not None and root.is_root)
     return trace.reason is CloseReason.SETTLED and root is not None and (root.is_unfinished or len(trace.topmost()) > 1)
+
+
+def _lost_child_of(span_id: bytes) -> bytes:
+    """Remembered among a trace's digests, it says that a child of this span has left without waiting for it."""
+    return crc32(span_id).to_bytes(4)
 
 
 def _new_entry(trace: LiveTrace) -> Item | None:
