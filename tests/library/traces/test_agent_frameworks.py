@@ -141,10 +141,18 @@ def test_a_tool_that_failed_has_its_exception(name):
     assert call.exception
 
 
-def test_claudes_chores_do_not_answer():
-    def claude(kind, attributes, *children):
-        return Node({"span.type": kind} | attributes, *children, scope="com.anthropic.claude_code.tracing")
+def claude(kind, attributes, *children):
+    return Node({"span.type": kind} | attributes, *children, scope="com.anthropic.claude_code.tracing")
 
+
+@pytest.mark.parametrize("decision", ["accept", "reject"])
+def test_a_tool_that_claude_was_denied_has_an_exception(decision):
+    tool = claude("tool", {"tool_name": "Read"}, claude("tool.blocked_on_user", {"decision": decision}))
+    [call] = claude("interaction", {"user_prompt": ASKED}, tool).trace().tool_calls
+    assert ("denied" in (call.exception or "")) == (decision == "reject")
+
+
+def test_claudes_chores_do_not_answer():
     reply = claude("llm_request", {"query_source": "sdk", "response.model_output": SAID})
     chore = claude("llm_request", {"query_source": "prompt_suggestion", "response.model_output": "And the gym?"})
     assert claude("interaction", {"user_prompt": ASKED}, reply, chore).trace().answer == SAID

@@ -174,3 +174,33 @@ def test_a_later_step_of_a_mastra_workflow_does_not_give_its_question(first_inpu
     trace = Node({"mastra.span.type": "workflow_run"}, draft, edit).trace()
     assert (trace.question, trace.answer) == (first_input, SAID)
     assert first_input or "only later steps" in trace.why_missing("inputs").reason
+
+
+POOL = {"place": "pool"}
+
+
+def hours(arguments, result):
+    return step("TOOL", arguments, result, name="hours")
+
+
+@pytest.mark.parametrize(
+    ("requests", "first_result", "results"),
+    [(1, None, ["at seven"]), (2, None, [None, "at seven"]), (1, "busy", ["busy", "at seven"])],
+    ids=["approved", "asked for twice", "ran twice"],
+)
+def test_a_tool_that_waited_for_approval_is_one_call(requests, first_result, results):
+    asking = llm(ASKED, [(f"c{number}", "hours", POOL) for number in range(requests)])
+    trace = plain(asking, hours(POOL, first_result), hours(POOL, "at seven"), llm(ASKED, SAID)).trace()
+    assert [call.result for call in trace.tool_calls] == results
+
+
+@pytest.mark.parametrize(("recorded", "arguments"), [("pool", POOL), ("sauna", "sauna")])
+def test_a_resumed_tool_has_its_arguments_name_from_the_request_of_the_earlier_trace(recorded, arguments):
+    request = {"id": "c1", "function": {"name": "hours", "arguments": json.dumps(POOL)}}
+    prompt = [
+        {"role": "user", "content": ASKED},
+        {"role": "assistant", "tool_calls": [request]},
+        {"role": "tool", "tool_call_id": "c1", "content": "at seven"},
+    ]
+    [call] = plain(hours(recorded, "at seven"), llm(prompt, SAID)).trace().tool_calls
+    assert call.arguments == arguments

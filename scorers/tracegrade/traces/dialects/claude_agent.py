@@ -64,6 +64,8 @@ class ClaudeAgent(Dialect):
         failed = next((step for step in span.children if step.failed), None)
         if failed is not None:
             call.exception = call.exception or failed.exception
+        elif any(step.get("decision") == "reject" for step in span.children):
+            call.exception = call.exception or "The tool did not run: permission was denied"
 
     def opens_turn(self, span: Span) -> bool:
         # Queries that each begin a session of their own are the steps of a pipeline, and not turns.

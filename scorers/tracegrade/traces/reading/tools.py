@@ -5,6 +5,7 @@ model's outputs give the order and stand in where there are no spans, and prompt
 """
 
 from collections import deque
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -66,6 +67,8 @@ def tool_calls(main: MainPath) -> list[ToolCall]:
             if call.result is None and call.exception is None:
                 call.result = results.of(request, number)
         keyed = unmatched
+    if calls and len(places) < len(executed):
+        executed = _across_pauses(executed, places, calls[0])
     placed = [(places.get(id(call), (_start(call), 0)), call) for call in executed]
     for place, number, request in (entry for entry, _ in keyed) if executed else requests:
         result = results.of(request, number)
@@ -76,6 +79,35 @@ def tool_calls(main: MainPath) -> list[ToolCall]:
             placed.append((place, replace(request, result=result)))
     handovers = {call.name for call in executed if call.span and call.span.dialect.is_output_tool(call.span, call.name)}
     return [call for _, call in sorted(placed, key=lambda entry: entry[0]) if call.name not in handovers]
+
+
+def _across_pauses(executed: list[ToolCall], requested: Container[int], first: ModelCall) -> list[ToolCall]:
+    """A tool that waited for a person's approval runs in a span that no request in the trace accounts for.
+
+    Either the request went to an earlier span that only paused, or it was made in an earlier trace and is in the first
+    prompt. `requested` holds the `id()` of each call that has its request.
+    """
+    paused: dict[tuple[str, str], ToolCall] = {}
+    kept = []
+    for call in executed:
+        if id(call) in requested:
+            if call.span and call.span.outputs is None and call.exception is None and call.arguments is not None:
+                paused[call.name, to_json(call.arguments)] = call
+        elif paused and (call.result is not None or call.exception):
+            if waited := paused.pop((call.name, to_json(call.arguments)), None):
+                waited.result, waited.exception, waited.span = call.result, call.exception, call.span
+                continue
+        elif isinstance(call.arguments, str | int | float) and _start(call) < first.start:
+            call.arguments = _with_its_name(call, first)
+        kept.append(call)
+    return kept
+
+
+def _with_its_name(call: ToolCall, first: ModelCall) -> Any:
+    """A span may have a lone argument without the name that its request gave it."""
+    last_round = next((message.tool_calls for message in reversed(first.prompt) if message.tool_calls), [])
+    asked = (as_dict(request.arguments) for request in last_round[:TWIN_WINDOW] if request.name == call.name)
+    return next((given for given in asked if list(map(str, given.values())) == [str(call.arguments)]), call.arguments)
 
 
 def _has_structured_answer(main: MainPath) -> bool:
