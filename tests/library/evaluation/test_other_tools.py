@@ -102,6 +102,27 @@ def test_the_answer_in_a_ragas_conversation_is_not_its_question(name):
     assert evaluate(SAVED / name, [ToolCallCorrectness(should_exact_match=True)], quiet=True).passed
 
 
+def test_a_chat_transcript_has_its_replies_as_answers(lines):
+    messages = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "Seven."}]
+    assert seen(lines({"messages": messages})) == [("When?", "Seven.", [], [])]
+    assert seen(lines({"messages": messages, "response": "Eight."})) == [("When?", "Eight.", [], [])]
+
+
+def test_the_context_of_a_deepeval_conversation_is_not_what_a_turn_retrieved(lines, tmp_path):
+    turns = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "Seven."}]
+    record = {"turns": turns, "context": "Pool|Hours"}
+    pandas.DataFrame([record]).to_csv(tmp_path / "data.csv", index=False)
+    for data in (lines(record), tmp_path / "data.csv"):
+        assert seen(data) == [("When?", "Seven.", [], [])]
+    counted = {"query": "When?", "response": "Seven.", "turns": 1, "context": "At 7."}
+    assert seen(lines(counted)) == [("When?", "Seven.", ["At 7."], [])]
+
+
+def test_a_prompt_of_system_messages_alone_is_the_question(lines):
+    record = {"input": [{"role": "system", "content": "Name the odd one out."}], "output": "Book."}
+    assert seen(lines(record)) == [("Name the odd one out.", "Book.", [], [])]
+
+
 def test_an_azure_conversation(lines):
     messages = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "Seven.", "context": "At 7."}]
     assert seen(lines({"conversation": {"messages": messages}})) == [("When?", "Seven.", ["At 7."], [])]

@@ -50,12 +50,16 @@ class Columns:
     def survey(self, records: Iterable[Mapping[str, Any]]) -> None:
         """Learn what only the whole table shows. Beside what was retrieved, `context` is what should have been."""
         filled: dict[Any, bool] = {}
+        has_turns = False  # DeepEval's, each of which records what it retrieved
         for record in records:
+            turns = record.get("turns")
+            has_turns = has_turns or isinstance(turns, list) or (isinstance(turns, str) and turns.startswith("["))
             for column, value in record.items():
                 filled[column] = filled.get(column) or value is not None
         names = {_plain(str(column)): has_value for column, has_value in filled.items()}
         self._bars_separate = "retrieval_context" in names or "actual_output" in names
-        self._has_retrieved = any(names.get(name) for name in _NAMES["documents", None] if name != "context")
+        retrieved = (names.get(name) for name in _NAMES["documents", None] if name != "context")
+        self._has_retrieved = has_turns or any(retrieved)
         self._places.clear()
 
     def role(self, column: str) -> str:

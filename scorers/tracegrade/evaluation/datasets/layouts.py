@@ -8,9 +8,11 @@ from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets.columns import SUBJECT_FIELDS, Columns
 from tracegrade.evaluation.datasets.grids import FileRecord
 from tracegrade.traces.messages import parse_messages
-from tracegrade.traces.values import as_dict, as_list
+from tracegrade.traces.values import as_dict, as_list, first_of
 
 _OF_LAST_TURN = ("expectations", "tool_calls")
+# Inputs that may hold the replies too: in Ragas, and in chat transcripts.
+_TRANSCRIPT_KEYS = ("user_input", "messages")
 
 
 def records_in(path: Path, document: dict[str, Any], columns: Columns) -> list[FileRecord] | None:
@@ -94,10 +96,10 @@ def turns_of(row: dict[str, Any], session_id: str, columns: Columns) -> list[dic
         messages = as_list(as_dict(conversation).get("messages", conversation))
         if (context := as_dict(conversation).get("context")) is not None:
             row = columns.row({"context": context}, from_text=False) | row
-    elif inputs.keys() == {"user_input"} and _role(as_list(inputs["user_input"])[-1:]) in ("assistant", "tool"):
-        messages = inputs["user_input"]  # Ragas
     else:
-        return [row]
+        messages = as_list(first_of(inputs, *_TRANSCRIPT_KEYS)) if len(inputs) == 1 else []
+        if _role(messages[-1:]) not in ("assistant", "tool"):
+            return [row]
     starts = [index for index, message in enumerate(messages) if _role([message]) == "user"]
     if not starts:
         return [row]

@@ -18,7 +18,7 @@ def row_question(inputs: Any) -> str:
         return lone
     value = _plain(inputs)
     if not _conversation(value):
-        return lone if isinstance(lone, str) else request_text(inputs)
+        return _instructions(_lone(value)) or (lone if isinstance(lone, str) else request_text(inputs))
     latest = this_turn(value) or value
     asked = [message.content for message in _conversation(latest) if message.role == "user"]
     if not asked:  # the conversation was all history, and another field is this turn
@@ -33,6 +33,14 @@ def row_history(inputs: Any, question: str | None) -> list[Message]:
     if all(question != message.content for message in messages) and messages and messages[-1].role == "assistant":
         messages = [*messages, Message("user", question)]  # another field held it
     return system + earlier_turns(question, messages)
+
+
+def _instructions(value: Any) -> str | None:
+    """A prompt may put its whole task in system messages, as many of OpenAI Evals do."""
+    messages = parse_messages(value) if isinstance(value, list) else []
+    if any(message.role != "system" for message in messages):
+        return None
+    return "\n\n".join(message.content for message in messages if message.content)
 
 
 def _lone(inputs: Any) -> Any:
