@@ -18,7 +18,9 @@ from tests.chaos.run import run
 parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
 parser.add_argument("--minutes", type=float, default=1)
 parser.add_argument("--seed", type=int, default=1)
-parser.add_argument("--rate", type=int, default=1000, help="spans a second. The faults leave a fraction of the capacity")
+parser.add_argument(
+    "--rate", type=int, default=1000, help="spans a second. The faults leave a fraction of the capacity"
+)
 parser.add_argument("--backend", choices=["http", "grpc"], default="http")
 options = parser.parse_args()
 

@@ -14,7 +14,7 @@ from collections import deque
 from typing import NamedTuple
 
 FEW = 4  # this many in flight are taken not to queue at the provider
-LONGEST_HOLD = 12  # in multiples of a Retry-After, so that probing for more costs under a tenth of the capacity
+LONGEST_HOLD = 24  # in multiples of a Retry-After, so that probing for more costs under a tenth of the capacity
 SHARED_SECONDS = 60  # for which a model that was asked keeps its part of the ceiling
 _SMOOTHING = 0.2
 _MARGIN = 0.97  # of the rate at which the provider refused
