@@ -278,7 +278,7 @@ def as_number(value: Any) -> float | None:
     """The number that a value counts as in a mean: yes, pass and true are 1; no, fail and false are 0."""
     if isinstance(value, str):
         return _VERDICTS.get(value.lower())
-    return float(value) if isinstance(value, int | float) else None
+    return float(value) if isinstance(value, (int, float)) else None
 
 
 def as_category(value: Any) -> str | None:

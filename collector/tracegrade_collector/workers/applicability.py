@@ -12,7 +12,7 @@ _RUN_ID = keys.RUN_ID.encode()
 def is_our_own(trace: Trace) -> bool:
     """Traces of a judge's calls and of `evaluate()` are never scored."""
     root = trace.root
-    if root is None or (_RUN_ID not in root.origin.resource and _RUN_ID not in root.raw):
+    if root is None or (root.origin.resource.find(_RUN_ID) < 0 and root.raw.find(_RUN_ID) < 0):
         return is_judge_call(trace)
     return keys.RUN_ID in root.resource or keys.RUN_ID in root.attributes or is_judge_call(trace)
 

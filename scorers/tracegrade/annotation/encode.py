@@ -51,7 +51,7 @@ def encode(
         return Result(name, {ROOT: addition}, skip=(code, reason[:MAX_CAUSE]), calls=outcome.calls)
 
     root = trace.root
-    root_end = root.end_time_ns if root else 0
+    root_end = root.view.end if root else 0
     spans: dict[str, Any] = {}
     parts: dict[bytes, list[bytes]] = {ROOT: []}
     by_name: dict[tuple[bytes, str], list[Feedback]] = {}
@@ -90,7 +90,7 @@ def _event(feedback: Feedback, time_ns: int, scorer: str, sample_rate: float | N
         parts.append(attribute(_EVENT, keys.ERROR_TYPE, _capped(str(error.error_code), MAX_CAUSE)))
         if error.error_message:
             parts.append(attribute(_EVENT, keys.ERROR_MESSAGE, _capped(str(error.error_message), MAX_CAUSE)))
-    elif isinstance(feedback.value, list | dict):
+    elif isinstance(feedback.value, (list, dict)):
         parts.append(attribute(_EVENT, keys.JSON_VALUE, _capped(_json(feedback.value))))
     elif feedback.value is not None:
         parts.append(_score(_capped(feedback.value) if isinstance(feedback.value, str) else feedback.value))
@@ -126,7 +126,7 @@ def _score(value: bool | float | str) -> bytes:
 
 
 def _value_attribute(name: str, value: Any) -> bytes:
-    if isinstance(value, list | dict):
+    if isinstance(value, (list, dict)):
         text = _json(value)
         fits = len(text) <= MAX_TEXT and _is_shallow(value, MAX_DEPTH)
         return attribute(_SPAN, keys.EVAL_PREFIX + name, value if fits else _capped(text))
@@ -139,7 +139,7 @@ def _scalar_attribute(name: str, value: bool | float | str) -> bytes:
 
 
 def _is_shallow(value: Any, levels: int) -> bool:
-    if not isinstance(value, list | dict):
+    if not isinstance(value, (list, dict)):
         return True
     items = value.values() if isinstance(value, dict) else value
     return levels > 0 and all(_is_shallow(item, levels - 1) for item in items)

@@ -43,7 +43,7 @@ def additions(results: Iterable[Result], overall: str | None) -> dict[bytes, byt
 
 def splice(span: bytes, addition: bytes) -> bytes:
     """The span with `addition` added, and no attribute key twice."""
-    if b"eval." not in span and b"tracegrade." not in span:
+    if span.find(b"eval.") < 0 and span.find(b"tracegrade.") < 0:
         return span + addition
     old, new = Span.FromString(span), Span.FromString(addition)
     added = {pair.key: pair.value for pair in new.attributes}

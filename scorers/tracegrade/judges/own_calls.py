@@ -11,7 +11,7 @@ def is_judge_call(trace: Trace) -> bool:
     for groups in (trace.groups(), trace.log_groups()):
         for _, items in groups:
             for raw in items:
-                if _MARK in raw:
+                if raw.find(_MARK) >= 0:  # quicker than `in`
                     prompts = (span.input_messages for span in trace.data.spans if span.is_model_call)
                     recorded = [messages for messages in prompts if messages]
                     return bool(recorded) and all(map(_has_our_system_message, recorded))

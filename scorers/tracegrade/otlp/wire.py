@@ -10,6 +10,7 @@ from typing import Any
 
 _ONE_BYTE = [bytes([number]) for number in range(0x80)]
 _SHORT = _ONE_BYTE + [bytes([number & 0x7F | 0x80, number >> 7]) for number in range(0x80, 0x4000)]
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}".encode()
 
 fixed64 = struct.Struct("<Q").pack
 double = struct.Struct("<d").pack
@@ -29,7 +30,7 @@ def field(number: int, content: bytes) -> bytes:
 
 def text(value: str) -> bytes:
     """UTF-8 that every backend stores: no lone surrogate and no NUL."""
-    return value.encode(errors="replace").replace(b"\0", "\N{REPLACEMENT CHARACTER}".encode())
+    return value.encode(errors="replace").replace(b"\0", _REPLACEMENT)
 
 
 def any_value(value: Any) -> bytes:
@@ -44,7 +45,7 @@ def any_value(value: Any) -> bytes:
         return b"\x21" + double(value)
     if isinstance(value, Mapping):
         return field(6, b"".join(attribute(1, str(key), item) for key, item in value.items()))
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return field(5, b"".join(field(1, any_value(item)) for item in value))
     if isinstance(value, bytes):
         return field(7, value)

@@ -99,7 +99,7 @@ class Scorer(BaseModel):
             return None
         if self.pass_if is not None:
             return bool(self.pass_if(value))
-        number = as_number(value) if isinstance(value, bool | str) else None
+        number = as_number(value) if isinstance(value, (bool, str)) else None
         return None if number is None else number == 1
 
     def passes_overall(self, feedbacks: list[Feedback]) -> bool | None:

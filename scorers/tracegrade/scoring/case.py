@@ -23,7 +23,7 @@ class Arguments(TypedDict, total=False):
 class Case:
     """A trace, a data set's row or a session. Values that were given win over the trace's own."""
 
-    __slots__ = ("_expectations", "_inputs", "_outputs", "session", "trace")
+    __slots__ = ("_expectations", "_inputs", "_outputs", "session", "subject", "trace")
 
     def __init__(
         self,
@@ -39,6 +39,8 @@ class Case:
         self._outputs = outputs
         self._expectations = expectations
         self.session = session and sorted(session, key=_start_time)
+        # The trace that the results go on: of a session, its last turn.
+        self.subject = self.session[-1] if self.session else trace
 
     @property
     def inputs(self) -> Any:
@@ -66,11 +68,6 @@ class Case:
             return self._expectations
         recorded = () if self.trace is None else self.trace.info.assessments
         return {label.name: label.value for label in recorded if isinstance(label, Expectation) and label.valid}
-
-    @property
-    def subject(self) -> Trace | None:
-        """The trace that the results go on: of a session, its last turn."""
-        return self.session[-1] if self.session else self.trace
 
     def check_whole(self) -> None:
         """A part of a trace is never scored as if it were all of it."""

@@ -127,9 +127,9 @@ def _plain(value: Any) -> Any:
         return value
     if _is_numpy_scalar(value):
         return _plain(value.item())
-    if isinstance(value, str | int):
+    if isinstance(value, (str, int)):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: _plain(item) for key, item in value.items()}

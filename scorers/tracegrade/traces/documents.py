@@ -51,7 +51,7 @@ def parse_documents(value: Any) -> list[Document] | None:
 
 
 def _is_scored(item: list[Any]) -> bool:
-    return len(item) == 2 and isinstance(item[1], int | float)
+    return len(item) == 2 and isinstance(item[1], (int, float))
 
 
 def _document(item: Any, depth: int = 0) -> Document | None:
@@ -79,8 +79,8 @@ def _document(item: Any, depth: int = 0) -> Document | None:
     if len(item) == 1:
         return document
     identity = first_of(item, "id", "id_", "_id")
-    if document.id is None and identity is not None and isinstance(identity, str | int):
+    if document.id is None and identity is not None and isinstance(identity, (str, int)):
         document.id = str(identity)
-    if (score := item.get("score")) is not None and isinstance(score, int | float):
+    if (score := item.get("score")) is not None and isinstance(score, (int, float)):
         document.metadata = {"score": score} | document.metadata
     return document

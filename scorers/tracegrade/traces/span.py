@@ -79,6 +79,7 @@ class Span:
         self.raw = raw
         self.origin = origin
         self.view = _parse(raw)
+        self._encoded = self.view.attributes  # protobuf builds this map's wrapper on each access, unless one is held
         # A weak reference, so that a trace is freed as soon as it is dropped, with no cycle to be found first.
         self._graph = graph
 
@@ -221,10 +222,9 @@ class Span:
 
     def get(self, *keys: str) -> Any:
         """The value of the first of these attributes that the span has, exactly as it was recorded."""
-        attributes = self.view.attributes
         for key in keys:
-            if key in attributes:
-                return decode(attributes[key])
+            if key in self._encoded:
+                return decode(self._encoded[key])
         return None
 
     def under(self, prefix: str) -> dict[str, Any]:
@@ -234,12 +234,12 @@ class Span:
             key = keys[index]
             if not key.startswith(prefix):
                 break
-            found[key[len(prefix) :]] = decode(self.view.attributes[key])
+            found[key[len(prefix) :]] = decode(self._encoded[key])
         return found
 
     @lazy
     def _keys(self) -> list[str]:
-        return sorted(self.view.attributes)
+        return sorted(self._encoded)
 
     @lazy
     def events(self) -> list[SpanEvent]:

@@ -92,24 +92,24 @@ class Trace:
     def trace_id(self) -> str:
         """32 hex digits."""
         graph = self._graph
-        return next((span.trace_id for span in (graph.by_id or graph.evaluations).values()), "")
+        span = next(iter((graph.by_id or graph.evaluations).values()), None)
+        return "" if span is None else span.trace_id
 
-    @property
+    @lazy
     def root(self) -> Span | None:
         """The span without a parent, or the one topmost span if its parent never came. None if incomplete."""
         return self._graph.root
 
-    @property
+    @lazy
     def is_complete(self) -> bool:
-        return self._graph.root is not None
+        return self.root is not None
 
     @lazy
     def is_genai(self) -> bool:
         """Whether any span is in a dialect that we know, as opposed to plain HTTP or database spans."""
-        graph = self._graph
-        if graph.root is not None and graph.root.dialect.is_genai:
+        if self.root is not None and self.root.dialect.is_genai:
             return True
-        return any(span.dialect.is_genai for span in graph.by_id.values())
+        return any(span.dialect.is_genai for span in self._graph.by_id.values())
 
     @lazy
     def inputs(self) -> Any:
@@ -124,8 +124,7 @@ class Trace:
 
     @property
     def _is_row(self) -> bool:
-        root = self._graph.root
-        return root is not None and _ROW in root.view.attributes
+        return self.root is not None and _ROW in self.root.view.attributes
 
     @lazy
     def question(self) -> str | None:
@@ -179,8 +178,7 @@ class Trace:
     @lazy
     def service(self) -> str | None:
         """The `service.name` of the root."""
-        graph = self._graph
-        span = graph.root or next(iter(graph.spans), None)
+        span = self.root or next(iter(self._graph.spans), None)
         return None if span is None else as_str(resource_attributes(span.origin.resource).get("service.name"))
 
     @lazy
@@ -250,7 +248,7 @@ class Trace:
     def _mentions(self, mark: bytes) -> bool:
         for _, items in self._groups:
             for raw in items:
-                if mark in raw:
+                if raw.find(mark) >= 0:  # on bytes, `in` first raises and drops a TypeError
                     return True
         return False
 
@@ -263,7 +261,7 @@ class Trace:
             # MLflow puts its attributes in JSON quotes, also on the spans of other libraries.
             if isinstance(value, str) and (value.startswith('"') or value == "null"):
                 value = from_json(value)
-            is_id = isinstance(value, str | int) and value != "" and not is_placeholder(value)
+            is_id = isinstance(value, (str, int)) and value != "" and not is_placeholder(value)
             is_trusted = key in span.dialect.own_keys or key not in declared("own_keys")
             if is_id and is_trusted and span.dialect.is_label(key, str(value)):
                 return str(value)

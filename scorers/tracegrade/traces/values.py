@@ -7,6 +7,7 @@ string, so that no reader can mistake it for what somebody said.
 import ast
 import json
 import re
+import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -48,7 +49,7 @@ class Cut:
 
 def decode(encoded: bytes) -> Any:
     """The Python value of an encoded `AnyValue`."""
-    # Nearly every value is a string shorter than 16 KiB, or a small count.
+    # Nearly every value is a string shorter than 16 KiB, a small count, or a score.
     size = len(encoded) - 2
     if size > 0 and encoded[0] == 0x0A:
         if encoded[1] == size < 0x80:
@@ -57,6 +58,8 @@ def decode(encoded: bytes) -> Any:
             return encoded[3:].decode("utf-8", "replace")
     elif size == 0 and encoded[0] == 0x18 and encoded[1] < 0x80:
         return encoded[1]
+    if size == 7 and encoded[0] == 0x21:
+        return struct.unpack_from("<d", encoded, 1)[0]
     try:
         return _plain(Value.FromString(encoded))
     except DecodeError:

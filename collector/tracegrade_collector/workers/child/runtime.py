@@ -75,7 +75,7 @@ class WorkerRuntime:
         return case, case.subject or traces[0]
 
     def summary_of(self, trace: Trace, wants_session: bool) -> TraceSummary:
-        root_id = bytes.fromhex(trace.root.span_id) if trace.root else b""
+        root_id = trace.root.view.span_id if trace.root else b""
         session_id = trace.session_id if wants_session and trace.is_genai and trace.is_complete else None
         labels = [encodable(_label(trace, label)) for label in self._labels]
         return TraceSummary(root_id, encodable(trace.service or ""), session_id and encodable(session_id), labels)
