@@ -36,6 +36,7 @@ _LIGHT_CALL, _BLOCKING_CALL = 0.01, 0.1
 _GLANCE = 0.002  # seconds of sleep, to see whether other calls are using the CPU
 _LATE = 0.004  # a thread that computes gives the interpreter up after 5 ms
 _QUEUED_SECONDS = 5
+_MANY_CALLS = 64
 
 
 def serve(runtime: WorkerRuntime) -> None:
@@ -115,7 +116,7 @@ class IsolatedLoop:
         self._scorers: defaultdict[str, _Scorer] = defaultdict(lambda: _Scorer(is_light=False))
         self._running = self._starts = 0
         self._crowded_seconds = 0.0  # in all, for which the interpreter had no time to spare
-        self._spent = False
+        self._spent = self._is_full = False
         self._share = 1.0
 
     async def serve(self) -> None:
@@ -147,7 +148,9 @@ class IsolatedLoop:
         """The collector sends only what can be served, and kills a worker whose loop has stopped turning."""
         now, cpu = monotonic(), process_time()
         elapsed = now - last
-        self._crowded_seconds += elapsed if cpu - last_cpu > 0.8 * elapsed else max(elapsed - interval - _LATE, 0)
+        crowded = elapsed if cpu - last_cpu > 0.8 * elapsed else max(elapsed - interval - _LATE, 0)
+        self._crowded_seconds += crowded
+        self._is_full = crowded > elapsed / 3 and self._running > _MANY_CALLS
         self._runtime.status.ticks += 1
         loads = {name: self._load_of(name, now) for name, scorer in self._scorers.items() if scorer.calls}
         interval = _BEAT if loads else _IDLE_BEAT
@@ -159,7 +162,8 @@ class IsolatedLoop:
         calls = self._scorers[name].calls.values()
         queued = [call for call in calls if call.progress.queued or not call.started]
         if not self._runtime.infos[name].ours:
-            return len(calls), len(queued)
+            # With no CPU to spare, more calls at once would only take memory. This many queued stop their growth.
+            return len(calls), max(len(queued), math.ceil(len(calls) / 5) if self._is_full else 0)
         # The collector's line is the place for a long wait. Two stay, to find out when the model has room.
         for call in queued[2:]:
             if call.scoring and not call.progress.accepted and now - call.started > _QUEUED_SECONDS:
