@@ -4,6 +4,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -117,7 +118,18 @@ def test_every_genai_trace_of_the_corpus_has_a_clue():
     assert len(traces) > 300
 
 
-def test_a_trace_whose_early_spans_were_evicted_from_disk_is_skipped(serve, backend):
+def test_a_trace_whose_ordinary_steps_go_on_for_longer_than_the_hold_time_is_scored(serve, backend):
+    collector = serve(backend, code=SHAPE, hold_seconds=0.5)
+    (root, _), genai = web_request()
+    until = time.monotonic() + 1.2
+    wait_until(lambda: collector.send([span("step", root)]) or time.monotonic() > until)
+    collector.send([*genai, root])
+    collector.wait_until_settled()
+    assert any(map(shape_of, backend.spans))
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_trace_whose_early_spans_were_evicted_from_disk_is_skipped(serve, backend, restart):
     collector = serve(backend, code=SHAPE, journal_mb=1)
     (root, query), genai = web_request()
     for sent in [query], *([span("large", None, {"blob": "x" * 200_000})] for _ in range(4)):
@@ -125,5 +137,10 @@ def test_a_trace_whose_early_spans_were_evicted_from_disk_is_skipped(serve, back
         collector.wait_until_settled()
     with sqlite3.connect(collector.settings["data_dir"] / "journal.db") as db:
         wait_until(lambda: db.execute("SELECT count(*) FROM ordinary_spans").fetchone()[0] < 4)
-    collector.send([*genai, root])
+    collector.send(genai)
+    if restart:
+        wait_until(lambda: collector.metric("open_traces"))
+        collector.stop()
+        collector.start()
+    collector.send([root])
     assert "evicted" in attributes(backend.wait_for(root))["tracegrade.skipped.shape"]

@@ -315,6 +315,28 @@ def test_a_job_is_given_its_first_step_although_that_ended_inside_the_request():
     assert ("job", "job:3") in world.scores() and not world.table.traces
 
 
+def test_a_job_is_skipped_by_a_next_owner_that_lacks_the_copy_of_its_first_step():
+    world, web = World(), span("web")
+    entry, llm = job(web)
+    world.send(web, span("first step", entry, end_time_unix_nano=web.end_time_unix_nano - 1))
+    world.run(SETTLE)
+    world.copies[-1] = None
+    world.start(world.new_table())
+    world.send(entry, llm, *job(web, "next"))
+    world.run(2 * SETTLE)
+    assert {("job", "skip"), ("next", "next:2")} <= set(world.scores())
+
+
+def test_a_job_is_scored_although_the_span_that_queued_it_is_late_too():
+    world, request = World(), rag()
+    publish = span("publish", request[0])
+    world.send(*request)
+    world.run(SETTLE)
+    world.send(publish, *job(publish))
+    world.run(2 * SETTLE)
+    assert world.scores() == [("answer", "answer:3"), ("job", "job:2")] and len(world.left) == 6
+
+
 def test_a_job_does_not_settle_spans_whose_export_is_still_on_its_way():
     world, web = World(hold_seconds=0), span("web")
     world.send(*job(web), *job(web))

@@ -39,6 +39,7 @@ class Batch:
     held_since: float = 0.0
     was_sent: bool = False  # by an earlier run, or because `FORWARD=scores` sends none
     is_waiting: bool = True
+    has_expired: bool = False  # its copy had its full time, so a trace is scored without it
     number: int = 0  # of the copy on disk
     previous: dict[bytes, "Batch"] = field(default_factory=dict)  # for each trace, its batch before this one
     weight: int = 0
@@ -76,7 +77,7 @@ class OrdinarySpans:
         wanted: dict[Batch, set[bytes]] = defaultdict(set)
         for trace_id in self.known(trace_ids):
             found: Batch | None = self._newest.pop(trace_id)
-            while found:
+            while found and not found.has_expired:
                 wanted[found].add(trace_id)
                 found = found.previous.get(trace_id)
         batches = sorted(wanted, key=lambda batch: batch.arrival)
@@ -112,6 +113,7 @@ class OrdinarySpans:
         while waiting and waiting[0].arrival <= settled:
             self._release(partition)
         while left and left[0].arrival < settled - self._settings.hold_seconds:
+            left[0].has_expired = True
             self._forget(left.popleft())
 
     def tick(self, now: float, room: float) -> None:

@@ -1,5 +1,8 @@
 """Tells the work that a queue ran after a request had ended from the request's own steps."""
 
+from collections import defaultdict, deque
+from collections.abc import Iterable
+
 from tracegrade_collector.table.trace import Item, LiveTrace
 
 
@@ -16,9 +19,12 @@ def job_entries(trace: LiveTrace, *, request_has_ended: bool) -> list[Item]:
     else:
         outside = {span_id: item for span_id, item in spans.items() if item.record}
     is_in_parts = not trace.is_whole or len(trace.topmost()) > 1
+    tops = [item for item in outside.values() if item.parent_id not in outside]
+    if request_has_ended and not trace.is_whole:
+        tops = _first_entries(tops, outside.values())
     entries = []
-    for top in outside.values():
-        if top.parent_id in outside or top.is_root or not top.end:
+    for top in tops:
+        if top.is_root or not top.end:
             continue
         caller = root or spans.get(top.parent_id)
         if caller and trace.earlier is None and top.is_server and top.end <= caller.end:
@@ -28,3 +34,18 @@ def job_entries(trace: LiveTrace, *, request_has_ended: bool) -> list[Item]:
         if (caller_has_ended and top.is_entry) or (top.is_consumer and (caller_has_ended or is_in_parts)):
             entries.append(top)
     return entries
+
+
+def _first_entries(tops: list[Item], spans: Iterable[Item]) -> list[Item]:
+    """The highest entry spans at or below these. The span that queued a job may be late too."""
+    children = defaultdict(list)
+    for item in spans:
+        children[item.parent_id].append(item)
+    found, pending = [], deque(tops)
+    while pending:
+        item = pending.popleft()
+        if item.is_entry or item.is_consumer:
+            found.append(item)
+        else:
+            pending += children[item.span_id]
+    return found

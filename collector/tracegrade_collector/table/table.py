@@ -37,7 +37,10 @@ from tracegrade_collector.telemetry.metrics import Metrics
 
 _TOO_LARGE = Skip(f"too large: over {MAX_SPANS:,} spans or {MAX_BYTES >> 20} MiB", "too_large")
 _TOO_OLD = Skip("too old: still growing after TRACEGRADE_MAX_TRACE_AGE_SECONDS", "too_old")
-_TIMED_OUT = Skip("incomplete trace: the job was quiet for longer than TRACEGRADE_TRACE_TIMEOUT_SECONDS", "incomplete")
+_LOST_STEPS = Skip(
+    "incomplete trace: the job's first steps were not kept, after TRACEGRADE_TRACE_TIMEOUT_SECONDS or a hand-over",
+    "incomplete",
+)
 # The reasons to close a trace that is not whole, with what its scorers and its session are told.
 _GIVEN_UP: dict[CloseReason | None, tuple[Skip, Loss]] = {
     CloseReason.OVERLOADED: (OVERLOADED, Loss.OVERLOADED),
@@ -364,7 +367,7 @@ class TraceTable:
         elif trace.is_whole:  # it has its score, and no new root. A second entry span is told why it gets none
             self._close(trace, CloseReason.ROOT_NEVER_ARRIVED, _new_entry(trace), time)
         else:
-            trace.digests = b"".join({_lost_child_of(top.parent_id) for top in trace.topmost()})
+            trace.digests = _lost_children(trace)
             self._close(trace, CloseReason.LATE, None, time)
 
     def _give_up(self, trace: LiveTrace, reason: CloseReason) -> None:
@@ -396,7 +399,7 @@ class TraceTable:
         elif gap := self._gap_in(trace.trace_id):
             skip, trace.loss = gap.skip, gap.loss
         elif root and not trace.is_whole and self._has_lost_children(trace):
-            skip, trace.loss = _TIMED_OUT, Loss.INCOMPLETE
+            skip, trace.loss = _LOST_STEPS, Loss.INCOMPLETE
         if skip:
             self._learn_from_part(trace, memory)
         is_scored = root is not None and (root.record is not None or trace.earlier is None)
@@ -423,6 +426,8 @@ class TraceTable:
             self._advance(trace)
 
     def _has_lost_children(self, job: LiveTrace) -> bool:
+        if not all(item.record for item in job.spans.values()):  # it has them back, from its trace's copy
+            return False
         return not self._closed.index_of(job.trace_id).isdisjoint(map(_lost_child_of, job.spans))
 
     def _remember(self, trace: LiveTrace, reason: CloseReason, root: Item | None) -> Closed:
@@ -434,6 +439,8 @@ class TraceTable:
             if not trace.spans:  # log records alone must not make their spans late
                 return memory
             self._unfinished[self._closed.remember(trace.trace_id, memory)] = trace
+            if memory.reason is CloseReason.ENTRY_SPAN:  # a partition's next owner does not have the copy
+                trace.digests += _lost_children(trace)
         trace.memory = memory
         ended = [item for item in trace.all_spans() if item.end]
         trace.span_ids += b"".join([item.span_id for item in ended])
@@ -610,6 +617,10 @@ def _may_grow(trace: LiveTrace, root: Item | None) -> bool:
 def _lost_child_of(span_id: bytes) -> bytes:
     """Remembered among a trace's digests, it says that a child of this span has left without waiting for it."""
     return crc32(span_id).to_bytes(4)
+
+
+def _lost_children(trace: LiveTrace) -> bytes:
+    return b"".join({_lost_child_of(top.parent_id) for top in trace.topmost() if not top.is_root})
 
 
 def _new_entry(trace: LiveTrace) -> Item | None:
