@@ -69,3 +69,16 @@ def test_a_failing_session_brings_its_dropped_last_turn_back_once(serve, backend
     collector.send(one)
     wait_until(lambda: backend.evaluations(two[0]) or backend.repeats())
     assert (len(backend.spans), backend.repeats()) == (4, 0)
+
+
+def test_downtime_does_not_expire_the_session_of_a_turn_that_waits_in_the_journal(serve, backend):
+    collector = serve(backend, code=STORY, session_idle_seconds=0.1, session_ttl_seconds=3600)
+    collector.send(first := rag("one", session="chat-1"))
+    story_on(backend, first)
+    assert collector.stop() == 0
+    collector.start(settle_seconds=600).send(second := rag("two", session="chat-1"))
+    collector.kill()
+    with sqlite3.connect(collector.settings["data_dir"] / "sessions.db") as db:
+        db.execute("UPDATE sessions SET touched = touched - 86400")
+    collector.start(settle_seconds=2)
+    assert story_on(backend, second) == "one two"

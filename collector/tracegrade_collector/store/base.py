@@ -61,7 +61,7 @@ class Store(ABC):
         self._loop = asyncio.get_running_loop()
         self._arrival: asyncio.Future[None] = self._loop.create_future()
         self._has_reader = asyncio.Event()
-        metrics.gauge("oldest_span_age_seconds", "How long the oldest unsettled record has been here.", self._age)
+        metrics.gauge("oldest_span_age_seconds", "How long the oldest unsettled record has been here.", self.oldest_age)
 
     # Records
 
@@ -191,7 +191,8 @@ class Store(ABC):
         """Seconds that the oldest unread record of the lane has waited; 0 when there is none."""
 
     @abstractmethod
-    def _age(self) -> float: ...
+    def oldest_age(self) -> float:
+        """Seconds for which the oldest unsettled record has been here."""
 
     @property
     @abstractmethod

@@ -7,7 +7,7 @@ local file is only an index of it, built again by whoever takes a partition.
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import msgspec
 
@@ -17,7 +17,7 @@ from tracegrade_collector.store.disk.database import Database
 from tracegrade_collector.store.formats import DECODER, SCORED_DECODER, Loss
 from tracegrade_collector.store.kafka.partition import Cursor, JoinedRecord
 from tracegrade_collector.store.kafka.writer import Writer
-from tracegrade_collector.store.sessions import Sessions
+from tracegrade_collector.store.sessions import Delays, Sessions
 from tracegrade_collector.store.sessions.file import Arrival, Idle
 from tracegrade_collector.supervision import spawn
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -28,13 +28,11 @@ _FILE = "kafka-sessions.db"
 class KafkaSessions(Sessions):
     """The sessions of this replica's partitions."""
 
-    def __init__(
-        self, settings: Settings, journal: Database, lag_of: Callable[[str], float], metrics: Metrics, writer: Writer
-    ) -> None:
+    def __init__(self, settings: Settings, journal: Database, delays: Delays, metrics: Metrics, writer: Writer) -> None:
         for path in settings.data_dir.glob(f"{_FILE}*"):
             with contextlib.suppress(OSError):  # opening it will say what is wrong
                 path.unlink()
-        super().__init__(settings.data_dir / _FILE, settings, journal, lag_of, metrics)
+        super().__init__(settings.data_dir / _FILE, settings, journal, delays, metrics)
         self._stored.clear()
         self._writer = writer
         self.cursors: dict[int, Cursor] = {}  # on the topic of turns, by partition

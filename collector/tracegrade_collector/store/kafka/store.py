@@ -66,7 +66,7 @@ class KafkaStore(Store):
         self._watch = Watch(cluster)
         self._member = Member(cluster, self, self._wake_reader)
         self.parking = KafkaParking(cluster, self._writer)
-        self.sessions = KafkaSessions(settings, database, self.lag_of, metrics, self._writer)
+        self.sessions = KafkaSessions(settings, database, self, metrics, self._writer)
         self.assembled = 1.0
         self._owned: dict[int, Partition] = {}
         self._former: dict[int, Partition] = {}  # what is done for them later, or in an outage, is still written
@@ -379,7 +379,7 @@ class KafkaStore(Store):
                     cursor.observe(statuses[place])
             self._follow_partitions()
             self._measure()
-            if (age := self._age()) > self._cluster.retention / 2:
+            if (age := self.oldest_age()) > self._cluster.retention / 2:
                 text = "The oldest unsettled span is %.0f s old, and Kafka deletes it at %.0f s. Raise retention.ms."
                 warn_rarely("retention", text, age, self._cluster.retention)
             busy = any(cursor.open for cursor in cursors.values())
@@ -396,7 +396,7 @@ class KafkaStore(Store):
     def _unread(self) -> int:
         return sum(cursor.behind for cursor in self._reading(Signal.TRACES))
 
-    def _age(self) -> float:
+    def oldest_age(self) -> float:
         now = time.time()
         oldest = [next(iter(cursor.open.values())) for cursor in self._reading(Signal.TRACES) if cursor.open]
         return max([self._lag, *(now - record.stamp for record in oldest)])

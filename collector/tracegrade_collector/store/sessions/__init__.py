@@ -9,8 +9,9 @@ import contextlib
 import itertools
 import math
 import sqlite3
-from collections.abc import Callable
+import time
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
@@ -27,13 +28,20 @@ _TABLE_BYTES = 64 * 2**20  # some three million keys
 _POLL_SECONDS, _POLLS_PER_TIDY = 0.1, 10
 
 
+class Delays(Protocol):
+    """How far behind the journal's reader is."""
+
+    def lag_of(self, lane: str) -> float: ...
+
+    def oldest_age(self) -> float: ...
+
+
 class Sessions:
     """Stores turns, and says which sessions have gone idle. While the file cannot be written, its coroutines wait."""
 
-    def __init__(
-        self, path: Path, settings: Settings, journal: Database, lag_of: Callable[[str], float], metrics: Metrics
-    ) -> None:
-        self._settings, self._lag_of = settings, lag_of
+    def __init__(self, path: Path, settings: Settings, journal: Database, delays: Delays, metrics: Metrics) -> None:
+        self._settings, self._delays = settings, delays
+        self._expiry = time.monotonic(), time.time()  # when the next one was asked for, on both clocks
         self._file = SessionFile(path, settings.sessions_mb * MIB, metrics)
         seconds = max(settings.session_ttl_seconds, settings.session_idle_seconds)
         self._stored = ExpiringTable(journal, "stored_turns", list[bytes], seconds, _TABLE_BYTES)
@@ -77,7 +85,7 @@ class Sessions:
     @property
     def _behind(self) -> bool:
         """Whether the next turn of a session that looks idle may still be on its way."""
-        return self._lag_of(Signal.TRACES) > 1 or self._lag_of(TURNS) > 1 or self.trouble is not None
+        return max(map(self._delays.lag_of, (Signal.TRACES, TURNS))) > 1 or self.trouble is not None
 
     async def load(self, session: Idle) -> Stored:
         if session.size > MAX_BYTES:  # an earlier release stored it
@@ -106,10 +114,14 @@ class Sessions:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _expire(self) -> None:
-        if not self._behind:
+        """Only once the traces that had come by then have finished, since any may be a turn that keeps its session."""
+        settings, (asked_at, wall) = self._settings, self._expiry
+        longest_trace = settings.max_trace_age_seconds + settings.trace_timeout_seconds
+        if not self._behind and time.monotonic() - asked_at > min(self._delays.oldest_age(), longest_trace):
+            self._expiry = time.monotonic(), time.time()
             self._stored.expire()
             self._lost.expire()
-            await self._file.expire(self._settings.session_ttl_seconds)
+            await self._file.expire(wall - settings.session_ttl_seconds)
 
     def _save_keys(self) -> None:
         if self._newly_stored:

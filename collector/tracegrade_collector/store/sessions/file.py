@@ -171,11 +171,11 @@ class SessionFile:
 
         await self._db.write(write)
 
-    async def expire(self, seconds: float) -> None:
-        """A session that is owed a score outlives its time."""
+    async def expire(self, before: float) -> None:
+        """Forget the sessions whose last turn came before this time, unless they are owed a score."""
         oldest = f"SELECT key FROM sessions WHERE NOT due AND touched < ? ORDER BY touched LIMIT {_EXPIRE_AT_ONCE}"
         query = f"DELETE FROM sessions WHERE key IN ({oldest})"
-        await self._db.write(lambda db: db.execute(query, [time.time() - seconds]))
+        await self._db.write(lambda db: db.execute(query, [before]))
 
     async def fit(self) -> None:
         """Evict some of the excess that a lower cap has left."""

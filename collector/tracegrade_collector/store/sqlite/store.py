@@ -95,7 +95,7 @@ class SqliteStore(Store):
         self._last_arrival = self._now()
         self._open_tables()
         self.parking = DiskParking(settings.data_dir, metrics)
-        self.sessions = Sessions(settings.data_dir / "sessions.db", settings, database, self.lag_of, metrics)
+        self.sessions = Sessions(settings.data_dir / "sessions.db", settings, database, self, metrics)
         metrics.gauge("journal_bytes", "Size of what is acknowledged and not yet settled.", lambda: self._size)
         metrics.gauge("journal_capacity_bytes", "The journal's cap.", lambda: self._max_bytes)
 
@@ -389,7 +389,7 @@ class SqliteStore(Store):
         kept = self._max_bytes * _TURNS_SHARE - self._lanes[TURNS].size if self._has_turns else 0
         return self._max_bytes - max(kept, 0)
 
-    def _age(self) -> float:
+    def oldest_age(self) -> float:
         now = self._now()
         return max(now - min(self._open.values(), default=now), *map(self.lag_of, LANES))
 
