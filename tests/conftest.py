@@ -1,10 +1,11 @@
 import os
+import shutil
 
 import pytest
 
 from tests.support.backend import Backend
 from tests.support.collector import Collector
-from tests.support.servers import Jaeger
+from tests.support.servers import Jaeger, missing
 
 _OUTSIDE = ("TRACEGRADE_", "OTEL_", "OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_")
 
@@ -50,3 +51,32 @@ def serve(tmp_path):
         collector.kill()
     for collector in started:
         assert "Traceback" not in collector.log, collector.log
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (executable := shutil.which("chromium") or shutil.which("chromium-browser")):
+        missing("Chromium", "install the chromium package")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=executable)
+
+
+@pytest.fixture
+def open_page(browser):
+    """Opens an HTML file, which must raise no error and load nothing else."""
+    problems, opened = [], set()
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("request", lambda request: request.url in opened or problems.append(request.url))
+
+        def open_file(path):
+            opened.add(path.as_uri())
+            page.goto(path.as_uri())
+            return page
+
+        yield open_file
+    assert not problems

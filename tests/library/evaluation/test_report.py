@@ -1,41 +1,15 @@
-import shutil
-
 import pytest
 
 from tests.library.evaluation.helpers import given, run_of, sheet
 from tests.support.provider import verdict
-from tests.support.servers import missing
 from tracegrade import compare_evaluations, evaluate, load_labels, make_judge
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!-- {data}'
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (executable := shutil.which("chromium") or shutil.which("chromium-browser")):
-        missing("Chromium", "install the chromium package")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable)
-
-
 @pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a report, which must raise no error and load nothing else."""
-    problems = []
-    with browser.new_context(offline=True) as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("request", lambda request: request.url.endswith("report.html") or problems.append(request.url))
-
-        def open_report(result):
-            page.goto(result.save_report(tmp_path / "report.html").as_uri())
-            return page
-
-        yield open_report
-    assert not problems
+def visit(open_page, tmp_path):
+    return lambda result: open_page(result.save_report(tmp_path / "report.html"))
 
 
 def listed(page):

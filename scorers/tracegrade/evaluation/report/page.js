@@ -1,7 +1,3 @@
-"use strict";
-// Text from the run enters the page only through append(), so it is never read as markup.
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
 const PAGE = 50;
 const MOST_CATEGORIES = 6;
 const MOST_CHIPS = 3;
@@ -10,30 +6,10 @@ const STATES = {
   unscored: "not scored", passed: "no failure",
 };
 
-function el(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), typeof properties === "string" ? { className: properties } : properties);
-  node.append(...children.flat(Infinity).filter((child) => child !== null && child !== undefined && child !== false));
-  return node;
-}
-const chip = (state, text) => el("span", { className: `chip ${state}`, title: text }, text);
-const count = (value) => value.toLocaleString("en");
-function number(value, signed) {
-  if (value === null || value === undefined) return "–";
-  const size = Math.abs(value);
-  const text = size === 0 || (size >= 0.001 && size < 100) ? value.toFixed(3) : String(Number(value.toPrecision(5)));
-  return signed && value > 0 ? `+${text}` : text;
-}
-const range = (ends, signed) => (ends ? ends.map((end) => number(end, signed)).join(" to ") : "–");
-const shown = (value) => (typeof value === "number" ? String(Number(value.toPrecision(6))) : String(value));
 const valueOf = (result) => (["error", "skipped"].includes(result.state) ? result.state : shown(result.value));
 
 // Summary
 
-function table(headings, rows) {
-  const line = (tag, cells) => el("tr", "", cells.map((cell, at) => el(tag, at > 1 ? "number" : "", cell)));
-  return el("div", "card", el("table", "", line("th", headings), rows.map((cells) => line("td", cells))));
-}
-const mark = (className, style, title = "") => el("i", { className, style, title });
 const metricLink = (name) => el("button", { className: "link", onclick: () => filter(name, "") }, name);
 
 function distribution(metric) {

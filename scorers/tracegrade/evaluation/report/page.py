@@ -1,11 +1,8 @@
-"""The HTML report: one page that holds its data, style and script, and may load nothing else."""
+"""The HTML report of a run."""
 
-import base64
-import hashlib
 import heapq
 from collections import Counter
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
 
 from tracegrade.assessments import as_number
@@ -13,8 +10,9 @@ from tracegrade.evaluation.analysis.gates import Gate
 from tracegrade.evaluation.analysis.metrics import Series, Tally
 from tracegrade.evaluation.comparison import ComparisonResult
 from tracegrade.evaluation.report.display import pairing_notes
+from tracegrade.evaluation.report.shell import assemble
 from tracegrade.evaluation.result import EvaluationResult
-from tracegrade.evaluation.runs.records import Row, encode, text_of
+from tracegrade.evaluation.runs.records import Row, text_of
 from tracegrade.evaluation.runs.restore import restored
 
 MAX_ROWS = 2_000
@@ -25,13 +23,7 @@ _STATES = ("worse", "failed", "error", "better", "unscored", "passed")  # in the
 
 
 def render(result: EvaluationResult, comparison: ComparisonResult | None, gates: Sequence[Gate]) -> str:
-    page, style, script = (
-        (files(__package__) / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js")
-    )
-    # Users' text reaches the page only as JSON, in which no "<" is left to end the element.
-    data = encode(_data(result, comparison, gates or result.gates())).decode().replace("<", "\\u003c")
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return page.format(style=style, script=script, digest=digest, data=data)
+    return assemble(__package__, _data(result, comparison, gates or result.gates()))
 
 
 def _data(result: EvaluationResult, comparison: ComparisonResult | None, gates: Sequence[Gate]) -> dict[str, Any]:
