@@ -1,4 +1,4 @@
-"""Intervals and paired tests, on the standard library alone."""
+"""Intervals and tests, on the standard library alone."""
 
 import math
 from collections import Counter
@@ -10,13 +10,49 @@ _EXACT_MCNEMAR = 25  # changed pairs from which the chi-square approximation is 
 _EXACT_WILCOXON = 50  # changed pairs up to which the exact distribution is used
 
 
-def share_interval(share: float, rows: int, level: float) -> tuple[float, float]:
+def share_interval(share: float, rows: float, level: float) -> tuple[float, float]:
     """Wilson's interval, which stays honest at 0% and 100%."""
     z = _NORMAL.inv_cdf((1 + level) / 2)
     centre = share + z * z / (2 * rows)
     spread = z * math.sqrt(share * (1 - share) / rows + z * z / (4 * rows * rows))
     scale = 1 + z * z / rows
     return (centre - spread) / scale if share > 0 else 0.0, (centre + spread) / scale if share < 1 else 1.0
+
+
+def exact_share_interval(share: float, rows: float, level: float) -> tuple[float, float]:
+    """Clopper and Pearson's interval. It is wider than Wilson's, which covers too little when one row in 25 differs."""
+    tail, hits, misses = (1 - level) / 2, share * rows, (1 - share) * rows
+    low = _beta_quantile(tail, hits, misses + 1) if hits else 0.0
+    return low, 1 - _beta_quantile(tail, misses, hits + 1) if misses else 1.0
+
+
+def _beta_quantile(p: float, a: float, b: float) -> float:
+    """For p below a half, where the series converges fast."""
+    log_beta = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+    low, high = 0.0, a / (a + b)
+    for _ in range(50):
+        x = (low + high) / 2
+        total, term, n = 0.0, 1.0, 0
+        while term > total * 1e-12:
+            total += term
+            term *= x * (a + b + n) / (a + 1 + n)
+            n += 1
+        below = math.exp(a * math.log(x) + b * math.log1p(-x) - log_beta) * total / a
+        low, high = (x, high) if below < p else (low, x)
+    return low
+
+
+def log_fisher(hits: int, misses: int, other_hits: int, other_misses: int) -> float:
+    """The log of Fisher's one-sided p-value, for a first group whose share of hits is the higher."""
+    margins = hits + misses, other_hits + other_misses, hits + other_hits, misses + other_misses
+    cells = hits, misses, other_hits, other_misses, margins[0] + margins[1]
+    first = sum(math.lgamma(n + 1) for n in margins) - sum(math.lgamma(n + 1) for n in cells)
+    total, term, moved = 0.0, 1.0, 0
+    while term > total * 1e-12:
+        total += term
+        term *= (misses - moved) * (other_hits - moved) / ((hits + moved + 1) * (other_misses + moved + 1))
+        moved += 1
+    return first + math.log(total)
 
 
 def mean_interval(sums: Sequence[float], counts: Sequence[int], level: float) -> tuple[float, float] | None:
