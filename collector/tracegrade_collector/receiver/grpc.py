@@ -23,7 +23,6 @@ _AMPLE_CONNECTIONS = 4096
 # gRPC does not say whether a message is compressed. Its first byte does: no request starts with either of these.
 _CONTAINERS = {b"\x1f": GZIP, b"\x78": ZLIB}
 _WATCH_SECONDS = 0.02
-_FREED_SECONDS = 1  # by when gRPC's threads have let go of a cancelled message, on a busy machine too
 # So many reads go on when the rest are given up, unless they are old enough to be the cause.
 _SPARED, _SPARED_SECONDS = 2, 5
 _Task = asyncio.Task[Any]
@@ -53,6 +52,8 @@ class GrpcReceiver:
             "grpc.http2.bdp_probe": 0,
             "grpc.http2.lookahead_bytes": 2**20,
             "grpc.http2.max_frame_size": 2**20,
+            # Otherwise a connection keeps, for as long as it is open, a buffer as large as its largest burst.
+            "grpc.experimental.tcp_max_read_buffer_size": 2**18,
         }
         self._server = grpc.aio.server(options=list(options.items()))
         for signal in Signal:
@@ -156,7 +157,7 @@ class _Reads:
         lasting = {task: seen for task, seen in self._seen.items() if task in self._reading}
         for seen in lasting.values():
             seen.least_memory = min(seen.least_memory, memory)
-        if has_grown := any(memory - seen.least_memory > self._room for seen in lasting.values()):
+        if any(memory - seen.least_memory > self._room for seen in lasting.values()):
             spared = [task for task, seen in lasting.items() if now - seen.since < _SPARED_SECONDS][:_SPARED]
         else:
             spared = [task for task, seen in lasting.items() if now - seen.since < UPLOAD_SECONDS]
@@ -164,10 +165,7 @@ class _Reads:
             for task in given_up:
                 del self._reading[task]
                 task.cancel()
-            for seconds in _WATCH_SECONDS, _FREED_SECONDS:
-                self._loop.call_later(seconds, release_memory)
-        # Reads that began since the last look may hold much of the growth, so it counts against them too.
-        before = min((lasting[task].least_memory for task in given_up), default=memory) if has_grown else memory
-        self._seen = {task: lasting.get(task) or _Seen(now, before) for task in self._reading}
+            self._loop.call_later(_WATCH_SECONDS, release_memory)
+        self._seen = {task: lasting.get(task) or _Seen(now, memory) for task in self._reading}
         if self._reading:
             self._next_look = self._loop.call_later(_WATCH_SECONDS, self._watch)
