@@ -6,6 +6,7 @@ several times cheaper than building messages through the runtime's Python API.
 
 import struct
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 _ONE_BYTE = [bytes([number]) for number in range(0x80)]
@@ -25,7 +26,8 @@ def varint(number: int) -> bytes:
 
 def field(number: int, content: bytes) -> bytes:
     """A length-delimited field."""
-    return b"".join((_SHORT[number << 3 | 2], varint(len(content)), content))
+    size = len(content)
+    return b"".join((_SHORT[number << 3 | 2], _SHORT[size] if size < 0x4000 else varint(size), content))
 
 
 def text(value: str) -> bytes:
@@ -54,4 +56,9 @@ def any_value(value: Any) -> bytes:
 
 def attribute(number: int, key: str, value: Any) -> bytes:
     """A `KeyValue` as field `number` of its parent: 9 in a span, 3 in an event, 6 in a log record."""
-    return field(number, field(1, text(key)) + field(2, any_value(value)))
+    return field(number, _key(key) + field(2, any_value(value)))
+
+
+@lru_cache(maxsize=1024)
+def _key(key: str) -> bytes:
+    return field(1, text(key))

@@ -35,4 +35,4 @@ def encode_span(
 
 
 def _attributes(number: int, attributes: Mapping[str, Any]) -> bytes:
-    return b"".join(attribute(number, key, value) for key, value in attributes.items())
+    return b"".join([attribute(number, key, value) for key, value in attributes.items()])
