@@ -63,9 +63,6 @@ def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
         yield draw
         print()
         return
-    if not out.is_terminal:
-        yield lambda done: None
-        return
     columns = TextColumn("Evaluating"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     # Output is left alone, so that the application's prints and a debugger keep working.
     bar = Progress(*columns, console=out, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
