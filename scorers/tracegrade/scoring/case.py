@@ -7,7 +7,7 @@ from tracegrade.errors import Skip
 from tracegrade.traces import Trace
 from tracegrade.traces.reading.answer import row_answer
 from tracegrade.traces.reading.missing import without_answer
-from tracegrade.traces.reading.rows import row_question
+from tracegrade.traces.reading.question import row_question
 
 
 class Arguments(TypedDict, total=False):

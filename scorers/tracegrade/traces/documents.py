@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracegrade.traces.values import as_dict, first_of, is_placeholder, is_repr, maybe_json
+from tracegrade.traces.parsing.repr_signs import is_repr
+from tracegrade.traces.values import as_dict, first_of, is_placeholder, maybe_json
 
 _TEXT_KEYS = (
     "page_content",
@@ -61,6 +62,7 @@ def _document(item: Any, depth: int = 0) -> Document | None:
         return Document(item) if item and not is_placeholder(item) and not is_repr(item) else None
     if not isinstance(item, dict):
         return None
+    document: Document | None
     for key in _TEXT_KEYS:
         if isinstance(text := item.get(key), str):
             if is_placeholder(text):
@@ -69,18 +71,14 @@ def _document(item: Any, depth: int = 0) -> Document | None:
             document = Document(text, as_dict(maybe_json(metadata)) if metadata else {})
             break
     else:
-        inner = (
-            _document(item[key], depth + 1) for key in _INNER_KEYS if depth < 2 and isinstance(item.get(key), dict)
-        )
-        found = next(filter(None, inner), None)
-        if found is None:
+        inner = (item[key] for key in _INNER_KEYS if depth < 2 and isinstance(item.get(key), dict))
+        if (document := next(filter(None, (_document(fields, depth + 1) for fields in inner)), None)) is None:
             return None
-        document = found
     if len(item) == 1:
         return document
     identity = first_of(item, "id", "id_", "_id")
-    if document.id is None and identity is not None and isinstance(identity, (str, int)):
+    if document.id is None and isinstance(identity, (str, int)):
         document.id = str(identity)
-    if (score := item.get("score")) is not None and isinstance(score, (int, float)):
+    if isinstance(score := item.get("score"), (int, float)):
         document.metadata = {"score": score} | document.metadata
     return document

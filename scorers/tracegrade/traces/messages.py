@@ -11,18 +11,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tracegrade.text import as_text
-from tracegrade.traces.parsing.repr_signs import is_dump
-from tracegrade.traces.values import (
-    as_dict,
-    as_list,
-    as_str,
-    first_of,
-    from_json_or_repr,
-    is_placeholder,
-    is_repr,
-    maybe_json,
-    whole,
-)
+from tracegrade.traces.parsing.repr_signs import is_dump, is_repr
+from tracegrade.traces.values import as_dict, as_list, as_str, first_of, is_placeholder, maybe_json, tool_value, whole
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
@@ -111,9 +101,7 @@ def parse_messages(value: Any, role: str = "user", depth: int = 0) -> list[Messa
         return []
     if isinstance(value, list):
         return _from_list(value, role, depth, bare_text=False)
-    if not isinstance(value, dict):
-        return []
-    if _CONTAINER_KEYS.isdisjoint(value):
+    if not isinstance(value, dict) or _CONTAINER_KEYS.isdisjoint(value):
         return []
     if (found := _from_message(value)) is not None:
         return found
@@ -201,11 +189,8 @@ def _from_choice(choice: Any) -> list[Message]:
 def _from_message(item: dict[str, Any]) -> list[Message] | None:
     """The messages in one recorded message, or None if this is something else."""
     name = item.get("role")
-    if (
-        name in ("user", "system", "assistant")
-        and len(item) == 2
-        and (said := item.get("content") or item.get("parts"))
-    ):
+    said = len(item) == 2 and (item.get("content") or item.get("parts"))
+    if said and name in ("user", "system", "assistant"):
         return from_parts(name, said)  # the usual message
     if isinstance(name, str):
         if "content" not in item and len(item) > 1 and _CONTENT_KEYS.isdisjoint(item):
@@ -282,12 +267,11 @@ def _from_mixed_parts(role: str, content: Any) -> list[Message]:
     for part in content if isinstance(content, list) else [content]:
         kind, body = _classify(part)
         if kind == "text":
-            if isinstance(body, str) and not is_placeholder(body):
-                # MLflow's translation to the conventions writes a thinking block as the text of its JSON.
-                if not (body.startswith('{"') and body.endswith('thinking"}')):
-                    texts.append(body)
-            else:
+            if not isinstance(body, str) or is_placeholder(body):
                 unreadable = True
+            # MLflow's translation to the conventions writes a thinking block as the text of its JSON.
+            elif not (body.startswith('{"') and body.endswith('thinking"}')):
+                texts.append(body)
         elif kind == "call":
             calls += parse_tool_calls(body)
         elif kind == "result":
@@ -331,16 +315,15 @@ def parse_tool_calls(value: Any) -> list[ToolCall]:
         function = as_dict(item.get("function")) or as_dict(item.get("custom")) or item
         name = first_of(function, "name", "toolName", "tool_name")
         if name and isinstance(name, str):
-            arguments = from_json_or_repr(first_of(function, "arguments", "args", "input", "tool_kwargs"))
+            arguments = tool_value(first_of(function, "arguments", "args", "input", "tool_kwargs"))
             arguments = {} if arguments == "" else None if is_placeholder(arguments) else whole(arguments)
             calls.append(ToolCall(name, arguments, id=_call_id(item)))
     return calls
 
 
 def _call_id(item: dict[str, Any]) -> str | None:
-    return (
-        as_str(first_of(item, "call_id", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId", "ref", "id")) or None
-    )
+    found = first_of(item, "call_id", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId", "ref", "id")
+    return as_str(found) or None
 
 
 def _result_text(result: Any) -> str | None:

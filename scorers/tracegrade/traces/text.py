@@ -54,11 +54,6 @@ def response_text(value: Any) -> str:
     return as_text(value)
 
 
-def is_sentence(text: str) -> bool:
-    """A quick test that most questions and answers pass, and that no repr, stream, placeholder or JSON does."""
-    return _TWO_WORDS.match(text) is not None
-
-
 def is_words(text: str, reprs: Repr = Repr.LIKELY) -> bool:
     """Whether a text is none of what libraries write in place of words: a placeholder, a repr or a stream's frames."""
     if _TWO_WORDS.match(text):
@@ -88,11 +83,8 @@ def named_question(value: Any, depth: int = 0) -> str | None:
         return from_parts("user", value)[-1].content if is_content else None
     # Beside a field that names the question, `messages` holds the earlier turns.
     for key in QUESTION_KEYS:
-        if (
-            key in value
-            and not (key == "prompt" and "messages" in value)
-            and (found := named_question(value[key], depth + 1))
-        ):
+        is_named = key in value and not (key == "prompt" and "messages" in value)
+        if is_named and (found := named_question(value[key], depth + 1)):
             return found
     if messages := parse_messages(value):
         return user_text(messages)

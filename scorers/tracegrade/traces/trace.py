@@ -26,8 +26,7 @@ from tracegrade.traces.messages import Message, ToolCall
 from tracegrade.traces.reading import missing, recorded, tools
 from tracegrade.traces.reading.answer import find_answer, row_answer
 from tracegrade.traces.reading.main_path import MainPath
-from tracegrade.traces.reading.question import find_history, find_question
-from tracegrade.traces.reading.rows import row_history, row_question
+from tracegrade.traces.reading.question import find_history, find_question, row_history, row_question
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
 from tracegrade.traces.values import as_str, from_json, is_placeholder, resource_attributes

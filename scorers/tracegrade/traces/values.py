@@ -17,7 +17,6 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from tracegrade.text import to_json
-from tracegrade.traces.parsing.repr_signs import Repr, repr_degree
 from tracegrade.traces.views_pb2 import Pair, ResourceView, ScopeView, Value
 
 _decode = msgspec.json.Decoder().decode
@@ -143,15 +142,12 @@ def _is_unfinished(text: str) -> bool:
     return False
 
 
-def from_json_or_repr(value: Any) -> Any:
+def tool_value(value: Any) -> Any:
     """Read tool arguments or results, which come as a value, as JSON text, or as the repr of dicts."""
     if not isinstance(value, str):
         return value
-    if value.startswith(("{'", "[{'")):
-        return from_repr(value)
-    if value.startswith('"') and isinstance(inner := from_json(value), str):
-        value = inner
-    return maybe_json(value)
+    is_quoted = value.startswith('"') and isinstance(inner := from_json(value), str)
+    return maybe_json(inner) if is_quoted else maybe_structure(value)
 
 
 def maybe_structure(value: Any) -> Any:
@@ -171,11 +167,6 @@ def from_repr(value: Any) -> Any:
 
 def is_placeholder(value: Any) -> bool:
     return isinstance(value, str) and len(value) < 80 and _PLACEHOLDER.fullmatch(value) is not None
-
-
-def is_repr(text: str) -> bool:
-    """Whether a library wrote this text for an object that it could not serialise."""
-    return repr_degree(text) >= Repr.LIKELY
 
 
 def whole(value: Any) -> Any:

@@ -9,7 +9,7 @@ from tracegrade.traces.dialects import mlflow
 from tracegrade.traces.documents import parse_documents
 from tracegrade.traces.formats.encoding import encode_span
 from tracegrade.traces.messages import Message, parse_messages, parse_tool_calls
-from tracegrade.traces.values import as_dict, first_of, from_json_or_repr, maybe_json, to_plain, whole
+from tracegrade.traces.values import as_dict, first_of, maybe_json, to_plain, tool_value, whole
 
 _SOURCED = re.compile(r"deepeval_source=(.*?),deepeval_context=(.*)", re.DOTALL)
 _TOOL_NAME = re.compile(r"[\w.:/-]+( [\w.:/-]+){0,3}")
@@ -47,7 +47,7 @@ def _tool_call(item: Any, column: str) -> dict[str, Any]:
         raise ValueError(f'its {column!r} holds a call without a name. Write [{{"name": "...", "arguments": {{}}}}]')
     arguments = calls[0].arguments
     if arguments is None:
-        arguments = whole(from_json_or_repr(first_of(fields, "inputParameters", "input_parameters", "parameters")))
+        arguments = whole(tool_value(first_of(fields, "inputParameters", "input_parameters", "parameters")))
     call = {
         "name": calls[0].name.strip(),
         "arguments": arguments,

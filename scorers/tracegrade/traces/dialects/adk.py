@@ -23,18 +23,15 @@ class _AdkHabits(Dialect):
 
     def tool_call(self, span: Span) -> ToolCall | None:
         # ADK sums up parallel calls in one more span.
-        if span.view.name.endswith((b"(merged)", b"(merged tools)")):
-            return None
-        call = super().tool_call(span)
-        if call is None:
-            return None
+        return None if span.view.name.endswith((b"(merged)", b"(merged tools)")) else super().tool_call(span)
+
+    def correct_call(self, call: ToolCall, span: Span) -> None:
         if {"name", "response"} <= as_dict(call.result).keys() and call.result["name"] == call.name:
             call.result = call.result["response"]  # Gemini's whole function response
         call.result = unwrapped(call.result, "result")  # ADK wraps whatever is not a dict
         # ADK writes {} both for no arguments and for those that it was told not to record.
         if call.arguments is None and call.result is not None and span.get(_PREFIX + "tool_call_args") == "{}":
             call.arguments = {}
-        return call
 
 
 class AdkConventions(_AdkHabits, GenAi):
@@ -74,5 +71,4 @@ class Adk(AdkConventions):
 class AdkOpenInference(_AdkHabits, OpenInference):
     """The spans that OpenInference makes of ADK's steps."""
 
-    name = "Google ADK under OpenInference"
     scopes = ("openinference.instrumentation.google_adk",)

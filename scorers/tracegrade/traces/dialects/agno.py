@@ -35,7 +35,6 @@ class _Failures(Dialect):
 class Agno(_Failures, _Framework):
     """The runs, model calls and tools that OpenInference records."""
 
-    name = "OpenInference for Agno"
     package = "agno"
     fingerprints = (b"agno.", b"from_history")
     namespaces = ("agno.",)
@@ -73,7 +72,6 @@ class Agno(_Failures, _Framework):
 class TraceloopAgno(_Failures, Traceloop):
     """OpenLLMetry's spans, which have reprs for structured answers and for tools' results."""
 
-    name = "OpenLLMetry for Agno"
     scopes = ("opentelemetry.instrumentation.agno",)
 
     def outputs(self, span: Span) -> Any:
@@ -91,14 +89,12 @@ class TraceloopAgno(_Failures, Traceloop):
 class OpenLitAgno(_Failures, OpenLit):
     """OpenLIT's spans, which need only the rules for a failed run."""
 
-    name = "OpenLIT for Agno"
     scopes = ("openlit.instrumentation.agno",)
 
 
 class GenAiAgno(_Failures, GenAi):
     """The spans of OpenTelemetry's own package."""
 
-    name = "OpenTelemetry GenAI for Agno"
     scopes = ("opentelemetry.instrumentation.genai.agno",)
 
     def outputs(self, span: Span) -> Any:

@@ -9,7 +9,7 @@ from tracegrade.traces import Message, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.messages import parse_tool_calls
 from tracegrade.traces.parsing.react import INTERPRETER
-from tracegrade.traces.values import as_dict, as_list, from_json_or_repr, maybe_json
+from tracegrade.traces.values import as_dict, as_list, maybe_json, tool_value
 
 _OUTPUT = "gen_ai.output"
 _MAX_ROUND = 64  # keeps the time linear
@@ -29,7 +29,7 @@ class AnyAgent(GenAi):
     def outputs(self, span: Span) -> Any:
         value = span.get(_OUTPUT)
         if span.span_type == SpanType.TOOL:
-            return from_json_or_repr(value)
+            return tool_value(value)
         return super().outputs(span) if value is None else maybe_json(value)
 
     def output_messages(self, span: Span) -> list[Message]:
@@ -57,7 +57,6 @@ class AnyAgent(GenAi):
 class AnyAgentWithoutOutput(AnyAgent):
     """A run, and a step that failed or was stripped."""
 
-    name = "any-agent without an output"
     scopes = ("any_agent",)
     markers = (GenAi.type_key,)
 

@@ -10,13 +10,15 @@ from tracegrade.traces.messages import Message, ToolCall, parse_messages, parse_
 from tracegrade.traces.parsing.tokens import costs, token_usage
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType
 from tracegrade.traces.text import QUESTION_KEYS, is_prose, named_answer, named_question, texts_in
-from tracegrade.traces.values import as_dict, as_str, first_of, from_json, from_json_or_repr, maybe_json, whole
+from tracegrade.traces.values import as_dict, as_str, first_of, from_json, maybe_json, tool_value, whole
 
 if TYPE_CHECKING:
     from tracegrade.traces.span import Span
 
-__all__ = ["Dialect", "costs", "nested", "outermost_below", "template_question", "token_usage", "unflatten"]
+__all__ = ["Dialect", "costs", "token_usage"]
 
+# Most libraries call a type by its own name.
+USUAL_TYPES = {kind.lower(): kind for kind in (SpanType.LLM, SpanType.CHAIN, SpanType.AGENT, *SIDE_STEPS)}
 _QUESTION_ATTRIBUTES = ("question", "user_message", "user_input", "user.message", "user.question", "app.question")
 
 
@@ -27,6 +29,7 @@ class Dialect:
     odd data: return None, or an empty list, for what cannot be read.
     """
 
+    # The library that recorded the span. A subclass for one framework or version of it keeps the name.
     name = "plain"
     # A span that has any of these attributes is in this dialect.
     markers: tuple[str, ...] = ()
@@ -45,6 +48,7 @@ class Dialect:
     tool_name_keys: tuple[str, ...] = ("gen_ai.tool.name",)
     tool_id_keys: tuple[str, ...] = ("gen_ai.tool.call.id",)
     model_keys: tuple[str, ...] = ("gen_ai.request.model", "gen_ai.response.model")
+    tools_keys: tuple[str, ...] = ("gen_ai.tool.definitions",)
     # These are looked for on every span, since apps often set them on a plain one.
     session_keys: tuple[str, ...] = ()
     user_keys: tuple[str, ...] = ()
@@ -79,6 +83,8 @@ class Dialect:
     output_tools: tuple[str, ...] = ()
     # Completes the sentence "To record it, ...".
     capture_switch = "turn on content capture in the instrumentation library"
+    # Why a span that `has_several_requests` has empty inputs, and the remedy.
+    lost_inputs: str | None = None
     is_genai = True
     # Whether inputs and outputs are whatever the app passed and returned, as opposed to always text or messages.
     has_app_values = True
@@ -158,7 +164,7 @@ class Dialect:
         """The call that a TOOL span stands for, if any."""
         call = ToolCall(
             name=self._text(span, self.tool_name_keys) or span.name.removeprefix("execute_tool "),
-            arguments=whole(from_json_or_repr(self.arguments(span))),
+            arguments=whole(tool_value(self.arguments(span))),
             result=tool_result(span.outputs),
             exception=span.exception,
             id=self._text(span, self.tool_id_keys),
@@ -172,7 +178,7 @@ class Dialect:
 
     def tools(self, span: "Span") -> Any:
         """The definitions of the tools that a model was offered, in any provider's shape."""
-        return from_json(span.get("gen_ai.tool.definitions")) or as_dict(span.inputs).get("tools")
+        return from_json(span.get(*self.tools_keys)) or as_dict(span.inputs).get("tools")
 
     def is_output_tool(self, span: "Span", name: str) -> bool:
         """Whether a model's call of this tool only hands over its structured answer."""
@@ -188,7 +194,7 @@ class Dialect:
 
     def gap(self, span: "Span", what: str) -> str | None:
         """Why the "input" or "output" cannot be told from what the library did record, and the remedy."""
-        return None
+        return self.lost_inputs if what == "input" and span.inputs == {} and self.has_several_requests(span) else None
 
     def is_aside(self, span: "Span") -> bool:
         """Whether this span, with all below it, is a chore of the framework's that answers nobody."""

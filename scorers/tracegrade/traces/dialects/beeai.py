@@ -11,7 +11,7 @@ from tracegrade.text import as_text
 from tracegrade.traces import Message, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.openinference import _Framework
 from tracegrade.traces.text import named_answer
-from tracegrade.traces.values import as_dict, from_json_or_repr, maybe_structure, whole
+from tracegrade.traces.values import as_dict, maybe_structure, tool_value, whole
 
 _FINAL = "final_answer"
 _EVENT = r"(?:agent|backend|tool)\.(?:.*\.)?([^.]+)\.(\w+)-\d+"
@@ -24,7 +24,6 @@ _FRAMES = (r"Message: (.*)\n\nThis message was created at \S+", r"Your task: (.*
 class BeeAi(_Framework):
     """A run or an event, in any version's layout."""
 
-    name = "OpenInference for BeeAI"
     package = "beeai"
     fingerprints = (b"beeai", b".start-", b".success-", b".finish-", b".error-")
     namespaces = ("beeai.",)
@@ -45,7 +44,7 @@ class BeeAi(_Framework):
         if span.span_type == SpanType.UNKNOWN:
             return None
         value = super().inputs(span)
-        return from_json_or_repr(span.get("tool.parameters")) if value is None else value
+        return tool_value(span.get("tool.parameters")) if value is None else value
 
     def outputs(self, span: Span) -> Any:
         # The text of an error stands in for the output.

@@ -88,7 +88,6 @@ class ClaudeAgent(Dialect):
 class ClaudeAgentOpenInference(OpenInference):
     """OpenInference's span for each query, and for each tool that it ran."""
 
-    name = "Claude Agent SDK under OpenInference"
     scopes = ("openinference.instrumentation.claude_agent_sdk", "@arizeai/openinference-instrumentation-claude-agent")
     output_tools = (_OUTPUT_TOOL,)
 
@@ -99,7 +98,6 @@ class ClaudeAgentOpenInference(OpenInference):
 class ClaudeAgentToolServer(GenAi):
     """The SDK serves the app's tools over MCP, whose own span repeats each call under a shorter name."""
 
-    name = "Claude Agent SDK tool server"
     scopes = ("mcp-python-sdk",)
 
     def matches(self, span: Span) -> bool:

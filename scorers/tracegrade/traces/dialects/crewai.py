@@ -36,11 +36,17 @@ class _Crew(Dialect):
     def has_several_requests(self, span: Span) -> bool:
         return self.is_crew(span) and len(_tasks_below(span)) > 1
 
+    def answer(self, span: Span) -> str | None:
+        return named_answer(span.outputs["raw"]) if _is_result(span.outputs) else super().answer(span)
+
+    def usage(self, span: Span) -> dict[str, int] | None:
+        result = {} if span.is_model_call else as_dict(span.outputs)
+        return token_usage(result.get("token_usage") or result.get("usage_metrics")) or super().usage(span)
+
 
 class CrewAi(_Crew, _Framework):
     """The crews, flows, tasks and tools that OpenInference records."""
 
-    name = "OpenInference for CrewAI"
     package = "crewai"
     fingerprints = (
         b"crew_key",
@@ -92,10 +98,8 @@ class CrewAi(_Crew, _Framework):
     def answer(self, span: Span) -> str | None:
         if span.span_type == SpanType.TOOL:
             return None
-        if _is_result(span.outputs):
-            return _raw(span.outputs)
         # Older versions record a structured result without the object around it.
-        is_structured = self.is_crew(span) and isinstance(span.outputs, dict)
+        is_structured = self.is_crew(span) and isinstance(span.outputs, dict) and not _is_result(span.outputs)
         return super().answer(span) or (as_str(span.get("output.value")) if is_structured else None)
 
     def arguments(self, span: Span) -> Any:
@@ -113,11 +117,6 @@ class CrewAi(_Crew, _Framework):
         # Versions that rename their tools for the model say so in the description.
         if f"Tool Name: {_name_for_models(call.name)}\n" in str(span.get("tool.description")):
             call.name = _name_for_models(call.name)
-
-    def usage(self, span: Span) -> dict[str, int] | None:
-        if span.is_model_call:
-            return super().usage(span)
-        return _usage(span.outputs) or super().usage(span)
 
     def harmless_name(self, span: Span) -> str | None:
         return "task.execute" if "task_description" in span.view.attributes else None
@@ -153,9 +152,8 @@ class TraceloopCrewAi(_Crew):
 
     def question(self, span: Span) -> str | None:
         inputs: dict[str, str] = {}
-        for template, text in zip(
-            _descriptions(_listed(span.get("crewai.crew.tasks"))), self._done(span), strict=False
-        ):
+        templates = _descriptions(_listed(span.get("crewai.crew.tasks")))
+        for template, text in zip(templates, self._done(span), strict=False):
             inputs |= _variables(template, text)
         return _question_among(inputs) or super().question(span)
 
@@ -173,8 +171,11 @@ class TraceloopCrewAi(_Crew):
 class OpenLitCrewAi(_Crew, OpenLit):
     """OpenLIT's spans, which lack the inputs of crews and of flows."""
 
-    name = "OpenLIT for CrewAI"
     scopes = ("openlit.instrumentation.crewai",)
+    lost_inputs = (
+        "OpenLIT does not record a flow's inputs, or a crew's, and its steps were asked different things. "
+        "Record the question on a span around it, or use OpenInference"
+    )
 
     def is_crew(self, span: Span) -> bool:
         return "gen_ai.crewai.crew.task_count" in span.view.attributes
@@ -201,14 +202,6 @@ class OpenLitCrewAi(_Crew, OpenLit):
         # The bare question is a text that all the steps quote.
         texts = filter(None, [*hints, min(requests, key=len)])
         return next((text for text in texts if all(text in request for request in requests)), None)
-
-    def gap(self, span: Span, what: str) -> str | None:
-        if what != "input" or not self._is_unclear_flow(span):
-            return None
-        return (
-            "OpenLIT does not record a flow's inputs, and the flow's steps were asked different things. "
-            "Record the question on a span around the flow, or use OpenInference"
-        )
 
     def outputs(self, span: Span) -> Any:
         return None if span.get("gen_ai.workflow.name") == _AGENT_FLOW else super().outputs(span)
@@ -237,7 +230,6 @@ class OpenLitCrewAiTask(Dialect):
 class MLflowCrewAi(_Crew, MLflow):
     """MLflow's spans of a crew and of its tools."""
 
-    name = "MLflow for CrewAI"
     scopes = ("mlflow",)
     markers = (TYPE,)
 
@@ -253,18 +245,12 @@ class MLflowCrewAi(_Crew, MLflow):
         planned = _descriptions(_listed(span.get_attribute("tasks")))
         return _question_among(inputs) or _joined(done or _filled(planned, inputs))
 
-    def answer(self, span: Span) -> str | None:
-        return _raw(span.outputs) if _is_result(span.outputs) else super().answer(span)
-
     def arguments(self, span: Span) -> Any:
         return span.inputs["tool_args"] if _is_tool_run(span.inputs) else super().arguments(span)
 
     def correct_call(self, call: ToolCall, span: Span) -> None:
         super().correct_call(call, span)
         call.result = unwrapped(call.result, "result")
-
-    def usage(self, span: Span) -> dict[str, int] | None:
-        return _usage(span.outputs) or super().usage(span)
 
 
 def _question_among(inputs: Any) -> str | None:
@@ -337,15 +323,6 @@ def _listed(value: Any) -> list[Any]:
 
 def _is_result(value: Any) -> bool:
     return {"raw", "pydantic"} <= as_dict(value).keys()
-
-
-def _raw(result: dict[str, Any]) -> str | None:
-    return named_answer(result["raw"])
-
-
-def _usage(result: Any) -> dict[str, int] | None:
-    fields = as_dict(result)
-    return token_usage(fields.get("token_usage") or fields.get("usage_metrics"))
 
 
 def _is_tool_run(inputs: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tracegrade.traces.dialects.base import Dialect, template_question
+from tracegrade.traces.dialects.base import Dialect, template_question, unflatten
 from tracegrade.traces.documents import Document, parse_documents
 from tracegrade.traces.messages import Message, from_parts, parse_messages, parse_prompt
 from tracegrade.traces.span import Span
@@ -13,9 +13,9 @@ from tracegrade.traces.values import (
     as_dict,
     as_list,
     from_json,
-    from_json_or_repr,
     is_placeholder,
     maybe_structure,
+    tool_value,
     whole,
 )
 
@@ -56,6 +56,7 @@ class GenAi(Dialect):
         "apply_guardrail": SpanType.GUARDRAIL,
     }
     has_app_values = False
+    tools_keys = ("gen_ai.agent.tools",)
     session_keys: tuple[str, ...] = ("gen_ai.conversation.id",)
     user_keys: tuple[str, ...] = ("enduser.id", "llm.user", "gen_ai.request.user")
     capture_switch = f"set {CAPTURE}=span_only"
@@ -81,7 +82,7 @@ class GenAi(Dialect):
     def inputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
             if (arguments := span.get("gen_ai.tool.call.arguments", "gen_ai.tool.args")) is not None:
-                return from_json_or_repr(arguments)
+                return tool_value(arguments)
         elif (query := span.get("gen_ai.retrieval.query.text", "gen_ai.retrieval.query")) is not None:
             return query
         if (messages := self.structured(span, INPUT)) is not None:
@@ -92,7 +93,7 @@ class GenAi(Dialect):
 
     def outputs(self, span: Span) -> Any:
         if (result := span.get("gen_ai.tool.call.result")) is not None:
-            return from_json_or_repr(result)
+            return tool_value(result)
         if (documents := span.get("gen_ai.retrieval.documents")) is not None:
             return from_json(documents)
         if (messages := self.structured(span, OUTPUT)) is not None:
@@ -110,9 +111,7 @@ class GenAi(Dialect):
         value = None if is_placeholder(value) else from_json(value)
         if isinstance(value, Cut) and value.text.startswith("[{'"):
             value = maybe_structure(value.text)
-        if key in (INPUT, OUTPUT) and isinstance(value, list):
-            return if_any_content(value)
-        return value
+        return if_any_content(value) if key in (INPUT, OUTPUT) and isinstance(value, list) else value
 
     def message_events(self, span: Span) -> Iterator[tuple[str, dict[str, Any]]]:
         """The name and body of each per-message event. A library that sends them both ways is read once."""
@@ -153,10 +152,12 @@ class GenAi(Dialect):
         return parse_documents(whole(self.structured(span, "gen_ai.retrieval.documents"))) if found is None else found
 
     def tools(self, span: Span) -> Any:
-        return self.structured(span, "gen_ai.tool.definitions") or from_json(span.get("gen_ai.agent.tools"))
+        described = self.structured(span, "gen_ai.tool.definitions") or unflatten(span.under("llm.request.functions."))
+        return described or from_json(span.get(*self.tools_keys))
 
     def switch(self, span: Span) -> str:
-        return next((how for scope, how in _SWITCHES.items() if span.scope.startswith(scope)), self.capture_switch)
+        by_scope = _SWITCHES if self.capture_switch == GenAi.capture_switch else {}  # a library's own switch wins
+        return next((how for scope, how in by_scope.items() if span.scope.startswith(scope)), self.capture_switch)
 
 
 def loose_text(span: Span, key: str, *other_keys: str) -> Any:

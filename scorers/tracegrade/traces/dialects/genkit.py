@@ -3,7 +3,7 @@
 from typing import Any
 
 from tracegrade.traces import Dialect, Document, Span, SpanType, ToolCall
-from tracegrade.traces.dialects.base import token_usage
+from tracegrade.traces.dialects.base import USUAL_TYPES, token_usage
 from tracegrade.traces.documents import parse_documents
 from tracegrade.traces.messages import from_parts, parse_messages, user_text
 from tracegrade.traces.values import as_dict, as_list, as_str, from_json
@@ -19,15 +19,11 @@ class Genkit(Dialect):
     name = "Genkit"
     markers = ("genkit:type", "genkit:path")
     type_key = "genkit:metadata:subtype"
-    types = {
+    types = USUAL_TYPES | {
         **dict.fromkeys(("model", "background-model"), SpanType.LLM),
-        **dict.fromkeys(("tool", "tool.v2"), SpanType.TOOL),
-        "agent": SpanType.AGENT,
-        "retriever": SpanType.RETRIEVER,
-        "reranker": SpanType.RERANKER,
+        "tool.v2": SpanType.TOOL,
         "embedder": SpanType.EMBEDDING,
         "indexer": SpanType.MEMORY,
-        "evaluator": SpanType.EVALUATOR,
     }
     input_keys = ("genkit:input",)
     output_keys = ("genkit:output",)

@@ -103,7 +103,6 @@ class Haystack(_Values):
 class HaystackModelStep(Haystack):
     """An agent's call of its model. Without content the span has only its name, so it is looked for last."""
 
-    name = "Haystack agent's model"
     markers = ()
     precedence = 0
 
@@ -114,7 +113,6 @@ class HaystackModelStep(Haystack):
 class OpenInferenceHaystack(_Values, _Framework):
     """OpenInference's spans, in which messages and tools are reprs."""
 
-    name = "OpenInference for Haystack"
     package = "haystack"
     fingerprints = (b"ChatMessage(_role=", b"GeneratedAnswer(", b"Pipeline.run")
 
@@ -126,28 +124,22 @@ class OpenInferenceHaystack(_Values, _Framework):
 class TraceloopHaystack(_Values, Traceloop):
     """OpenLLMetry's span of a pipeline."""
 
-    name = "OpenLLMetry for Haystack"
     scopes = (_TRACELOOP_SCOPE,)
 
 
 class TraceloopHaystackModel(IndexedMessages):
     """OpenLLMetry's span of a generator, whose recorded output is not the reply."""
 
-    name = "OpenLLMetry for Haystack's models"
     scopes = (_TRACELOOP_SCOPE,)
     capture_switch = "use Haystack's own tracer, or add OpenLLMetry's instrumentation of the model's client"
 
     def outputs(self, span: Span) -> None:
         return None  # It records the keys of the generator's result as if they were the replies.
 
-    def switch(self, span: Span) -> str:
-        return self.capture_switch
-
 
 class OpenLitHaystack(OpenLit):
     """OpenLIT's spans, which have a pipeline's input under a key of their own."""
 
-    name = "OpenLIT for Haystack"
     scopes = ("openlit.instrumentation.haystack",)
 
     def inputs(self, span: Span) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from tracegrade.text import as_text
 from tracegrade.traces import Dialect, Message, Span, SpanType
-from tracegrade.traces.dialects.base import costs, token_usage
+from tracegrade.traces.dialects.base import USUAL_TYPES, costs, token_usage
 from tracegrade.traces.values import as_dict, as_list, from_json, maybe_json
 
 
@@ -15,17 +15,7 @@ class Langfuse(Dialect):
     precedence = 80
     markers = ("langfuse.observation.type", "langfuse.observation.input", "langfuse.trace.input")
     type_key = "langfuse.observation.type"
-    types = {
-        "generation": SpanType.LLM,
-        "retriever": SpanType.RETRIEVER,
-        "tool": SpanType.TOOL,
-        "agent": SpanType.AGENT,
-        "chain": SpanType.CHAIN,
-        "span": SpanType.CHAIN,
-        "embedding": SpanType.EMBEDDING,
-        "guardrail": SpanType.GUARDRAIL,
-        "evaluator": SpanType.EVALUATOR,
-    }
+    types = USUAL_TYPES | {"generation": SpanType.LLM, "span": SpanType.CHAIN}
     input_keys = ("langfuse.observation.input", "langfuse.trace.input")
     output_keys = ("langfuse.observation.output", "langfuse.trace.output")
     model_keys = ("langfuse.observation.model.name",)

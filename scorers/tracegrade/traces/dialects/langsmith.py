@@ -3,6 +3,7 @@
 from typing import Any
 
 from tracegrade.traces import Dialect, Span, SpanType, ToolCall
+from tracegrade.traces.dialects.base import USUAL_TYPES
 from tracegrade.traces.messages import tool_result
 from tracegrade.traces.values import from_json
 
@@ -14,15 +15,7 @@ class LangSmith(Dialect):
     precedence = 70
     markers = ("langsmith.span.kind",)
     type_key = "langsmith.span.kind"
-    types = {
-        "llm": SpanType.LLM,
-        "retriever": SpanType.RETRIEVER,
-        "tool": SpanType.TOOL,
-        "embedding": SpanType.EMBEDDING,
-        "chain": SpanType.CHAIN,
-        "prompt": SpanType.CHAIN,
-        "parser": SpanType.CHAIN,
-    }
+    types = USUAL_TYPES | {"prompt": SpanType.CHAIN, "parser": SpanType.CHAIN}
     session_keys = tuple(f"langsmith.metadata.{name}" for name in ("session_id", "thread_id", "conversation_id"))
     user_keys = ("langsmith.metadata.user_id",)
     metadata_prefixes = ("langsmith.metadata.",)

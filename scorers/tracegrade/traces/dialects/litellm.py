@@ -7,7 +7,7 @@ and possibly too late. Then only the children say what happened.
 from typing import Any
 
 from tracegrade.traces import Dialect, Span, SpanType
-from tracegrade.traces.dialects.base import token_usage, unflatten
+from tracegrade.traces.dialects.base import token_usage
 from tracegrade.traces.dialects.genai import CAPTURE, GenAi
 from tracegrade.traces.values import as_dict, from_repr, whole
 
@@ -25,12 +25,6 @@ class LiteLLM(GenAi):
 
     def matches(self, span: Span) -> bool:
         return "gen_ai.prompt.0.role" not in span.view.attributes
-
-    def tools(self, span: Span) -> Any:
-        return unflatten(span.under("llm.request.functions.")) or super().tools(span)
-
-    def switch(self, span: Span) -> str:
-        return self.capture_switch
 
 
 class LiteLLMRaw(Dialect):

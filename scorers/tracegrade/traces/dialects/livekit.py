@@ -7,7 +7,7 @@ from tracegrade.text import as_text
 from tracegrade.traces import Message, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.messages import parse_messages, parse_tool_calls
-from tracegrade.traces.values import as_dict, as_list, as_str, from_json, from_json_or_repr
+from tracegrade.traces.values import as_dict, as_list, as_str, from_json, tool_value
 
 _NODE = b"llm_node"
 _HANDOFFS = (b"update_agent", b"start_agent_activity", b"resume_agent_activity")
@@ -43,7 +43,7 @@ class LiveKit(GenAi):
 
     def inputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
-            return from_json_or_repr(_content(span, "function_tool.arguments"))
+            return tool_value(_content(span, "function_tool.arguments"))
         if span.view.name == _NODE:
             return from_json(_content(span, "chat_ctx"))
         if span.span_type == SpanType.AGENT:
@@ -52,7 +52,7 @@ class LiveKit(GenAi):
 
     def outputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
-            return from_json_or_repr(_content(span, "function_tool.output"))
+            return tool_value(_content(span, "function_tool.output"))
         # A turn's own text may be only what was said before a tool ran, or before the caller cut in.
         if _nodes(span):
             return None

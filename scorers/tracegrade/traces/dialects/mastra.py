@@ -8,7 +8,7 @@ from tracegrade.traces.dialects.base import outermost_below
 from tracegrade.traces.dialects.genai import GenAi
 from tracegrade.traces.dialects.openinference import OpenInference
 from tracegrade.traces.messages import final_text, parse_messages, parse_tool_calls, user_text
-from tracegrade.traces.values import Cut, as_dict, as_list, as_str, from_json_or_repr, maybe_json
+from tracegrade.traces.values import Cut, as_dict, as_list, as_str, maybe_json, tool_value
 
 _TYPE = "mastra.span.type"
 _METADATA = "mastra.metadata."
@@ -48,6 +48,7 @@ class Mastra(GenAi):
         *(f"{owner}.*.result" for owner in ("agent", "mastra", "memory", "storage", "vector", "workflow")),
     )
     capture_switch = "leave hideInput and hideOutput off in the call's tracingOptions"
+    lost_inputs = f"only later steps of the workflow have their input. To record the workflow's, {capture_switch}"
 
     def span_type(self, span: Span) -> str:
         kind = str(span.get(_TYPE))
@@ -103,11 +104,6 @@ class Mastra(GenAi):
             return False
         return any(_has_input(step) or any(outermost_below(step, _has_input)) for step in steps[1:])
 
-    def gap(self, span: Span, what: str) -> str | None:
-        if what != "input" or span.inputs != {} or not self.has_several_requests(span):
-            return None
-        return f"only later steps of the workflow have their input. To record the workflow's, {self.capture_switch}"
-
     def is_aside(self, span: Span) -> bool:
         """A run's second generation names its thread, and nobody waits for it."""
         if span.get(_TYPE) not in _GENERATIONS or span.parent is None or span.view.end <= span.parent.view.end:
@@ -123,7 +119,6 @@ class Mastra(GenAi):
 class MastraRun(Mastra):
     """Mastra's exporter for Phoenix adds OpenInference's keys, in which a run's text is not split into its steps."""
 
-    name = "Mastra run"
     precedence = OpenInference.precedence + 1
 
     def matches(self, span: Span) -> bool:
@@ -179,7 +174,7 @@ def _last_text(recorded: Any) -> str | None:
 
 def _recorded(span: Span, side: str) -> Any:
     value = span.get(f"mastra.{span.get(_TYPE)}.{side}", side)
-    return from_json_or_repr(value) if span.span_type == SpanType.TOOL else maybe_json(value)
+    return tool_value(value) if span.span_type == SpanType.TOOL else maybe_json(value)
 
 
 def _cut(text: str) -> Cut:

@@ -1,12 +1,14 @@
-"""Semantic Kernel, and its successor Microsoft Agent Framework. Both mostly follow the GenAI conventions."""
+"""Microsoft's Semantic Kernel, its successor Agent Framework, GitHub Copilot's command line, and Prompt flow."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from tracegrade.traces import Span, SpanType
+from tracegrade.traces import Dialect, Document, Message, Span, SpanType
 from tracegrade.traces.dialects.base import token_usage
 from tracegrade.traces.dialects.genai import OUTPUT, GenAi, if_any_content
+from tracegrade.traces.dialects.openinference import without_prefix
+from tracegrade.traces.documents import parse_documents
 from tracegrade.traces.messages import final_text, parse_messages, user_text
 from tracegrade.traces.parsing.repr_fields import read_repr
 from tracegrade.traces.values import as_dict, as_list, as_str, from_json, maybe_json
@@ -85,7 +87,7 @@ class SemanticKernel(GenAi):
         loop = span.parent
         agent = loop.parent if loop is not None and loop.view.name == _TOOL_LOOP else None
         if what != "output" or agent is None:
-            return None
+            return super().gap(span, what)
         if not _is_joined(agent, final_text(parse_messages(_messages(agent.get(_AGENT_OUTPUT, OUTPUT))))):
             return None
         return (
@@ -105,9 +107,12 @@ class SemanticKernel(GenAi):
 class SemanticKernelPrompt(SemanticKernel):
     """Every kernel function is recorded as a tool, also the prompt that the app itself invoked."""
 
-    name = "Semantic Kernel prompt"
     markers = ("gen_ai.tool.name",)
     has_app_values = True
+    lost_inputs = (
+        "Semantic Kernel recorded what seems to be a filled template, but not its arguments, so the question "
+        "cannot be told. Upgrade it, or record the question on a span around the call"
+    )
 
     def matches(self, span: Span) -> bool:
         return not _is_requested(span) and _runs_a_model(span)
@@ -128,14 +133,6 @@ class SemanticKernelPrompt(SemanticKernel):
             return True  # the template called a function
         return re.search(_TEMPLATE, (user_text(calls[0].input_messages) or "").strip()) is not None
 
-    def gap(self, span: Span, what: str) -> str | None:
-        if what != "input" or not self.has_several_requests(span):
-            return None
-        return (
-            "Semantic Kernel recorded what seems to be a filled template, but not its arguments, so the question "
-            "cannot be told. Upgrade it, or record the question on a span around the call"
-        )
-
     def outputs(self, span: Span) -> Any:
         result = maybe_json(span.get("gen_ai.tool.call.result"))
         text = "".join(map(str, result)) if isinstance(result, list) else as_str(result)
@@ -147,6 +144,53 @@ class SemanticKernelPrompt(SemanticKernel):
             return None
         pieces = list(_texts(read_repr(f"reply={text}").get("reply")))
         return "".join(piece for attempt, piece in pieces if attempt == pieces[-1][0]) or None
+
+
+class Copilot(GenAi):
+    """Tells the notices that Copilot sends its model from the user's messages."""
+
+    name = "GitHub Copilot"
+    scopes = ("github.copilot",)
+
+    def input_messages(self, span: Span) -> list[Message]:
+        messages = super().input_messages(span)
+        for message in messages:
+            # The model hears that a background task has ended as if the user had said so.
+            text = (message.content or "").strip()
+            if text.startswith("<system_notification>") and text.endswith("</system_notification>"):
+                message.role = "tool"
+        return messages
+
+    def question(self, span: Span) -> str | None:
+        return user_text(span.input_messages) if span.input_messages else super().question(span)
+
+
+class PromptFlow(Dialect):
+    """A flow, a function, a retrieval or a model call of Prompt flow, whose keys have no namespace."""
+
+    name = "Prompt flow"
+    markers = ("span_type",)
+    type_key = "span_type"
+    types = {"LLM": SpanType.LLM, "Embedding": SpanType.EMBEDDING, "Retrieval": SpanType.RETRIEVER}
+    model_keys = ("llm.response.model",)
+    capture_switch = "leave inputs and output on the spans that the app exports"
+    default_type = SpanType.CHAIN
+
+    def matches(self, span: Span) -> bool:
+        return bool(span.get("framework") == "promptflow")
+
+    def inputs(self, span: Span) -> Any:
+        return from_json(span.get("inputs"))
+
+    def outputs(self, span: Span) -> Any:
+        return from_json(span.get("output"))
+
+    def documents(self, span: Span) -> list[Document] | None:
+        found = [without_prefix(row, "document.") for row in as_list(from_json(span.get("retrieval.documents")))]
+        return parse_documents(found) if found else super().documents(span)
+
+    def usage(self, span: Span) -> dict[str, int] | None:
+        return token_usage(span.under("llm.usage."))
 
 
 def _texts(content: Any) -> Iterator[tuple[Any, str]]:
@@ -186,10 +230,5 @@ def _runs_a_model(function: Span) -> bool:
 
 def _is_requested(function: Span) -> bool:
     """Whether a model asked for this function. Only Python records the call's id."""
-    if "gen_ai.tool.call.id" in function.view.attributes:
-        return True
-    parent = function.parent
-    if parent is None:
-        return False
-    first = parent.children[0]
-    return _MODEL in parent.view.attributes or _MODEL in first.view.attributes
+    around = [function.parent, function.parent.children[0]] if function.parent else []
+    return "gen_ai.tool.call.id" in function.view.attributes or any(_MODEL in span.view.attributes for span in around)

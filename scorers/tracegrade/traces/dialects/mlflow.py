@@ -30,6 +30,7 @@ class MLflow(Dialect):
     precedence = 100
     markers: tuple[str, ...] = (TYPE, INPUTS, OUTPUTS)
     model_keys = ("mlflow.llm.model", "model", *Dialect.model_keys)
+    tools_keys = ("mlflow.chat.tools", *Dialect.tools_keys)
     session_keys = ("mlflow.trace.session", TAG_PREFIX + "mlflow.trace.session")
     user_keys = ("mlflow.trace.user", TAG_PREFIX + "mlflow.trace.user")
     metadata_keys = ("metadata",)
@@ -67,9 +68,6 @@ class MLflow(Dialect):
     def correct_call(self, call: ToolCall, span: Span) -> None:
         if call.name.endswith(("Tool.call", "Tool.acall", "Tool.__call__")):  # LlamaIndex
             call.name = as_str(span.get_attribute("name")) or call.name
-
-    def tools(self, span: Span) -> Any:
-        return from_json(span.get("mlflow.chat.tools")) or super().tools(span)
 
     def usage(self, span: Span) -> dict[str, int] | None:
         return token_usage(from_json(span.get("mlflow.chat.tokenUsage"))) or super().usage(span)

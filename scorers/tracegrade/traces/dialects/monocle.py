@@ -4,7 +4,7 @@ from typing import Any
 
 from tracegrade.traces import Dialect, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.base import token_usage, unflatten
-from tracegrade.traces.values import Cut, as_dict, as_list, as_str, first_of, from_json_or_repr, maybe_structure
+from tracegrade.traces.values import Cut, as_dict, as_list, as_str, first_of, maybe_structure, tool_value
 
 _ROLES = frozenset(("system", "developer", "user", "human", "assistant", "ai", "model", "tool"))
 _PREVIEW = "Monocle keeps only their first 100 characters. Record them on a retriever span of your own"
@@ -35,14 +35,13 @@ class Monocle(Dialect):
         if span.is_model_call:
             items = maybe_structure(value)
             return [_message(item, "user") for item in as_list(items) or [items]] if value else None
-        if (
-            not value and span.get("entity.0.type", "entity.1.type") == "agent.crewai"
-        ):  # a crew without inputs is asked its tasks
+        # A crew without inputs is asked its tasks.
+        if not value and span.get("entity.0.type", "entity.1.type") == "agent.crewai":
             agents = (child for child in span.children if child.span_type == SpanType.AGENT)
             tasks = (as_str(_content(agent, "data.input")) for agent in agents)
             return "\n\n".join(filter(None, tasks)) or None
         if span.span_type == SpanType.TOOL and isinstance(value, str):
-            return from_json_or_repr(value.removeprefix("input: "))
+            return tool_value(value.removeprefix("input: "))
         return maybe_structure(value) or None
 
     def outputs(self, span: Span) -> Any:
@@ -56,16 +55,15 @@ class Monocle(Dialect):
     def tool_call(self, span: Span) -> ToolCall | None:
         # A tool that an MCP server runs has a span for the tool, and one inside it for the request.
         is_request = span.get(self.type_key) == "agentic.mcp.invocation"
-        if is_request and span.parent is not None and span.parent.span_type == SpanType.TOOL:
-            return None
-        call = super().tool_call(span)
-        if call is not None:
-            call.name = _entity(span, "tool.") or call.name
-            # Only the model's request has the names of positional arguments. CrewAI adds its `security_context`.
-            named = {key: value for key, value in as_dict(call.arguments).items() if key != "security_context"}
-            positional = as_list(_event(span, "data.input").get("input")) or None
-            call.arguments = named if isinstance(call.arguments, dict) else positional
-        return call
+        is_inner = is_request and span.parent is not None and span.parent.span_type == SpanType.TOOL
+        return None if is_inner else super().tool_call(span)
+
+    def correct_call(self, call: ToolCall, span: Span) -> None:
+        call.name = _entity(span, "tool.") or call.name
+        # Only the model's request has the names of positional arguments. CrewAI adds its `security_context`.
+        named = {key: value for key, value in as_dict(call.arguments).items() if key != "security_context"}
+        positional = as_list(_event(span, "data.input").get("input")) or None
+        call.arguments = named if isinstance(call.arguments, dict) else positional
 
     def model(self, span: Span) -> str | None:
         return _entity(span, "model.")
@@ -109,7 +107,5 @@ def _message(recorded: Any, role: str) -> dict[str, Any]:
 
 def _request(recorded: Any) -> dict[str, Any]:
     fields = as_dict(recorded)
-    return {
-        "name": first_of(fields, "name", "tool_name"),
-        "arguments": first_of(fields, "args", "input", "tool_arguments"),
-    }
+    arguments = first_of(fields, "args", "input", "tool_arguments")
+    return {"name": first_of(fields, "name", "tool_name"), "arguments": arguments}

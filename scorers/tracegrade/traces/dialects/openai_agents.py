@@ -15,7 +15,6 @@ _TRACELOOP_SCOPE = "opentelemetry.instrumentation.openai_agents"
 class OpenAiAgents(_Framework):
     """The runs, hand-offs, model calls and tools that OpenInference records."""
 
-    name = "OpenInference for OpenAI Agents"
     package = "openai_agents"
     fingerprints = (b"handoff", b"__fake_id__")
     handoff_prefixes = ("transfer_to_",)
@@ -38,7 +37,6 @@ class OpenAiAgents(_Framework):
 class TraceloopOpenAiAgents(Traceloop):
     """OpenLLMetry's spans of a run and its agents."""
 
-    name = "OpenLLMetry for OpenAI Agents"
     scopes = (_TRACELOOP_SCOPE,)
     never_fails = True
 
@@ -52,7 +50,6 @@ class TraceloopOpenAiAgents(Traceloop):
 class TraceloopOpenAiAgentsModel(GenAi):
     """OpenLLMetry's span of a model call, which may lack the output of a chat completion."""
 
-    name = "OpenLLMetry for OpenAI Agents' models"
     scopes = (_TRACELOOP_SCOPE,)
 
     def switch(self, span: Span) -> str:
@@ -64,7 +61,6 @@ class TraceloopOpenAiAgentsModel(GenAi):
 class OpenLitOpenAiAgents(OpenLit):
     """OpenLIT's spans of a run."""
 
-    name = "OpenLIT for OpenAI Agents"
     scopes = ("openlit.instrumentation.openai_agents",)
     never_fails = True
 
@@ -72,6 +68,5 @@ class OpenLitOpenAiAgents(OpenLit):
 class GenAiOpenAiAgents(GenAi):
     """The spans of OpenTelemetry's own package."""
 
-    name = "OpenTelemetry GenAI for OpenAI Agents"
     scopes = ("opentelemetry.instrumentation.genai.openai_agents",)
     never_fails = True

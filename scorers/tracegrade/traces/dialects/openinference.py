@@ -81,17 +81,8 @@ class OpenInference(Dialect):
             if not rows or len(recorded or ()) >= len(rows):
                 return recorded
         limit = _length_limit(span)
-        return parse_documents(
-            [
-                {
-                    "page_content": _uncut(row.get("document.content"), limit),
-                    "id": row.get("document.id"),
-                    "score": row.get("document.score"),
-                    "metadata": row.get("document.metadata"),
-                }
-                for row in rows
-            ]
-        )
+        found = [without_prefix(row, "document.") for row in rows]
+        return parse_documents([fields | {"content": _uncut(fields.get("content"), limit)} for fields in found])
 
     def tools(self, span: Span) -> Any:
         return [row.get("tool.json_schema") for row in unflatten(span.under("llm.tools."))] or super().tools(span)
@@ -176,10 +167,11 @@ def _uncut(text: Any, limit: int | None) -> Any:
 
 def _unflattened(span: Span, prefix: str, field_prefix: str) -> list[Any]:
     """By hand, people often set the whole list as one attribute."""
-    return [
-        {key.removeprefix(field_prefix): value for key, value in item.items()} if isinstance(item, dict) else item
-        for item in as_list(maybe_structure(span.get(prefix.removesuffix("."))))
-    ]
+    return [without_prefix(item, field_prefix) for item in as_list(maybe_structure(span.get(prefix.removesuffix("."))))]
+
+
+def without_prefix(item: Any, prefix: str) -> Any:
+    return {key.removeprefix(prefix): value for key, value in item.items()} if isinstance(item, dict) else item
 
 
 def _messages(span: Span, prefix: str) -> list[Message]:
@@ -204,13 +196,8 @@ def _messages(span: Span, prefix: str) -> list[Message]:
                 {key.rpartition(".")[2]: value for key, value in call.items()}
                 for call in nested(row, "message.tool_calls.")
             ]
-            message["function_call"] = as_dict(
-                "message.function_call_name" in row
-                and {
-                    "name": row["message.function_call_name"],
-                    "arguments": row.get("message.function_call_arguments_json"),
-                }
-            )
+            if name := row.get("message.function_call_name"):
+                message["function_call"] = {"name": name, "arguments": row.get("message.function_call_arguments_json")}
         messages.append(message)
     return parse_messages(messages)
 

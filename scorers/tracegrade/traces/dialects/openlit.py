@@ -21,7 +21,6 @@ class OpenLit(GenAi):
 class OpenLitTranscripts(OpenLit):
     """Older OpenLIT, which records a prompt as one text with "role: " before each message."""
 
-    name = "OpenLIT with transcripts"
     scopes = ("openlit.otel.tracing",)
 
     def input_messages(self, span: Span) -> list[Message]:

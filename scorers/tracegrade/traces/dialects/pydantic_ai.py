@@ -1,4 +1,4 @@
-"""pydantic-ai. A run has keys of its own, and its model and tool spans follow the GenAI conventions."""
+"""Pydantic's libraries. A run of pydantic-ai has keys of its own, and its steps follow the GenAI conventions."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from tracegrade.text import as_text
 from tracegrade.traces import Span, SpanType
 from tracegrade.traces.dialects.genai import GenAi, if_any_content
-from tracegrade.traces.values import as_dict, as_list, from_json, from_json_or_repr, maybe_json
+from tracegrade.traces.values import as_dict, as_list, from_json, maybe_json, tool_value
 
 
 class PydanticAiStep(GenAi):
@@ -43,7 +43,7 @@ class PydanticAi(PydanticAiStep):
 
     def inputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:  # instrumentation version 2
-            return from_json_or_repr(span.get("tool_arguments"))
+            return tool_value(span.get("tool_arguments"))
         messages = from_json(span.get("pydantic_ai.all_messages"))
         if not isinstance(messages, list):
             return messages
@@ -61,6 +61,46 @@ class PydanticAi(PydanticAiStep):
 
     def outputs(self, span: Span) -> Any:
         return maybe_json(span.get("final_result", "tool_response"))
+
+
+class Logfire(GenAi):
+    """Logfire's OpenAI and Anthropic spans. A stream's output comes later, on a log of its own beside the request."""
+
+    name = "Logfire"
+    markers = ("request_data",)
+    # Logfire turns a function's arguments and a message's fields into attributes, and lists them in a schema.
+    namespaces = ("logfire.json_schema",)
+    content_keys = ("logfire.msg", "logfire.scrubbed")
+    harmless_keys = ("logfire.span_type", "logfire.msg_template", "operation.cost")
+    request_keys = ("fastapi.arguments.values",)
+    cost_keys = ("operation.cost",)
+    capture_switch = "let the messages through Logfire's scrubbing, with ScrubbingOptions(callback=...)"
+
+    def matches(self, span: Span) -> bool:
+        return "logfire.span_type" in span.view.attributes and (
+            span.scope.startswith(("logfire.openai", "logfire.anthropic")) or self.type_key in span.view.attributes
+        )
+
+    def span_type(self, span: Span) -> str:
+        if self.type_key in span.view.attributes:
+            return super().span_type(span)
+        return SpanType.EMBEDDING if span.view.name.startswith(b"Embedding") else SpanType.LLM
+
+    # Earlier versions have the provider's own request and response instead of the conventions' keys.
+    def inputs(self, span: Span) -> Any:
+        if (messages := super().inputs(span)) is not None:
+            return messages
+        request = from_json(span.get("request_data"))
+        return None if as_dict(request).keys() == {"model"} else request
+
+    def outputs(self, span: Span) -> Any:
+        if (messages := super().outputs(span)) is not None:
+            return messages
+        response = from_json(span.get("response_data"))
+        return as_dict(response).get("combined_chunk_content", response)
+
+    def is_sequel(self, span: Span) -> bool:
+        return bool(span.get("logfire.span_type") == "log")
 
 
 def _is_question(message: Any) -> bool:

@@ -25,7 +25,6 @@ _CODE = r"<code>|```py"
 class Smolagents(_Framework):
     """The runs, steps, model calls and tools that OpenInference records."""
 
-    name = "OpenInference for smolagents"
     package = "smolagents"
     fingerprints = (b"smolagents.", b"sanitize_inputs_outputs", b'"memory_step"', b"tools_to_call_from")
     namespaces = ("smolagents.",)
@@ -98,7 +97,6 @@ class Smolagents(_Framework):
 class GenAiSmolagents(GenAi):
     """The spans of OpenTelemetry's own package, whose output is `str()` of what a run returned."""
 
-    name = "OpenTelemetry GenAI for smolagents"
     scopes: tuple[str, ...] = ("opentelemetry.instrumentation.genai.smolagents",)
     output_tools: tuple[str, ...] = (_FINAL, INTERPRETER)
 
@@ -114,14 +112,12 @@ class GenAiSmolagents(GenAi):
 class OpenLitSmolagents(OpenLit, GenAiSmolagents):
     """OpenLIT's spans, which are read like those of OpenTelemetry's package."""
 
-    name = "OpenLIT for smolagents"
     scopes = ("openlit.instrumentation.smolagents",)
 
 
 class MLflowSmolagents(MLflow):
     """MLflow's spans of a run and of its tools."""
 
-    name = "MLflow for smolagents"
     scopes = ("mlflow",)
     markers = (TYPE,)
     output_tools = (_FINAL, "FinalAnswerTool.__call__")

@@ -8,7 +8,7 @@ from tracegrade.traces import Dialect, Message, Span, SpanType
 from tracegrade.traces.dialects.base import token_usage
 from tracegrade.traces.dialects.genai import GenAi, loose_text
 from tracegrade.traces.messages import parse_messages
-from tracegrade.traces.values import Cut, as_str, from_json, from_json_or_repr
+from tracegrade.traces.values import Cut, as_str, tool_value
 
 _DOCUMENTS = "db.vector.query.response.documents"
 # What the converter for structured output and the question-answer advisor append to the user's text.
@@ -49,7 +49,7 @@ class SpringAi(Dialect):
 
     def outputs(self, span: Span) -> Any:
         if span.span_type == SpanType.TOOL:
-            return from_json_or_repr(span.get(*self.output_keys))
+            return tool_value(span.get(*self.output_keys))
         return _texts(loose_text(span, _DOCUMENTS))
 
     # In a stream a tool's span may lose its parent, and is then a trace that answers no request.
@@ -73,11 +73,12 @@ class SpringAiModel(GenAi):
 
     name = "Spring AI model"
     scopes = ("org.springframework", "io.micrometer")
+    tools_keys = ("spring.ai.model.request.tool.names",)
     capture_switch = SpringAi.capture_switch
 
     def inputs(self, span: Span) -> Any:
-        prompt = loose_text(span, "gen_ai.prompt")
-        return super().inputs(span) if _texts(prompt) is None else _texts(prompt)
+        texts = _texts(loose_text(span, "gen_ai.prompt"))
+        return super().inputs(span) if texts is None else texts
 
     def outputs(self, span: Span) -> Any:
         # In a stream, the call that follows the tools is a child, and the parent has the text of both.
@@ -102,9 +103,6 @@ class SpringAiModel(GenAi):
         if not isinstance(span.outputs, str):
             return super().output_messages(span)
         return [Message("assistant", None if _asks_for_tools(span) else span.outputs or None)]
-
-    def tools(self, span: Span) -> Any:
-        return from_json(span.get("spring.ai.model.request.tool.names")) or super().tools(span)
 
     def usage(self, span: Span) -> dict[str, int] | None:
         """Version 1 adds the counts of the calls before it in a tool loop to each call's own."""

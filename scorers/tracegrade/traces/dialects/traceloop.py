@@ -3,10 +3,10 @@
 from typing import Any
 
 from tracegrade.traces import Dialect, Message, Span, SpanType, ToolCall
-from tracegrade.traces.dialects.base import nested, unflatten
+from tracegrade.traces.dialects.base import USUAL_TYPES, nested, unflatten
 from tracegrade.traces.dialects.genai import TRACELOOP_SWITCH, GenAi
 from tracegrade.traces.messages import parse_messages
-from tracegrade.traces.values import Cut, as_dict, as_list, from_json, from_json_or_repr, maybe_json, whole
+from tracegrade.traces.values import Cut, as_dict, as_list, from_json, maybe_json, tool_value, whole
 
 _PROPERTIES = "traceloop.association.properties."
 _INPUT, _OUTPUT = "traceloop.entity.input", "traceloop.entity.output"
@@ -19,21 +19,10 @@ class Traceloop(Dialect):
     name = "OpenLLMetry"
     precedence = 50
     namespaces: tuple[str, ...] = ("traceloop.",)
-    harmless_keys: tuple[str, ...] = (
-        "traceloop.entity.name",
-        "traceloop.workflow.name",
-        "llm.request.type",
-        "llm.usage.*",
-    )
+    harmless_keys = ("traceloop.entity.name", "traceloop.workflow.name", "llm.request.type", "llm.usage.*")
     markers: tuple[str, ...] = ("traceloop.span.kind",)
     type_key = "traceloop.span.kind"
-    types = {
-        "workflow": SpanType.CHAIN,
-        "task": SpanType.CHAIN,
-        "agent": SpanType.AGENT,
-        "tool": SpanType.TOOL,
-        "guardrail": SpanType.GUARDRAIL,
-    }
+    types = USUAL_TYPES | {"workflow": SpanType.CHAIN, "task": SpanType.CHAIN}
     tool_name_keys = ("gen_ai.tool.name", "traceloop.entity.name")
     session_keys = tuple(_PROPERTIES + name for name in ("session_id", "thread_id", "conversation_id", "chat_id"))
     user_keys = (_PROPERTIES + "user_id",)
@@ -72,18 +61,15 @@ class Traceloop(Dialect):
 
     def correct_call(self, call: ToolCall, span: Span) -> None:
         if "input_str" in as_dict(call.arguments):
-            call.arguments = whole(from_json_or_repr(call.arguments["input_str"]))
+            call.arguments = whole(tool_value(call.arguments["input_str"]))
 
 
 class TraceloopByHand(Traceloop):
     """A span on which the app set OpenLLMetry's input and output itself, and no kind."""
 
-    name = "OpenLLMetry's keys by hand"
     precedence = 5
     markers = (_INPUT, _OUTPUT)
-
-    def span_type(self, span: Span) -> str:
-        return SpanType.CHAIN
+    default_type = SpanType.CHAIN
 
 
 # These are written last, so they survive when a long conversation overruns the SDK's attribute limit.
@@ -117,9 +103,6 @@ class IndexedMessages(GenAi):
         messages = [message for message in parse_messages(span.outputs) if message.content or message.tool_calls]
         return [message for message in messages if message.tool_calls][:1] or messages[:1]
 
-    def tools(self, span: Span) -> Any:
-        return unflatten(span.under("llm.request.functions.")) or super().tools(span)
-
 
 def _messages(span: Span, prefix: str, role: str) -> list[dict[str, Any]] | None:
     rows = unflatten(span.under(prefix))
@@ -137,3 +120,23 @@ def _messages(span: Span, prefix: str, role: str) -> list[dict[str, Any]] | None
             message |= {key: value for key, value in extras.items() if value}
         messages.append(message)
     return messages if any(message["content"] or "tool_calls" in message for message in messages) else None
+
+
+class Agntcy(Dialect):
+    """The decorators of AGNTCY's Observe SDK, a fork of OpenLLMetry, whose instrumentation writes the spans below."""
+
+    name = "AGNTCY Observe"
+    markers = ("ioa_observe.span.kind",)
+    type_key = "ioa_observe.span.kind"
+    types = Traceloop.types
+    input_keys = ("ioa_observe.entity.input",)
+    output_keys = ("ioa_observe.entity.output",)
+    tool_name_keys = ("ioa_observe.entity.name",)
+    namespaces = ("ioa_observe.",)
+    harmless_keys = ("ioa_observe.entity.name", "ioa_observe.workflow.name")
+    capture_switch = "set OBSERVE_TRACE_CONTENT=true"
+    # It writes every object as a dict of its fields, which cannot be told from a structured answer.
+    has_app_values = False
+
+    def matches(self, span: Span) -> bool:
+        return str(span.get(self.type_key)) != "graph"  # the function that builds the app, and answers nobody

@@ -23,6 +23,7 @@ class Vercel(Dialect):
     markers = ("ai.operationId",)
     tool_name_keys = ("ai.toolCall.name",)
     tool_id_keys = ("ai.toolCall.id",)
+    tools_keys = ("ai.prompt.tools",)
     has_app_values = False
     model_keys = ("ai.model.id",)
     session_keys = tuple(at + name for at in _LABELS for name in ("sessionId", "session_id", "conversationId"))
@@ -56,9 +57,7 @@ class Vercel(Dialect):
         return parse_prompt(span.inputs)
 
     def output_messages(self, span: Span) -> list[Message]:
-        text = as_str(span.get("ai.response.text", "ai.response.object"))
-        if text is not None and span.outputs is None:
-            text = None
+        text = None if span.outputs is None else as_str(span.get("ai.response.text", "ai.response.object"))
         if (requested := span.get("ai.response.toolCalls")) not in (None, "[]"):
             calls = parse_tool_calls(from_json(requested))
             return [Message("assistant", text if calls else None, calls)]
@@ -70,9 +69,6 @@ class Vercel(Dialect):
     def answer(self, span: Span) -> str | None:
         messages = span.output_messages
         return super().answer(span) if messages and messages[0].content and not messages[0].tool_calls else None
-
-    def tools(self, span: Span) -> Any:
-        return from_json(span.get("ai.prompt.tools"))  # Jaeger writes a list as JSON text
 
     def usage(self, span: Span) -> dict[str, int] | None:
         return token_usage(span.under("ai.usage.")) or super().usage(span)

@@ -3,7 +3,7 @@
 import re
 
 from tracegrade.traces.messages import Message, ToolCall
-from tracegrade.traces.values import as_list, as_str, from_json_or_repr, from_repr, whole
+from tracegrade.traces.values import as_list, as_str, from_repr, tool_value, whole
 
 # What a step is called whose action is code to run.
 INTERPRETER = "python_interpreter"
@@ -29,7 +29,7 @@ def read_react(message: Message) -> Message:
     if step[1] is None:
         answer = _literal_answer(rest)
         return Message(message.role, text, [ToolCall(INTERPRETER)]) if answer is None else Message(message.role, answer)
-    arguments = whole(from_json_or_repr(_unfenced(rest.partition("\nObservation")[0])))
+    arguments = whole(tool_value(_unfenced(rest.partition("\nObservation")[0])))
     return Message(message.role, text[: step.start()], [ToolCall(step[1].strip(), arguments)])
 
 

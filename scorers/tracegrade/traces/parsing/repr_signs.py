@@ -73,6 +73,11 @@ def repr_degree(text: str) -> Repr:
     return Repr.POSSIBLE
 
 
+def is_repr(text: str) -> bool:
+    """Whether a library wrote this text for an object that it could not serialise."""
+    return repr_degree(text) >= Repr.LIKELY
+
+
 def is_dump(text: str) -> bool:
     """Whether this is a repr beyond doubt."""
     return _START.match(text) is not None and repr_degree(text) is Repr.CERTAIN

@@ -3,11 +3,12 @@
 A stream is never itself the answer. Where its events are of a known kind, the text is put together from them.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
+
+import msgspec
 
 from tracegrade.traces.messages import Message, final_text, parse_messages
 from tracegrade.traces.values import as_dict, as_list, as_str, first_of, from_json, whole
@@ -17,7 +18,6 @@ _FIELD = re.compile(r"(data|event|id|retry|): ?(.*)")
 _NUMBERED_LINE = re.compile(r'([0-9a-k]):(["{\[].*)')  # the data stream of the Vercel AI SDK
 _NEXT_OBJECT = re.compile(r'\}\s*+\{"')
 _LOST_BREAK = re.compile(r"(?:\\n){2}(?=data:|event:|\Z)|(?<=\})(?=data: )")
-_NOT_SPACE = re.compile(r"\S")
 
 _KIND_KEYS = ("type", "event", "object", "kind", "event_type")
 _EVENT_KIND = re.compile(
@@ -38,6 +38,7 @@ _STATE_KEYS = frozenset(("documents", "context", "generation"))
 _NOTICE_KEYS = frozenset(("status", "step", "stage"))
 _SAMPLE = 16
 _MAX_DEPTH = 6
+_decode_all = msgspec.json.Decoder().decode_lines  # with or without line breaks between the values
 
 
 def stream_events(value: Any) -> list[Any] | None:
@@ -57,8 +58,11 @@ def stream_events(value: Any) -> list[Any] | None:
 
 def _from_text(text: str) -> list[Any] | None:
     if text.startswith("{"):
-        objects = _objects(text) if _NEXT_OBJECT.search(text) else None
-        return objects if objects and _are_events(objects) else None
+        try:
+            objects = _decode_all(text) if _NEXT_OBJECT.search(text) else []
+        except (ValueError, RecursionError):
+            return None
+        return objects if len(objects) > 1 and _are_events(objects) else None
     if "\n" not in text:  # frames that have lost their line breaks, or had them escaped
         text = _LOST_BREAK.sub("\n\n", text)
     lines = re.split(r"\r?\n", text.lstrip())
@@ -92,18 +96,6 @@ def _frames(lines: list[str]) -> list[Any] | None:
                 events.append({"event": name} | data if name and isinstance(data, dict) else data)
     is_data = after_data and (not events or any(isinstance(event, dict) for event in events))
     return events if is_framed or is_data else None
-
-
-def _objects(text: str) -> list[Any] | None:
-    decoder, objects, position = json.JSONDecoder(), [], 0
-    try:
-        while position < len(text):
-            found, position = decoder.raw_decode(text, position)
-            objects.append(found)
-            position = following.start() if (following := _NOT_SPACE.search(text, position)) else len(text)
-    except (ValueError, RecursionError):
-        return None
-    return objects if len(objects) > 1 else None
 
 
 def _are_events(items: list[Any]) -> bool:

@@ -7,10 +7,10 @@ late work is set aside only where something before it reads as the reply.
 import re
 
 from tracegrade.traces.graph import SpanGraph
+from tracegrade.traces.parsing.repr_signs import is_repr
 from tracegrade.traces.reading.calls import ModelCall
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS
-from tracegrade.traces.values import is_repr
 
 _SERVER, _CLIENT = 2, 3
 _SEND = b" http send"  # ASGI's span for each part of a response
@@ -52,21 +52,18 @@ def late_work(graph: SpanGraph, calls: list[ModelCall]) -> set[Span]:
     inside = graph.walk([request], lambda span: span.view.kind != _CLIENT or span.view.end > sent)
     late = set(graph.walk(span for span in inside if _is_late(span, sent) and _is_top(graph, span, sent)))
     late_calls = [call for call in calls if call.spans[0] in late]
+    chores = (_CHORE.search(_instruction(call, calls[0])) for call in late_calls)
     reply = _reply_before(graph, calls, late) if late else None
     if reply is None:
         # The reply's text is lost, but the response was seen to end after a model had been called.
         is_lost = any(call.spans[0] not in late and not call.reply for call in calls)
         return late if is_lost and sends else set()
-    if (sends and " " in reply) or _SENTENCE.search(reply) or all(_is_chore(call, calls[0]) for call in late_calls):
+    if (sends and " " in reply) or _SENTENCE.search(reply) or all(chores):
         return late
     # Some servers' spans end when a stream begins. A few words before a whole sentence were then only a search query.
     is_answered_late = any(_SENTENCE.search((call.text or "").strip()) for call in late_calls)
     is_reply = request.view.kind == _SERVER and " " in reply and not reply.endswith("?")
     return late if is_reply and not is_answered_late else set()
-
-
-def _is_chore(call: ModelCall, other: ModelCall) -> bool:
-    return _CHORE.search(_instruction(call, other)) is not None
 
 
 def _sends(graph: SpanGraph, request: Span) -> list[Span]:

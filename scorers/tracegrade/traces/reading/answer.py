@@ -16,16 +16,7 @@ from tracegrade.traces.reading.calls import TWIN_WINDOW
 from tracegrade.traces.reading.main_path import MainPath
 from tracegrade.traces.reading.state import STRUCTURED_KEY, is_state, repeats_question
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.text import (
-    has_data,
-    is_asking,
-    is_conversation,
-    is_prose,
-    is_sentence,
-    is_words,
-    named_answer,
-    texts_in,
-)
+from tracegrade.traces.text import has_data, is_asking, is_conversation, is_prose, is_words, named_answer, texts_in
 from tracegrade.traces.values import Cut, as_dict, as_list, is_placeholder, maybe_structure, to_plain, unwrapped
 
 _STRUCTURE = re.compile(r"\{|\[[\[{\"']")
@@ -99,7 +90,7 @@ def row_answer(outputs: Any) -> str | None:
 
 
 def _is_plain(text: str) -> bool:
-    return is_sentence(text) or (not _STRUCTURE.match(text) and is_words(text, Repr.POSSIBLE))
+    return not _STRUCTURE.match(text) and is_words(text, Repr.POSSIBLE)
 
 
 def _from_text(text: str, said: str | None) -> str | None:
@@ -195,11 +186,9 @@ def _holds(value: Any, text: str, structured: Any, depth: int = 0) -> bool:
     if structured is not None and value == structured:
         return True
     items = list(value.values()) if isinstance(value, dict) else as_list(value)
-    if depth > 8:
-        return False
     if isinstance(value, list) and len(items) > 1 and _joined(items).strip() == text:
         return True
-    return any(_holds(item, text, structured, depth + 1) for item in items)
+    return depth <= 8 and any(_holds(item, text, structured, depth + 1) for item in items)
 
 
 def _joined(chunks: list[Any]) -> str:

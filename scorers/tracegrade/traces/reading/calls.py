@@ -10,7 +10,7 @@ from typing import Any
 
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.lazy import lazy
-from tracegrade.traces.messages import Message, final_text, user_text
+from tracegrade.traces.messages import Message, ToolCall, final_text, user_text
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import MODEL_CALLS, SpanType
 
@@ -39,23 +39,17 @@ class ModelCall:
         """The span that best recorded what the model was sent."""
         if len(self.spans) == 1:
             return self.spans[0]
-        return next((span for span in self._innermost_first if user_text(span.input_messages)), self.spans[0])
+        return next((span for span in reversed(self.spans) if user_text(span.input_messages)), self.spans[0])
 
     @lazy
     def replier(self) -> Span:
         """The span that best recorded what the model said."""
         if len(self.spans) == 1:
             return self.spans[0]
-        replied = (
-            span
-            for span in self._innermost_first
-            if any(message.content is not None or message.tool_calls for message in span.output_messages)
-        )
-        return next(replied, self.spans[0])
-
-    @property
-    def _innermost_first(self) -> list[Span]:
-        return self.spans[::-1]
+        for span in reversed(self.spans):
+            if any(message.content is not None or message.tool_calls for message in span.output_messages):
+                return span
+        return self.spans[0]
 
     @property
     def prompt(self) -> list[Message]:
@@ -69,8 +63,12 @@ class ModelCall:
     def text(self) -> str | None:
         return final_text(self.reply)
 
+    @property
+    def requests(self) -> list[ToolCall]:
+        return [request for message in self.reply for request in message.tool_calls]
+
     def first(self, attribute: str) -> Any:
-        return next(filter(None, (getattr(span, attribute) for span in self._innermost_first)), None)
+        return next(filter(None, (getattr(span, attribute) for span in reversed(self.spans))), None)
 
     @lazy
     def _identity(self) -> tuple[Any, ...]:

@@ -116,7 +116,7 @@ class MainPath:
             return self.first_call
         calls = sorted(calls, key=lambda call: call.end)[-TWIN_WINDOW:]
         # The span of a call that asked for tools may stay open while they and the next call run.
-        while len(calls) > 1 and calls[-1].start < calls[-2].start and _asks_for_tools(calls[-1]):
+        while len(calls) > 1 and calls[-1].start < calls[-2].start and calls[-1].requests:
             calls.pop()
         if len(calls) > 1 and gives_title(calls[-1], calls[-2]):
             calls.pop()
@@ -140,10 +140,8 @@ class MainPath:
             candidates += [retrieval.span for retrieval in self.retrievals]
         else:
             candidates = self.graph.path_to(call.spans[0]) + call.spans
-        for span in candidates:
-            if span.recorded_inputs is not None and not self._is_stale(span, "first_call"):
-                return span
-        return None
+        recorded = (span for span in candidates if span.recorded_inputs is not None)
+        return next((span for span in recorded if not self._is_stale(span, "first_call")), None)
 
     @lazy
     def output_span(self) -> Span | None:
@@ -225,10 +223,6 @@ def _ends_search(span: Span) -> bool:
 
 def _is_sink(span: Span, earlier: Span) -> bool:
     return span.view.start >= earlier.view.end and span.recorded_inputs is not None and span.recorded_outputs is None
-
-
-def _asks_for_tools(call: ModelCall) -> bool:
-    return any(message.tool_calls for message in call.reply)
 
 
 def _is_verdict(text: str | None) -> bool:

@@ -29,6 +29,7 @@ _ABOUT_CONTENT = re.compile(
     r"^(http|url|eval|tracegrade|exception|gen_ai\.evaluation)\.|system|tool|schema|template|header|format|expected"
     r"|description|parameters|reason|usage|(model|name|type|id|time|role)s?$"
 )
+_LENGTH_LIMITS = "OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT or OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"
 _MAX_SPANS = 64
 _MAX_DEPTH = 8
 
@@ -70,7 +71,8 @@ def _outputs(main: MainPath) -> Skip:
         if any(message.tool_calls for message in span.output_messages[-1:]):
             return Skip("the trace ends with a tool call, not with an answer", "no_answer")
         return _limits(span, None, "output") or without_answer(span.outputs, _named(span))
-    if span is None and not main.calls and any(_is_main_step_with_output(main, one) for one in main.graph.spans):
+    steps = (step for step in main.graph.spans if not main.is_side_step(step))
+    if span is None and not main.calls and any(step.recorded_outputs is not None for step in steps):
         return Skip("the trace has no model call, and its last step returned nothing", "no_answer")
     span = span or (main.last_call.spans[0] if main.last_call else None)
     return _gap(span, "output") or _not_recorded(main, span, span and span.recorded_outputs, "output")
@@ -81,17 +83,12 @@ def _gap(span: Span | None, what: str) -> Skip | None:
     return None if reason is None else Skip(reason, NOT_CAPTURED)
 
 
-def _is_main_step_with_output(main: MainPath, span: Span) -> bool:
-    return span.recorded_outputs is not None and not main.is_side_step(span)
-
-
 def without_answer(outputs: Any, whose: str) -> Skip:
     """Why outputs that were recorded give no answer."""
     messages = parse_messages(outputs, "assistant")
-    if messages and messages[-1].tool_calls:
-        return Skip(f"the output of {whose} ends with a tool call, not with an answer", "no_answer")
-    if messages and messages[-1].role == "tool":
-        return Skip(f"the output of {whose} ends with a tool's result, not with an answer", "no_answer")
+    if messages and (messages[-1].tool_calls or messages[-1].role == "tool"):
+        end = "a tool call" if messages[-1].tool_calls else "a tool's result"
+        return Skip(f"the output of {whose} ends with {end}, not with an answer", "no_answer")
     unreadable = _unreadable(outputs, f"the output of {whose}", "answer")
     return unreadable or Skip(f"the output of {whose} has no answer text", "no_answer")
 
@@ -121,19 +118,13 @@ def _documents(main: MainPath) -> Skip:
         return Skip(f"the retriever {_named(span)} ended with an error", "retriever_failed")
     if skip := _limits(span, span.recorded_outputs, "documents"):
         return skip
+    subject = f"the retriever {_named(span)} recorded its documents"
+    fix = "Record each one's text under page_content, content or text"
     if _has_prose(span.recorded_outputs):
-        return Skip(
-            f"the retriever {_named(span)} recorded its documents in a form that is not understood. "
-            "Record each one's text under page_content, content or text",
-            UNREADABLE,
-        )
+        return Skip(f"{subject} in a form that is not understood. {fix}", UNREADABLE)
     if span.recorded_outputs is None and not any(".documents." in key for key in span.view.attributes):
         return _not_recorded(main, span, None, "documents")
-    return Skip(
-        f"the retriever {_named(span)} recorded its documents without their text (ids only). "
-        "Record each one's text under page_content, content or text",
-        NOT_CAPTURED,
-    )
+    return Skip(f"{subject} without their text (ids only). {fix}", NOT_CAPTURED)
 
 
 def _not_recorded(main: MainPath, span: Span | None, value: object, what: str) -> Skip:
@@ -144,16 +135,11 @@ def _not_recorded(main: MainPath, span: Span | None, value: object, what: str) -
     only_side_calls = span is None and any(call.prompt for call in main.calls) and main.first_call is None
     span = span or next((span for span in known if not main.is_side_step(span)), known[0])
     is_helper = what != "documents" and (span.span_type in SIDE_STEPS or main.is_side_step(span))
-    if (
-        is_helper
-        or only_side_calls
-        or span.get("gen_ai.operation.name") == "create_agent"
-        or span.span_type == SpanType.EMBEDDING
-    ):
-        others = ", and no model call outside tools, retrievers and guardrails" if len(known) > 1 else ""
-        return Skip(
-            f"the trace answers no request: it has {'' if others else 'only '}{_named(span)}{others}", "no_answer"
-        )
+    only_prepares = span.get("gen_ai.operation.name") == "create_agent" or span.span_type == SpanType.EMBEDDING
+    if is_helper or only_side_calls or only_prepares:
+        others = ", and no model call outside tools, retrievers and guardrails"
+        has = f"{_named(span)}{others}" if len(known) > 1 else f"only {_named(span)}"
+        return Skip(f"the trace answers no request: it has {has}", "no_answer")
     if skip := _limits(span, value, what) or _unread(main, span, what):
         return skip
     switch = span.dialect.switch(span)
@@ -206,14 +192,9 @@ def _has_prose(value: Any, depth: int = 0) -> bool:
 
 
 def _limits(span: Span, value: object, what: str) -> Skip | None:
-    if isinstance(value, Cut) and value.remedy:
-        return Skip(f"{_named(span)} has its {what} cut short. {value.remedy}", "content_truncated")
     if isinstance(value, Cut):
-        return Skip(
-            f"{_named(span)} has its {what} cut short by the SDK's attribute length limit. "
-            "Raise OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT or OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT",
-            "content_truncated",
-        )
+        cause = f". {value.remedy}" if value.remedy else f" by the SDK's attribute length limit. Raise {_LENGTH_LIMITS}"
+        return Skip(f"{_named(span)} has its {what} cut short{cause}", "content_truncated")
     if dropped := span.view.dropped_attributes_count:
         return Skip(
             f"{_named(span)} has no {what}, and the SDK's attribute limit dropped {dropped} of its attributes. "

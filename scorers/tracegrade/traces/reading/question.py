@@ -1,7 +1,8 @@
 """Finds this turn's user message.
 
 The app's own inputs win where their shape or names say which part it is. Otherwise the first prompt decides: the
-question is the input that the prompt was made from, or else the prompt's last user message.
+question is the input that the prompt was made from, or else the prompt's last user message. A data set's row
+has no prompt, so only its inputs count.
 """
 
 import re
@@ -14,18 +15,28 @@ from tracegrade.text import as_text
 from tracegrade.traces.dialects import declared
 from tracegrade.traces.messages import Message, last_user_index, parse_messages, user_text
 from tracegrade.traces.parsing.repr_fields import read_repr
-from tracegrade.traces.parsing.repr_signs import Repr, repr_degree
+from tracegrade.traces.parsing.repr_signs import Repr, is_repr, repr_degree
 from tracegrade.traces.reading.calls import TWIN_WINDOW, ModelCall
 from tracegrade.traces.reading.main_path import MainPath
-from tracegrade.traces.reading.state import is_state
+from tracegrade.traces.reading.state import HISTORY_KEYS, is_state, this_turn
 from tracegrade.traces.retrievals import Retrieval
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SIDE_STEPS, SpanType
-from tracegrade.traces.text import has_data, is_asking, is_conversation, is_prose, named_question, texts_in
-from tracegrade.traces.values import Cut, as_str, is_repr, maybe_structure
+from tracegrade.traces.text import (
+    QUESTION_KEYS,
+    has_data,
+    is_asking,
+    is_conversation,
+    is_prose,
+    named_question,
+    request_text,
+    texts_in,
+)
+from tracegrade.traces.values import Cut, as_dict, as_str, maybe_structure, to_plain
 
 _STRUCTURES = ("{", '[{"', "[{'")
 _MAX_CANDIDATES = 256
+_CONVERSATION_KEYS = (*QUESTION_KEYS, *sorted(HISTORY_KEYS))
 
 
 def find_question(main: MainPath) -> str | None:
@@ -108,16 +119,10 @@ def _is_filled_in(word: str, prompt: str, used: list[str]) -> bool:
 
 
 def _asked_of_model(main: MainPath, span: Span | None) -> str | None:
-    text = _in_prompt(main, span)
-    return text and _unframed(text)
-
-
-def _unframed(prompt: str) -> str:
     """The user's text without a framework's words around it, which any model client's span may have recorded."""
-    frames = declared("prompt_frames")
-    if not frames or (found := _any_of(frames).match(prompt)) is None:
-        return prompt
-    return found[found.lastindex or 0] or prompt
+    prompt = _in_prompt(main, span)
+    found = _any_of(declared("prompt_frames")).match(prompt) if prompt else None
+    return (found and found[found.lastindex or 0]) or prompt
 
 
 @lru_cache(maxsize=1)
@@ -134,10 +139,7 @@ def _in_prompt(main: MainPath, span: Span | None) -> str | None:
     text = user_text(span.input_messages if span else call.prompt if call else [])
     if text is None or call is None:
         return text
-    for bare in _bare_questions(main, call, text):
-        if bare and bare in text:
-            return bare
-    return text
+    return next((bare for bare in _bare_questions(main, call, text) if bare and bare in text), text)
 
 
 def _bare_questions(main: MainPath, call: ModelCall, prompt: str) -> Iterator[str | None]:
@@ -153,7 +155,7 @@ def _bare_questions(main: MainPath, call: ModelCall, prompt: str) -> Iterator[st
         yield from filter(None, map(_question_of_step, earlier))
     # A classifier or a rewriter quotes the question that the answering call gets as it is.
     last = main.last_call
-    if last is not None and last is not call and not any(message.tool_calls for message in call.reply):
+    if last is not None and last is not call and not call.requests:
         later = user_text(last.prompt)
         if later and is_prose(later) and later.strip() != (call.text or "").strip():
             yield later
@@ -193,11 +195,61 @@ def find_history(main: MainPath, question: str | None) -> list[Message]:
     if main.input_span is not None:
         sources.append(main.input_span.input_messages)
     systems = ([message for message in found if message.role == "system" and message.content] for found in sources)
-    earlier = (earlier_turns(question, messages) for messages in sources)
+    earlier = (_earlier_turns(question, messages) for messages in sources)
     return next(filter(None, systems), []) + max(earlier, key=len, default=[])
 
 
-def earlier_turns(question: str | None, messages: list[Message]) -> list[Message]:
+def _earlier_turns(question: str | None, messages: list[Message]) -> list[Message]:
     asking = (index for index in reversed(range(len(messages))) if messages[index].role == "user")
     end = next((i for i in asking if question and question in (messages[i].content or "")), last_user_index(messages))
     return [item for item in messages[: end or 0] if item.content and item.role in ("user", "assistant", "tool")]
+
+
+def row_question(inputs: Any) -> str:
+    """Of a conversation, the last user turn, as in a trace. Otherwise the lone field, or else all of the inputs."""
+    lone = _lone(inputs)
+    if isinstance(lone, str) and not lone.startswith(("[", "{")):
+        return lone
+    value = _plain(inputs)
+    if not _conversation(value):
+        return _instructions(_lone(value)) or (lone if isinstance(lone, str) else request_text(inputs))
+    latest = this_turn(value) or value
+    asked = [message.content for message in _conversation(latest) if message.role == "user"]
+    if not asked:  # the conversation was all history, and another field is this turn
+        return row_question(latest)
+    return named_question(latest) or asked[-1] or request_text(latest)
+
+
+def row_history(inputs: Any, question: str | None) -> list[Message]:
+    """The system message and the turns before this one."""
+    messages = _conversation(_plain(inputs))
+    system = [message for message in messages if message.role == "system" and message.content]
+    if all(question != message.content for message in messages) and messages and messages[-1].role == "assistant":
+        messages = [*messages, Message("user", question)]  # another field held it
+    return system + _earlier_turns(question, messages)
+
+
+def _instructions(value: Any) -> str | None:
+    """A prompt may put its whole task in system messages, as many of OpenAI Evals do."""
+    messages = parse_messages(value) if isinstance(value, list) else []
+    if any(message.role != "system" for message in messages):
+        return None
+    return "\n\n".join(message.content for message in messages if message.content)
+
+
+def _lone(inputs: Any) -> Any:
+    return next(iter(inputs.values())) if isinstance(inputs, dict) and len(inputs) == 1 else inputs
+
+
+def _plain(inputs: Any) -> Any:
+    lone = _lone(inputs)
+    return maybe_structure(lone) if isinstance(lone, str) else to_plain(inputs)
+
+
+def _conversation(value: Any) -> list[Message]:
+    """Messages under another name, beside other fields, are material to work on, such as a transcript to sum up."""
+    for candidate in (value, _lone(value), *map(as_dict(value).get, _CONVERSATION_KEYS)):
+        messages = parse_messages(candidate) if isinstance(candidate, dict | list) else []
+        if any(message.role == "user" for message in messages):
+            return messages
+    return []

@@ -27,13 +27,15 @@ class ToolResults:
         self._calls = calls
         self._uses = Counter(request.id for request in requests)
         self._by_id: dict[int, dict[str | None, Message]] = {}
-        self._own: dict[int, dict[str | None, Message]] = {}
         self._by_place: dict[int, dict[int, Message]] = {}
 
     def of(self, request: ToolCall, number: int) -> Any:
         """The result of a request in the reply of the call with this index, or None."""
-        is_unique = request.id and self._uses[request.id] == 1 and request.id not in self._in_prompt(number)
-        found = self._with_id(request.id, number) if is_unique else None
+        call, found = self._calls[number], None
+        if request.id and self._uses[request.id] == 1 and request.id not in self._among(call.prompt):
+            in_prompts = (self._among(later.prompt).get(request.id) for later in self._later(number))
+            # A span around a whole tool loop has the results in its own output.
+            found = next(filter(None, in_prompts), None) or self._among(call.reply).get(request.id)
         if found is None:
             if number not in self._by_place:
                 self._by_place[number] = self._in_round(number)
@@ -42,33 +44,22 @@ class ToolResults:
         parsed = whole(maybe_json(text))
         return text if parsed is None else parsed
 
-    def _later(self, number: int) -> range:
-        return range(number + 1, min(number + 1 + TWIN_WINDOW, len(self._calls)))
+    def _later(self, number: int) -> list[ModelCall]:
+        return self._calls[number + 1 : number + 1 + TWIN_WINDOW]
 
-    def _in_prompt(self, number: int) -> dict[str | None, Message]:
-        if number not in self._by_id:
-            self._by_id[number] = {
-                item.tool_call_id: item for item in self._calls[number].prompt if item.role == "tool"
-            }
-        return self._by_id[number]
-
-    def _with_id(self, call_id: str | None, number: int) -> Message | None:
-        found = next(filter(None, (self._in_prompt(later).get(call_id) for later in self._later(number))), None)
-        return found or self._in_reply(number).get(call_id)
-
-    def _in_reply(self, number: int) -> dict[str | None, Message]:
-        """A span around a whole tool loop has the results in its own output."""
-        if number not in self._own:
-            self._own[number] = {item.tool_call_id: item for item in self._calls[number].reply if item.role == "tool"}
-        return self._own[number]
+    def _among(self, messages: list[Message]) -> dict[str | None, Message]:
+        """The results in a prompt or a reply, by the id of their request."""
+        if id(messages) not in self._by_id:
+            self._by_id[id(messages)] = {item.tool_call_id: item for item in messages if item.role == "tool"}
+        return self._by_id[id(messages)]
 
     def _in_round(self, number: int) -> dict[int, Message]:
         """The result of each request of one reply, by the request's identity."""
-        requests = [request for message in self._calls[number].reply for request in message.tool_calls]
-        for later in self._later(number):
-            last = _last_round(with_observations(self._calls[later].prompt))
+        requests = self._calls[number].requests
+        for distance, later in enumerate(self._later(number)):
+            last = _last_round(with_observations(later.prompt))
             # A server that keeps the conversation is sent only the results.
-            if last.results and (_repeats(last.requests, requests) if last.requests else later == number + 1):
+            if last.results and (_repeats(last.requests, requests) if last.requests else distance == 0):
                 return _pair(requests, last)
         return {}
 

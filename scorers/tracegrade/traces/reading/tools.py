@@ -13,16 +13,18 @@ from tracegrade.text import to_json
 from tracegrade.traces.dialects import declared
 from tracegrade.traces.graph import SpanGraph, start_order
 from tracegrade.traces.messages import ToolCall
+from tracegrade.traces.parsing.repr_signs import is_repr
 from tracegrade.traces.reading.calls import TWIN_WINDOW, ModelCall, overlap
 from tracegrade.traces.reading.main_path import MainPath
 from tracegrade.traces.reading.state import STRUCTURED_KEY
 from tracegrade.traces.reading.tool_results import ToolResults
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
-from tracegrade.traces.values import as_dict, as_list, first_of, from_json, is_repr
+from tracegrade.traces.values import as_dict, as_list, first_of, from_json
 
 _LEVELS = 5  # how many keys `_keys` gives, from the closest match to the loosest
 _MAX_LAYERS = 8
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema")
 
 
 def tool_calls(main: MainPath) -> list[ToolCall]:
@@ -129,10 +131,9 @@ def _start(call: ToolCall) -> int:
 
 def _keys(call: ToolCall) -> tuple[tuple[str, ...], ...]:
     arguments = call.arguments
-    text = to_json(
-        sorted(arguments.items(), key=lambda item: str(item[0])) if isinstance(arguments, dict) else arguments
-    )
+    ordered = sorted(arguments.items(), key=lambda item: str(item[0])) if isinstance(arguments, dict) else arguments
     name, call_id = call.name, call.id or ""
+    text = to_json(ordered)
     values = arguments.values() if isinstance(arguments, dict) else as_list(arguments)
     return (
         ("both", name, call_id, text),
@@ -145,10 +146,9 @@ def _keys(call: ToolCall) -> tuple[tuple[str, ...], ...]:
 
 def _requested(call: ModelCall) -> list[ToolCall]:
     span = call.replier
-    asked = (request for message in call.reply for request in message.tool_calls)
     # The model's span may be a client library's, and only the agent above it knows which tool ends its run.
     knowing = [span] if span.parent is None else [span, span.parent]
-    return [request for request in asked if not any(one.dialect.is_output_tool(one, request.name) for one in knowing)]
+    return [ask for ask in call.requests if not any(one.dialect.is_output_tool(one, ask.name) for one in knowing)]
 
 
 def _executed(graph: SpanGraph) -> list[ToolCall]:
@@ -201,18 +201,9 @@ def available_tools(spans: list[Span]) -> list[dict[str, Any]]:
             entry = from_json(entry)
             entry = {"name": entry} if isinstance(entry, str) and not is_repr(entry) else as_dict(entry)
             for item in as_list(first_of(entry, "function_declarations", "functionDeclarations")) or [entry]:
-                item = as_dict(item)
-                item = as_dict(first_of(item, "function", "toolSpec")) or item
+                item = as_dict(first_of(as_dict(item), "function", "toolSpec")) or as_dict(item)
                 if isinstance(name := item.get("name"), str) and name not in tools:
-                    schema = first_of(item, "parameters", "input_schema", "inputSchema", "parameters_json_schema")
-                    schema = as_dict(from_json(schema))
-                    function = {
-                        "name": name,
-                        "description": item.get("description"),
-                        "parameters": schema.get("json", schema),
-                    }
-                    tools[name] = {
-                        "type": "function",
-                        "function": {key: value for key, value in function.items() if value},
-                    }
-    return list(tools.values())
+                    schema = as_dict(from_json(first_of(item, *_SCHEMA_KEYS)))
+                    details = {"description": item.get("description"), "parameters": schema.get("json", schema)}
+                    tools[name] = {"name": name} | {key: value for key, value in details.items() if value}
+    return [{"type": "function", "function": function} for function in tools.values()]
