@@ -1,10 +1,12 @@
-"""Reads traces from Jaeger's query API, the one that its UI uses: no other can search by tag."""
+"""Reads traces from version 3 of Jaeger's query API, which answers in OTLP/JSON."""
 
 import base64
 import http.client
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlencode, urlsplit
 from urllib.request import Request, urlopen
@@ -20,6 +22,9 @@ from tracegrade.traces import Trace, parse_traces
 URL_VARIABLE = "TRACEGRADE_JAEGER_URL"
 PAGE = 500
 _TIMEOUT = 60
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_FAILED = "error"  # the tag by which Jaeger's UI finds a span whose status is an error
+_Json = dict[str, Any]
 
 
 def configured(url: str | None) -> "Jaeger | None":
@@ -42,69 +47,105 @@ class Jaeger:
         self._authorization = f"Basic {basic}" if parts.username else secret and f"Bearer {secret}"
 
     def trace(self, trace_id: str) -> Trace | None:
-        found = self._get(f"traces/{trace_id}", absent_is_empty=True)
-        return parse_traces({"data": found})[0] if found else None
+        return next(iter(parse_traces(found)), None) if (found := self._get(f"traces/{trace_id}")) else None
 
     def search(self, service: str, start: float, end: float | None, tags: Mapping[str, Any]) -> Iterator[Trace]:
         """Every match between two times in epoch seconds, about newest first."""
         wanted = {key: _as_tag(value) for key, value in tags.items()}
-        # Jaeger wants all tags on one span, and a late result has a span of its own. So it gets one, and we the rest.
-        first = min(wanted, key=lambda key: not key.startswith(keys.EVAL_PREFIX), default=None)
-        query = {"service": service, "limit": PAGE}
-        if first is not None:
-            query["tags"] = msgspec.json.encode({first: wanted.pop(first)}).decode()
+        # Jaeger wants all tags on one span, and a late result has a span of its own. So it gets one tag at most, which
+        # it ignores before 2.19, and we check them all.
+        hints = sorted(wanted.keys() - {_FAILED}, key=lambda key: not key.startswith(keys.EVAL_PREFIX))[:1]
+        attributes = msgspec.json.encode({key: wanted[key] for key in hints}).decode()
         windows = [(max(int(start * 1e6), 1), int((time.time() if end is None else end) * 1e6))]
         seen: set[str] = set()
         while windows:
             low, high = windows.pop()
-            page = self._get(f"traces?{urlencode(query | {'start': low, 'end': high})}")
-            if len(page) >= PAGE:
-                windows += _halves(page, low, high)
+            page = self._get(f"traces?{_query(service, attributes, low, high)}")
+            found = _by_trace(page)
+            if len(found) >= PAGE:
+                windows += _halves(found, low, high)
                 continue
-            fresh = [each for each in page if each["traceID"] not in seen and wanted.items() <= _tags(each, wanted)]
-            seen.update(each["traceID"] for each in page)
+            fresh = [spans for trace_id, spans in found.items() if trace_id not in seen and _has(spans, wanted)]
+            seen.update(found)
             if fresh:
-                yield from sorted(parse_traces({"data": fresh}), key=lambda trace: -trace.info.request_time)
-        if not seen and service not in (services := self._get("services")):
+                traces = parse_traces({"resourceSpans": [_alone(*each) for spans in fresh for each in spans]})
+                yield from sorted(traces, key=lambda trace: -trace.info.request_time)
+        if not seen and service not in (services := self._get("services").get("services", ())):
             known = ", ".join(sorted(services)) or "none yet"
             raise ConfigError(f"Jaeger at {self.url} has no service named {service!r}. Its services: {known}.")
 
-    def _get(self, path: str, *, absent_is_empty: bool = False) -> list[Any]:
-        request = Request(f"{self.url}/api/{path}", headers={"Accept": "application/json"})
+    def _get(self, path: str) -> _Json:
+        request = Request(f"{self.url}/api/v3/{path}", headers={"Accept": "application/json"})
         if self._authorization:
             request.add_unredirected_header("Authorization", self._authorization)
         advice = f"Check that {URL_VARIABLE} is the address of its UI, usually port 16686."
         try:
             with urlopen(request, timeout=_TIMEOUT) as reply:
-                return list(loads(reply.read())["data"] or ())
+                return dict(loads(reply.read()))
         except HTTPError as error:
             with error:
                 body = error.read(300).decode(errors="replace").strip()
-            if error.code == 404 and absent_is_empty:
-                return []
+            if error.code == 404 and body.startswith('{"error"'):  # Jaeger's way to say that it found nothing
+                return {}
             raise TracegradeError(f"Jaeger at {self.url} answered {error.code}: {body}. {advice}") from None
-        except (BadJson, KeyError, TypeError):
+        except (BadJson, TypeError, ValueError):
             raise TracegradeError(f"{self.url} does not answer like Jaeger. {advice}") from None
         except (OSError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
             raise TracegradeError(f"Cannot reach Jaeger at {self.url} ({cause}). {advice}") from None
 
 
-def _halves(page: list[Any], low: int, high: int) -> list[tuple[int, int]]:
+def _query(service: str, attributes: str, low: int, high: int) -> str:
+    """Times are in epoch microseconds. Jaeger renamed its parameters, and ignores the names that it does not know."""
+    first, last = ((_EPOCH + timedelta(microseconds=moment)).isoformat() for moment in (low, high))
+    named = {"serviceName": service, "startTimeMin": first, "startTimeMax": last, "searchDepth": PAGE}
+    named |= {"service_name": service, "start_time_min": first, "start_time_max": last, "num_traces": PAGE}
+    return urlencode({f"query.{name}": value for name, value in (named | {"attributes": attributes}).items()})
+
+
+class _Placed(NamedTuple):
+    """A span of a reply, and the objects that hold it."""
+
+    resource: _Json
+    scope: _Json
+    span: _Json
+
+
+def _by_trace(page: _Json) -> dict[str, list[_Placed]]:
+    found = defaultdict(list)
+    for resource in page.get("result", {}).get("resourceSpans", ()):
+        for scope in resource.get("scopeSpans", ()):
+            for span in scope.get("spans", ()):
+                found[span["traceId"]].append(_Placed(resource, scope, span))
+    return found
+
+
+def _alone(resource: _Json, scope: _Json, span: _Json) -> _Json:
+    return resource | {"scopeSpans": [scope | {"spans": [span]}]}
+
+
+def _halves(found: Mapping[str, list[_Placed]], low: int, high: int) -> list[tuple[int, int]]:
     """The API has no paging, so a full page splits its window: where its traces are, since traffic is uneven."""
     if high - low < 2:
         raise TracegradeError(f"Over {PAGE} traces start in one microsecond, which Jaeger cannot page. Add a tag.")
-    starts = sorted(span["startTime"] for each in page for span in each["spans"] if low < span["startTime"] < high)
+    every = (int(each.span.get("startTimeUnixNano", 0)) // 1000 for spans in found.values() for each in spans)
+    starts = sorted(start for start in every if low < start < high)
     middle = starts[len(starts) // 2] if starts else (low + high) // 2
     return [(low, middle), (middle, high)]
 
 
-def _tags(trace: dict[str, Any], wanted: Mapping[str, str]) -> set[tuple[str, str]]:
-    if not wanted:
-        return set()
-    lists = [holder.get("tags") for holder in (*trace["spans"], *trace["processes"].values())]
-    lists += [log["fields"] for span in trace["spans"] for log in span.get("logs") or ()]
-    return {(tag["key"], _as_tag(tag["value"])) for tags in lists for tag in tags or () if tag["key"] in wanted}
+def _has(spans: list[_Placed], wanted: Mapping[str, str]) -> bool:
+    """Whether each tag is somewhere in the trace: on a span, an event, a scope or a resource."""
+    missing = set(wanted.items())
+    for resource, scope, span in spans:
+        if not missing:
+            break
+        missing.discard((_FAILED, _as_tag(span.get("status", {}).get("code") in (2, "STATUS_CODE_ERROR"))))
+        for holder in span, *span.get("events", ()), scope.get("scope", {}), resource.get("resource", {}):
+            for pair in holder.get("attributes", ()):
+                if pair["key"] in wanted:
+                    missing -= {(pair["key"], _as_tag(value)) for value in pair.get("value", {}).values()}
+    return not missing
 
 
 def _as_tag(value: Any) -> str:

@@ -1,10 +1,15 @@
 """The way between the collector, a backend and evaluate()."""
 
+import contextlib
+import http.client
+import http.server
 import json
 import runpy
+import threading
 import time
 import urllib.request
 import uuid
+from urllib.parse import parse_qsl, urlencode
 
 import pytest
 
@@ -109,6 +114,56 @@ def test_a_search_gives_every_trace_once_and_the_newest_first(jaeger, service, m
     ids = [trace[0].trace_id.hex() for trace in traces]
     assert list(search_traces(service=service)["trace_id"]) == ids
     assert list(search_traces(service=service, max_results=9)["trace_id"]) == ids[:9]
+
+
+@pytest.fixture
+def current_jaeger(jaeger):
+    """The real server, behind a proxy that has only the endpoints and parameter names of Jaeger 2.21."""
+    names = {"serviceName": "service_name", "startTimeMin": "start_time_min", "startTimeMax": "start_time_max"}
+    names = {f"query.{new}": f"query.{old}" for new, old in (names | {"searchDepth": "num_traces"}).items()}
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            path, _, query = self.path.partition("?")
+            if not path.startswith("/api/v3/"):
+                self.send_error(404)
+                return
+            query = urlencode({names[key]: value for key, value in parse_qsl(query) if key in names})
+            with contextlib.closing(http.client.HTTPConnection(jaeger.query_url.removeprefix("http://"))) as real:
+                real.request("GET", f"{path}?{query}")
+                reply = real.getresponse()
+                self.send_response(reply.status)
+                self.end_headers()
+                self.wfile.write(reply.read())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Proxy) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_tags_find_the_right_traces_where_the_server_ignores_them(jaeger, service, current_jaeger, monkeypatch):
+    monkeypatch.setattr("tracegrade.evaluation.jaeger.PAGE", 7)
+    monkeypatch.setenv("TRACEGRADE_JAEGER_URL", current_jaeger)
+    traces = [aged(5 + number) for number in range(30)]
+    for number, (root, retriever, _) in enumerate(traces):
+        tags = {"eval.safe": number % 2 == 0, "grade": number % 5, "share": number % 3 / 2, "tier": "a&b=c"}
+        root.attributes.extend(spans.span("tags", None, tags).attributes)
+        retriever.status.code = 2 if number == 11 else 0
+    store(jaeger, service, traces)
+    store(jaeger, f"{service}-other", [aged(6)])
+    ids = [trace[0].trace_id.hex() for trace in traces]
+
+    def found(**tags):
+        return [trace.trace_id for trace in search_traces(service=service, tags=tags, return_type="list")]
+
+    assert found() == found(tier="a&b=c") == found(**{"service.name": service}) == ids
+    assert found(**{"eval.safe": False}) == ids[1::2]
+    assert found(**{"eval.safe": "true", "grade": 0}) == ids[::10]
+    assert found(share=0.5) == ids[1::3] and found(share=1) == ids[2::3]
+    assert found(error=True) == [ids[11]]
+    assert found(tier="a") == []
+    assert len(get_trace(ids[3]).data.spans) == 3
 
 
 def test_a_trace_in_jaeger_takes_labels(jaeger, service):
