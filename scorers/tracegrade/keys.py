@@ -21,6 +21,7 @@ EVAL_PREFIX = "eval."
 VERDICT = "tracegrade.verdict"
 SKIPPED_PREFIX = "tracegrade.skipped."
 ERROR_PREFIX = "tracegrade.error."
+PARTIAL_PREFIX = "tracegrade.partial."
 
 # A span that carries late results for its parent: it has this name and this attribute.
 EVALUATION_SPAN = "evaluation"
@@ -32,3 +33,4 @@ RUN_ID = "tracegrade.run_id"
 # Assessment metadata
 SESSION = "mlflow.trace.session"
 CHUNK_INDEX = "chunk_index"
+SAMPLED_SPANS = "sampled_spans"

@@ -34,6 +34,11 @@ class Result(msgspec.Struct, array_like=True, gc=False):
     values: Sequence[tuple[str, float | None]] = ()  # each Feedback's name, and the number that it counts as
     calls: Sequence[ModelCall] = ()
     categories: Sequence[tuple[str, str]] = ()  # the name and category of each Feedback that has one
+    parts: "Sequence[Result]" = ()  # under `on_spans`, how each span's call ended: only `passed`, `error` and `skip`
+
+    @property
+    def each_call(self) -> "Sequence[Result]":
+        return self.parts or (self,)
 
 
 def encode(
@@ -44,42 +49,85 @@ def encode(
     version: str | None = None,
 ) -> Result:
     """Without the `scorer`, results of one name roll up by the default rule."""
-    name = outcome.scorer
-    if outcome.skip is not None:
-        code, reason = outcome.skip.code, outcome.skip.reason
-        addition = attribute(_SPAN, keys.SKIPPED_PREFIX + name, _capped(reason, MAX_CAUSE))
-        return Result(name, {ROOT: addition}, skip=(code, reason[:MAX_CAUSE]), calls=outcome.calls)
+    name, root = outcome.scorer, trace.root
+    if outcome.skip is not None and not outcome.parts:
+        return Result(name, {ROOT: _why_unscored(outcome)}, skip=_skip(outcome), calls=outcome.calls)
 
-    root = trace.root
     root_end = root.view.end if root else 0
-    spans: dict[str, Any] = {}
-    parts: dict[bytes, list[bytes]] = {ROOT: []}
-    by_name: dict[tuple[bytes, str], list[Feedback]] = {}
+    spans: dict[str | None, tuple[bytes, int]] = {}  # the id and the end of each but the root
+    if outcome.parts or any(feedback.span_id for feedback in outcome.feedbacks):
+        spans = {span.span_id: (span.view.span_id, span.view.end) for span in trace.data.spans if span is not root}
+    encoded: dict[bytes, list[bytes]] = {ROOT: []}
+    # For each span and name, the results that it rolls up, by the call that gave them.
+    by_name: dict[tuple[bytes, str], dict[bytes, list[Feedback]]] = {}
     values, categories = [], []
-    for feedback in outcome.feedbacks:
-        target, end = ROOT, root_end
-        if feedback.span_id is not None:
-            spans = spans or {span.span_id: span for span in trace.data.spans if span is not root}
-            if feedback.span_id in spans:
-                target, end = bytes.fromhex(feedback.span_id), spans[feedback.span_id].end_time_ns
-        # The event's time is its span's end: inside the span, and the same on a replay.
-        parts.setdefault(target, []).append(_event(feedback, end, name, sample_rate, version))
-        if feedback.value is not None:
-            for place in {target, ROOT}:  # the root rolls up the results of every span
-                by_name.setdefault((place, feedback.name), []).append(feedback)
-        values.append((feedback.name, as_number(feedback.value)))
-        if category := as_category(feedback.value):
-            categories.append((feedback.name, category))
+    for span_id, call in (outcome.parts or {"": outcome}).items():
+        top, _ = spans.get(span_id, (ROOT, 0))
+        for feedback in call.feedbacks:
+            target, end = spans.get(feedback.span_id, (ROOT, root_end))
+            # The event's time is its span's end: inside the span, and the same on a replay.
+            encoded.setdefault(target, []).append(_event(feedback, end, name, sample_rate, version))
+            if feedback.value is not None:
+                for place in {target, top, ROOT}:  # the root rolls up the results of every span
+                    by_name.setdefault((place, feedback.name), {}).setdefault(top, []).append(feedback)
+            values.append((feedback.name, as_number(feedback.value)))
+            if category := as_category(feedback.value):
+                categories.append((feedback.name, category))
+        if top != ROOT:
+            encoded.setdefault(top, []).append(_why_unscored(call))
 
-    for (target, label), feedbacks in by_name.items():
-        value = feedbacks[0].value if len(feedbacks) == 1 else (scorer or Scorer(name=name)).roll_up(feedbacks)
-        parts[target].append(_value_attribute(label, value))
-    if error := outcome.error:
+    for (target, label), calls in by_name.items():
+        encoded[target].append(_value_attribute(label, _rolled_up(list(calls.values()), scorer)))
+    encoded[ROOT].append(_why_unscored(outcome))
+    additions = {target: b"".join(pieces) for target, pieces in encoded.items()}
+    result = Result(name, additions, outcome.passed, _error(outcome), _skip(outcome), values, outcome.calls, categories)
+    if outcome.parts:
+        result.parts = [Result(name, {}, call.passed, _error(call), _skip(call)) for call in outcome.parts.values()]
+    return result
+
+
+def _skip(outcome: Outcome) -> tuple[str, str] | None:
+    return outcome.skip and (outcome.skip.code, outcome.skip.reason[:MAX_CAUSE])
+
+
+def _error(outcome: Outcome) -> str | None:
+    return str(error.error_code) if (error := outcome.error) else None
+
+
+def _rolled_up(calls: list[list[Feedback]], scorer: Scorer | None) -> Any:
+    """A scorer's own rule is for the results of one call. Across spans, one that fails is never outweighed."""
+    if len(calls) == 1 and len(calls[0]) == 1:
+        return calls[0][0].value
+    scorer = scorer or Scorer(name=calls[0][0].name)
+    each = [Feedback(call[0].name, scorer.roll_up(call)) if len(call) > 1 else call[0] for call in calls]
+    return each[0].value if len(each) == 1 else Scorer.roll_up(scorer, each)
+
+
+def _why_unscored(outcome: Outcome) -> bytes:
+    """The attributes that say what an outcome did not score. Usually there are none."""
+    name, encoded = outcome.scorer, b""
+    if outcome.skip is not None:
+        encoded = attribute(_SPAN, keys.SKIPPED_PREFIX + name, _capped(outcome.skip.reason, MAX_CAUSE))
+    elif error := outcome.error:
         cause = _capped(str(error.error_message or error.error_code), MAX_CAUSE)
-        parts[ROOT].append(attribute(_SPAN, keys.ERROR_PREFIX + name, cause))
-    additions = {target: b"".join(encoded) for target, encoded in parts.items()}
-    error_code = str(error.error_code) if error else None
-    return Result(name, additions, outcome.passed, error_code, None, values, outcome.calls, categories)
+        encoded = attribute(_SPAN, keys.ERROR_PREFIX + name, cause)
+    if outcome.parts and (coverage := _coverage(list(outcome.parts.values()), outcome.left_out)):
+        encoded += attribute(_SPAN, keys.PARTIAL_PREFIX + name, coverage)
+    return encoded
+
+
+def _coverage(calls: list[Outcome], left_out: int) -> str | None:
+    """Says so where the root's roll-up does not speak for every matching span."""
+    missed = {
+        "skipped": sum(call.skip is not None for call in calls),
+        "failed": sum(call.error is not None for call in calls),
+        "left out at random": left_out,
+    }
+    matching, unscored = len(calls) + left_out, sum(missed.values())
+    if not unscored or matching == 1:
+        return None
+    causes = ", ".join(f"{count} {cause}" for cause, count in missed.items() if count)
+    return f"scored {matching - unscored} of {matching} matching spans: {causes}"
 
 
 def _event(feedback: Feedback, time_ns: int, scorer: str, sample_rate: float | None, version: str | None) -> bytes:

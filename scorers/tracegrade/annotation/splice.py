@@ -15,6 +15,7 @@ from tracegrade.traces import Trace
 
 VERDICTS = ("fail", "pending", "error", "pass")  # the first that applies
 _ENCODED_VERDICTS = {name: attribute(9, keys.VERDICT, name) for name in VERDICTS}
+_UNSCORED = (keys.ERROR_PREFIX, keys.SKIPPED_PREFIX, keys.PARTIAL_PREFIX)
 _MICROSECOND = 1000
 
 
@@ -49,7 +50,8 @@ def splice(span: bytes, addition: bytes) -> bytes:
     added = {pair.key: pair.value for pair in new.attributes}
     named = [{pair.key: pair.value.string_value for pair in event.attributes} for event in new.events]
     scorers = {event.get(keys.SCORER, event.get(keys.NAME, "")) for event in named}
-    outdated = added.keys() | {prefix + name for name in scorers for prefix in (keys.ERROR_PREFIX, keys.SKIPPED_PREFIX)}
+    scorers.update(key.removeprefix(keys.EVAL_PREFIX) for key in added if key.startswith(keys.EVAL_PREFIX))
+    outdated = added.keys() | {prefix + name for name in scorers for prefix in _UNSCORED}
     earlier = next((pair.value.string_value for pair in old.attributes if pair.key == keys.VERDICT), None)
     for index in reversed(range(len(old.attributes))):
         if old.attributes[index].key in outdated:

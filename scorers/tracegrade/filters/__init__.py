@@ -17,7 +17,7 @@ from tracegrade.text import bare_trace_id, compact, did_you_mean
 if TYPE_CHECKING:
     from tracegrade.traces import Span, Trace
 
-__all__ = ["Filter", "FilterError", "applies", "compile_filter"]
+__all__ = ["Filter", "FilterError", "applies", "compile_filter", "span_filter"]
 
 # A match is NAMED if it rests on what the trace or a span is called, or on a span's attribute.
 _NO, _YES, _NAMED = range(3)
@@ -124,6 +124,9 @@ class Filter:
     def matches(self, trace: "Trace") -> bool:
         return any(self._results(trace))
 
+    def matches_span(self, trace: "Trace", span: "Span") -> bool:
+        return bool(self._test(trace, span, {}))
+
     def names(self, trace: "Trace") -> bool:
         """Whether it matches by asking for this kind of trace, as `name = 'GET /x'` does and `status = 'OK'` not."""
         return _NAMED in self._results(trace)
@@ -184,6 +187,10 @@ class Filter:
         for name in (bare, f"{bare}_ms"):
             if found := _TRACE_KEYS.get(name) or _SPAN_KEYS.get(name if bare == lowered else ""):
                 return found, ""
+        if lowered.startswith("span."):
+            close = did_you_mean(lowered, _SPAN_KEYS, cutoff=0.8, show=str)
+            problem = f"there is no key {clause.key!r}.{close} Use {', '.join(_SPAN_KEYS)} or span.attributes.<key>."
+            raise FilterError.at(self.text, clause.key_at, problem)
         known = [*_TRACE_KEYS, *_SPAN_KEYS]
         close = did_you_mean(bare, known, cutoff=0.7, show=str)
         open_keys = "span.attributes.<key>, resource.<key>, tags.<key>, metadata.<key>, feedback.<name>"
@@ -228,6 +235,24 @@ class Filter:
 def compile_filter(text: str) -> Filter:
     """Raises `FilterError`, with the position of the mistake."""
     return Filter(text)
+
+
+@lru_cache(maxsize=1024)
+def span_filter(text: str) -> Filter:
+    """A scorer's `on_spans`, which has `span.` clauses only. Raises `FilterError`."""
+    pending = [parse(text)]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Junction):
+            pending += node.parts[::-1]
+        elif not node.key.lower().startswith("span."):
+            close = did_you_mean(f"span.{node.key.lower()}", _SPAN_KEYS, cutoff=0.85, show=str)
+            problem = (
+                f"on_spans takes only {', '.join(_SPAN_KEYS)} and span.attributes.<key>, not {node.key!r}.{close} "
+                "To choose traces, use filter_string."
+            )
+            raise FilterError.at(text, node.key_at, problem)
+    return compile_filter(text)
 
 
 def applies(filter_string: str | None, service: str | None, trace: "Trace") -> bool:

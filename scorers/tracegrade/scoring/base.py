@@ -8,18 +8,21 @@ from typing import Any, ClassVar, Self, Unpack
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
 
 from tracegrade.assessments import Feedback, as_number
+from tracegrade.errors import ConfigError
+from tracegrade.filters import span_filter
 from tracegrade.scoring.case import Arguments, Case
+from tracegrade.scoring.parts import parts_of
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.sampling import Registration, ScorerSamplingConfig, ScorerStatus
 from tracegrade.scoring.signature import Parameter, bind, declared
-from tracegrade.traces import Trace
+from tracegrade.traces import Span, Trace
 
 AGGREGATIONS = ("min", "max", "mean", "median", "variance", "p90")
 Aggregation = str | Callable[[list[float]], Any]
 
 
 class Scorer(BaseModel):
-    """Subclass this, add fields, and define `__call__` with any of the five scorer arguments."""
+    """Subclass this, add fields, and define `__call__` with any of the scorer arguments."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True, defer_build=True, protected_namespaces=())
 
@@ -28,15 +31,28 @@ class Scorer(BaseModel):
     aggregations: list[Aggregation] | None = None
     timeout: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     pass_if: Callable[[Any], Any] | None = None
+    on_spans: str | None = None
 
     # True where every call goes to a model, so that budgets apply to it.
     calls_model: ClassVar[bool] = False
 
     _registration: Registration | None = PrivateAttr(default=None)
 
+    def __init__(self, /, **fields: Any) -> None:
+        super().__init__(**fields)
+        self._check_arguments()  # not in a validator, whose errors pydantic would wrap
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A scorer that an earlier release registered lacks the newer fields, and so may its pickled class."""
+        super().__setstate__(state)
+        for kind in type(self).__mro__:
+            for name, field in kind.model_fields.items() if issubclass(kind, Scorer) else ():
+                if name not in vars(self) and not field.is_required():
+                    vars(self)[name] = field.get_default(call_default_factory=True)
+
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        if "__call__" in vars(cls) and cls.__module__ != __name__:  # BuiltInScorer takes all five
+        if "__call__" in vars(cls) and cls.__module__ != __name__:  # BuiltInScorer takes them all
             declared(cls.__call__, cls.__name__, method=True)
 
     @field_validator("aggregations")
@@ -47,11 +63,33 @@ class Scorer(BaseModel):
                 raise ValueError(f"unknown aggregation {aggregation!r}: use {', '.join(AGGREGATIONS)} or a function")
         return aggregations
 
+    def _check_arguments(self) -> None:
+        """What could not be called fails when it is made, not on every trace."""
+        if self.on_spans is None:
+            if self._needs_span():
+                raise ConfigError(
+                    f"Scorer {self.name!r} takes `span`, so it must say which spans, as in "
+                    "on_spans=\"span.type = 'TOOL'\". To score the whole trace, take `trace`."
+                )
+            return
+        span_filter(self.on_spans)
+        if self.is_session_level_scorer:
+            raise ConfigError(
+                f"Scorer {self.name!r} scores a whole session, so it cannot have on_spans. Remove on_spans, or use a "
+                "scorer of one turn."
+            )
+
+    def _needs_span(self) -> bool:
+        return any(parameter.name == "span" and not parameter.has_default for parameter in self._parameters())
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, *, outputs, ...).")
 
     def run(self, **arguments: Unpack[Arguments]) -> Any:
-        """Call the scorer as the runner does: declared arguments only, a time limit, and a checked result."""
+        """Call the scorer as the runner does: declared arguments only, a time limit, and a checked result.
+
+        With `on_spans`, a trace gives a list of every matching span's Feedback, errors included.
+        """
         return Runner(self).call(Case(**arguments))
 
     @property
@@ -70,6 +108,10 @@ class Scorer(BaseModel):
     def runs_user_code(self) -> bool:
         """Whether scoring may run code that is not ours, and so may block, hang or crash."""
         return True
+
+    def shares_calls(self) -> bool:
+        """Whether its questions go in one request with those of other judges that start with it."""
+        return bool(members := self._members()) and all(member.shares_calls() for member in members)
 
     def _members(self) -> Sequence["Scorer"]:
         """The scorers that run inside this one."""
@@ -163,7 +205,7 @@ class Scorer(BaseModel):
 
 
 class BuiltInScorer(Scorer):
-    """Takes any of the five arguments, and reads the rest from the trace. A misspelt option is an error."""
+    """Takes any of the scorer arguments, and reads the rest from the trace. A misspelt option is an error."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -174,20 +216,29 @@ class BuiltInScorer(Scorer):
         outputs: Any = None,
         expectations: dict[str, Any] | None = None,
         trace: Trace | None = None,
+        span: Span | None = None,
         session: list[Trace] | None = None,
     ) -> Any:
         # Spelled out, since `@scorer` reads the signature of whatever it wraps.
-        return self.score_case(Case(trace, inputs=inputs, outputs=outputs, expectations=expectations, session=session))
+        case = Case(trace, inputs=inputs, outputs=outputs, expectations=expectations, span=span, session=session)
+        return Runner(self).call(case) if parts_of(self.on_spans, case) else self.score_case(case)
 
     def score_case(self, case: Case) -> Any:
         """A scorer that waits also defines `async ascore_case(case)`, which the runner then calls."""
         raise NotImplementedError
 
     def _entry_point(self) -> tuple[Callable[[Case], Any], bool]:
-        if type(self).__call__ is not BuiltInScorer.__call__:  # a user's subclass has its own
+        if self._has_own_call():
             return super()._entry_point()
         score = getattr(self, "ascore_case", self.score_case)
         return score, inspect.iscoroutinefunction(score)
+
+    def _has_own_call(self) -> bool:
+        """A user's subclass may."""
+        return type(self).__call__ is not BuiltInScorer.__call__
+
+    def _needs_span(self) -> bool:
+        return self._has_own_call() and super()._needs_span()
 
     @property
     def is_session_level_scorer(self) -> bool:

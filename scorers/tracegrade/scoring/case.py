@@ -4,7 +4,8 @@ from typing import Any, TypedDict
 
 from tracegrade.assessments import Expectation
 from tracegrade.errors import Skip
-from tracegrade.traces import Trace
+from tracegrade.traces import Span, Trace
+from tracegrade.traces.part import Part
 from tracegrade.traces.reading.answer import row_answer
 from tracegrade.traces.reading.missing import without_answer
 from tracegrade.traces.reading.question import row_question
@@ -17,11 +18,12 @@ class Arguments(TypedDict, total=False):
     outputs: Any
     expectations: dict[str, Any] | None
     trace: Trace | None
+    span: Span | None
     session: list[Trace] | None
 
 
 class Case:
-    """A trace, a data set's row or a session. Values that were given win over the trace's own."""
+    """A trace, one span's part of it, a row or a session. Values that were given win over the trace's own."""
 
     __slots__ = ("_expectations", "_inputs", "_outputs", "session", "subject", "trace")
 
@@ -32,8 +34,11 @@ class Case:
         inputs: Any = None,
         outputs: Any = None,
         expectations: dict[str, Any] | None = None,
+        span: Span | None = None,
         session: list[Trace] | None = None,
     ) -> None:
+        if span is not None:
+            trace = Part(span)
         self.trace = trace
         self._inputs = inputs
         self._outputs = outputs
@@ -41,6 +46,17 @@ class Case:
         self.session = session and sorted(session, key=_start_time)
         # The trace that the results go on: of a session, its last turn.
         self.subject = self.session[-1] if self.session else trace
+
+    @property
+    def span(self) -> Span | None:
+        """The span whose part `trace` is. None for a whole trace."""
+        return self.trace.span if isinstance(self.trace, Part) else None
+
+    def of_span(self, span: Span) -> "Case":
+        """The case of one of its spans. Inputs and outputs that were given are the root's alone."""
+        if self.trace is not None and span is self.trace.root:
+            return type(self)(span=span, inputs=self._inputs, outputs=self._outputs, expectations=self._expectations)
+        return Case(span=span, expectations=self._expectations)
 
     @property
     def inputs(self) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypedDict, Unpack, overload
 
-from pydantic import PrivateAttr
+from pydantic import BaseModel, PrivateAttr
 
 from tracegrade.errors import ConfigError
 from tracegrade.scoring.base import Aggregation, Scorer
@@ -13,6 +13,11 @@ class FunctionScorer(Scorer):
     """What `@scorer` makes. A direct call goes to the function as it is."""
 
     _function: Callable[..., Any] = PrivateAttr()
+
+    def __init__(self, function: Callable[..., Any], /, **options: Any) -> None:
+        BaseModel.__init__(self, **options)
+        self._function = function
+        self._check_arguments()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
@@ -31,6 +36,7 @@ class _Options(TypedDict, total=False):
     aggregations: list[Aggregation] | None
     pass_if: Callable[[Any], Any] | None
     timeout: float | None
+    on_spans: str | None
 
 
 @overload
@@ -45,8 +51,9 @@ def scorer(
     aggregations: list[Aggregation] | None = None,
     pass_if: Callable[[Any], Any] | None = None,
     timeout: float | None = None,
+    on_spans: str | None = None,
 ) -> Any:
-    """Make a scorer of a function, sync or async, that takes any of inputs, outputs, expectations, trace, session."""
+    """Make a scorer from a function, sync or async, of any of inputs, outputs, expectations, trace, session, span."""
 
     def make(function: Callable[..., Any]) -> Scorer:
         if not callable(function) or isinstance(function, type):
@@ -54,15 +61,14 @@ def scorer(
                 f"@scorer takes a function, not {function!r}. Name it with @scorer(name=...); for a class, "
                 "subclass Scorer."
             )
-        made = FunctionScorer(
+        return FunctionScorer(
+            function,
             name=name or getattr(function, "__name__", type(function).__name__),
             description=description,
             aggregations=aggregations,
             pass_if=pass_if,
             timeout=timeout,
+            on_spans=on_spans,
         )
-        made._function = function
-        made._parameters()  # a signature that cannot be called fails here, not on every trace
-        return made
 
     return make if func is None else make(func)

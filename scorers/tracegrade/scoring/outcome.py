@@ -16,13 +16,18 @@ _PLAIN = (bool, int, float, str)
 
 
 class Outcome(msgspec.Struct):
-    """Skipped if `skip` is set, failed if `error` is, otherwise scored. A Feedback with an error has no value."""
+    """Skipped if `skip` is set, failed if `error` is, otherwise scored. A Feedback with an error has no value.
+
+    Under `on_spans` it sums up a call for each span, so an error can stand beside a verdict.
+    """
 
     scorer: str
     feedbacks: Sequence[Feedback] = ()
     passed: bool | None = None
     skip: Skip | None = None
     calls: Sequence[ModelCall] = ()
+    parts: "dict[str, Outcome] | None" = None  # each span's own outcome, by its id
+    left_out: int = 0  # the matching spans that got no call
 
     @classmethod
     def failed(cls, scorer: str, cause: BaseException | str, source: AssessmentSource | None = None) -> "Outcome":

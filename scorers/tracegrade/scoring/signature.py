@@ -1,4 +1,4 @@
-"""Which of the five arguments a scorer declares, and how each is filled."""
+"""Which arguments a scorer declares, and how each is filled."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.introspection import signature_of
 from tracegrade.scoring.case import Case
 
-ARGUMENTS = ("inputs", "outputs", "expectations", "trace", "session")
+ARGUMENTS = ("inputs", "outputs", "expectations", "trace", "session", "span")
 _AS_TEXT = {"inputs": "question", "outputs": "answer"}
 # Annotations are matched as text, so that postponed ones need no evaluation.
 _TEXT_HINT = re.compile(r"(typing\.)?Optional\[str\]|(None ?\| ?)?str( ?\| ?None)?|<class 'str'>")

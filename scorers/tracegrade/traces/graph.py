@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
@@ -11,6 +12,9 @@ from tracegrade.traces.lazy import lazy
 from tracegrade.traces.logs import LogRecord, read_logs
 from tracegrade.traces.span import Span
 from tracegrade.traces.values import as_str
+
+if TYPE_CHECKING:
+    from tracegrade.traces.trace import Trace
 
 _NO_PARENT = (b"", bytes(8))
 _RESPONSE_ID = "gen_ai.response.id"
@@ -26,7 +30,8 @@ def start_order(span: Span) -> tuple[int, int, bytes]:
 class SpanGraph:
     """The spans of one trace, each once, with their parents, children and log records."""
 
-    def __init__(self, groups: Iterable[Group], logs: list[Group]) -> None:
+    def __init__(self, groups: Iterable[Group], logs: list[Group], trace: "Trace") -> None:
+        self.trace = weakref.ref(trace)
         self.by_id: dict[bytes, Span] = {}
         self.evaluations: dict[bytes, Span] = {}
         reference = weakref.ref(self)
@@ -135,6 +140,15 @@ class SpanGraph:
         if self.root is not None and path[-1] is not self.root:
             path.append(self.root)
         return path[::-1]
+
+
+class Branch(SpanGraph):
+    """One span of a graph as the root of those below it."""
+
+    def __init__(self, whole: SpanGraph, top: Span) -> None:
+        self.trace, self.root, self.evaluations = whole.trace, top, {}
+        self.by_id = {span.view.span_id: span for span in whole.walk([top])}
+        self.parents = {span: whole.parents[span] for span in self.by_id.values()} | {top: None}
 
 
 def _completeness(span: Span) -> tuple[int, int, bytes, tuple[bytes, bytes]]:

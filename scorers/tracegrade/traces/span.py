@@ -30,6 +30,7 @@ from tracegrade.traces.views_pb2 import EventView, LinkView, SpanPairs, SpanView
 if TYPE_CHECKING:
     from tracegrade.traces.graph import SpanGraph
     from tracegrade.traces.logs import LogRecord
+    from tracegrade.traces.trace import Trace
 
 _CACHE_READ = b"cache_read_input_tokens"
 _parse = SpanView.FromString
@@ -101,8 +102,13 @@ class Span:
         return parent.hex() if any(parent) else None
 
     @property
+    def trace(self) -> "Trace | None":
+        """The whole trace. Like `parent` and `children`, it is known only while something else holds that trace."""
+        graph = self._graph and self._graph()
+        return graph.trace() if graph else None
+
+    @property
     def parent(self) -> "Span | None":
-        """For dialects, like `children`: both are known only while the span's trace is alive."""
         graph = self._graph and self._graph()
         return graph.parents.get(self) if graph else None
 

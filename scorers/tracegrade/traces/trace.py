@@ -73,7 +73,7 @@ class Trace:
 
     @lazy
     def _graph(self) -> SpanGraph:
-        return SpanGraph(self._groups, self._logs)
+        return SpanGraph(self._groups, self._logs, self)
 
     @lazy
     def _main_path(self) -> MainPath:
