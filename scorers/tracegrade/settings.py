@@ -1,6 +1,6 @@
 """The `TRACEGRADE_` variables that the library reads. The collector's settings extend them."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -24,6 +24,9 @@ class LibrarySettings(BaseSettings):
         "Scoring", 120, "The time limit of one scorer on one trace. Give seconds, or 0 for no limit.", ge=0
     )
     judge_model: str | None = setting("Judges", None, "`<provider>:/<model>` for judges that name no model.")
+    judge_api: Literal["chat", "decisions"] = setting(
+        "Judges", "chat", "`chat` or `decisions`, for judges that name no `model_api`."
+    )
     judge_concurrency: int = setting("Judges", 256, "The most calls in flight to one provider's address.", ge=1)
     judge_rate_limits: str | None = setting("Judges", None, "Requests a minute, as `openai=500,anthropic=50`.")
     judge_max_chars: int | None = setting(

@@ -1,4 +1,4 @@
-"""A scripted model provider on loopback, which speaks OpenAI's chat API and Anthropic's messages API.
+"""A scripted model provider on loopback, which speaks OpenAI's chat and decisions APIs and Anthropic's messages API.
 
 It proves plumbing, never a judge's accuracy. Left alone, it gives a passing verdict in whatever schema was asked:
 
@@ -7,6 +7,7 @@ It proves plumbing, never a judge's accuracy. Left alone, it gives a passing ver
         provider.script(failure(500), verdict("no"))          # the next two replies
         provider.answer = lambda call: verdict("no") if "refund" in call.prompt else None   # all later ones
         provider.delay = 2
+        provider.decide = lambda question, call: "no"         # for /decisions: a value, or a whole answer
 """
 
 import asyncio
@@ -58,14 +59,18 @@ class Call:
     finished: float | None = None
 
     @property
+    def messages(self):
+        return self.body.get("messages") or self.body["input"]
+
+    @property
     def system(self):
-        messages = [message for message in self.body["messages"] if message["role"] == "system"]
+        messages = [message for message in self.messages if message["role"] == "system"]
         return _text(self.body.get("system") or (messages[0]["content"] if messages else ""))
 
     @property
     def prompt(self):
         """The text of every message but the system's."""
-        return "".join(_text(message["content"]) for message in self.body["messages"] if message["role"] != "system")
+        return "".join(_text(message["content"]) for message in self.messages if message["role"] != "system")
 
     @property
     def schema(self):
@@ -79,6 +84,7 @@ class Provider:
     def __init__(self, *, delay=0.0, answer=None):
         self.delay = delay
         self.answer = answer  # Call -> Reply, the model's text, or None for the default
+        self.decide = lambda question, call: None
         self.calls = []
         self.in_flight = self.peak = 0
         self._script = collections.deque()
@@ -163,7 +169,8 @@ class Provider:
             call.finished = time.monotonic()
         if reply.disconnect:
             request.transport.abort()
-        body = _completion(call, reply) if reply.body is None else reply.body
+        if (body := reply.body) is None:
+            body = _decision(call, self.decide) if call.path.endswith("/decisions") else _completion(call, reply)
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         return web.Response(body=body, status=reply.status, headers=reply.headers, content_type="application/json")
 
@@ -187,6 +194,35 @@ def _completion(call, reply):
         "choices": [{"index": 0, "message": message, "finish_reason": reply.finish or "stop"}],
         "usage": {"prompt_tokens": sent, "completion_tokens": written, "total_tokens": sent + written},
     }
+
+
+def _decision(call, decide):
+    sent = (len(call.system) + len(call.prompt)) // 4
+    usage = {"input_tokens": sent, "output_tokens": 0, "total_tokens": sent}
+    usage["input_tokens_details"] = {"cached_tokens": 0, "cache_write_tokens": 0}
+    usage["output_tokens_details"] = {"reasoning_tokens": 0}
+    answers = [_answer(question, decide(question, call)) for question in call.body["questions"]]
+    return {"model": call.body["model"], "answers": answers, "usage": usage}
+
+
+def _answer(question, value):
+    """`value` with a probability of 0.8. By default it is yes, the first choice or the highest level."""
+    kind = question["type"]
+    if isinstance(value, dict):
+        return value
+    if kind == "predicate":
+        return {"type": kind, "name": None, "probability": 0.2 if value in ("no", False) else 0.8}
+    if kind == "choice":
+        options = [{"value": choice["value"]} for choice in question["choices"]]
+        picked = options[0] if value is None else next(one for one in options if one["value"] == value)
+    else:
+        options = [{"value": index, "label": level["label"]} for index, level in enumerate(question["levels"])]
+        picked = options[-1] if value is None else next(one for one in options if one["label"] == str(value))
+    chances = [one | {"probability": 0.8 if one is picked else 0.2 / (len(options) - 1)} for one in options]
+    answer = {"type": kind, "name": None, "confidence": 0.5, "probabilities": chances}
+    if kind == "choice":
+        return answer | {"choice": picked["value"]}
+    return answer | {"score": sum(one["value"] * one["probability"] for one in chances)}
 
 
 def _verdict(schema, reply):

@@ -49,7 +49,8 @@ def tally(metrics: Metrics, result: Result, labels: tuple[str, ...], trace_id: b
         metrics.categories[label, service, metrics.bounded(f"category of {label}", category), *labels[1:]] += 1
     for call in result.calls:
         model = metrics.bounded("judge", call.model)
-        metrics.judge_call_seconds.observe((model, "ok" if call.ok else "error"), call.seconds)
+        if not call.shared:
+            metrics.judge_call_seconds.observe((model, "ok" if call.ok else "error"), call.seconds)
         for kind, tokens in (
             ("input", call.input_tokens),
             ("output", call.output_tokens),

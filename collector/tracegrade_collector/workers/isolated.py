@@ -61,16 +61,30 @@ class IsolatedWorkers(WorkerGroup[T]):
             while len(worker.jobs) < self.width and line.is_ready(now):
                 if line.in_flight and len(line.calls) <= SHORTEST and self._submitter.is_crowding(name):
                     break  # calls in flight cannot be given up, so the memory is bounded only if some stay
-                call = line.take()
-                if (rate := call.task.rates.get(name)) is None:  # the task was cancelled
-                    line.in_flight -= 1
-                    continue
-                if call.share < 1:
-                    rate = float(f"{rate * call.share:.6g}")
-                jobs.append(Job(next(job_ids), call.task.traces, {name: rate}, call.task.session))
-                worker.jobs[jobs[-1].id] = call
+                for call in self._with_company(line.take(), queued):
+                    if (rate := call.task.rates.get(call.scorer)) is None:  # the task was cancelled
+                        self.lines[call.scorer].in_flight -= 1
+                        continue
+                    if call.share < 1:
+                        rate = float(f"{rate * call.share:.6g}")
+                    jobs.append(Job(next(job_ids), call.task.traces, {call.scorer: rate}, call.task.session))
+                    worker.jobs[jobs[-1].id] = call
         if jobs:
             worker.send(Batch(jobs, share=self._pool.share))
+
+    def _with_company(self, call: Call[T], queued: list[tuple[str, Line[T]]]) -> list[Call[T]]:
+        """Judges share a request only if they reach the worker together, whatever their own lines would allow."""
+        scorers, task = self._pool.scorers, call.task
+        if not scorers[call.scorer].shares_calls or self.width < math.inf:
+            return [call]
+        calls = [call]
+        for name, line in queued:
+            is_owed = name != call.scorer and name in task.rates and scorers[name].shares_calls
+            if is_owed and (other := next((one for one in line.calls if one.task is task), None)):
+                line.calls.remove(other)
+                line.calls.appendleft(other)
+                calls.append(line.take())
+        return calls
 
     def on_report(self, worker: Worker, report: Report) -> None:
         for reply in report.replies:

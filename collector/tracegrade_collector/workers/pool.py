@@ -167,7 +167,12 @@ class Pool(Generic[T]):
 
     def group_of(self, scorer: str) -> IsolatedWorkers[T]:
         """Where its slow calls go."""
-        if self.scorers[scorer].ours:
+        info = self.scorers[scorer]
+        # Judges that share requests need one worker, which is not the judges' own if any of them has a `pass_if`.
+        if info.shares_calls and (info.ours or self._placements[scorer].habit is not Habit.BLOCKS):
+            are_ours = all(other.ours for other in self.scorers.values() if other.shares_calls)
+            return self._judges if are_ours else self._by_habit[Habit.WAITS]
+        if info.ours:
             return self._judges
         return self._by_habit[Habit.WAITS if self.is_quick(scorer) else self._placements[scorer].habit]
 

@@ -72,9 +72,10 @@ class RetrievalRelevance(YesNoJudge):
         # Tokens stand on the first result alone, so that their sum is what was spent.
         described = {key: value for key, value in spent.items() if not key.endswith("_tokens")}
         for span_id, documents in found:
-            chunks = [self.feedback(Verdict(*by_text[text]), span_id=span_id) for text in documents.values()]
+            chunks = [self.feedback(_of_document(*by_text[text]), span_id=span_id) for text in documents.values()]
             for index, chunk in zip(documents, chunks, strict=True):
-                chunk.metadata = described | {keys.CHUNK_INDEX: index}
+                chance = {key: value for key, value in (chunk.metadata or {}).items() if key == "probability"}
+                chunk.metadata = described | chance | {keys.CHUNK_INDEX: index}
             if chunks:
                 share = sum(chunk.value == "yes" for chunk in chunks) / len(chunks)
                 precision = Feedback(f"{self.name}/precision", share, source=source, span_id=span_id)
@@ -93,6 +94,10 @@ class RetrievalRelevance(YesNoJudge):
         if isinstance(feedbacks[0].value, str):
             return max(feedbacks, key=lambda feedback: bool(self.passes(feedback))).value
         return super().roll_up(feedbacks)
+
+
+def _of_document(value: str, rationale: str | None, probability: float | None = None) -> Verdict:
+    return Verdict(value, rationale, probability=probability)
 
 
 def _only_span(found: list[Retrieved]) -> str | None:

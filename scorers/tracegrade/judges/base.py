@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, Unpack, cast
 
@@ -10,18 +10,23 @@ import msgspec
 from pydantic import Field, field_validator
 
 from tracegrade.assessments import AssessmentSource, CategoricalRating, Feedback
+from tracegrade.environment import current_settings
 from tracegrade.errors import ConfigError, Skip
 from tracegrade.judges import failures, local
 from tracegrade.judges.client import background
+from tracegrade.judges.client.apis import DecisionsApi
 from tracegrade.judges.client.call import Target, ask
+from tracegrade.judges.client.decisions import ask_alone, ask_in_company
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.lessons import AlignmentReport, Lessons
+from tracegrade.judges.prompts import decisions
 from tracegrade.judges.prompts.layout import SYSTEM, Block, Question, render
 from tracegrade.judges.prompts.questions import grounded, obeys
 from tracegrade.judges.prompts.reply import Verdict, metadata
-from tracegrade.judges.prompts.results import SKIP
+from tracegrade.judges.prompts.results import SKIP, result_type
 from tracegrade.judges.providers import (
     LOCAL,
+    ModelApi,
     checked_url,
     find_endpoint,
     named_model,
@@ -59,6 +64,7 @@ class Judge(BuiltInScorer):
     """
 
     model: str | None = None
+    model_api: ModelApi | None = None
     inference_params: dict[str, Any] | None = None
     extra_headers: dict[str, str] | None = Field(default=None, repr=False)
     base_url: str | None = None
@@ -96,11 +102,19 @@ class Judge(BuiltInScorer):
         name = named_model(self.model)
         return {str(name)} if name else set()
 
+    def shares_calls(self) -> bool:
+        if self._members():
+            return super().shares_calls()
+        if (self.model_api or current_settings().judge_api) == "chat":
+            return False
+        return not any(model.startswith(f"{LOCAL}:") for model in self.declared_models())
+
     # Calling
 
     def score_case(self, case: Case) -> Any:
         if self._members():
             return on_own_loop(self._judge(case))
+        self._check_api()
         plan = self.plan(case)
         return plan.conclude(self.ask(plan.questions))
 
@@ -116,39 +130,59 @@ class Judge(BuiltInScorer):
         return await self._judge(Case(**arguments))
 
     def ask(self, questions: Sequence[Question]) -> list[Verdict]:
-        return background.run(self._calls(questions)) if questions else []
+        if not questions:
+            return []
+        if self._decides(questions):
+            return background.run(ask_alone(self._target("decisions"), list(map(self._taught, questions))))
+        return background.run(self._calls(questions))
 
     async def _judge(self, case: Case) -> Any:
+        self._check_api()
         plan = self.plan(case)
         if not plan.questions:
             return plan.conclude([])
+        if self._decides(plan.questions):
+            questions = list(map(self._taught, plan.questions))
+            return plan.conclude(await ask_in_company(self._target("decisions"), questions, _subject(case)))
         return plan.conclude(await asyncio.wrap_future(background.submit(self._calls(plan.questions))))
+
+    def _decides(self, questions: Sequence[Question]) -> bool:
+        """Alignment also asks for rules, which only a chat model can write."""
+        return self.shares_calls() and all(question.result.choices for question in questions)
 
     def _calls(self, questions: Sequence[Question]) -> Coroutine[Any, Any, list[Verdict]]:
         name = required_model(self.model, self.name)
         if name.provider == LOCAL:
             self._check_local()
             return _all(partial(local.ask, name, local.threshold_in(self.inference_params or {})), questions)
-        return _all(partial(ask, self._target()), list(map(self._taught, questions)))
+        return _all(partial(ask, self._target("chat")), list(map(self._taught, questions)))
 
     def _taught(self, question: Question) -> Question:
         return self.lessons.apply(question) if self.lessons else question
 
-    def _target(self) -> Target:
+    def _target(self, api: ModelApi) -> Target:
         name = required_model(self.model, self.name)
         endpoint = find_endpoint(name, self.base_url, self.extra_headers)
         if name.provider == "anthropic":
             require_extra(name, "anthropic")
         params, headers = self.inference_params or {}, self.extra_headers or {}
-        return Target(name, endpoint, params, headers, self.name, limit=Runner(self).timeout, started=time.monotonic())
+        if api == "decisions":  # a judge that TRACEGRADE_JUDGE_API moves there may have parameters for chat
+            params = {key: value for key, value in params.items() if key in DecisionsApi.parameters}
+        return Target(name, endpoint, params, headers, self.name, Runner(self).timeout, time.monotonic(), api)
+
+    def questions_about(self, case: Case) -> list[Question]:
+        """What it would ask a hosted model about this case."""
+        self._check_api()
+        return list(map(self._taught, self.plan(case).questions))
 
     def prompts(self, case: Case) -> list[str]:
         """What would be sent for this case. It needs no key, and calls nobody."""
-        name, questions = named_model(self.model), self.plan(case).questions
+        name = named_model(self.model)
         if name and name.provider == LOCAL:
-            return [local.shown(question) for question in questions]
-        limit = max_chars(name)
-        return [f"{SYSTEM}\n\n{render(self._taught(question), limit).text}" for question in questions]
+            return [local.shown(question) for question in self.plan(case).questions]
+        if self.shares_calls():
+            return decisions.shown(self.questions_about(case), max_chars(name))
+        return [f"{SYSTEM}\n\n{render(question, max_chars(name)).text}" for question in self.questions_about(case)]
 
     # Setting up
 
@@ -160,7 +194,25 @@ class Judge(BuiltInScorer):
             local.threshold_in(self.inference_params or {})
             local.check_ready(name)
         else:
-            rate_limit(self._target().name)
+            self._check_api()
+            rate_limit(self._target("chat").name)
+
+    def _check_api(self) -> None:
+        if self._members() or not (self.model_api == "decisions" or self.shares_calls()):
+            return
+        name, kind = named_model(self.model), getattr(self, "feedback_value_type", bool)
+        extra = set(self.inference_params or ()) - set(DecisionsApi.parameters) if self.model_api else None
+        if name and name.provider != "openai":
+            problem, fix = f"{name} has no decision endpoint that tracegrade knows", "an openai:/ model"
+        elif not decisions.can_decide(result_type(kind).choices):
+            problem = f"a decision model cannot give {kind.__name__ if isinstance(kind, type) else kind}"
+            fix = f"a feedback_value_type of bool, or a Literal of 2 to {decisions.MOST_CHOICES} distinct values"
+        elif extra:
+            problem, fix = f"a decision endpoint takes no {', '.join(sorted(extra))}", "no such inference_params"
+        else:
+            return
+        chosen = "has model_api='decisions'" if self.model_api else "runs under TRACEGRADE_JUDGE_API=decisions"
+        raise ConfigError(f"The judge {self.name!r} {chosen}, but {problem}. Give it {fix}, or model_api='chat'.")
 
     def _check_local(self) -> None:
         if not self.runs_locally:
@@ -174,6 +226,8 @@ class Judge(BuiltInScorer):
     def model_post_init(self, context: Any) -> None:
         if self.model is not None and parse_model(self.model).provider == LOCAL:
             self._check_local()
+        if self.model_api:
+            self._check_api()
 
     @field_validator("base_url")
     @classmethod
@@ -205,6 +259,14 @@ class Judge(BuiltInScorer):
         from tracegrade.judges.alignment import align  # it imports this module
 
         return cast(Self, align(self, traces, optimizer))
+
+
+def _subject(case: Case) -> Hashable:
+    """Equal for the cases that are about the same thing."""
+    if (trace := case.subject) is None:
+        values = case.question, case.answer
+        return values if any(values) else object()
+    return trace.trace_id, trace.root and trace.root.span_id, len(case.session or ())
 
 
 async def _all(ask: Callable[[Question], Awaitable[Verdict]], questions: Sequence[Question]) -> list[Verdict]:

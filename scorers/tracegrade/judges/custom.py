@@ -11,6 +11,7 @@ from tracegrade.judges.prompts import evidence
 from tracegrade.judges.prompts.evidence import outline
 from tracegrade.judges.prompts.layout import Block, Question
 from tracegrade.judges.prompts.results import ResultType, result_type
+from tracegrade.judges.providers import ModelApi
 from tracegrade.scoring.base import Aggregation
 from tracegrade.scoring.case import Case
 from tracegrade.text import compact
@@ -121,12 +122,14 @@ def make_judge(
     aggregations: list[Aggregation] | None = None,
     pass_if: Callable[[Any], Any] | None = None,
     timeout: float | None = None,
+    model_api: ModelApi | None = None,
 ) -> CustomJudge:
     """A judge from instructions that name what it reads, such as `{{ question }}` and `{{ answer }}`."""
     return CustomJudge(
         name=name,
         instructions=instructions,
         model=model,
+        model_api=model_api,
         description=description,
         feedback_value_type=str if feedback_value_type is None else feedback_value_type,
         inference_params=inference_params,

@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from tracegrade.environment import current_settings
 from tracegrade.errors import ConfigError
 
+ModelApi = Literal["chat", "decisions"]
 LOCAL = "local"
 OPENAI_URL = "https://api.openai.com/v1"
 NO_KEY = "no-key"  # given to the SDK so that it never falls back to OPENAI_API_KEY

@@ -11,6 +11,8 @@ from typing import Any
 
 import msgspec
 
+TOKEN_KINDS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
+
 
 class ModelCall(msgspec.Struct, array_like=True, gc=False):
     """What one request to a model cost. Stored as an array, so add fields only at the end."""
@@ -22,6 +24,12 @@ class ModelCall(msgspec.Struct, array_like=True, gc=False):
     seconds: float = 0.0
     ok: bool = True
     cache_write_tokens: int = 0  # the part of input_tokens that was written to a cache
+    shared: bool = False  # a share of a request that another scorer's record counts
+
+    def share(self, index: int, count: int) -> "ModelCall":
+        """One of `count` even shares of its tokens, which add up to the whole."""
+        tokens = {kind: (getattr(self, kind) + count - 1 - index) // count for kind in TOKEN_KINDS}
+        return msgspec.structs.replace(self, shared=index > 0, **tokens)
 
 
 class Meter:

@@ -161,7 +161,7 @@ class IsolatedLoop:
     def _load_of(self, name: str, now: float) -> tuple[int, int]:
         calls = self._scorers[name].calls.values()
         queued = [call for call in calls if call.progress.queued or not call.started]
-        if not self._runtime.infos[name].ours:
+        if not self._only_asks(name):
             # With no CPU to spare, more calls at once would only take memory. This many queued stop their growth.
             return len(calls), max(len(queued), math.ceil(len(calls) / 5) if self._is_full else 0)
         # The collector's line is the place for a long wait. Two stay, to find out when the model has room.
@@ -170,6 +170,11 @@ class IsolatedLoop:
                 call.withdrawn |= call.scoring.cancel()
         # A call that has yet to reach its model says nothing about the room there.
         return sum(call.progress.has_asked or not call.started for call in calls), len(queued)
+
+    def _only_asks(self, name: str) -> bool:
+        """Whether its calls are paced by their model alone. Those that share a request must start and stop together."""
+        info = self._runtime.infos[name]
+        return info.ours or info.shares_calls
 
     def _take_share(self, share: float) -> None:
         if share != self._share:
@@ -181,7 +186,7 @@ class IsolatedLoop:
     async def _run(self, job: Job, call: _Call) -> None:
         [name] = job.rates
         scorer = self._scorers[name]
-        if not (scorer.is_light or self._runtime.infos[name].ours):
+        if not (scorer.is_light or self._only_asks(name)):
             await self._spare_cpu(scorer)
         if self._spent:
             reply = Reply(job.id, returned=Returned.UNSTARTED)

@@ -1,4 +1,4 @@
-"""The two chat APIs: one HTTP request each, with no retries, and what their replies and refusals mean.
+"""The models' APIs: one HTTP request each, with no retries, and what their replies and refusals mean.
 
 Requests go through each SDK's `post`, which skips its parameter transform and response models, and over aiohttp,
 whose pool stays cheap with hundreds of connections.
@@ -18,9 +18,10 @@ import msgspec
 from tracegrade.judges import failures
 from tracegrade.judges.client import background
 from tracegrade.judges.failures import JudgeError
+from tracegrade.judges.prompts import decisions
 from tracegrade.judges.prompts.layout import SYSTEM, Prompt
 from tracegrade.judges.prompts.results import ResultType
-from tracegrade.judges.providers import OPENAI_URL, Endpoint
+from tracegrade.judges.providers import OPENAI_URL, Endpoint, ModelApi
 from tracegrade.remote import retry_after_seconds, without_secrets
 from tracegrade.scoring.usage import ModelCall
 
@@ -180,7 +181,33 @@ class MessagesApi(ChatApi):
         return Completion(_text(reply["content"]), None if stop in ("end_turn", "stop_sequence") else stop, spent)
 
 
-def api_for(endpoint: Endpoint) -> ChatApi:
+class DecisionsApi(ChatApi):
+    """OpenAI's decisions. The text of its completion is the list of answers, as JSON."""
+
+    path, format_field = "/decisions", ""
+    parameters = ("prompt_cache_key", "prompt_cache_options", "safety_identifier")
+
+    def body(self, model: str, prompt: Prompt, result: ResultType, *, mark_cache: bool) -> dict[str, Any]:
+        record = "".join(prompt.blocks)
+        return {
+            "model": model,
+            "input": [{"role": "system", "content": decisions.SYSTEM}, {"role": "user", "content": record}],
+            "questions": result.schema["questions"],
+            # The content is sent once, so a cache write would cost extra and never be read.
+            "prompt_cache_options": {"mode": "explicit"},
+        }
+
+    def _completion(self, uri: str, reply: dict[str, Any]) -> Completion:
+        answers, usage = msgspec.convert(reply["answers"], list), reply.get("usage") or {}
+        spent = ModelCall(uri, _count(usage, "input_tokens"), _count(usage, "output_tokens"))
+        spent.cached_tokens = _count(usage.get("input_tokens_details"), "cached_tokens")
+        spent.cache_write_tokens = _count(usage.get("input_tokens_details"), "cache_write_tokens")
+        return Completion(msgspec.json.encode(answers).decode(), None, spent)
+
+
+def api_for(endpoint: Endpoint, model_api: ModelApi) -> ChatApi:
+    if model_api == "decisions":
+        return background.shared(DecisionsApi, endpoint)
     return background.shared(MessagesApi if endpoint.provider == "anthropic" else ChatApi, endpoint)
 
 

@@ -1,4 +1,4 @@
-"""Asks a chat model one question: from the cache if it can, and otherwise within the provider's limits.
+"""Makes one call to a model: from the cache if it can, and otherwise within the provider's limits.
 
 Everything here runs on the background loop.
 """
@@ -9,7 +9,8 @@ import math
 import random
 import re
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextvars import copy_context
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -24,9 +25,10 @@ from tracegrade.judges.client.concurrency import Ceiling, Concurrency
 from tracegrade.judges.client.health import Health
 from tracegrade.judges.client.quirks import CACHE_MARKS, Quirks, without
 from tracegrade.judges.failures import JudgeError, NoRoom
+from tracegrade.judges.prompts import decisions
 from tracegrade.judges.prompts.layout import SYSTEM, Prompt, Question, content_size, render
 from tracegrade.judges.prompts.reply import Verdict, is_nearly_json, read_reply
-from tracegrade.judges.providers import Endpoint, ModelName
+from tracegrade.judges.providers import Endpoint, ModelApi, ModelName
 from tracegrade.judges.rate import Pace
 from tracegrade.judges.settings import max_chars, rate_limit
 from tracegrade.paths import data_dir
@@ -56,12 +58,25 @@ class Target(NamedTuple):
     judge: str
     limit: float | None  # in seconds
     started: float
+    api: ModelApi
+
+
+class Caller:
+    """A judge that waits for a call. It is made in the judge's context, where its usage and progress are kept."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.context = target, copy_context()
+        self.progress = progress.get() or Progress(math.inf)
+        # A judge inside another scorer has no more time than that scorer has left.
+        self.limit = min(target.limit or math.inf, self.progress.deadline - target.started)
+        # Just inside the runner's limit, so that a provider that hangs is named, and counted as failing.
+        self.deadline = target.started + self.limit - min(self.limit * 0.05, 0.5)
 
 
 class _Model:
-    """What is known about one model at one address."""
+    """What is known about one model at one address, through one API."""
 
-    def __init__(self, endpoint: Endpoint, name: ModelName) -> None:
+    def __init__(self, endpoint: Endpoint, name: ModelName, api: ModelApi) -> None:
         self.health = Health(str(name))
         self.quirks = Quirks()
         self.prefixes = PrefixCache()
@@ -69,37 +84,28 @@ class _Model:
 
 
 async def ask(target: Target, question: Question) -> Verdict:
-    """Raises `JudgeError`, or `NoRoom` if the model's capacity or the user's rate limit leaves no turn in time."""
-    _suppress_instrumentation()
-    call = _Call(target, question)
-    try:
-        async with asyncio.timeout(_seconds_until(call.deadline)):
-            return await call.verdict()
-    except TimeoutError:
-        pass
-    except JudgeError as error:
-        is_busy = error.code == failures.RATE_LIMITED and time.monotonic() - call.health.answered_at < RATE_WINDOW
-        if not (is_busy and progress.get()):
-            raise
-        raise NoRoom(f"over the rate limit of {call.uri}") from None
-    raise call.out_of_time()
+    return await Call([Caller(target)], question).run()
 
 
-class _Call:
-    def __init__(self, target: Target, question: Question) -> None:
-        self.target, self.question, self.uri = target, question, str(target.name)
-        self.model = shared(_Model, target.endpoint, target.name)
+class Call:
+    """One question to a model, with its retries. Its callers share the cost, and it lasts while any has time."""
+
+    is_cached = True
+
+    def __init__(self, callers: Sequence[Caller], question: Question) -> None:
+        last = max(callers, key=lambda caller: caller.deadline)
+        self.callers, self.limit, self.deadline = callers, last.limit, last.deadline
+        self.target = target = last.target
+        self.question, self.uri = question, str(target.name)
+        self.model = shared(_Model, target.endpoint, target.name, target.api)
         self.health = self.model.health
-        self.slots = shared(_concurrency, target.name, target.endpoint.url, current_settings().judge_concurrency)
+        ceiling = current_settings().judge_concurrency
+        self.slots = shared(_concurrency, target.name, target.api, target.endpoint.url, ceiling)
         self.max_chars = max_chars(target.name)
         self.prompt: Prompt = render(question, self.max_chars)
         self.schema = msgspec.json.encode(question.result.schema)
-        self.progress = progress.get() or Progress(math.inf)
-        self.progress.has_asked = True
-        # A judge inside another scorer has no more time than that scorer has left.
-        self.limit = min(target.limit or math.inf, self.progress.deadline - target.started)
-        # Just inside the runner's limit, so that a provider that hangs is named, and counted as failing.
-        self.deadline = target.started + self.limit - min(self.limit * 0.05, 0.5)
+        for caller in callers:
+            caller.progress.has_asked = True
         self.stage = "queued"
         self.sent_at = 0.0
         self.probe = False
@@ -107,24 +113,39 @@ class _Call:
         self.estimated = False
         self.last_problem: JudgeError | None = None
 
-    async def verdict(self) -> Verdict:
-        key = self._key()
-        cache = shared(VerdictCache, data_dir(), current_settings().judge_cache_days)
+    async def run(self) -> Verdict:
+        """Raises `JudgeError`, or `NoRoom` if the model's capacity or the user's rate limit leaves no turn in time."""
+        _suppress_instrumentation()
+        try:
+            async with asyncio.timeout(seconds_until(self.deadline)):
+                return await self._verdict()
+        except TimeoutError:
+            pass
+        except JudgeError as error:
+            is_busy = error.code == failures.RATE_LIMITED and time.monotonic() - self.health.answered_at < RATE_WINDOW
+            if not (is_busy and progress.get()):
+                raise
+            raise NoRoom(f"over the rate limit of {self.uri}") from None
+        raise self._out_of_time()
+
+    async def _verdict(self) -> Verdict:
+        key, cache = cache_key(self.target, self.prompt, self.schema), verdict_cache()
         while twin := self.model.pending.get(key):
             theirs = await asyncio.shield(twin)
             if isinstance(theirs, JudgeError):
                 raise theirs.copy()
             if theirs is not None:
                 return Verdict.restored(theirs.stored())
-        if stored := cache.get(key):
+        if self.is_cached and (stored := cache.get(key)):
             return Verdict.restored(stored)
 
         outcome: Verdict | JudgeError | None = None
         self.model.pending[key] = asyncio.get_running_loop().create_future()
         try:
             async with self.model.prefixes.turn(self.prompt, self.schema):
-                outcome = await self._readable_verdict()
-            cache.put(key, outcome.stored())
+                outcome = await self.from_model()
+            if self.is_cached:
+                cache.put(key, outcome.stored())
             return outcome
         except JudgeError as error:
             self.health.report(outcome := error)
@@ -132,7 +153,7 @@ class _Call:
         finally:
             self.model.pending.pop(key).set_result(outcome)
 
-    def out_of_time(self) -> Exception:
+    def _out_of_time(self) -> Exception:
         if self.stage == "paced" and self.last_problem is None:
             return NoRoom("over TRACEGRADE_JUDGE_RATE_LIMITS: the call got no turn within its time limit")
         # `NoRoom` means "ask again". Outside the collector, that needs proof that the model answers other calls.
@@ -152,26 +173,17 @@ class _Call:
             self.health.failed(error, probe=self.probe)
         return error
 
-    def _key(self) -> bytes:
-        target = self.target
-        # Judges that sample on purpose, such as an ensemble's members, each want a draw of their own.
-        draw = target.judge if target.params.get("temperature") else None
-        setup = msgspec.json.encode(
-            [target.endpoint.url, self.uri, target.params, target.headers, draw], order="sorted"
-        )
-        return blake2b(b"".join([setup, self.schema, SYSTEM.encode(), self.prompt.text.encode()])).digest()[:20]
-
-    async def _readable_verdict(self) -> Verdict:
+    async def from_model(self) -> Verdict:
         """Broken JSON is asked for once more. To repair it could invent a verdict."""
-        first = await self._from_model()
+        first = await self.completion()
         if first.stop is not None or not is_nearly_json(first.text, self.question):
             return self._read(first)
         # At temperature 0, the same prompt would get the same reply.
         self.prompt = self.prompt._replace(task=f"{self.prompt.task}\n\n{_VALID_JSON}")
-        return self._read(await self._from_model())
+        return self._read(await self.completion())
 
-    async def _from_model(self) -> Completion:
-        api, quirks, result = api_for(self.target.endpoint), self.model.quirks, self.question.result
+    async def completion(self) -> Completion:
+        api, quirks, result = api_for(self.target.endpoint, self.target.api), self.model.quirks, self.question.result
         refused = quirks.refused(result, api.format_field)
         attempt, refusals, failed_at = 0, 0, math.inf
         while True:
@@ -193,7 +205,7 @@ class _Call:
                 if delay is None:
                     raise problem.copy() from None
                 self.last_problem = problem
-                with queueing() if _is_overload(problem) else contextlib.nullcontext():
+                with self._queueing() if _is_overload(problem) else contextlib.nullcontext():
                     await asyncio.sleep(delay)
             else:
                 quirks.learn(refused, result, api.format_field)
@@ -205,13 +217,24 @@ class _Call:
         slots, queued_at = self.slots, time.monotonic()
         needed = min(1.5 * slots.latency or self.limit / 4, self.limit / 2) if self.limit < math.inf else 0
         async with contextlib.AsyncExitStack() as held:
-            with queueing():
-                async with asyncio.timeout(_seconds_until(self.deadline - needed)):
+            with self._queueing():
+                async with asyncio.timeout(seconds_until(self.deadline - needed)):
                     while not await self._gets_through(held, queued_at):
                         await held.aclose()
             if time.monotonic() > self.deadline - needed:
                 raise TimeoutError
             yield
+
+    @contextlib.contextmanager
+    def _queueing(self) -> Iterator[None]:
+        with contextlib.ExitStack() as waits:
+            for caller in self.callers:
+                caller.context.run(waits.enter_context, queueing())
+            yield
+
+    def _count_accepted(self, change: int) -> None:
+        for caller in self.callers:
+            caller.progress.accepted += change
 
     async def _gets_through(self, held: contextlib.AsyncExitStack, queued_at: float) -> bool:
         """Pass each gate in turn. False if an earlier one has shut meanwhile."""
@@ -237,7 +260,7 @@ class _Call:
                 completion = await self._send(body)
             except Rejected as problem:
                 self.stage = "queued"
-                self.progress.accepted -= 1
+                self._count_accepted(-1)
                 if _is_overload(problem):
                     slots.refused(sent, problem.retry_after or 0)
                 elif self.probe and not problem.retry and problem.code != failures.QUOTA:
@@ -250,25 +273,26 @@ class _Call:
     async def _send(self, body: dict[str, Any]) -> Completion:
         target = self.target
         self.stage, self.sent_at = "sent", time.monotonic()
-        self.progress.accepted += 1
+        self._count_accepted(1)
         usage = ModelCall(self.uri, ok=False)
         try:
             seconds = target.limit or LONGEST_REQUEST
-            completion = await api_for(target.endpoint).send(self.uri, body, target.headers, seconds)
+            completion = await api_for(target.endpoint, target.api).send(self.uri, body, target.headers, seconds)
             usage = completion.usage
             if not (usage.input_tokens or usage.output_tokens):  # a silent server must not be free of the budget
-                usage.input_tokens = _estimated_tokens(SYSTEM + self.prompt.text)
-                usage.output_tokens = _estimated_tokens(completion.text)
+                usage.input_tokens = estimated_tokens(SYSTEM + self.prompt.text)
+                usage.output_tokens = estimated_tokens(completion.text)
                 self.estimated = True
             self.paid.append(usage)
             return completion
         except asyncio.CancelledError:
-            usage.input_tokens = _estimated_tokens(SYSTEM + self.prompt.text)  # it is billed all the same
+            usage.input_tokens = estimated_tokens(SYSTEM + self.prompt.text)  # it is billed all the same
             raise
         finally:
             self.slots.in_flight -= 1
             usage.seconds = time.monotonic() - self.sent_at
-            record_call(usage)
+            for index, caller in enumerate(self.callers):
+                caller.context.run(record_call, usage.share(index, len(self.callers)))
 
     def _retry_delay(self, problem: Rejected, attempt: int) -> float | None:
         """The seconds until the next attempt, or None to give up."""
@@ -311,7 +335,20 @@ class _Call:
         return Verdict(value, rationale, self.prompt.cut, self.paid, self.estimated)
 
 
-def _concurrency(name: ModelName, url: str, ceiling: int) -> Concurrency:
+def verdict_cache() -> VerdictCache:
+    return shared(VerdictCache, data_dir(), current_settings().judge_cache_days)
+
+
+def cache_key(target: Target, prompt: Prompt, schema: bytes) -> bytes:
+    # Judges that sample on purpose, such as an ensemble's members, each want a draw of their own.
+    draw = target.judge if target.params.get("temperature") else None
+    setup = [target.endpoint.url, str(target.name), target.params, target.headers, draw]
+    system = SYSTEM if target.api == "chat" else decisions.SYSTEM
+    parts = [msgspec.json.encode(setup, order="sorted"), schema, system.encode(), prompt.text.encode()]
+    return blake2b(b"".join(parts)).digest()[:20]
+
+
+def _concurrency(name: ModelName, api: ModelApi, url: str, ceiling: int) -> Concurrency:
     return Concurrency(shared(_ceiling, name.provider, url, ceiling))
 
 
@@ -319,7 +356,7 @@ def _ceiling(provider: str, url: str, size: int) -> Ceiling:
     return Ceiling(size)
 
 
-def _estimated_tokens(text: str) -> int:
+def estimated_tokens(text: str) -> int:
     return math.ceil(len(text.encode(errors="replace")) / BYTES_A_TOKEN)
 
 
@@ -327,7 +364,7 @@ def _is_overload(problem: Rejected) -> bool:
     return problem.retry and problem.status in (429, 503, 529)
 
 
-def _seconds_until(deadline: float) -> float | None:
+def seconds_until(deadline: float) -> float | None:
     return deadline - time.monotonic() if deadline < math.inf else None
 
 

@@ -8,7 +8,7 @@ from tracegrade.judges.client.apis import Rejected
 from tracegrade.judges.prompts.results import YES_NO, ResultType
 
 CACHE_MARKS = "cache_control"
-_ESSENTIAL = ("model", "messages", "system")
+_ESSENTIAL = ("model", "messages", "system", "input", "questions")
 _STRUCTURE = re.compile(r"response.format|output.(config|format)|schema|structured.output|json.mode|grammar", re.I)
 
 
@@ -25,7 +25,7 @@ class Quirks:
 
     def learn(self, refused: set[str], result: ResultType, format_field: str) -> None:
         self._took_a_schema |= format_field not in refused
-        if format_field in refused - self._refused and result is not YES_NO:
+        if format_field in refused - self._refused and result.schema != YES_NO.schema:
             # It may object to this schema only.
             refused = refused - {format_field}
             if result.schema not in self._refused_schemas:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tracegrade.errors import Skip
-from tracegrade.judges.prompts.layout import Block, numbered
+from tracegrade.judges.prompts.layout import Block, Step, numbered
 from tracegrade.judges.prompts.questions import described_call
 from tracegrade.scoring.case import Case
 from tracegrade.text import compact
@@ -53,7 +53,7 @@ def tool_calls(trace: Trace) -> list[Block]:
     """That no tool was called is evidence too, but only in a trace that records the application's steps."""
     if not (trace.tool_calls or trace.available_tools or any(span.is_model_call for span in trace.data.spans)):
         raise Skip("no tool call or model call was recorded", "no_tool_calls")
-    return numbered("tool call", map(described_call, trace.tool_calls)) or [Block("tool calls", "(none)")]
+    return numbered("tool call", map(described_call, trace.tool_calls), Step) or [Block("tool calls", "(none)")]
 
 
 def grounds(trace: Trace) -> tuple[list[Retrieved], list[Block]]:
@@ -134,7 +134,7 @@ def outline(trace: Trace) -> list[Block]:
             shown.setdefault(text, f'"{part}" in span {number}')
         if span.failed:
             lines.append(f"error: {span.exception or 'no details'}")
-        blocks.append(Block(f"span {number}", "\n".join(lines)))
+        blocks.append(Step(f"span {number}", "\n".join(lines)))
     if trace.available_tools:
         blocks.append(Block("available tools", compact(trace.available_tools)))
     return blocks

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from tracegrade.errors import Skip
 from tracegrade.judges.prompts.results import ResultType
 from tracegrade.text import compact, encodable
 from tracegrade.traces.parsing.binary import without_binary
@@ -23,6 +24,7 @@ _CUT_NOTE = "The record was too long, so parts of it were cut where marked. A cu
 _FENCE = re.compile(r"<(?=\s{0,8}/?\s{0,8}trace[_ -]?data)", re.IGNORECASE)
 _SMALLEST_BLOCK = 200
 _FENCE_CHARS = 50
+_SMALLEST_STEP = 20
 
 
 class Block(NamedTuple):
@@ -30,6 +32,12 @@ class Block(NamedTuple):
 
     label: str  # ours, never the trace's
     text: str
+
+
+class Step(Block):
+    """One step of an agent. However many there are, each is shortened and none is left out."""
+
+    __slots__ = ()
 
 
 class Question(NamedTuple):
@@ -52,8 +60,8 @@ class Prompt(NamedTuple):
         return "".join(self.blocks) + self.task
 
 
-def numbered(label: str, values: Iterable[Any]) -> list[Block]:
-    return [Block(f"{label} {number}", compact(value)) for number, value in enumerate(values, 1)]
+def numbered(label: str, values: Iterable[Any], kind: type[Block] = Block) -> list[Block]:
+    return [kind(f"{label} {number}", compact(value)) for number, value in enumerate(values, 1)]
 
 
 def bullets(items: str | Iterable[Any]) -> str:
@@ -63,13 +71,20 @@ def bullets(items: str | Iterable[Any]) -> str:
 def render(question: Question, max_chars: int) -> Prompt:
     blocks, cut = _readable(question), 0
     if _size(blocks) > max_chars:
-        blocks, cut = _fit(blocks, max_chars, keep_all=question.result.per_block)
-    fenced = [
-        f'<trace_data name="{label}">\n{_FENCE.sub("&lt;", encodable(text))}\n</trace_data>\n\n'
-        for label, text in blocks
-    ]
+        blocks, cut = _fit(blocks, max_chars, keep_all=bool(question.result.per_block))
+    fenced = [f'<trace_data name="{label}">\n{_inside(text)}' for label, text in blocks]
     task = f"{_CUT_NOTE if cut else ''}Task: {question.task}\n\n{question.result.instruction}"
     return Prompt(fenced, encodable(task), cut)
+
+
+def is_whole(question: Question, prompt: Prompt) -> bool:
+    """Whether a prompt that was cut has all of this question's blocks as they were, under whatever names."""
+    shown = {block.partition("\n")[2] for block in prompt.blocks}
+    return all(_inside(block.text) in shown for block in _readable(question))
+
+
+def _inside(text: str) -> str:
+    return f"{_FENCE.sub('&lt;', encodable(text))}\n</trace_data>\n\n"
 
 
 def content_size(question: Question) -> int:
@@ -82,26 +97,55 @@ def _size(blocks: Sequence[Block]) -> int:
 
 def _readable(question: Question) -> list[Block]:
     """Every block passes through here, so no judge is sent the bytes of an image or a file."""
-    return [Block(label, without_binary(text)) for label, text in question.blocks]
+    return [block._replace(text=without_binary(block.text)) for block in question.blocks]
 
 
 def _fit(blocks: Sequence[Block], max_chars: int, *, keep_all: bool) -> tuple[list[Block], int]:
     """Short blocks stay whole. Long ones share what is left, and lose their middle, since endings matter too."""
     kept, cut = list(blocks), 0
     most = max(max_chars // (_SMALLEST_BLOCK + _FENCE_CHARS), 4)
+    if len(kept) > most and any(isinstance(block, Step) for block in kept):
+        return _fit_steps(kept, max_chars, keep_all=keep_all)
     if len(kept) > most and not keep_all:
         middle = slice(most // 2, -(most // 2))
         cut = sum(len(block.text) for block in kept[middle]) or 1
         kept[middle] = [Block("cut", f"[… {len(kept[middle]):,} blocks cut …]")]
-    room, share = max_chars - _FENCE_CHARS * len(kept), 0
-    for done, length in enumerate(sorted(len(block.text) for block in kept)):
-        share = max(room // (len(kept) - done), _SMALLEST_BLOCK)
-        if length > share:
-            break
-        room -= length
+    share = max(_share([len(block.text) for block in kept], max_chars - _FENCE_CHARS * len(kept)), _SMALLEST_BLOCK)
     for index, (label, text) in enumerate(kept):
         if len(text) > share:
             lost = len(text) - 2 * (half := share // 2 - 20)
             kept[index] = Block(label, f"{text[:half]}\n[… {lost:,} characters cut …]\n{text[-half:]}")
             cut += lost
     return kept, cut
+
+
+def _fit_steps(blocks: Sequence[Block], max_chars: int, *, keep_all: bool) -> tuple[list[Block], int]:
+    """For more steps than can have a fence each: they share one, with a line for each."""
+    steps = [(block.label, " ".join(block.text.split())) for block in blocks if isinstance(block, Step)]
+    kept, cut = _fit([block for block in blocks if not isinstance(block, Step)], max_chars // 3, keep_all=keep_all)
+    room = max_chars - _size(kept) - _FENCE_CHARS - sum(len(label) + 3 for label, _ in steps)
+    share = _share([len(text) for _, text in steps], room)
+    if share < _SMALLEST_STEP:
+        raise Skip(
+            f"too long: {len(steps):,} steps do not fit in {max_chars:,} characters, however short. Raise "
+            "TRACEGRADE_JUDGE_MAX_CHARS, or judge a part of the trace with on_spans",
+            "too_long",
+        )
+    lines = []
+    for label, text in steps:
+        if len(text) > share:
+            cut += len(text) - share + 1
+            text = f"{text[: share - share // 3 - 1]}…{text[-(share // 3) :]}"
+        lines.append(f"{label}: {text}")
+    first = next(index for index, block in enumerate(blocks) if isinstance(block, Step))
+    kept.insert(first, Block("steps, one a line", "\n".join(lines)))
+    return kept, cut
+
+
+def _share(lengths: Sequence[int], room: int) -> int:
+    """The length to which the longest must be cut for all to fit."""
+    for done, length in enumerate(sorted(lengths)):
+        if length > (share := room // (len(lengths) - done)):
+            return share
+        room -= length
+    return max([_SMALLEST_STEP, *lengths])

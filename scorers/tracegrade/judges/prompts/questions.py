@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tracegrade.errors import ConfigError, Skip
-from tracegrade.judges.prompts.layout import Block, Question, bullets, numbered
-from tracegrade.judges.prompts.results import YES_NO
+from tracegrade.judges.prompts.layout import Block, Question, Step, bullets, numbered
+from tracegrade.judges.prompts.results import YES_NO, YES_NO_OR_SKIP
 from tracegrade.text import compact
 
 Label = str | Sequence[str] | None
@@ -53,7 +53,7 @@ def grounded(request: Any, response: Any, evidence: Sequence[Block]) -> Question
         "repeating the request are not claims. If it makes no claims, as in a refusal, say skip.",
         *exchange(request, response),
         *(evidence or [Block("documents", "(none were found)")]),
-    )
+    )._replace(result=YES_NO_OR_SKIP)
 
 
 def correct(request: Any, response: Any, facts: Label, expected: Any) -> Question:
@@ -145,5 +145,5 @@ def _tool_use(request: Any, calls: Sequence[Any], tools: Sequence[Any] | None) -
     return [
         Block("request", compact(request)),
         Block("available tools", compact(tools) if tools else "(not recorded)"),
-        *(numbered("tool call", map(described_call, calls)) or [Block("tool calls", "(none)")]),
+        *(numbered("tool call", map(described_call, calls), Step) or [Block("tool calls", "(none)")]),
     ]

@@ -10,7 +10,7 @@ import msgspec
 from tracegrade.judges import failures
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.prompts.layout import Question
-from tracegrade.scoring.usage import ModelCall
+from tracegrade.scoring.usage import TOKEN_KINDS, ModelCall
 from tracegrade.text import compact
 
 # Not msgspec: models put raw line breaks in strings, and prose around the object.
@@ -100,30 +100,33 @@ class Verdict(msgspec.Struct):
     """A model's answer to one question."""
 
     value: Any
-    rationale: str
+    rationale: str | None
     cut: int = 0  # characters of content that the model did not see
     calls: Sequence[ModelCall] = ()  # that were paid for it
     estimated: bool = False  # the provider reported no tokens
     reused: bool = False
+    probability: float | None = None  # of the value, from a decision model
 
     def stored(self) -> bytes:
         # Not msgspec, which refuses the lone surrogates that a model may write.
-        return json.dumps([self.value, self.rationale, self.cut]).encode()
+        return json.dumps([self.value, self.rationale, self.cut, self.probability]).encode()
 
     @classmethod
     def restored(cls, stored: bytes) -> "Verdict":
         """It has no tokens, since nothing was spent on it this time."""
-        value, rationale, cut = json.loads(stored)
-        return cls(value, rationale, cut, reused=True)
+        value, rationale, cut, *more = json.loads(stored)
+        return cls(value, rationale, cut, reused=True, probability=more[0] if more else None)
 
 
 def metadata(model: str, verdicts: Sequence[Verdict]) -> dict[str, Any]:
     """What a Feedback says of the calls behind it."""
     described = {"model": model}
-    for kind in ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens"):
+    for kind in TOKEN_KINDS:
         tokens = sum(getattr(call, kind) for verdict in verdicts for call in verdict.calls)
         if tokens or not kind.startswith("cache"):
             described[kind] = str(tokens)
+    if len(verdicts) == 1 and verdicts[0].probability is not None:
+        described["probability"] = str(verdicts[0].probability)
     if any(verdict.estimated for verdict in verdicts):
         described["estimated_tokens"] = "true"
     if verdicts and all(verdict.reused for verdict in verdicts):

@@ -29,7 +29,8 @@ class ResultType(NamedTuple):
     instruction: str  # the same in words, for models that take no schema
     read: Callable[[Any], Any]
     strict: bool = True  # whether providers can enforce the schema
-    per_block: bool = False  # whether it has a verdict for each block, so that none may be left out
+    per_block: int = 0  # how many blocks, at the end, each get a verdict. Then no block may be left out
+    choices: tuple[Any, ...] = ()  # the values that a decision model picks from, if they can be listed
 
 
 class _Value(NamedTuple):
@@ -37,6 +38,7 @@ class _Value(NamedTuple):
     words: str
     read: Callable[[Any], Any]
     strict: bool = True
+    choices: tuple[Any, ...] = ()
 
 
 def result_type(annotation: Any, *, rationale_first: bool = True) -> ResultType:
@@ -46,7 +48,7 @@ def result_type(annotation: Any, *, rationale_first: bool = True) -> ResultType:
         fields.reverse()
     shape = ", ".join(f'"{name}": <{words}>' for name, _, words in fields)
     schema = _object({name: schema for name, schema, _ in fields})
-    return ResultType(schema, f"Reply as {{{shape}}}.", value.read, value.strict)
+    return ResultType(schema, f"Reply as {{{shape}}}.", value.read, value.strict, choices=value.choices)
 
 
 @lru_cache(maxsize=128)
@@ -70,7 +72,7 @@ def per_document(count: int) -> ResultType:
         f"one entry for each document number from 1 to {count}."
     )
     schema = _object({"result": _object(dict.fromkeys(numbers, one.schema))})
-    return ResultType(schema, instruction, read, per_block=True)
+    return ResultType(schema, instruction, read, per_block=count, choices=one.choices)
 
 
 def as_bool(given: Any) -> bool | None:
@@ -85,9 +87,10 @@ def _value(annotation: Any, *, nested: bool = False) -> _Value:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if isinstance(annotation, type) and annotation in _PRIMITIVES:
         words = {str: "text", bool: "true or false", int: "an integer", float: "a number"}[annotation]
-        return _Value({"type": _PRIMITIVES[annotation]}, words, lambda given: _required(annotation, given, words))
+        value = _Value({"type": _PRIMITIVES[annotation]}, words, lambda given: _required(annotation, given, words))
+        return value._replace(choices=(True, False)) if annotation is bool else value
     if origin is Literal and all(type(choice) in _PRIMITIVES for choice in arguments):
-        return _choice(arguments)
+        return _choice(arguments)._replace(choices=arguments)
     if origin in (Union, types.UnionType) and len(arguments) == 2 and type(None) in arguments:
         inner = _value(next(kind for kind in arguments if kind is not type(None)), nested=True)
         return _Value(
@@ -166,7 +169,9 @@ def _word(value: Any) -> str:
 
 
 # One schema for every built-in yes/no judge, since the schema is part of the cached prefix.
-YES_NO = result_type(Literal["yes", "no", "skip"])._replace(
+YES_NO_OR_SKIP = result_type(Literal["yes", "no", "skip"])._replace(
     instruction='Reply as {"rationale": <your reasoning>, "result": <"yes" or "no">}. '
     'Give "skip" only if there is nothing to judge.'
 )
+# A decision model is offered "skip" only by a question that says when to give it.
+YES_NO = YES_NO_OR_SKIP._replace(choices=("yes", "no"))
