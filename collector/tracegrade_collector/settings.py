@@ -19,6 +19,8 @@ MIB = 2**20
 # Kubernetes gives every pod variables like these for a Service whose name starts with "tracegrade".
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST=|SERVICE_PORT\w*=|PORT=(tcp|udp)://|PORT_\d+_(TCP|UDP)\w*=)")
 
+_URL = re.compile(r"https?://[^\s/?#]+\S*", re.IGNORECASE)
+
 
 class Address(NamedTuple):
     host: str
@@ -163,6 +165,14 @@ class Settings(LibrarySettings):
         "Storage", 1024, "Memory for traces that wait. Near it, traces are forwarded with a skip.", gt=0
     )
 
+    results_days: float = setting(
+        "Results", 30, "How long results are kept for `tracegrade report`, and roots for feedback. 0 keeps none.", ge=0
+    )
+    results_mb: float = setting("Results", 1024, "The cap on what is kept of them. The oldest go first.", ge=1)
+    alert_webhook: SecretStr | None = setting(
+        "Results", None, "Where to post a rise in a scorer's failures, and its end. It takes Slack's incoming webhooks."
+    )
+
     kafka_brokers: CommaList = setting(
         "Kafka", [], "`host:port,host:port`. Makes Kafka the journal, so that replicas can share the traffic."
     )
@@ -207,6 +217,15 @@ class Settings(LibrarySettings):
         "Observing", "info", "`debug`, `info`, `warning` or `error`."
     )
 
+    @property
+    def reads_results(self) -> bool:
+        """Alerts need results to pass through the store, even where it keeps none."""
+        return self.results_days > 0 or self.alert_webhook is not None
+
+    @property
+    def rationale_days(self) -> float:
+        return 0 if self.strip_content else min(self.judge_cache_days, self.results_days)
+
     @cached_property
     def memory(self) -> MemoryBudget:
         return MemoryBudget.of(self.memory_mb * MIB)
@@ -216,6 +235,9 @@ class Settings(LibrarySettings):
         self.data_dir = self.data_dir.expanduser()
         if bool(self.tls_certificate) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_key):
             raise ValueError(f"TLS needs both {PREFIX}TLS_CERTIFICATE and {PREFIX}TLS_KEY")
+        # Not checked as a field, whose error would show the address.
+        if self.alert_webhook and not _URL.fullmatch(self.alert_webhook.get_secret_value().strip()):
+            raise ValueError(f"Write {PREFIX}ALERT_WEBHOOK as a URL that starts with https:// or http://")
         if self.forward == "scores" and self.keep_rate < 1:
             raise ValueError(f"{PREFIX}KEEP_RATE drops spans, and {PREFIX}FORWARD=scores forwards none. Unset one")
         return self

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -88,14 +88,16 @@ class Metrics:
         self.reload_failures = Counter("Changes to scorers that could not be loaded.")
         self.damaged = Counter("Records, rows and files that were found damaged.", "store")
         self.sessions_lost = Counter("Sessions that can no longer be scored, because they lack a turn.", "reason")
+        self.results_lost = Counter("Scored traces whose row the store of results could not take.")
+        self.alert_posts = Counter("Posts to the alert webhook: delivered or failed.", "outcome")
         self.internal_errors = Counter("Errors in the collector's own code that it went on from.", "part")
         self.kafka_unkeyed_spans = Counter("Spans forwarded unscored, because their record was not keyed by trace id.")
         self._gauges: list[tuple[str, str, Labels, Callable[[], Any]]] = []
         self._values: dict[str, set[str]] = defaultdict(set)
 
-    def gauge(self, name: str, description: str, read: Callable[[], float | dict[str, float]], label: str = "") -> None:
-        """With a `label`, `read` gives one number for each of its values."""
-        self._gauges.append((name, description, (label,) if label else (), read))
+    def gauge(self, name: str, description: str, read: Callable[[], float | Mapping[Any, float]], *labels: str) -> None:
+        """With a label, `read` gives one number for each of its values. With several, one for each tuple of them."""
+        self._gauges.append((name, description, labels, read))
 
     def bounded(self, label: str, value: str) -> str:
         """Senders and scorers choose these values, so each label gets only so many."""
@@ -115,7 +117,7 @@ class Metrics:
         for name, description, labels, read in self._gauges:
             family = GaugeMetricFamily(f"tracegrade_{name}", description, labels=labels)
             for key, value in read().items() if labels else [("", read())]:
-                family.add_metric([key], value)
+                family.add_metric(key if len(labels) > 1 else [key], value)
             yield family
 
     def render(self, accept: str) -> tuple[bytes, str]:

@@ -1,0 +1,87 @@
+"""Results over time. This module has the values that go in; `table.Results` is what comes out.
+
+    rows, roots, labels ─▶ keeper ─▶ batches ─▶ feed ─▶ file ─▶ `access.read_results`
+                                                  └───▶ alerts
+
+The feed brings every replica's batches to each of them, in one order. So each file holds the results of the group.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from hashlib import blake2s
+
+import msgspec
+
+SERVICE = "service.name"
+
+
+class Verdict(IntEnum):
+    """What a scorer made of a trace. The numbers are stored."""
+
+    NONE = 0  # it did not run
+    PASSED = 1
+    FAILED = 2
+    NEUTRAL = 3  # a number or a category that neither passes nor fails
+    SKIPPED = 4
+    ERROR = 5
+
+
+class Score(msgspec.Struct, gc=False):
+    """One scorer's result on a trace, or an assessment of it that has a name of its own."""
+
+    name: str
+    verdict: Verdict
+    sampled: bool = True  # chosen at random, and not by a rule or as a suspect
+    rate: float = 1.0  # of that sample
+    version: str | None = None
+    number: float | None = None
+    category: str | None = None
+    rationale: str | None = None
+
+
+class Row(msgspec.Struct, gc=False):
+    """A scored trace. Rows with the same ids are one: a replay, a late judge, or the session that the trace ends."""
+
+    trace_id: bytes
+    time: float
+    attributes: dict[str, str]
+    scores: Sequence[Score]
+    root_id: bytes = b""
+
+    @property
+    def key(self) -> int:
+        return int.from_bytes(blake2s(self.trace_id + self.root_id, digest_size=8).digest())
+
+
+class Root(msgspec.Struct, array_like=True, gc=False):
+    """Enough of a trace's root to put a span under it."""
+
+    trace_id: bytes
+    span_id: bytes
+    start: int  # in nanoseconds
+    end: int
+    resource: bytes  # an `Origin.resource`
+    is_entry: bool = False  # it has a remote parent, so a true root wins over it
+
+
+class Label(msgspec.Struct, array_like=True, gc=False):
+    """What a person said of a trace. Of those with one trace, name and `who`, the latest counts."""
+
+    trace_id: bytes
+    name: str
+    value: bool | int | float | str
+    who: bytes  # a digest of the person and the span
+    digest: bytes  # of all that they said, to know a repeat
+    time: float
+
+
+class Draw(msgspec.Struct, array_like=True):
+    """Verdicts that were drawn at random, within pass and within fail, for a person to label."""
+
+    id: str
+    time: float
+    service: str
+    scorer: str
+    passed: list[bytes]  # trace ids
+    failed: list[bytes]
+    version: str | None = None

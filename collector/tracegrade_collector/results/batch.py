@@ -1,0 +1,72 @@
+"""The unit that is stored, and that replicas pass to each other."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from tracegrade_collector.results import Draw, Label, Root, Row, Verdict
+from tracegrade_collector.results.frame import Block, block_of
+from tracegrade_collector.results.roots import PackedRoots, pack_roots
+from tracegrade_collector.results.vocabulary import Vocabulary
+
+T = TypeVar("T")
+FORMAT = 1
+MAX_RATIONALE = 500  # characters
+_ITEMS = 400  # so that a batch fits in a Kafka record of the usual megabyte
+
+
+class Notice(msgspec.Struct, array_like=True):
+    """A webhook has taken the news of a rise, or of its end."""
+
+    service: str
+    scorer: str
+    rose_at: float
+    ended: bool
+
+
+class Batch(msgspec.Struct, omit_defaults=True):
+    """It has one kind of content. Rationales are kept apart from their rows, since they expire sooner."""
+
+    time: float
+    format: int
+    block: Block | None = None
+    rationales: list[tuple[int, str, str]] = []  # with the row's key and the scorer
+    roots: PackedRoots | None = None
+    labels: list[Label] = []
+    draws: list[Draw] = []
+    notices: list[Notice] = []
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Batch).decode
+
+
+def batches_of(
+    rows: Sequence[Row],
+    vocabulary: Vocabulary,
+    *,
+    roots: Sequence[Root] = (),
+    labels: Sequence[Label] = (),
+    draws: Sequence[Draw] = (),
+    notices: Sequence[Notice] = (),
+) -> Iterator[Batch]:
+    now = time.time()
+    rationales = [
+        (row.key, score.name, score.rationale[:MAX_RATIONALE])
+        for row in rows
+        for score in row.scores
+        if score.rationale and score.verdict is Verdict.FAILED
+    ]
+    # Whoever reads a row then finds its rationales too.
+    yield from (Batch(now, FORMAT, rationales=some) for some in _in_parts(rationales))
+    yield from (Batch(now, FORMAT, block=block_of(some, vocabulary)) for some in _in_parts(rows))
+    yield from (Batch(now, FORMAT, roots=pack_roots(some)) for some in _in_parts(roots))
+    yield from (Batch(now, FORMAT, labels=some) for some in _in_parts(labels))
+    yield from (Batch(now, FORMAT, draws=[draw]) for draw in draws)
+    yield from (Batch(now, FORMAT, notices=some) for some in _in_parts(notices))
+
+
+def _in_parts(items: Sequence[T]) -> Iterator[list[T]]:
+    return (list(items[start : start + _ITEMS]) for start in range(0, len(items), _ITEMS))

@@ -1,0 +1,75 @@
+"""Makes a row of a trace's results."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from tracegrade import keys
+from tracegrade.annotation import Result
+from tracegrade.otlp.groups import Origin
+from tracegrade.otlp.views_pb2 import SpanHead
+from tracegrade.traces.values import decode_pairs
+from tracegrade.traces.views_pb2 import EventView, SpanView
+from tracegrade_collector.results import SERVICE, Row, Score, Verdict
+from tracegrade_collector.workers.protocol import TraceSummary
+from tracegrade_collector.workers.traits import resource_traits
+
+_MAX_NAMES = 20  # of one scorer's assessments
+_MAX_NAME = 200
+
+
+def row_of(
+    results: Sequence[Result], root: tuple[Origin, bytes], summary: TraceSummary, labels: Sequence[str], seconds: float
+) -> Row:
+    """`labels` names those of the summary, and `seconds` is how long rows are kept."""
+    head, now = SpanHead.FromString(root[1]), time.time()
+    attributes = summary.traits | resource_traits(root[0].resource)
+    if labels:
+        attributes.update(pair for pair in zip(labels, summary.labels, strict=False) if 0 < len(pair[1]) <= _MAX_NAME)
+    attributes[SERVICE] = summary.service[:_MAX_NAME]
+    scores = []
+    for result in results:
+        score = Score(
+            result.scorer, _verdict(result), result.selected_by == "sample", result.sample_rate or 1, result.version
+        )
+        scores.append(score)
+        if result.passed is False:
+            score.rationale = _rationale(result)
+        if len(result.values) == 1 and result.values[0][0] == score.name and not result.categories:
+            score.number = result.values[0][1]
+        elif result.values:
+            scores += _by_name(result, score)
+    ended = head.end_time_unix_nano / 1e9
+    # The app's clock may be wrong by any amount.
+    return Row(head.trace_id, ended if now - seconds < ended < now else now, attributes, scores, head.span_id)
+
+
+def _verdict(result: Result) -> Verdict:
+    if result.passed is False:
+        return Verdict.FAILED
+    if result.skip or result.error:
+        return Verdict.SKIPPED if result.skip else Verdict.ERROR
+    return Verdict.PASSED if result.passed else Verdict.NEUTRAL
+
+
+def _by_name(result: Result, own: Score) -> Iterator[Score]:
+    """Fill in the scorer's own score, and give those of other names. Several of one name count as their mean."""
+    numbers: dict[str, list[float]] = {}
+    for name, number in result.values:
+        numbers.setdefault(name, []).extend(() if number is None else (number,))
+    categories = dict(reversed(result.categories))
+    for name, its_numbers in list(numbers.items())[:_MAX_NAMES]:
+        score = own if name == own.name else Score(name, Verdict.NEUTRAL, own.sampled, own.rate, own.version)
+        score.number = sum(its_numbers) / len(its_numbers) if its_numbers else None
+        score.category = categories.get(name)
+        if score is not own and len(name) <= _MAX_NAME and (its_numbers or score.category):
+            yield score
+
+
+def _rationale(result: Result) -> str | None:
+    """Of the assessment with the lowest value, where a scorer gave several."""
+    notes = (note for note in result.additions.values() if note.find(keys.EXPLANATION.encode()) >= 0)
+    events = [
+        decode_pairs(EventView.FromString(raw).attributes) for note in notes for raw in SpanView.FromString(note).events
+    ]
+    explained = [event for event in events if keys.EXPLANATION in event]
+    return min(explained, key=lambda event: event.get(keys.VALUE, 0.5))[keys.EXPLANATION] if explained else None
