@@ -21,7 +21,10 @@ class LibrarySettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, allow_inf_nan=False)
 
     scorer_timeout_seconds: float = setting(
-        "Scoring", 120, "The time limit of one scorer on one trace. Give seconds, or 0 for no limit.", ge=0
+        "Scoring", 120, "The time limit of one scorer call. Give seconds, or 0 for no limit.", ge=0
+    )
+    max_scored_spans: int = setting(
+        "Scoring", 100, "The most spans of one trace that a scorer with `on_spans` scores. More are sampled.", ge=1
     )
     judge_model: str | None = setting("Judges", None, "`<provider>:/<model>` for judges that name no model.")
     judge_api: Literal["chat", "decisions"] = setting(

@@ -14,6 +14,7 @@ from tracegrade.traces.tree import plain, render
 
 if TYPE_CHECKING:
     from tracegrade.scoring import Scorer
+    from tracegrade.scoring.case import Case
 
 
 @click.command("inspect")
@@ -52,7 +53,7 @@ def command(file: Path, trace_id: str | None, specs: tuple[str, ...], limit: int
             result = f"error {error.error_code}" if error else as_text(item.value)
             out.print(Text(plain(f"{'scored' if item.feedback else 'expected'} {item.name}: {result}")))
         for scorer in scorers:
-            _preview(out, scorer, trace, everything)
+            _preview(out, scorer, trace, everything, full)
         out.print()
     if len(traces) > limit:
         out.print(Text(f"Traces not shown: {len(traces) - limit:,}. Raise --limit, or choose one with --trace.", "dim"))
@@ -67,40 +68,63 @@ def _load(specs: tuple[str, ...]) -> "list[Scorer]":
     return [live.scorer for live in load(read_sources(",".join(specs), None), check=False)]
 
 
-def _preview(out: Console, scorer: "Scorer", trace: Trace, everything: list[Trace]) -> None:
-    from tracegrade.judges import preview
-    from tracegrade.scoring.base import BuiltInScorer
+def _preview(out: Console, scorer: "Scorer", trace: Trace, everything: list[Trace], full: bool) -> None:
     from tracegrade.scoring.case import Case
+    from tracegrade.scoring.parts import parts_of
+
+    if scorer.is_session_level_scorer:
+        turns = [one for one in everything if (one.service, one.session_id) == (trace.service, trace.session_id)]
+        if trace.session_id is None:
+            _say(out, f"{scorer.name} would be skipped: the trace has no session id", "yellow")
+        elif trace is not turns[-1]:
+            _say(out, f"{scorer.name} scores the session on its last turn, {turns[-1].trace_id}", "dim")
+        else:
+            _show_call(out, scorer, Case(session=turns))
+    elif (parts := parts_of(scorer.on_spans, Case(trace))) is None:
+        _show_call(out, scorer, Case(trace))
+    elif not parts.cases:
+        _say(out, f"{scorer.name} would not run: {parts.no_match().reason}", "yellow")
+    else:
+        count = len(parts.cases)
+        if parts.left_out:
+            limit = "which is the limit of TRACEGRADE_MAX_SCORED_SPANS"
+            _say(
+                out, f"{scorer.name} would score {count} of {count + parts.left_out} spans at random, {limit}", "yellow"
+            )
+        for number, case in enumerate(parts.cases.values(), 1):
+            span = case.need("span")
+            _say(out, f"\n{scorer.name}, span {number} of {count}: {span.name[:200]} ({span.span_id})")
+            out.print(render(case.need("trace"), full=full))
+            _show_call(out, scorer, case)
+
+
+def _show_call(out: Console, scorer: "Scorer", case: "Case") -> None:
+    from tracegrade.judges.previews import prompts_of
+    from tracegrade.scoring.base import BuiltInScorer
     from tracegrade.scoring.signature import bind
 
-    def say(text: str, style: str = "bold") -> None:
-        out.print(Text(plain(text), style), soft_wrap=True)
-
-    turns = [trace]
+    arguments = {}
     try:
-        if scorer.is_session_level_scorer:
-            if trace.session_id is None:
-                raise Skip("the trace has no session id")
-            turns = [
-                other for other in everything if (other.service, other.session_id) == (trace.service, trace.session_id)
-            ]
-            if trace is not turns[-1]:
-                return say(f"{scorer.name} scores the session on its last turn, {turns[-1].trace_id}", "dim")
-        prompts = preview(scorer, turns if scorer.is_session_level_scorer else trace)
-        case = Case(session=turns) if scorer.is_session_level_scorer else Case(trace)
-        arguments = {}
+        case.check_whole()
+        prompts = prompts_of(scorer, case)
         if not prompts and not isinstance(scorer, BuiltInScorer):
             arguments = bind(scorer._parameters(), case)
         elif not prompts and not hasattr(scorer, "prompts"):
             scorer.score_case(case)  # type: ignore[attr-defined]  # a rule of ours, which calls nobody
     except Skip as skip:
-        return say(f"{scorer.name} would be skipped: {skip.reason}", "yellow")
+        _say(out, f"{scorer.name} would be skipped: {skip.reason}", "yellow")
+        return
     if not prompts:
-        say(f"{scorer.name} would run, and sends no prompt")
-        for name, value in arguments.items():
-            if name not in ("trace", "session") and value is not None:
-                say(f"  {name} = {value!r:.400}", "")
+        _say(out, f"{scorer.name} would run, and sends no prompt")
+    if span := arguments.pop("span", None):
+        arguments |= {"span.inputs": span.inputs, "span.outputs": span.outputs}
+    for name, value in arguments.items():
+        if name not in ("trace", "session") and value is not None:
+            _say(out, f"  {name} = {value!r:.400}", "")
     for number, prompt in enumerate(prompts, 1):
-        say(f"{scorer.name}, prompt {number} of {len(prompts)}: {len(prompt):,} characters")
-        say(prompt, "")
-    return None
+        _say(out, f"{scorer.name}, prompt {number} of {len(prompts)}: {len(prompt):,} characters")
+        _say(out, prompt, "")
+
+
+def _say(out: Console, text: str, style: str = "bold") -> None:
+    out.print(Text(plain(text), style), soft_wrap=True)

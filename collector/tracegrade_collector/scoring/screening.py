@@ -13,7 +13,7 @@ from tracegrade.traces import Trace
 from tracegrade.traces.dialects import Dialect, registered
 from tracegrade.traces.values import scope_name
 from tracegrade_collector.system.cpu_limit import Overrun, within
-from tracegrade_collector.workers.applicability import has_pattern, is_due, is_our_own
+from tracegrade_collector.workers.applicability import filters_of, has_pattern, is_due, is_our_own
 from tracegrade_collector.workers.protocol import ScorerInfo
 
 _PATTERN_SECONDS = 0.02
@@ -85,7 +85,7 @@ class Screen:
         return [] if is_our_own(trace) else [info.name for info in scorers if self._is_due(info, trace, if_unsure)]
 
     def _is_due(self, info: ScorerInfo, trace: Trace, if_unsure: bool) -> bool:
-        text = info.filter_string or ""
+        text = filters_of(info)
         if not has_pattern(text):
             return is_due(info, trace)
         if text in self._too_slow or _READS_CONTENT.search(text):  # on a long text, a pattern cannot be interrupted

@@ -112,7 +112,10 @@ class BatchWorkers(WorkerGroup[T]):
                 task, scorer = self._release_straggler(worker)
                 self._metrics.worker_restarts["timeout",] += 1
                 self._pool.move(scorer, Habit.BLOCKS)
-                self._pool.answer(task, Outcome.timed_out(scorer, limit))
+                if self._pool.scorers[scorer].on_spans:  # only an isolated worker can give up one span's call alone
+                    self._pool.call_slowly(task, scorer)
+                else:
+                    self._pool.answer(task, Outcome.timed_out(scorer, limit))
         elif task is not None and scorer in task.rates:
             job = worker.status.job
             worker.status.retired = True

@@ -68,6 +68,7 @@ class ScorerInfo(msgspec.Struct, frozen=True):
     ours: bool  # a judge with none of the user's code in it
     source: int  # its position in `Setup.sources`
     shares_calls: bool = False  # whether its questions go in one request with those of other judges
+    on_spans: str | None = None
 
 
 class DialectKeys(msgspec.Struct, frozen=True):

@@ -25,7 +25,7 @@ class RetrievalGroundedness(YesNoJudge):
     def plan(self, case: Case) -> Plan:
         found, support = evidence.grounds(case.need("trace"))
         request, response = case.need("question"), case.need("answer")
-        plan = groundedness_plan(self, request, response, support, span_id=_only_span(found))
+        plan = groundedness_plan(self, request, response, support, span_id=_only_span(found, case))
         return Plan(plan.questions, lambda verdicts: [plan.conclude(verdicts)])
 
 
@@ -39,7 +39,7 @@ class RetrievalSufficiency(NeedsExpectations):
         facts = labels.get("expected_facts")
         expected = None if facts else labels.get("expected_response")
         question = questions.sufficient(case.need("question"), all_texts(found), facts, expected)
-        return Plan([question], lambda verdicts: [self.feedback(verdicts[0], span_id=_only_span(found))])
+        return Plan([question], lambda verdicts: [self.feedback(verdicts[0], span_id=_only_span(found, case))])
 
 
 class RetrievalRelevance(YesNoJudge):
@@ -100,5 +100,6 @@ def _of_document(value: str, rationale: str | None, probability: float | None = 
     return Verdict(value, rationale, probability=probability)
 
 
-def _only_span(found: list[Retrieved]) -> str | None:
-    return found[0].span_id if len(found) == 1 else None
+def _only_span(found: list[Retrieved], case: Case) -> str | None:
+    """A verdict on a sub-agent belongs on the sub-agent's span."""
+    return found[0].span_id if len(found) == 1 and case.span is None else None

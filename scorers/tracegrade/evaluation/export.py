@@ -20,7 +20,8 @@ def whole_traces(result: EvaluationResult) -> Iterator[bytes]:
     """Each row's spans with its results on them, as if a collector had scored them."""
     for row in result.rows(spans=True):
         trace = bare_trace(row, marked_as=result.run_id)
-        groups = annotate_trace(trace, [_result(grade, row, trace) for grade in row.grades])
+        grades = [grade for grade in row.grades if grade.why_skipped != "filtered"]
+        groups = annotate_trace(trace, [_result(grade, row, trace) for grade in grades])
         if row.sent:
             # A backend that has these spans would show each twice, so they go as a trace of their own.
             new_id = field(1, blake2s(row.trace_id.encode(), digest_size=16).digest())
@@ -35,9 +36,13 @@ def evaluation_spans(result: EvaluationResult) -> Iterator[bytes]:
             "This run scored no existing traces, so there is nothing to write back to. Export it instead."
         )
     for row in result.rows(spans=True):
-        if row.origin == "trace" and (scored := [each for each in row.grades if each.scores and not each.error]):
+        if row.origin == "trace" and (scored := list(filter(_is_scored, row.grades))):
             trace = bare_trace(row)
             yield join(annotate_trace(trace, [_result(grade, row, trace) for grade in scored], late=[result.run_id]))
+
+
+def _is_scored(grade: Grade) -> bool:
+    return any(call.has_scores and not call.error for call in grade.each_call)
 
 
 def _result(grade: Grade, row: Row, trace: Trace) -> Result:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import blake2s
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from tracegrade.judges.prompts.results import result_type
 from tracegrade.judges.providers import LOCAL, required_model
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
+from tracegrade.scoring.parts import parts_of
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.threads import on_own_loop
 from tracegrade.text import compact
@@ -83,7 +84,7 @@ def align(judge: Judge, traces: Any, optimizer: AlignmentOptimizer | None) -> Ju
     judge.check_ready()
     if required_model(judge.model, judge.name).provider == LOCAL:
         raise ConfigError(f"The judge {judge.name!r} has a local: model, which reads no prompt and cannot be aligned.")
-    learning, held_out = _split(judge, _rows(judge, _as_traces(traces)))
+    learning, held_out = _split(judge, _rows(judge, _subjects(judge, _as_traces(traces))))
 
     outcomes, before = _tried(judge, held_out)
     # A row on which the first judge broke would count as an improvement for nothing.
@@ -113,6 +114,22 @@ def _as_traces(traces: Any) -> list[Trace]:
     if not all(isinstance(trace, Trace) for trace in traces):
         raise ConfigError("align() takes a list of Traces, or what search_traces() returns.")
     return list({trace.trace_id: trace for trace in traces}.values())
+
+
+def _subjects(judge: Judge, traces: list[Trace]) -> Iterator[Trace]:
+    """What the judge would be shown: each trace, or under `on_spans` each part, with the labels that are about it."""
+    for trace in traces:
+        if (parts := parts_of(judge.on_spans, Case(trace))) is None:
+            yield trace
+            continue
+        # A label on the trace says nothing of which span earned it, unless there is only one.
+        is_alone = len(parts.cases) + parts.left_out == 1
+        for span_id, case in parts.cases.items():
+            part = case.need("trace")
+            about = {span_id, None} if is_alone or case.span is trace.root else {span_id}
+            labels = [each for each in trace.search_assessments(type="feedback") if each.span_id in about]
+            part.info.assessments = [*part.search_assessments(type="expectation"), *labels]
+            yield part
 
 
 def _rows(judge: Judge, traces: Iterable[Trace]) -> list[_LabelledTrace]:
@@ -159,6 +176,7 @@ def _split(judge: Judge, rows: list[_LabelledTrace]) -> tuple[list[_LabelledTrac
             f"Aligning {judge.name!r} takes at least {FEWEST_TRACES} different traces that it can judge and that have "
             f"human Feedback of that name, and {len(alike)} do. Add labels with log_feedback(trace_id=..., "
             f"name={judge.name!r}, value=..., source=AssessmentSource('HUMAN'))."
+            + (" Where on_spans matches several spans of a trace, add span_id=." if judge.on_spans else "")
         )
     # In order of label, so that both sides get their share of each.
     groups = [alike[key] for key in sorted(alike, key=lambda key: (compact(alike[key][0].label), key))]
@@ -167,8 +185,8 @@ def _split(judge: Judge, rows: list[_LabelledTrace]) -> tuple[list[_LabelledTrac
     held_out = [row for group in unseen[1::HOLD_OUT_EVERY] for row in group]
     if not held_out:
         raise ConfigError(f"The judge {judge.name!r} has already learned from these traces. Label some new ones.")
-    kept_back = {row.trace.trace_id for row in held_out}
-    return [row for row in rows if row.trace.trace_id not in kept_back], held_out
+    kept_back = {row.trace for row in held_out}
+    return [row for row in rows if row.trace not in kept_back], held_out
 
 
 def _tried(judge: Judge, rows: Sequence[_LabelledTrace]) -> tuple[list[Outcome], list[bool | None]]:

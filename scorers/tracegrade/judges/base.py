@@ -37,6 +37,7 @@ from tracegrade.judges.providers import (
 from tracegrade.judges.settings import max_chars, rate_limit
 from tracegrade.scoring.base import BuiltInScorer
 from tracegrade.scoring.case import Arguments, Case
+from tracegrade.scoring.parts import parts_of
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.threads import on_own_loop
 from tracegrade.traces import Trace
@@ -127,7 +128,8 @@ class Judge(BuiltInScorer):
 
     async def acall(self, **arguments: Unpack[Arguments]) -> Any:
         """A direct call that does not block the event loop."""
-        return await self._judge(Case(**arguments))
+        case = Case(**arguments)
+        return await (Runner(self).results(case) if parts_of(self.on_spans, case) else self._judge(case))
 
     def ask(self, questions: Sequence[Question]) -> list[Verdict]:
         if not questions:

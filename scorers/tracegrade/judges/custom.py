@@ -122,6 +122,7 @@ def make_judge(
     aggregations: list[Aggregation] | None = None,
     pass_if: Callable[[Any], Any] | None = None,
     timeout: float | None = None,
+    on_spans: str | None = None,
     model_api: ModelApi | None = None,
 ) -> CustomJudge:
     """A judge from instructions that name what it reads, such as `{{ question }}` and `{{ answer }}`."""
@@ -140,4 +141,5 @@ def make_judge(
         aggregations=aggregations,
         pass_if=pass_if,
         timeout=timeout,
+        on_spans=on_spans,
     )

@@ -17,6 +17,7 @@ from tracegrade.judges.prompts.results import as_bool
 from tracegrade.scoring.base import Aggregation, BuiltInScorer, Scorer
 from tracegrade.scoring.case import Arguments, Case
 from tracegrade.scoring.outcome import SCORER_ERROR, Outcome
+from tracegrade.scoring.parts import parts_of
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.threads import in_thread, on_own_loop
 from tracegrade.text import compact
@@ -79,9 +80,12 @@ class Ensemble(BuiltInScorer):
     def score_case(self, case: Case) -> Feedback:
         return raising(on_own_loop(self.ascore_case(case)))
 
-    async def acall(self, **arguments: Unpack[Arguments]) -> Feedback:
+    async def acall(self, **arguments: Unpack[Arguments]) -> Any:
         """A direct call that does not block the event loop."""
-        return raising(await self.ascore_case(Case(**arguments)))
+        case = Case(**arguments)
+        if parts_of(self.on_spans, case):
+            return await Runner(self).results(case)
+        return raising(await self.ascore_case(case))
 
     async def ascore_case(self, case: Case) -> Feedback:
         outcomes = await asyncio.gather(*(Runner(member).ascore(case) for member in self.scorers))
@@ -126,6 +130,7 @@ def make_scorer_ensemble(
     description: str | None = None,
     aggregations: list[Aggregation] | None = None,
     pass_if: Callable[[Any], Any] | None = None,
+    on_spans: str | None = None,
 ) -> Scorer:
     """A scorer that runs `scorers` side by side, and combines their values with `ensemble_fn`."""
     members = list(scorers)
@@ -133,6 +138,12 @@ def make_scorer_ensemble(
         raise ConfigError(f"The ensemble {name!r} needs a list of Scorer instances, such as [Safety(), Fluency()].")
     if len({member.is_session_level_scorer for member in members}) > 1:
         raise ConfigError(f"The ensemble {name!r} mixes session scorers with trace scorers. Make one for each level.")
+    on_spans = members[0].on_spans if on_spans is None and all(member.on_spans for member in members) else on_spans
+    if stray := next((member for member in members if member.on_spans not in (None, on_spans)), None):
+        raise ConfigError(
+            f"In the ensemble {name!r}, {stray.name!r} has on_spans of its own. Its scorers all judge the same span, "
+            "so give the ensemble on_spans, and each scorer the same or none."
+        )
     function = _BUILT_IN.get(ensemble_fn) if isinstance(ensemble_fn, str) else ensemble_fn
     if not callable(function):
         raise ConfigError(f"ensemble_fn is {ensemble_fn!r}. Give a function, or one of {', '.join(_BUILT_IN)}.")
@@ -144,6 +155,7 @@ def make_scorer_ensemble(
         description=description,
         aggregations=aggregations,
         pass_if=pass_if,
+        on_spans=on_spans,
     )
 
 

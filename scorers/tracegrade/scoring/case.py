@@ -87,8 +87,11 @@ class Case:
 
     def check_whole(self) -> None:
         """A part of a trace is never scored as if it were all of it."""
-        if self.trace is not None and not self.trace.is_complete:
-            raise Skip("incomplete trace: its root never arrived, and it has several topmost spans", "incomplete")
+        if self.trace is None or self.trace.is_complete:
+            return
+        if self.span is not None:
+            raise Skip("incomplete trace: a step whose parent never arrived may belong to this span", "incomplete")
+        raise Skip("incomplete trace: its root never arrived, and it has several topmost spans", "incomplete")
 
     def need(self, what: str) -> Any:
         """The named value, or a `Skip` that says why there is none."""

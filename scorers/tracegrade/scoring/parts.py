@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tracegrade import keys
+from tracegrade.environment import current_settings
 from tracegrade.errors import Skip
 from tracegrade.filters import span_filter
 from tracegrade.scoring.case import Case
@@ -22,10 +23,13 @@ class Parts(NamedTuple):
     cases: dict[str, Case]  # by span id, in start order
     left_out: int  # the matching spans that were over the limit
 
+    def no_match(self) -> Skip:
+        return Skip(f"no span matches on_spans: {self.on_spans}", NO_MATCH)
+
     def joined(self, scorer: str, outcomes: Sequence[Outcome]) -> Outcome:
         """The trace's outcome, given each case's. It is a skip only if all of them are."""
         if not outcomes:
-            return Outcome(scorer, skip=Skip(f"no span matches on_spans: {self.on_spans}", NO_MATCH))
+            return Outcome(scorer, skip=self.no_match())
         parts = dict(zip(self.cases, outcomes, strict=True))
         for span_id, outcome in parts.items():
             for feedback in outcome.feedbacks:
@@ -54,7 +58,7 @@ def parts_of(on_spans: str | None, case: Case) -> Parts | None:
     if case.span is not None and wanted.matches_span(trace, case.span):
         return None
     spans = matching = [span for span in trace.data.spans if wanted.matches_span(trace, span)]
-    if len(matching) > 1 and len(matching) > (limit := 100):
+    if len(matching) > 1 and len(matching) > (limit := current_settings().max_scored_spans):
         drawn = set(heapq.nsmallest(limit, matching, key=_draw))
         spans = [span for span in matching if span in drawn]
     return Parts(on_spans, {span.span_id: case.of_span(span) for span in spans}, len(matching) - len(spans))

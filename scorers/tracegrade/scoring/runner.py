@@ -40,10 +40,10 @@ class Runner:
         """The calls that the case takes under `on_spans`, or None if it takes one as it is."""
         return parts_of(self._on_spans, case)
 
-    def seconds_for(self, case: Case) -> float | None:
-        """The longest that `ascore` may take."""
+    def turns(self, case: Case) -> int:
+        """How many calls `ascore` makes one after another, each of which may take `timeout`."""
         parts = None if self.is_async else self.parts_of(case)
-        return self.timeout and self.timeout * max(len(parts.cases) if parts else 1, 1)
+        return len(parts.cases) if parts and parts.cases else 1
 
     def score(self, case: Case) -> Outcome:
         """Score on this thread. The caller enforces `timeout`, since a thread cannot stop itself."""

@@ -143,12 +143,13 @@ class SpanGraph:
 
 
 class Branch(SpanGraph):
-    """One span of a graph as the root of those below it."""
+    """One span of a graph as the root of those below it, and of any `adopted` ones."""
 
-    def __init__(self, whole: SpanGraph, top: Span) -> None:
+    def __init__(self, whole: SpanGraph, top: Span, adopted: list[Span]) -> None:
         self.trace, self.root, self.evaluations = whole.trace, top, {}
-        self.by_id = {span.view.span_id: span for span in whole.walk([top])}
-        self.parents = {span: whole.parents[span] for span in self.by_id.values()} | {top: None}
+        self.by_id = {span.view.span_id: span for span in whole.walk([top, *adopted])}
+        self.parents = {span: whole.parents[span] for span in self.by_id.values()}
+        self.parents |= dict.fromkeys(adopted, top) | {top: None}
 
 
 def _completeness(span: Span) -> tuple[int, int, bytes, tuple[bytes, bytes]]:

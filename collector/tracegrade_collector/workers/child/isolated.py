@@ -247,7 +247,7 @@ class IsolatedLoop:
         starts = self._starts = self._starts + 1
         call.had_company = self._running > 1
         # The runner cancels a call at its time limit, but a scorer can ignore that.
-        await asyncio.wait([scoring], timeout=runner.timeout and runner.timeout + 1)
+        await asyncio.wait([scoring], timeout=runner.timeout and runner.timeout * runner.turns(case) + 1)
         self._running -= 1
         call.had_company |= self._starts > starts
         if not scoring.done():

@@ -17,7 +17,7 @@ from tracegrade.text import encodable
 from tracegrade.traces import Trace
 from tracegrade_collector.system.children import Parent
 from tracegrade_collector.system.cpu_limit import within
-from tracegrade_collector.workers.applicability import has_pattern, is_due
+from tracegrade_collector.workers.applicability import filters_of, has_pattern, is_due
 from tracegrade_collector.workers.child.loading import load_sources, memory_in_use
 from tracegrade_collector.workers.protocol import Job, Loaded, ScorerInfo, Setup, SharedStatus, TraceSummary, frame
 
@@ -35,7 +35,7 @@ class TimedRunner(Runner):
         start = perf_counter()
         outcome = super().score(case)
         seconds = self.seconds = perf_counter() - start
-        if self.timeout and seconds > self.timeout:
+        if self.timeout and seconds > self.timeout and not outcome.parts:  # each of those has been timed
             return _in_place_of(outcome, Outcome.timed_out(self.name, self.timeout))
         return outcome
 
@@ -59,7 +59,7 @@ class WorkerRuntime:
         self._scorers, loaded = load_sources(setup, self.status)
         self.runners = {name: TimedRunner(live.scorer, setup.timeout) for name, live in self._scorers.items()}
         self.infos = {info.name: info for info in setup.scorers or loaded.scorers}
-        self._patterned = {name for name, info in self.infos.items() if has_pattern(info.filter_string)}
+        self._patterned = {name for name, info in self.infos.items() if has_pattern(filters_of(info))}
         self._labels = setup.labels
         self._memory_limit = memory_in_use() + setup.memory_bytes
         return loaded

@@ -1,5 +1,6 @@
 """Takes one row of the data to a stored row: its trace, each scorer's call, and the record of the outcomes."""
 
+import asyncio
 import copy
 import time
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from tracegrade.evaluation.data import DataRow
 from tracegrade.evaluation.datasets.steps import calls_of_row, with_steps
 from tracegrade.evaluation.engine.scheduler import Scheduler
 from tracegrade.evaluation.experiments import service_name
-from tracegrade.evaluation.runs.records import Grade, Row, StoredFeedback
+from tracegrade.evaluation.runs.records import Grade, Row, SpanCall, StoredFeedback
 from tracegrade.evaluation.runs.unseen import kind_of, why_no_answer
 from tracegrade.otlp.groups import join
 from tracegrade.scoring import Scorer
@@ -47,6 +48,7 @@ class RowGrader:
         self._only_missing = only_missing
         self._scorers = {scorer.name: scorer for scorer in scorers}
         self._runners = [(Runner(scorer), scorer.is_session_level_scorer) for scorer in scorers]
+        self._has_parts = any(scorer.on_spans for scorer in scorers)
         self._owners = NameOwners(self._scorers)
         self._service = service_name()
         self._started = time.time_ns()
@@ -76,10 +78,27 @@ class RowGrader:
         session = self._sessions.pop(position, None)
         known = case.trace.scored_by if self._only_missing else ()
         due = [(runner, each) for runner, by_session in self._runners if (each := session if by_session else case)]
-        outcomes = await scheduler.score([call for call in due if call[0].name not in known])
+        outcomes = await self._score([call for call in due if call[0].name not in known], scheduler)
         outcomes += [Outcome(runner.name, skip=_HAS_RESULT) for runner, _ in due if runner.name in known]
         row.grades = [self._record(outcome, case.trace) for outcome in outcomes]
         return row
+
+    async def _score(self, due: list[tuple[Runner, Case]], scheduler: Scheduler) -> list[Outcome]:
+        """Each span's call goes to the scheduler on its own, so that it counts in the limits on time and on calls."""
+        if not self._has_parts:
+            return await scheduler.score(due)
+        split = [runner.parts_of(case) for runner, case in due]
+        work: dict[str | None, list[tuple[Runner, Case]]] = {}  # by span, whose judges share a prompt's prefix
+        for (runner, case), parts in zip(due, split, strict=True):
+            for span_id, each in parts.cases.items() if parts else [(None, case)]:
+                work.setdefault(span_id, []).append((runner, each))
+        scored = zip(work, await asyncio.gather(*map(scheduler.score, work.values())), strict=True)
+        done = {(outcome.scorer, span_id): outcome for span_id, outcomes in scored for outcome in outcomes}
+        names = (runner.name for runner, _ in due)
+        return [
+            parts.joined(name, [done[name, span_id] for span_id in parts.cases]) if parts else done[name, None]
+            for name, parts in zip(names, split, strict=True)
+        ]
 
     def _as_given(self, position: int) -> tuple[Row, Case]:
         given = self._given_rows[position]
@@ -166,18 +185,27 @@ class RowGrader:
             grade.tokens = len(calls), sum(call.input_tokens for call in calls), sum(c.output_tokens for c in calls)
         if outcome.skip is not None:
             grade.skip, grade.skip_kind = str(outcome.skip.reason), kind_of(outcome.skip)
-            return grade
-        if len(outcome.feedbacks) != 1 or outcome.feedbacks[0].name != name:  # a scorer always owns its own name
+        elif len(outcome.feedbacks) != 1 or outcome.feedbacks[0].name != name:  # a scorer always owns its own name
             outcome = self._owners.claim(name, [feedback.name for feedback in outcome.feedbacks]) or outcome
         feedbacks, grade.passed = outcome.feedbacks, outcome.passed
-        if len(feedbacks) == 1:
+        if len(feedbacks) == 1 and not outcome.parts:
             grade.scores = [StoredFeedback.of(feedbacks[0], outcome.passed)]
             return grade
         scorer = self._scorers[name]
         grade.scores = [StoredFeedback.of(feedback, _passes(scorer, feedback)) for feedback in feedbacks]
-        if len({feedback.name for feedback in feedbacks}) < len(feedbacks):
+        if outcome.parts:
+            grade.parts = [_span_call(span_id, call) for span_id, call in outcome.parts.items()]
+            grade.left_out = outcome.left_out
+        if outcome.parts or len({feedback.name for feedback in feedbacks}) < len(feedbacks):
             grade.additions = {span.hex(): raw for span, raw in encode(outcome, trace, scorer).additions.items()}
         return grade
+
+
+def _span_call(span_id: str, outcome: Outcome) -> SpanCall:
+    if outcome.skip is not None:
+        return SpanCall(span_id, skip=str(outcome.skip.reason), why_skipped=kind_of(outcome.skip))
+    broken = next((feedback for feedback in outcome.feedbacks if feedback.error), None)
+    return SpanCall(span_id, bool(outcome.feedbacks), error=broken and StoredFeedback.of(broken, None).error)
 
 
 def _as_strings(labels: dict[Any, Any]) -> dict[str, str]:

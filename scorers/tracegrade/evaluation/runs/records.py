@@ -1,5 +1,6 @@
 """What is stored of a run. These types are the format of the run store and of run files."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -72,6 +73,16 @@ class StoredFeedback(Struct, omit_defaults=True, gc=False):
         )
 
 
+class SpanCall(Struct, omit_defaults=True, gc=False):
+    """How a scorer's call on one span ended. Its Feedback is among those of the `Grade`."""
+
+    span_id: str
+    has_scores: bool = False
+    skip: str | None = None
+    why_skipped: SkipKind | None = None
+    error: AssessmentError | None = None
+
+
 class Grade(Struct, omit_defaults=True, gc=False):
     """One scorer's outcome on one row."""
 
@@ -83,6 +94,16 @@ class Grade(Struct, omit_defaults=True, gc=False):
     # What it adds to each span, by span id in hex. Kept only where that takes the scorer's own rule for roll-ups.
     additions: dict[str, bytes] | None = field(default=None, name="marks")
     skip_kind: SkipKind | None = None
+    parts: list[SpanCall] = []  # under `on_spans`
+    left_out: int = 0  # the matching spans that got no call
+
+    @property
+    def each_call(self) -> "Sequence[Grade | SpanCall]":
+        return self.parts or (self,)
+
+    @property
+    def has_scores(self) -> bool:
+        return bool(self.scores)
 
     @property
     def why_skipped(self) -> SkipKind | None:

@@ -4,13 +4,16 @@ import re
 from typing import Any, Literal
 
 from tracegrade.errors import Skip
+from tracegrade.scoring.parts import NO_MATCH
 from tracegrade.traces.messages import without_reasoning
+from tracegrade.traces.part import HANDED_OFF
 from tracegrade.traces.reading.answer import row_answer
 
-# Whether "unlabelled" means that the scorer does not apply depends on the other rows.
-SkipKind = Literal["inapplicable", "unlabelled", "unseen"]
+# Whether "unlabelled" means that the scorer does not apply depends on the other rows. So it does for "filtered", which
+# is a row that has no span for the scorer's `on_spans`.
+SkipKind = Literal["inapplicable", "unlabelled", "unseen", "filtered"]
 
-_INAPPLICABLE = ("nothing_to_judge", "no_tool_calls", "no_retriever", "no_documents")
+_INAPPLICABLE = ("nothing_to_judge", "no_tool_calls", "no_retriever", "no_documents", HANDED_OFF)
 # How release 0.1.0 worded its skips of rows that it could not see. It stored the reason and no kind.
 _UNSEEN_REASON = re.compile(
     r"the row has no |content was not captured|incomplete trace|no \w+ to (score|judge):|were not recorded"
@@ -22,6 +25,8 @@ _UNSEEN_REASON = re.compile(
 def kind_of(skip: Skip) -> SkipKind:
     if skip.is_users_own or skip.code in _INAPPLICABLE:
         return "inapplicable"
+    if skip.code == NO_MATCH:
+        return "filtered"
     return "unlabelled" if skip.code == "no_expectations" else "unseen"
 
 

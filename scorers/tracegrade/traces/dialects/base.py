@@ -140,6 +140,10 @@ class Dialect:
             return named_question(value[0] if len(value) == 1 else as_dict(value[-1]))
         return named_question(value)
 
+    def own_question(self, span: "Span") -> str | None:
+        """What this span alone was asked, in a library for which `question` also speaks for the spans beside it."""
+        return None
+
     def answer(self, span: "Span") -> str | None:
         """The answer in this span's outputs, if it is beyond doubt."""
         return named_answer(whole(span.recorded_outputs))

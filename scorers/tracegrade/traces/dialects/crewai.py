@@ -172,6 +172,13 @@ class OpenLitCrewAi(_Crew, OpenLit):
     """OpenLIT's spans, which lack the inputs of crews and of flows."""
 
     scopes = ("openlit.instrumentation.crewai",)
+
+    def span_type(self, span: Span) -> str:
+        # Each method of the flow that runs an agent is recorded as an agent too.
+        is_method = span.parent is not None and span.parent.get("gen_ai.workflow.name") == _AGENT_FLOW
+        kind = super().span_type(span)
+        return SpanType.CHAIN if is_method and kind == SpanType.AGENT else kind
+
     lost_inputs = (
         "OpenLIT does not record a flow's inputs, or a crew's, and its steps were asked different things. "
         "Record the question on a span around it, or use OpenInference"
@@ -225,6 +232,9 @@ class OpenLitCrewAiTask(Dialect):
         siblings = span.parent.children if span.parent else [span]
         texts = [as_str(task.inputs) for task in siblings if task.dialect is self]
         return _joined(filter(None, texts)) if len(texts) > 1 else super().question(span)
+
+    def own_question(self, span: Span) -> str | None:
+        return super().question(span)
 
 
 class MLflowCrewAi(_Crew, MLflow):

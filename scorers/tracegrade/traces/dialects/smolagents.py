@@ -19,7 +19,11 @@ _FINAL = "final_answer"
 _GAVE_UP = "Error in generating final LLM output"
 _EVENTS = r"(ChatMessageStreamDelta|ToolCall|ToolOutput|ActionOutput|ActionStep|PlanningStep)\("
 _PLANNING_PROMPT = r"You are a world expert at analyzing (?>.*?Here is your task:\n```\n)(.*)\n```\nFirst in part 1"
+_MANAGED_PROMPT = (
+    r"(?:New task:\n)?You're a helpful agent named (?>.*?\n---\nTask:\n)(.*)\n---\nYou're helping your manager"
+)
 _CODE = r"<code>|```py"
+_OPENLIT_STEP = re.compile(r"invoke_agent .* step_\d+")
 
 
 class Smolagents(_Framework):
@@ -30,7 +34,7 @@ class Smolagents(_Framework):
     namespaces = ("smolagents.",)
     harmless_keys = ("smolagents.tools_names",)
     has_app_values = False
-    prompt_frames = (r"New task:\n(.*)", _PLANNING_PROMPT)
+    prompt_frames = (_MANAGED_PROMPT, r"New task:\n(.*)", _PLANNING_PROMPT)
     answer_tools = (_FINAL,)
     answer_tool_descriptions = ("Provides a final answer to the given problem.",)
 
@@ -113,6 +117,13 @@ class OpenLitSmolagents(OpenLit, GenAiSmolagents):
     """OpenLIT's spans, which are read like those of OpenTelemetry's package."""
 
     scopes = ("openlit.instrumentation.smolagents",)
+
+    def span_type(self, span: Span) -> str:
+        return SpanType.CHAIN if _OPENLIT_STEP.fullmatch(span.name) else super().span_type(span)
+
+    def outputs(self, span: Span) -> Any:
+        # A step is recorded as an agent, and what its tools returned as that agent's reply.
+        return None if _OPENLIT_STEP.fullmatch(span.name) else super().outputs(span)
 
 
 class MLflowSmolagents(MLflow):

@@ -119,8 +119,11 @@ def _is_filled_in(word: str, prompt: str, used: list[str]) -> bool:
 
 
 def _asked_of_model(main: MainPath, span: Span | None) -> str | None:
+    return unframed(_in_prompt(main, span))
+
+
+def unframed(prompt: str | None) -> str | None:
     """The user's text without a framework's words around it, which any model client's span may have recorded."""
-    prompt = _in_prompt(main, span)
     found = _any_of(declared("prompt_frames")).match(prompt) if prompt else None
     return (found and found[found.lastindex or 0]) or prompt
 
