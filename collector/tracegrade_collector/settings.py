@@ -72,6 +72,9 @@ class Settings(LibrarySettings):
     auth_token: SecretStr | None = setting(
         "Listening", None, "Bearer token that senders and `/metrics` scrapers must show. The health probes need none."
     )
+    feedback_token: SecretStr | None = setting(
+        "Listening", None, "Bearer token for `POST /v1/feedback`. It opens nothing else, so a browser may have it."
+    )
     tls_certificate: FilePath | None = setting("Listening", None, "PEM certificate chain. Turns on TLS for both.")
     tls_key: FilePath | None = setting("Listening", None, "PEM private key of that certificate.")
     tls_client_ca: FilePath | None = setting(
@@ -117,6 +120,9 @@ class Settings(LibrarySettings):
     )
     session_idle_seconds: float = setting("Timing", 300, "Quiet time after which a session is scored.", ge=0)
     session_ttl_seconds: float = setting("Timing", 86400, "How long an idle session is kept, to resume.", gt=0)
+    feedback_seconds: float = setting(
+        "Timing", 3600, "How long GenAI traces are kept on disk, while a scorer's `also_when` has a `human.` key.", ge=0
+    )
 
     forward: Annotated[Literal["all", "scores"], _AnyCase] = setting(
         "Export", "all", "`scores` exports only `evaluation` spans, for a collector that is fed a copy of the traffic."
@@ -160,6 +166,9 @@ class Settings(LibrarySettings):
         4096,
         "The cap on the stored turns of sessions. A giant session goes first, then the longest idle.",
         gt=0,
+    )
+    feedback_mb: float = setting(
+        "Storage", 2048, "The cap on the traces that are kept for `FEEDBACK_SECONDS`. The oldest go first.", gt=0
     )
     memory_mb: float = setting(
         "Storage", 1024, "Memory for traces that wait. Near it, traces are forwarded with a skip.", gt=0
