@@ -2,7 +2,7 @@
 
 Demand is what the scorers would spend at their full rates. The factor is what is left of the budget, over what the
 recent demand would take in the rest of the period. So an ample budget is never throttled, and a short one is spread
-over the whole period.
+over the whole period. The random samples are served first, rules from what those leave, and suspects from the rest.
 """
 
 import math
@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from tracegrade.errors import ConfigError
+from tracegrade.scoring.sampling import SelectedBy, Targeted
 from tracegrade.scoring.usage import ModelCall
 
 Unit = Literal["tokens", "money"]
@@ -37,6 +38,7 @@ SURGE_SECONDS = 3 * HOUR  # how long demand above the usual is expected to last
 FIRST_DAY_ALLOWANCE = 0.1  # of the budget: a first burst says little about the day
 SAMPLED_SECONDS_AGO = 60  # a trace is sampled on arrival, and scored once it has settled
 RESERVATION_SECONDS = 900  # a result that has not come by then is lost
+BURST = 0.01  # of the budget: so much new demand moves the factors at once
 UNKNOWN_CALL = ModelCall("", input_tokens=1000, output_tokens=200)
 
 
@@ -118,8 +120,9 @@ class _State(msgspec.Struct):
     spent: dict[str, dict[str, float]] = {}  # by unit and scorer: the user may change the budget's unit
     unit: str = ""  # of the fields below
     typical: dict[str, float] = {}  # the cost of one result, by scorer
-    demand: dict[int, float] = {}  # by hour since the epoch
+    demand: dict[int, float] = {}  # of the random samples, by hour since the epoch
     watching_since: float = 0.0
+    targeted_demand: dict[Targeted, dict[int, float]] = {}
 
 
 class _Reservation(NamedTuple):
@@ -139,12 +142,14 @@ class Budget:
         self._dearest = Price(*map(max, zip(Price(0, 0, 0, 0), *prices.values(), strict=True))) if prices else None
         self._state = state = msgspec.msgpack.decode(saved, type=_State) if saved else _State()
         if state.unit != limit.unit:
-            state.unit, state.typical, state.demand = limit.unit, {}, {}
+            state.unit, state.typical, state.demand, state.targeted_demand = limit.unit, {}, {}, {}
         self._spent = sum(self.spent_by_scorer.values())
         self._period_end = 0.0
         self._pending: defaultdict[str, deque[_Reservation]] = defaultdict(deque)
         self._reserved = 0.0
         self._factors = deque([(-math.inf, 1.0)])  # of the last minute, with their times
+        self._targeted_factors: dict[Targeted, float] = {"rule": 1.0, "suspect": 1.0}
+        self._newly_wanted = 0.0  # since those were worked out
 
     @property
     def spent_by_scorer(self) -> dict[str, float]:
@@ -170,6 +175,18 @@ class Budget:
             self._advance(now)
         return self._factors[-1][1]
 
+    def want(self, scorer: str, way: Targeted, calls: float, now: float) -> float:
+        """Note that a rule or a suspect rate asks for so many calls, and give the share of them that may be made.
+
+        This demand is counted when it is asked for, since none of it may be left to measure.
+        """
+        cost = calls * self._typical(scorer)
+        self._note_demand(way, cost, now)
+        self._newly_wanted += cost
+        if self._newly_wanted > BURST * self.limit.amount * self.share:
+            self._advance(now)
+        return 0.0 if self.exhausted(now) else self._targeted_factors[way]
+
     def exhausted(self, now: float) -> bool:
         """Whether the results so far, and those on their way, use up the period's budget."""
         self.factor(now)
@@ -178,11 +195,11 @@ class Budget:
     def reserve(self, scorer: str, now: float) -> None:
         """Set aside the cost of a call to a scorer that spends, until `settle`."""
         self.factor(now)
-        cost = self._state.typical.get(scorer, self._costs([UNKNOWN_CALL])[self.limit.unit])
+        cost = self._typical(scorer)
         self._pending[scorer].append(_Reservation(cost, max(factor for _, factor in self._factors), now))
         self._reserved += cost
 
-    def settle(self, scorer: str, calls: Sequence[ModelCall], now: float) -> None:
+    def settle(self, scorer: str, calls: Sequence[ModelCall], now: float, way: SelectedBy = "sample") -> None:
         """Record what one result cost, and release its reservation if it had one."""
         self.factor(now)
         reservation = pending.popleft() if (pending := self._pending.get(scorer)) else _Reservation(0.0, 1.0, now)
@@ -197,10 +214,8 @@ class Budget:
         typical = state.typical.setdefault(scorer, cost or self._costs([UNKNOWN_CALL])[self.limit.unit])
         if any(call.ok for call in calls):
             state.typical[scorer] = typical + (cost - typical) * (0.3 if cost > typical else 0.1)
-        if not state.demand:
-            state.watching_since = now
-        demand = cost / (reservation.factor or 1.0)
-        state.demand[int(now // HOUR)] = state.demand.get(int(now // HOUR), 0.0) + demand
+        if way == "sample":
+            self._note_demand(way, cost / (reservation.factor or 1.0), now)
 
     def dump(self) -> bytes:
         """The state for `saved`. Calls in flight count as spent, since a crash would not get their cost back."""
@@ -209,6 +224,18 @@ class Budget:
             if pending:
                 _add(spent, scorer, {self.limit.unit: sum(reservation.cost for reservation in pending)})
         return msgspec.msgpack.encode(msgspec.structs.replace(self._state, spent=spent))
+
+    def _typical(self, scorer: str) -> float:
+        return self._state.typical.get(scorer) or self._costs([UNKNOWN_CALL])[self.limit.unit]
+
+    def _demand_of(self, way: SelectedBy) -> dict[int, float]:
+        return self._state.demand if way == "sample" else self._state.targeted_demand.setdefault(way, {})
+
+    def _note_demand(self, way: SelectedBy, cost: float, now: float) -> None:
+        state, demand, hour = self._state, self._demand_of(way), int(now // HOUR)
+        if not (state.demand or any(state.targeted_demand.values())):
+            state.watching_since = now
+        demand[hour] = demand.get(hour, 0.0) + cost
 
     def _costs(self, calls: Sequence[ModelCall]) -> dict[str, float]:
         money = sum(price.of(call) for call in calls if (price := self._prices.get(call.model, self._dearest)))
@@ -219,29 +246,37 @@ class Budget:
         start, self._period_end = self.limit.bounds(now)
         if start > state.period_start:
             state.period_start, state.spent, self._spent = start, {}, 0.0
-        state.demand = {hour: cost for hour, cost in state.demand.items() if hour >= now // HOUR - HISTORY_HOURS}
+        for demand in state.demand, *state.targeted_demand.values():
+            for hour in [hour for hour in demand if hour < now // HOUR - HISTORY_HOURS]:
+                del demand[hour]
         for pending in self._pending.values():
             while pending and now - pending[0].at > RESERVATION_SECONDS:
                 self._reserved = max(self._reserved - pending.popleft().cost, 0.0)
-        left, expected = self.limit.amount * self.share - self._spent, self._expected(now)
+        left, expected = self.limit.amount * self.share - self._spent, self._expected(now, ["sample"])
         # Once nothing is left the factor stands, so that what it samples gets a skip that says why.
         factor = factors[-1][1] if left <= 0 else 1.0 if expected <= left else float(f"{left / expected:.2g}")
         factors.append((now, factor))
         while abs(now - factors[0][0]) > SAMPLED_SECONDS_AGO:
             factors.popleft()
+        ways: list[SelectedBy] = ["sample"]
+        for way in self._targeted_factors:
+            ways.append(way)
+            before, expected = expected, self._expected(now, ways)
+            self._targeted_factors[way] = 1.0 if expected <= left else max(left - before, 0) / (expected - before or 1)
+        self._newly_wanted = 0.0
 
-    def _expected(self, now: float) -> float:
+    def _expected(self, now: float, ways: Sequence[SelectedBy]) -> float:
         """The demand from now to the period's end: the last day's pace, and any surge above it."""
-        usual = self._pace(now, HISTORY_HOURS)
-        surge = max(self._pace(now, RECENT_HOURS) - usual, 0)
+        usual = self._pace(now, HISTORY_HOURS, ways)
+        surge = max(self._pace(now, RECENT_HOURS, ways) - usual, 0)
         # Planning a little past the end keeps chance from emptying the budget in the last minutes.
         remaining = self._period_end - now + HOUR / 2
         return usual * remaining + surge * min(remaining, SURGE_SECONDS)
 
-    def _pace(self, now: float, hours: int) -> float:
+    def _pace(self, now: float, hours: int, ways: Sequence[SelectedBy]) -> float:
         """The demand per second, in this hour and so many before it."""
         state, first = self._state, now // HOUR - hours
-        demand = sum(cost for hour, cost in state.demand.items() if hour >= first)
+        demand = sum(cost for way in ways for hour, cost in self._demand_of(way).items() if hour >= first)
         watched = now - max(state.watching_since, first * HOUR)
         first_day_left = max(1 - (now - state.watching_since) / DAY, 0)
         allowance = FIRST_DAY_ALLOWANCE * self.limit.amount * self.share * first_day_left

@@ -12,6 +12,7 @@ JSON_VALUE = "tracegrade.value"  # a list or dict value, as JSON
 SOURCE = "tracegrade.source"
 SOURCE_ID = "tracegrade.source_id"
 SAMPLE_RATE = "tracegrade.sample_rate"
+SELECTED_BY = "tracegrade.selected_by"  # of a live result: sample, rule or suspect
 SCORER = "tracegrade.scorer"  # only where it differs from the assessment's name
 SCORER_VERSION = "tracegrade.scorer_version"
 METADATA_PREFIX = "tracegrade.metadata."

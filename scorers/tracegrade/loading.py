@@ -8,6 +8,8 @@ from pydantic import ValidationError
 
 from tracegrade.errors import ConfigError
 from tracegrade.registry.files import ScorerFile
+from tracegrade.registry.lifecycle import check_choices
+from tracegrade.registry.registration import Registration
 from tracegrade.registry.spec import Source, read_sources
 from tracegrade.registry.user_code import cause_of
 from tracegrade.scoring import Scorer
@@ -24,6 +26,12 @@ class LiveScorer:
     service: str | None
     version: str
     source: Source
+    also_when: str | None = None
+    suspect_rate: float = 0.0
+
+    @property
+    def is_started(self) -> bool:
+        return self.rate > 0 or self.also_when is not None
 
 
 def load(
@@ -50,7 +58,8 @@ def load(
                 if other := added.get(name) or loaded.get(name):
                     where = f"in {source}" if name in added else f"from {other.source} and from {source}"
                     raise ConfigError(f"Two scorers are named {name!r}, {where}. Remove one, or give it another name.")
-                if check and live.rate:
+                check_choices(live.scorer, live.also_when, live.suspect_rate)
+                if check and live.is_started:
                     _check_ready(live.scorer)
                 added[name] = live
             loaded |= added
@@ -67,23 +76,26 @@ def load_scorers(spec: str) -> list[Scorer]:
 
 
 def _scorers_of(source: Source, files: dict[tuple[str, str], ScorerFile]) -> list[LiveScorer]:
-    settings = source.rate, source.filter_string, source.service
+    def live(scorer: Scorer, version: str, settings: Registration = source.registration) -> LiveScorer:
+        _, rate, filter_string, service, also_when, suspect_rate = settings
+        return LiveScorer(scorer, rate, filter_string, service, version, source, also_when, suspect_rate)
+
     if source.kind == "registered":
         from tracegrade.registry.packing import unpack
 
-        return [LiveScorer(unpack(source), *settings, str(source.version), source)]
+        return [live(unpack(source), str(source.version))]
     if source.kind == "builtin":
         from importlib.metadata import version
 
-        return [LiveScorer(_built_in(source.name or ""), *settings, version("tracegrade"), source)]
+        return [live(_built_in(source.name or ""), version("tracegrade"))]
     key = source.path, source.text
     file = files[key] = files.get(key) or ScorerFile(*key)
     found = []
     for scorer in [file.select(source.name)] if source.name else file.scorers():
-        own = scorer._registration
-        rate = own.sample_rate if own and own.sample_rate else source.rate
-        limits = (own.filter_string, own.experiment_id) if own else (source.filter_string, source.service)
-        found.append(LiveScorer(scorer, rate, *limits, file.version, source))
+        own = scorer._registration or source.registration
+        if not own.is_started:
+            own = own._replace(sample_rate=source.rate, suspect_rate=source.suspect_rate)
+        found.append(live(scorer, file.version, own))
     return found
 
 

@@ -1,5 +1,6 @@
 """`tracegrade scorers`: manages live scorers through the registry in the data directory."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import click
@@ -9,7 +10,8 @@ from tracegrade.errors import ConfigError
 from tracegrade.loading import load
 from tracegrade.paths import data_dir
 from tracegrade.registry import lifecycle
-from tracegrade.registry.spec import parse_rate, read_sources
+from tracegrade.registry.registration import STOPPED, Registration, ScorerSamplingConfig
+from tracegrade.registry.spec import parse_rate, parse_rates, read_sources
 from tracegrade.registry.standing import Standing, standing_of
 from tracegrade.registry.store import Entry, ScorerStore
 from tracegrade.text import escaped
@@ -34,11 +36,13 @@ def list_(as_json: bool) -> None:
     if not scorers:
         _say(f"No scorer is registered in {data_dir()}. Try: tracegrade scorers start pii_detection")
         return
-    rows = [("NAME", "VERSION", "STATUS", "RATE", "SERVICE", "FILTER")]
-    rows += [
-        (e.name, str(e.version), standing.status, f"{e.rate:g}", e.service or "all", e.filter_string or "")
-        for e, standing in scorers
+    rows = [
+        ("NAME", "VERSION", "STATUS", "RATE", "SERVICE", "FILTER", "ALSO WHEN" * any(e.also_when for e, _ in scorers))
     ]
+    for e, standing in scorers:
+        rate = f"{e.rate:g}+{e.suspect_rate:g}" if e.suspect_rate else f"{e.rate:g}"
+        limits = e.service or "all", e.filter_string or "", e.also_when or ""
+        rows.append((e.name, str(e.version), standing.status, rate, *limits))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         _say("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -50,40 +54,69 @@ def list_(as_json: bool) -> None:
 
 @command.command()
 @click.argument("scorer")
-@click.option("--rate", "--sample-rate", help="The share to score, up to 1. Default: its current rate, or 1.")
+@click.option(
+    "--rate",
+    "--sample-rate",
+    help="The share to score at random, up to 1. Default: its current rate, or 1, or with a rule 0.",
+)
+@click.option("--also-when", help="Also score each trace that matches. It sees other scorers' results. '' removes it.")
+@click.option("--suspect-rate", help="Also score this share of the traces: those that look likeliest to fail.")
 @click.option("--filter", "filter_string", help="Score only the traces that match. '' removes the filter.")
 @click.option("--service", help="Score only this service's traces. '' removes the limit.")
-def start(scorer: str, rate: str | None, filter_string: str | None, service: str | None) -> None:
-    """Start a scorer, or change its rate or filter.
+def start(
+    scorer: str,
+    rate: str | None,
+    also_when: str | None,
+    suspect_rate: str | None,
+    filter_string: str | None,
+    service: str | None,
+) -> None:
+    """Start a scorer, or change its rates, rule or filter.
 
     SCORER is a registered name, a built-in such as safety, checks.py:name, or checks.py for all of a file's
     scorers. What is not registered yet, or comes from a file, is registered first.
     """
     store = ScorerStore(data_dir())
+    share = suspects = None
     if store.get(scorer) is None and "@" in scorer and ".py" not in scorer.rpartition("@")[2]:
-        scorer, _, suffix = scorer.rpartition("@")
-        rate = rate or suffix
-    share = None if rate is None else parse_rate(rate, f"--rate {rate}")
-    if share == 0:
-        raise ConfigError("Starting a scorer needs a rate above 0. To stop one, use `tracegrade scorers stop`.")
-    filter_string = lifecycle.checked_filter(filter_string)
+        share, suspects = parse_rates(scorer.rpartition("@")[2], scorer)
+        scorer = scorer.rpartition("@")[0]
+    if rate is not None:
+        share = parse_rate(rate, f"--rate {rate}")
+    if suspect_rate is not None:
+        suspects = parse_rate(suspect_rate, f"--suspect-rate {suspect_rate}", "suspect")
+    config = lifecycle.checked(ScorerSamplingConfig(share, filter_string, also_when, suspects))
+    if ".py" not in scorer:  # a file may bring rates of its own
+        _to_start(config, store.get(scorer))  # so that a mistake registers nothing
     for name in [scorer] if store.get(scorer) else _register(scorer, store):
         started = lifecycle.get_scorer(name=name)  # what cannot be loaded is not started
-        store.configure(name, share or started.sample_rate or 1.0, filter_string, service)
-        entry = lifecycle.find(name)
+        entry = lifecycle.configure(started, _to_start(config, store.get(name)), service)
         limits = f" of the service {entry.service}" if entry.service else ""
         limits += f" where {entry.filter_string}" if entry.filter_string else ""
+        limits += f", on {entry.suspect_rate * 100:g}% more that look likeliest to fail" if entry.suspect_rate else ""
+        limits += f", and also when {entry.also_when}" if entry.also_when else ""
         unit = "sessions" if started.is_session_level_scorer else "traces"
         if lifecycle.give_notices(started):
             _say(f"Started {name} (version {entry.version}) on {entry.rate * 100:g}% of {unit}{limits}.")
 
 
+def _to_start(config: ScorerSamplingConfig, entry: Entry | None) -> ScorerSamplingConfig:
+    """The settings with the default rate filled in. Raises if they would leave the scorer stopped."""
+    if (entry.registration if entry else Registration(0)).changed(config).is_started:
+        return config
+    if config.sample_rate is None and config.also_when is None:
+        return replace(config, sample_rate=1.0)
+    raise ConfigError(
+        "Starting a scorer needs a rate above 0, or an --also-when rule. To stop one, use `tracegrade scorers stop`."
+    )
+
+
 @command.command()
 @click.argument("name")
 def stop(name: str) -> None:
-    """Stop a scorer. It stays registered."""
+    """Stop a scorer. It stays registered with its filter, and loses its rates and its rule."""
     lifecycle.find(name)
-    ScorerStore(data_dir()).configure(name, 0.0, None, None)
+    ScorerStore(data_dir()).configure(name, STOPPED)
     _say(f"Stopped {name}.")
 
 
@@ -113,7 +146,11 @@ def _register(spec: str, store: ScorerStore) -> list[str]:
     for live in found:
         if live.source.kind == "file" or store.get(live.scorer.name) is None:
             lifecycle.register(live.scorer, experiment_id=live.service)
-            store.configure(live.scorer.name, live.scorer.sample_rate or None, live.filter_string, None)
+            if live.scorer.status == "STARTED":  # by its file
+                own = ScorerSamplingConfig(live.rate, live.filter_string, live.also_when or "", live.suspect_rate)
+                lifecycle.configure(live.scorer, own)
+            else:
+                lifecycle.configure(live.scorer, ScorerSamplingConfig(filter_string=live.filter_string))
     return [live.scorer.name for live in found]
 
 
@@ -125,6 +162,8 @@ def _described(entry: Entry, standing: Standing) -> dict[str, object]:
         "problem": standing.problem,
         "sample_rate": entry.rate,
         "filter_string": entry.filter_string,
+        "also_when": entry.also_when,
+        "suspect_rate": entry.suspect_rate,
         "service": entry.service,
         "registered_at": datetime.fromtimestamp(int(entry.registered_at), UTC),
         "definition": entry.definition,

@@ -73,6 +73,7 @@ class Pressure:
         blamed = now - self._updated if workers_behind and not backend_behind else 0
         self.delay = min(max(self.delay + min(lag - self._lag, blamed), 0), lag)
         self._lag, self._updated = lag, now
+        self._scoring.targeting.strain = self.delay / self._patience
         self._pace_backlog(now, backend_behind=backend_behind)
         self._give_up(self._open_room * _RESUME, stalled_only=True)
         self._give_up(self._open_room * _OVERSHOOT, stalled_only=False)

@@ -6,6 +6,7 @@ import msgspec
 
 from tracegrade.annotation import Result
 from tracegrade.errors import Skip
+from tracegrade.filters.rules import Values
 from tracegrade.otlp.groups import Packed
 from tracegrade_collector.workers.protocol import TraceSummary
 
@@ -24,6 +25,9 @@ class Request(msgspec.Struct, gc=False, eq=False, kw_only=True):
     session: bool = False
     skip: Skip | None = None  # if it is not whole: what its scorers say instead
     is_genai: bool = False  # known from a part that is not here
+    human: Values = {}  # people's feedback, for rules
+    # Of a trace that has left, and is looked at again for the rules that ask for that feedback: its results so far
+    earlier: Sequence[Result] | None = None
 
 
 class Update(msgspec.Struct, gc=False):

@@ -7,12 +7,16 @@ mistake in `TRACEGRADE_SCORERS` at start-up, which stops the collector.
 import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 from tracegrade.errors import ConfigError
+from tracegrade.filters.rules import cycles_among, doubts_about
 from tracegrade.registry import standing
 from tracegrade.registry.spec import Source
 from tracegrade.registry.standing import Standing
+from tracegrade.scoring.sampling import describe
+from tracegrade_collector.scoring.rules import Rules
 from tracegrade_collector.scoring.screening import Clues
 from tracegrade_collector.scoring.wanted import WantedSources
 from tracegrade_collector.settings import Settings
@@ -46,6 +50,7 @@ class ActiveScorers:
         self._first_try: float = _FIRST_TRY_SECONDS
         self._is_slow = False  # a source may have failed only for want of time
         self._published: dict[Source, Standing] | None = None
+        self._reviews: dict[str, Standing] = {}  # by scorer
         self.pools: list[Pool[Any]] = []  # the last is in force; the others finish what they have
         self._adopt(self._pool_of([]))
         self._first = self._pool_of(self._wanted.sources)  # it loads while the collector does
@@ -57,11 +62,28 @@ class ActiveScorers:
         self.pool = pool
         self.pools.append(pool)
         self._in_force = [source for source in pool.setup.sources if source not in broken]
-        self.trace_scorers = [info for info in pool.scorers.values() if not info.session]
+        cycles = cycles_among({name: info.also_when for name, info in pool.scorers.items()})
+        self.trace_scorers = [info for name, info in pool.scorers.items() if not info.session and name not in cycles]
         self.session_scorers = [info for info in pool.scorers.values() if info.session]
-        self.trace_rate = max((info.rate for info in self.trace_scorers), default=0.0)
+        self.trace_rate = max((info.reach for info in self.trace_scorers), default=0.0)
         self.session_rate = max((info.rate for info in self.session_scorers), default=0.0)
         self.clues = Clues(self.trace_scorers, [dialect.fields for dialect in pool.dialects])
+        self.rules = Rules(self.trace_scorers)
+        self.human_names = self.rules.human_names
+        self._review(cycles)
+
+    def _review(self, cycles: Mapping[str, str]) -> None:
+        """Say, once, what is wrong with the scorers' rules and filters when they are taken together."""
+        live, reviews = [info.name for info in self.trace_scorers], {}
+        for name, info in self.pool.scorers.items():
+            if name in cycles:
+                reviews[name] = Standing("FAILED", f"{name!r} does not run. {cycles[name]}")
+            elif doubts := doubts_about(name, info.filter_string, info.also_when, [*live, *cycles]):
+                reviews[name] = Standing("STARTED", " ".join(doubts))
+        for name, review in reviews.items():
+            if review != self._reviews.get(name):
+                (self._report if name in cycles else partial(log.warning, "%s"))(str(review.problem))
+        self._reviews = reviews
 
     async def load(self) -> None:
         sources = self._wanted.sources
@@ -174,6 +196,8 @@ class ActiveScorers:
     async def _publish(self) -> None:
         running = _running(self.pool)
         standings = {source: standing.STARTED if source in running else standing.SHADOWED for source in self._in_force}
+        sources, scorers = self.pool.setup.sources, self.pool.scorers
+        standings |= {sources[scorers[name].source]: review for name, review in self._reviews.items()}
         standings |= {source: Standing("FAILED", problem) for source, problem in self._problems.items()}
         standings = {source: each for source, each in standings.items() if source.kind == "registered"}
         if standings != self._published:
@@ -188,7 +212,9 @@ class ActiveScorers:
             self._published = standings
 
     def summary(self) -> str:
-        return ", ".join(f"{info.name} ({info.rate * 100:g}%)" for info in self.pool.scorers.values()) or "none"
+        running = [info for info in self.pool.scorers.values() if info.session or info in self.trace_scorers]
+        described = (f"{info.name} ({describe(info.rate, info.suspect_rate, info.also_when)})" for info in running)
+        return ", ".join(described) or "none"
 
     def tick(self, share: float) -> None:
         for pool in list(self.pools):

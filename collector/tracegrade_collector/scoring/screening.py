@@ -32,7 +32,7 @@ class Clues:
     def __init__(self, scorers: Iterable[ScorerInfo], file_dialects: Iterable[Mapping[str, Any]]) -> None:
         # A filter may ask for an ordinary trace by its root, which comes last, so it needs all that it samples.
         asking = [info for info in scorers if info.filter_string and compile_filter(info.filter_string).clues]
-        self.blind_rate = max((info.rate for info in asking), default=0.0)
+        self.blind_rate = max((info.reach for info in asking), default=0.0)
         self._file_dialects = [(fields["markers"], tuple(fields["scopes"])) for fields in file_dialects]
         self._marker_search = lru_cache(maxsize=256)(self._compile)
 

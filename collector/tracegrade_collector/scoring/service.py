@@ -3,21 +3,23 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from tracegrade.annotation import Result, encode
 from tracegrade.errors import Skip
 from tracegrade.otlp.groups import Packed
 from tracegrade.scoring.outcome import NameOwners, Outcome
-from tracegrade.scoring.sampling import sample_point
+from tracegrade.scoring.sampling import Selection, sample_point, selected_by
 from tracegrade.scoring.usage import ModelCall
 from tracegrade.traces import Trace
 from tracegrade_collector.scoring import Request, Update
 from tracegrade_collector.scoring.active import ActiveScorers
 from tracegrade_collector.scoring.screening import Screen
 from tracegrade_collector.scoring.spending import Spending
-from tracegrade_collector.scoring.tally import labels_of, tally
+from tracegrade_collector.scoring.tally import failures_per_call, labels_of, tally
+from tracegrade_collector.scoring.targeting import Choices, Targeting
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import Checkpoint
 from tracegrade_collector.store.base import Store
@@ -29,11 +31,14 @@ from tracegrade_collector.workers.protocol import ScorerInfo, TraceSummary
 from tracegrade_collector.workers.task import Task
 
 _OVER_BUDGET = Skip("over budget: TRACEGRADE_BUDGET is spent for this period", "over_budget")
+_SAMPLE_FIRST = Skip("over budget: TRACEGRADE_BUDGET is short, and the random samples come before rules", "over_budget")
+# A line that is too long loses its highest draws. Those of the random sample are below 1.
+_LOWEST_DRAW = {"rule": 1, "suspect": 2}
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Job(Task):
-    """A request that some scorer has sampled."""
+    """A request that some scorer has sampled, or may yet choose."""
 
     request: Request
     pool: "Pool[_Job]"
@@ -42,6 +47,7 @@ class _Job(Task):
     counted: int = 0  # how many of the results are in the metrics
     slow_calls: dict[str, bool] = field(default_factory=dict)  # by scorer: whether the call has reserved budget
     owners: NameOwners | None = None
+    choices: Choices | None = None
 
 
 class ScoringService:
@@ -53,6 +59,7 @@ class ScoringService:
         check = self._spending.check if self._spending else lambda scorers: None
         self.active = ActiveScorers(settings, metrics, self, check)
         self._screen = Screen()
+        self.targeting = Targeting()
         self._jobs: dict[Request, _Job] = {}
         self._updates: list[Update] = []
         self._has_updates = asyncio.Event()
@@ -61,16 +68,22 @@ class ScoringService:
         self._slow_bytes_of: Counter[str] = Counter()  # the same, for each scorer
         self.admitted: Counter[str] = Counter()  # slow calls, by scorer
         metrics.gauge("scorer_sample_rate", "The rate in force.", self._rates_in_force, "scorer")
+        found = partial(failures_per_call, metrics)
+        metrics.gauge("failures_per_call", "The share of verdicts that failed.", found, "scorer", "selected_by")
 
     def submit(self, request: Request) -> None:
-        rates = self._sample(request)
+        is_new = request.earlier is None
+        rates = self._sample(request) if is_new else {}
+        choices = self.targeting.open(request, self.active.rules, rates)
         # Only a worker can say which session a trace is a turn of.
-        if not rates and (request.skip or request.session or not self.active.session_rate):
+        if not (rates or choices) and (request.skip or request.session or not (is_new and self.active.session_rate)):
             self._publish(Update(request, (), TraceSummary(), is_final=True))
             return
         pool, since = self.active.pool, time.monotonic() - request.quiet
         job = _Job(request.traces, request.size, request.session, rates, request=request, pool=pool, since=since)
         self._jobs[request] = job
+        if choices:
+            job.choices, job.candidates = choices, [info.name for info in choices.undecided]
         if request.skip:
             self._skip(job, request.skip)
             return
@@ -125,9 +138,9 @@ class ScoringService:
             self._metrics.scorer_traces[info.name, "seen"] += traces
             self._metrics.scorer_traces[info.name, stage] += traces
 
-    def _sample(self, request: Request) -> dict[str, float]:
+    def _sample(self, request: Request) -> dict[str, Selection]:
         """The scorers that sample it, each with the rate in force."""
-        counts, rates = self._metrics.scorer_traces, {}
+        counts, rates = self._metrics.scorer_traces, dict[str, Selection]()
         for info in self.active.session_scorers if request.session else self.active.trace_scorers:
             rate = self._rate_of(info)
             counts[info.name, "seen"] += 1
@@ -141,8 +154,8 @@ class ScoringService:
         return self._spending.rate_of(info) if self._spending else info.rate
 
     def _rates_in_force(self) -> dict[str, float]:
-        pool = self.active.pool
-        return {name: float(f"{self._rate_of(info) * pool.coverage(name):.4g}") for name, info in pool.scorers.items()}
+        pool, infos = self.active.pool, self.active.trace_scorers + self.active.session_scorers
+        return {info.name: float(f"{self._rate_of(info) * pool.coverage(info.name):.4g}") for info in infos}
 
     def _skip(self, job: _Job, skip: Skip) -> None:
         """Answer without a worker, for those scorers whose filters take what there is of the trace."""
@@ -167,7 +180,15 @@ class ScoringService:
     def admit(self, task: _Job, scorer: str) -> float | None:
         if scorer not in task.rates:
             return None
-        covered = self.is_budgeted(task.pool.scorers[scorer])
+        info, selection, trace_id = task.pool.scorers[scorer], task.rates[scorer], task.request.trace_id
+        covered = self.is_budgeted(info)
+        if (
+            selection == "rule"
+            and self._spending
+            and sample_point(b"rule" + trace_id) >= self._spending.want(info, "rule", 1)
+        ):
+            task.pool.answer(task, Outcome(scorer, skip=_SAMPLE_FIRST))
+            return None
         if covered and self._spending and not self._spending.reserve(scorer):
             task.pool.answer(task, Outcome(scorer, skip=_OVER_BUDGET))
             return None
@@ -176,12 +197,14 @@ class ScoringService:
         self._slow_bytes_of[scorer] += task.size
         task.slow_calls[scorer] = covered
         self.admitted[scorer] += 1
+        if isinstance(selection, str):
+            return _LOWEST_DRAW[selection] + task.request.point
         # By the point that sampled the trace, so that a lower rate in force keeps samples nested.
-        return sample_point(task.request.trace_id) if task.session else task.request.point / task.rates[scorer]
+        return sample_point(trace_id) if task.session else task.request.point / selection
 
     def on_spent(self, task: _Job, scorer: str, calls: Sequence[ModelCall]) -> None:
         if calls and self._spending and scorer in task.slow_calls:
-            self._spending.settle(scorer, calls)
+            self._spending.settle(scorer, calls, selected_by(task.rates.get(scorer)))
             task.slow_calls[scorer] = self._spending.reserve(scorer)
 
     def on_results(
@@ -195,21 +218,36 @@ class ScoringService:
                 self._metrics.scorer_traces[scorer, "filtered"] += 1
         if task.summary is None or task.request not in self._jobs:
             return
-        if not task.rates:
+        chosen = self._choose(task, task.choices) if task.choices else ()
+        if is_final := not (task.rates or (task.choices and task.choices.undecided)):
             del self._jobs[task.request]
-        self._publish(Update(task.request, tuple(task.results), task.summary, is_final=not task.rates))
+        self._publish(Update(task.request, tuple(task.results), task.summary, is_final))
         labels, seconds = labels_of(self._metrics, task.summary), time.monotonic() - task.since
         for result in task.results[task.counted :]:
             tally(self._metrics, result, labels, task.request.trace_id, seconds)
         task.counted = len(task.results)
+        for scorer in chosen:  # last, since a call may be answered at once, which comes back here
+            task.pool.call_slowly(task, scorer)
+
+    def _choose(self, job: _Job, choices: Choices) -> Collection[str]:
+        """The scorers that take the trace now. They owe a result from here on."""
+        with contained("scoring"):
+            chosen = self.targeting.advance(choices, job.survey, job.results, job.rates)
+            job.rates.update(chosen)
+            return chosen
+        job.choices = None
+        return ()
 
     def _take(self, job: _Job, result: Result, paid: bool) -> None:
         name = result.scorer
         if result.values and (len(result.values) > 1 or result.values[0][0] != name):
-            job.owners = job.owners or NameOwners([name, *job.rates, *(other.scorer for other in job.results)])
+            job.owners = job.owners or NameOwners(
+                [name, *job.rates, *job.candidates, *(other.scorer for other in job.results)]
+            )
             if clash := job.owners.claim(name, [label for label, _ in result.values]):
                 clash.calls = result.calls
-                result = encode(clash, job.subject())
+                selection = result.sample_rate if result.selected_by == "sample" else result.selected_by
+                result = encode(clash, job.subject(), None, selection, result.version)
         job.results.append(result)
         if paid and not result.skip:
             self._store.commit(Checkpoint(saved=[SavedResult(job.request.key, result)]))
@@ -222,7 +260,7 @@ class ScoringService:
             self._slow_bytes -= 0 if job.slow_calls else job.size
             self._slow_bytes_of[scorer] -= job.size
         if self._spending and (reserved or (result and result.calls)):
-            self._spending.settle(scorer, result.calls if result else ())
+            self._spending.settle(scorer, result.calls if result else (), selected_by(job.rates.get(scorer)))
         return job.rates.pop(scorer, None) is not None
 
     def _publish(self, update: Update) -> None:

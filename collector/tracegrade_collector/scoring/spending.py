@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from tracegrade.scoring.sampling import SelectedBy, Targeted
 from tracegrade.scoring.usage import ModelCall
 from tracegrade_collector.budget import Budget, is_paid, parse_budget, parse_prices
 from tracegrade_collector.settings import Settings
@@ -51,14 +52,18 @@ class Spending:
             return info.rate
         return float(f"{info.rate * self.budget.factor(now):.6g}")
 
+    def want(self, info: ScorerInfo, way: Targeted, calls: float) -> float:
+        """The share of these calls, outside the random sample, that the budget has room for."""
+        return self.budget.want(info.name, way, calls, time.time()) if self.covers(info) else 1.0
+
     def reserve(self, scorer: str) -> bool:
         if self.budget.exhausted(time.time()):
             return False
         self.budget.reserve(scorer, time.time())
         return True
 
-    def settle(self, scorer: str, calls: Sequence[ModelCall]) -> None:
-        self.budget.settle(scorer, calls, time.time())
+    def settle(self, scorer: str, calls: Sequence[ModelCall], way: SelectedBy) -> None:
+        self.budget.settle(scorer, calls, time.time(), way)
         self._unsaved = True
 
     def save(self) -> None:

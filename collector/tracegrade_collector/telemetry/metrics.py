@@ -74,7 +74,18 @@ class Metrics:
             "stage",
         )
         self.results = Counter(
-            "Scorer calls by verdict: pass, fail, neutral, error or skip.", "scorer", "service", "verdict", *extra
+            "Calls in the random sample by verdict: pass, fail, neutral, error or skip.",
+            "scorer",
+            "service",
+            "verdict",
+            *extra,
+        )
+        self.targeted_results = Counter(
+            "Calls that a rule or the suspect rate chose. They give no pass rate.",
+            "scorer",
+            "service",
+            "verdict",
+            "selected_by",
         )
         self.skips = Counter("Skips by reason.", "scorer", "reason")
         self.errors = Counter("Scorer errors by code.", "scorer", "reason")

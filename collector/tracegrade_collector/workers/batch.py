@@ -55,7 +55,7 @@ class BatchWorkers(WorkerGroup[T]):
                 task = self._queue.popleft()
                 size += task.size
                 rates = {name: rate for name, rate in task.rates.items() if name not in task.isolated}
-                jobs.append(Job(next(job_ids), task.traces, rates, task.session))
+                jobs.append(Job(next(job_ids), task.traces, rates, task.session, task.candidates))
                 worker.jobs[jobs[-1].id] = task, rates
             self.queued_bytes -= size
             pool = self._pool
@@ -80,7 +80,7 @@ class BatchWorkers(WorkerGroup[T]):
         if reply.summary is None:  # the result of one slow call, sent ahead of the rest
             self._submitter.on_results(task, reply.results, paid=True)
         else:
-            task.summary = reply.summary
+            task.summary, task.survey = reply.summary, reply.survey
             self._submitter.on_results(task, reply.results, reply.filtered)
             del worker.jobs[reply.job]
             for name in reply.handed_back:

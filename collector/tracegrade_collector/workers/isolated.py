@@ -65,7 +65,7 @@ class IsolatedWorkers(WorkerGroup[T]):
                     if (rate := call.task.rates.get(call.scorer)) is None:  # the task was cancelled
                         self.lines[call.scorer].in_flight -= 1
                         continue
-                    if call.share < 1:
+                    if call.share < 1 and isinstance(rate, float):
                         rate = float(f"{rate * call.share:.6g}")
                     jobs.append(Job(next(job_ids), call.task.traces, {call.scorer: rate}, call.task.session))
                     worker.jobs[jobs[-1].id] = call

@@ -9,8 +9,10 @@ from typing import Any, Self
 import msgspec
 
 from tracegrade.annotation import Result
+from tracegrade.filters.rules import Reading
 from tracegrade.otlp.groups import Packed
 from tracegrade.registry.spec import Source
+from tracegrade.scoring.sampling import Selection
 from tracegrade.scoring.usage import ModelCall
 from tracegrade_collector.system.children import HEADER
 
@@ -69,6 +71,13 @@ class ScorerInfo(msgspec.Struct, frozen=True):
     source: int  # its position in `Setup.sources`
     shares_calls: bool = False  # whether its questions go in one request with those of other judges
     on_spans: str | None = None
+    also_when: str | None = None
+    suspect_rate: float = 0.0
+
+    @property
+    def reach(self) -> float:
+        """The share of traces that must be assembled for it: any trace may match a rule, or be a suspect."""
+        return 1.0 if self.also_when or self.suspect_rate else self.rate
 
 
 class DialectKeys(msgspec.Struct, frozen=True):
@@ -99,7 +108,7 @@ class Setup(msgspec.Struct, frozen=True):
 class Loaded(msgspec.Struct):
     """A worker's answer to `Setup`."""
 
-    scorers: list[ScorerInfo]  # those with a rate
+    scorers: list[ScorerInfo]  # those that are started
     errors: list[tuple[Source, str]]
     dialects: list[DialectKeys]
     environment: dict[str, str]  # what the sources have set, such as a key that another source needs
@@ -111,8 +120,9 @@ class Job(msgspec.Struct, array_like=True, gc=False):
 
     id: int
     traces: list[Packed]  # several for a session
-    rates: dict[str, float]  # the scorers to run
+    rates: dict[str, Selection]  # the scorers to run
     session: bool = False
+    candidates: Sequence[str] = ()  # the scorers to make a `Survey` for
 
 
 class Batch(msgspec.Struct, array_like=True):
@@ -133,6 +143,13 @@ class TraceSummary(msgspec.Struct, array_like=True, gc=False):
     labels: Sequence[str] = ()
 
 
+class Survey(msgspec.Struct, array_like=True, gc=False):
+    """What the collector needs of a trace to choose it by a rule, or as a suspect."""
+
+    readings: dict[str, Reading | None]  # for each candidate that applies to the trace: what its rule needs
+    too_slow: list[str]  # the candidates whose patterns took too long
+
+
 class Reply(msgspec.Struct, array_like=True, gc=False):
     """The answer to a job, or a part of it."""
 
@@ -140,6 +157,7 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     results: Sequence[Result] = ()
     summary: TraceSummary | None = None  # in the last reply to a batch's job
     filtered: Sequence[str] = ()  # scorers that do not apply
+    survey: Survey | None = None
     handed_back: tuple[str, ...] = ()  # scorers that apply, and are not quick
     habit: Habit = Habit.QUICK  # of an isolated call; from a batch, where the scorer now belongs
     spent: bool = False  # this worker starts nothing more

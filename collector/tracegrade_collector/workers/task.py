@@ -6,20 +6,23 @@ from typing import Protocol, TypeVar
 
 from tracegrade.annotation import Result
 from tracegrade.otlp.groups import Packed
+from tracegrade.scoring.sampling import Selection
 from tracegrade.scoring.usage import ModelCall
 from tracegrade.traces import Trace
-from tracegrade_collector.workers.protocol import ScorerInfo, TraceSummary
+from tracegrade_collector.workers.protocol import ScorerInfo, Survey, TraceSummary
 
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """One trace or session, with the scorers that sampled it."""
+    """One trace or session, with the scorers that have chosen it."""
 
     traces: list[Packed]
     size: int
     session: bool
-    rates: dict[str, float]  # the scorers that still owe a result
+    rates: dict[str, Selection]  # the scorers that still owe a result
     summary: TraceSummary | None = None  # None until a batch worker has read the trace
+    candidates: Sequence[str] = ()  # the scorers that need a `survey`
+    survey: Survey | None = None
     isolated: frozenset[str] = frozenset()  # scorers that hung or crashed on it, and that no batch may run again
     workers_lost: int = 0  # while they read it
 

@@ -12,6 +12,7 @@ from tracegrade.assessments import Feedback, as_category, as_number
 from tracegrade.otlp.wire import attribute, field, fixed64
 from tracegrade.scoring.base import Scorer
 from tracegrade.scoring.outcome import Outcome
+from tracegrade.scoring.sampling import SelectedBy, Selection, selected_by
 from tracegrade.scoring.usage import ModelCall
 from tracegrade.traces import Trace
 
@@ -35,6 +36,9 @@ class Result(msgspec.Struct, array_like=True, gc=False):
     calls: Sequence[ModelCall] = ()
     categories: Sequence[tuple[str, str]] = ()  # the name and category of each Feedback that has one
     parts: "Sequence[Result]" = ()  # under `on_spans`, how each span's call ended: only `passed`, `error` and `skip`
+    selected_by: SelectedBy = "sample"  # no other may enter a rate
+    sample_rate: float | None = None  # the true one, of a live result in the random sample
+    version: str | None = None  # of the scorer
 
     @property
     def each_call(self) -> "Sequence[Result]":
@@ -45,10 +49,22 @@ def encode(
     outcome: Outcome,
     trace: Trace,
     scorer: Scorer | None = None,
-    sample_rate: float | None = None,
+    selection: Selection | None = None,
     version: str | None = None,
 ) -> Result:
     """Without the `scorer`, results of one name roll up by the default rule."""
+    result = _encoded(outcome, trace, scorer, selection, version)
+    result.version = version
+    if isinstance(selection, str):
+        result.selected_by = selection
+    else:
+        result.sample_rate = selection
+    return result
+
+
+def _encoded(
+    outcome: Outcome, trace: Trace, scorer: Scorer | None, selection: Selection | None, version: str | None
+) -> Result:
     name, root = outcome.scorer, trace.root
     if outcome.skip is not None and not outcome.parts:
         return Result(name, {ROOT: _why_unscored(outcome)}, skip=_skip(outcome), calls=outcome.calls)
@@ -66,7 +82,7 @@ def encode(
         for feedback in call.feedbacks:
             target, end = spans.get(feedback.span_id, (ROOT, root_end))
             # The event's time is its span's end: inside the span, and the same on a replay.
-            encoded.setdefault(target, []).append(_event(feedback, end, name, sample_rate, version))
+            encoded.setdefault(target, []).append(_event(feedback, end, name, selection, version))
             if feedback.value is not None:
                 for place in {target, top, ROOT}:  # the root rolls up the results of every span
                     by_name.setdefault((place, feedback.name), {}).setdefault(top, []).append(feedback)
@@ -130,9 +146,9 @@ def _coverage(calls: list[Outcome], left_out: int) -> str | None:
     return f"scored {matching - unscored} of {matching} matching spans: {causes}"
 
 
-def _event(feedback: Feedback, time_ns: int, scorer: str, sample_rate: float | None, version: str | None) -> bytes:
+def _event(feedback: Feedback, time_ns: int, scorer: str, selection: Selection | None, version: str | None) -> bytes:
     source = feedback.source
-    head = _event_head(feedback.name, scorer, source.source_type, str(source.source_id), sample_rate, version)
+    head = _event_head(feedback.name, scorer, source.source_type, str(source.source_id), selection, version)
     parts = [b"\x09", fixed64(time_ns), head]
     if error := feedback.error:
         parts.append(attribute(_EVENT, keys.ERROR_TYPE, _capped(str(error.error_code), MAX_CAUSE)))
@@ -151,12 +167,15 @@ def _event(feedback: Feedback, time_ns: int, scorer: str, sample_rate: float | N
 
 
 @lru_cache(maxsize=1024)
-def _event_head(name: str, scorer: str, source: str, source_id: str, rate: float | None, version: str | None) -> bytes:
+def _event_head(
+    name: str, scorer: str, source: str, source_id: str, selection: Selection | None, version: str | None
+) -> bytes:
     attributes = {
         keys.NAME: name,
         keys.SOURCE: source,
         keys.SOURCE_ID: source_id,
-        keys.SAMPLE_RATE: None if rate is None else float(rate),
+        keys.SAMPLE_RATE: None if selection is None or isinstance(selection, str) else float(selection),
+        keys.SELECTED_BY: None if selection is None else selected_by(selection),
         keys.SCORER: None if scorer == name else scorer,
         keys.SCORER_VERSION: version,
     }

@@ -35,7 +35,7 @@ class ScorerFile:
     def scorers(self) -> list[Scorer]:
         """Those that it starts, if it starts any. Otherwise those of its top level."""
         if self._recorded.any_started:
-            return [scorer for scorer in self._recorded.scorers.values() if scorer.sample_rate]
+            return [scorer for scorer in self._recorded.scorers.values() if scorer.status == "STARTED"]
         public = [(variable, scorer) for variable, scorer in self._variables() if not variable.startswith("_")]
         imported = self._imported_names()
         own = [scorer for variable, scorer in public if variable not in imported]

@@ -28,7 +28,6 @@ from tracegrade.registry.user_code import explained, is_installed, loading
 from tracegrade.scoring import Scorer
 from tracegrade.scoring.decorator import FunctionScorer
 from tracegrade.scoring.runner import Runner
-from tracegrade.scoring.sampling import Registration
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _SECRET_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
@@ -85,7 +84,7 @@ def unpack(source: Source) -> Scorer:
     except (Exception, SystemExit) as error:
         advice = ". Install what it imports, or register it again." if isinstance(error, ImportError) else ""
         raise ConfigError(f"{explained(error, str(source))}{advice}") from None
-    scorer._registration = Registration(source.version, source.rate, source.filter_string, source.service)
+    scorer._registration = source.registration
     return scorer
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from tracegrade.errors import ConfigError
+from tracegrade.registry.registration import Registration, ScorerSamplingConfig
 from tracegrade.registry.store import Entry, ScorerStore
 
 EXAMPLE = "safety,checks.py:word_count@0.5,more.py"
@@ -25,6 +26,8 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     rate: float = 1.0
     filter_string: str | None = None
     service: str | None = None
+    also_when: str | None = None
+    suspect_rate: float = 0.0
     path: str = ""
     text: str = ""
     payload: bytes = b""
@@ -33,9 +36,15 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def registered(cls, entry: Entry) -> "Source":
-        settings = entry.rate, entry.filter_string, entry.service
+        settings = entry.rate, entry.filter_string, entry.service, entry.also_when, entry.suspect_rate
         return cls(
             "registered", entry.name, *settings, payload=entry.payload, version=entry.version, damage=entry.damage
+        )
+
+    @property
+    def registration(self) -> Registration:
+        return Registration(
+            self.version, self.rate, self.filter_string, self.service, self.also_when, self.suspect_rate
         )
 
     def __str__(self) -> str:
@@ -72,24 +81,34 @@ def _parse(entry: str) -> Source:
     parts = _ENTRY.fullmatch(entry)
     if parts is None or not parts["target"]:
         raise ConfigError(f"The entry {entry!r} names no scorer. A list of scorers looks like {EXAMPLE}.")
-    rate = 1.0 if parts["rate"] is None else parse_rate(parts["rate"].strip(), entry)
+    rate, suspect_rate = (1.0, None) if parts["rate"] is None else parse_rates(parts["rate"], entry)
+    try:
+        suspect_rate = Registration(0).changed(ScorerSamplingConfig(rate, suspect_rate=suspect_rate)).suspect_rate
+    except ConfigError as error:
+        raise ConfigError(f"The entry {entry!r} cannot run. {error}") from None
     file = _FILE.fullmatch(parts["target"])
     if file is None:
-        return Source("builtin", parts["target"], rate)
+        return Source("builtin", parts["target"], rate, suspect_rate=suspect_rate)
     # Links are not resolved: Kubernetes updates a ConfigMap by pointing them elsewhere.
     path = os.path.abspath(os.path.expanduser(file["path"]))
     if file["name"] == "":
         raise ConfigError(f"The entry {entry!r} has no name after its colon. Give one, or remove the colon.")
-    return Source("file", file["name"], rate, path=path, text=_read(path))
+    return Source("file", file["name"], rate, suspect_rate=suspect_rate, path=path, text=_read(path))
 
 
-def parse_rate(text: str, entry: str) -> float:
+def parse_rates(text: str, entry: str) -> tuple[float, float | None]:
+    """What follows an `@`: the sample rate, and after a plus sign the suspect rate."""
+    sample, *suspect = map(str.strip, re.split(r"(?<![eE])\+", text, maxsplit=1))
+    return parse_rate(sample, entry), parse_rate(suspect[0], entry, "suspect") if suspect else None
+
+
+def parse_rate(text: str, entry: str, kind: str = "sample") -> float:
     try:
         rate = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
         rate = math.nan
     if not 0 <= rate <= 1:
-        raise ConfigError(f"The sample rate in {entry!r} must be a number from 0 to 1. One trace in five is 0.2.")
+        raise ConfigError(f"The {kind} rate in {entry!r} must be a number from 0 to 1. One trace in five is 0.2.")
     return rate
 
 

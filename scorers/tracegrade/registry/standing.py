@@ -38,7 +38,7 @@ def standing_of(entry: Entry, folder: Path, patience: float = 0.0) -> Standing:
     """A running collector gets `patience` seconds to load the scorer."""
     if entry.damage:
         return Standing("FAILED", entry.damage)
-    if not entry.rate:
+    if not entry.registration.is_started:
         return Standing("STOPPED")
     key, deadline = _key(Source.registered(entry)), time.monotonic() + patience
     while collector_uses(folder):

@@ -12,17 +12,21 @@ import msgspec
 
 from tracegrade.errors import ConfigError
 from tracegrade.filters import compile_filter
+from tracegrade.filters.rules import compile_rule
 from tracegrade.paths import make_private
+from tracegrade.registry.registration import Registration, ScorerSamplingConfig
 from tracegrade.sqlite import open_store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS scorers (
     name TEXT PRIMARY KEY,
     last_version INTEGER NOT NULL,  -- assessments name their version, so a deleted one's number is not reused
     rate REAL NOT NULL DEFAULT 0,
     filter_string TEXT,
-    service TEXT
+    service TEXT,
+    also_when TEXT,
+    suspect_rate REAL NOT NULL DEFAULT 0
 );
 CREATE TABLE IF NOT EXISTS versions (
     name TEXT NOT NULL,
@@ -33,8 +37,12 @@ CREATE TABLE IF NOT EXISTS versions (
     PRIMARY KEY (name, version)
 )
 """
-_SELECT = """
-SELECT name, version, rate, filter_string, service, registered_at, definition, payload
+_UPGRADES = {
+    1: "ALTER TABLE scorers ADD also_when TEXT; ALTER TABLE scorers ADD suspect_rate REAL NOT NULL DEFAULT 0",
+}
+_SETTINGS = "rate, filter_string, service, also_when, suspect_rate"  # in the order of `Registration`
+_SELECT = f"""
+SELECT name, version, {_SETTINGS}, registered_at, definition, payload
 FROM scorers JOIN versions USING (name)
 WHERE version = coalesce(?, (SELECT max(version) FROM versions AS other WHERE other.name = scorers.name))
 AND name = ?
@@ -49,10 +57,18 @@ class Entry(NamedTuple):
     rate: float
     filter_string: str | None
     service: str | None
+    also_when: str | None
+    suspect_rate: float
     registered_at: float
     definition: str
     payload: bytes
     damage: str | None = None  # if set, only the name can be relied on
+
+    @property
+    def registration(self) -> Registration:
+        return Registration(
+            self.version, self.rate, self.filter_string, self.service, self.also_when, self.suspect_rate
+        )
 
 
 class ScorerStore:
@@ -62,7 +78,7 @@ class ScorerStore:
         self.path = data_dir / "registry.db"
 
     def latest(self, *, only_started: bool = False) -> list[Entry]:
-        return self._select(None, "rate > 0" if only_started else "true")
+        return self._select(None, "rate > 0 OR also_when NOT NULL" if only_started else "true")
 
     def get(self, name: str, version: int | None = None) -> Entry | None:
         return next(iter(self._select(version, "name = ?", name)), None)
@@ -81,14 +97,12 @@ class ScorerStore:
             )
             return Entry(*db.execute(_SELECT, (None, name)).fetchone())
 
-    def configure(self, name: str, rate: float | None, filter_string: str | None, service: str | None) -> None:
-        """Change the settings that are not None. An empty filter or service removes it."""
+    def configure(self, name: str, config: ScorerSamplingConfig, service: str | None = None) -> None:
+        """Change the settings that are not None. An empty filter, rule or service removes it."""
         with self._transaction("IMMEDIATE") as db:
-            db.execute(
-                "UPDATE scorers SET rate = coalesce(?, rate), filter_string = nullif(coalesce(?, filter_string), ''), "
-                "service = nullif(coalesce(?, service), '') WHERE name = ?",
-                (rate, filter_string, service, name),
-            )
+            for row in db.execute(f"SELECT {_SETTINGS} FROM scorers WHERE name = ?", (name,)).fetchall():
+                _, *settings = Registration(0, *row).changed(config, service)
+                db.execute(f"UPDATE scorers SET ({_SETTINGS}) = (?, ?, ?, ?, ?) WHERE name = ?", (*settings, name))
 
     def delete(self, name: str, version: int | None) -> None:
         """Delete one version, or all. The name goes with its last version."""
@@ -108,7 +122,7 @@ class ScorerStore:
     @contextmanager
     def _transaction(self, mode: str) -> Iterator[sqlite3.Connection]:
         try:
-            with closing(open_store(self.path, _SCHEMA, FORMAT_VERSION)) as db, db:
+            with closing(open_store(self.path, _SCHEMA, FORMAT_VERSION, upgrades=_UPGRADES)) as db, db:
                 db.execute(f"BEGIN {mode}")
                 yield db
         except sqlite3.Error as error:
@@ -124,11 +138,15 @@ def _entry(db: sqlite3.Connection, name: str, version: int | None) -> Entry | No
         entry = msgspec.convert(row, Entry, builtin_types=[bytes])
         if not 0 <= entry.rate <= 1:
             raise ValueError(f"its sample rate is {entry.rate}")
+        if not 0 <= entry.suspect_rate <= 1:
+            raise ValueError(f"its suspect rate is {entry.suspect_rate}")
         if entry.filter_string:
             compile_filter(entry.filter_string)
+        if entry.also_when is not None:
+            compile_rule(entry.also_when)
         return entry
     except sqlite3.OperationalError:  # the file is at fault, not this row
         raise
     except (sqlite3.DatabaseError, ValueError) as error:
         damage = f"Its entry in the registry is damaged ({error}). Delete the scorer, and register it again."
-        return Entry(str(name), 0, 0.0, None, None, 0.0, "", b"", damage)
+        return Entry(str(name), 0, 0.0, None, None, None, 0.0, 0.0, "", b"", damage)

@@ -10,10 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
 from tracegrade.assessments import Feedback, as_number
 from tracegrade.errors import ConfigError
 from tracegrade.filters import span_filter
+from tracegrade.registry.registration import STOPPED, Registration, ScorerSamplingConfig
 from tracegrade.scoring.case import Arguments, Case
 from tracegrade.scoring.parts import parts_of
 from tracegrade.scoring.runner import Runner
-from tracegrade.scoring.sampling import Registration, ScorerSamplingConfig, ScorerStatus
+from tracegrade.scoring.sampling import ScorerStatus
 from tracegrade.scoring.signature import Parameter, bind, declared
 from tracegrade.traces import Span, Trace
 
@@ -176,20 +177,20 @@ class Scorer(BaseModel):
     def update(
         self, *, sampling_config: ScorerSamplingConfig, name: str | None = None, experiment_id: str | None = None
     ) -> Self:
-        """Change the rate or the filter. A field that is None stays as it is."""
+        """Change the rates, the rule or the filter. A field that is None stays as it is."""
         from tracegrade.registry import lifecycle
 
         return lifecycle.update(self, sampling_config, name, experiment_id)
 
     def stop(self, *, name: str | None = None, experiment_id: str | None = None) -> Self:
         """Stop scoring, and stay registered."""
-        return self.update(sampling_config=ScorerSamplingConfig(0.0), name=name, experiment_id=experiment_id)
+        return self.update(sampling_config=STOPPED, name=name, experiment_id=experiment_id)
 
     @property
     def status(self) -> ScorerStatus:
         if self._registration is None:
             return ScorerStatus.UNREGISTERED
-        return ScorerStatus.STARTED if self._registration.sample_rate > 0 else ScorerStatus.STOPPED
+        return ScorerStatus.STARTED if self._registration.is_started else ScorerStatus.STOPPED
 
     @property
     def sample_rate(self) -> float | None:
@@ -198,6 +199,14 @@ class Scorer(BaseModel):
     @property
     def filter_string(self) -> str | None:
         return self._registration.filter_string if self._registration else None
+
+    @property
+    def also_when(self) -> str | None:
+        return self._registration.also_when if self._registration else None
+
+    @property
+    def suspect_rate(self) -> float | None:
+        return self._registration.suspect_rate if self._registration else None
 
     @property
     def scorer_version(self) -> int | None:

@@ -1,19 +1,18 @@
-"""Which share of live traffic a scorer sees."""
+"""Which live traces a scorer sees."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 from hashlib import blake2s
-from typing import NamedTuple
+from typing import Literal
+
+# Registered scorers may have been pickled with these two, under this module's name.
+from tracegrade.registry.registration import Registration as Registration
+from tracegrade.registry.registration import ScorerSamplingConfig as ScorerSamplingConfig
 
 _SALTED = blake2s(digest_size=8, person=b"tg-score")
 
-
-@dataclass(frozen=True)
-class ScorerSamplingConfig:
-    """The share of live traces to score, and a filter that they must match."""
-
-    sample_rate: float | None = None
-    filter_string: str | None = None
+Targeted = Literal["rule", "suspect"]
+SelectedBy = Literal["sample", "rule", "suspect"]  # in the order in which they are served when not all can be
+Selection = float | Targeted  # how a scorer came to a trace: the rate of its random sample, or another way
 
 
 class ScorerStatus(StrEnum):
@@ -24,13 +23,14 @@ class ScorerStatus(StrEnum):
     STOPPED = "STOPPED"
 
 
-class Registration(NamedTuple):
-    """What the registry knows about a scorer."""
+def selected_by(selection: Selection | None) -> SelectedBy:
+    return selection if isinstance(selection, str) else "sample"
 
-    version: int
-    sample_rate: float = 0.0
-    filter_string: str | None = None
-    experiment_id: str | None = None
+
+def describe(sample_rate: float, suspect_rate: float, also_when: str | None) -> str:
+    """Such as "2% + 8% suspects + when feedback.safety = 'no'"."""
+    suspects = f" + {suspect_rate * 100:g}% suspects" if suspect_rate else ""
+    return f"{sample_rate * 100:g}%{suspects}" + (f" + when {' '.join(also_when.split())}" if also_when else "")
 
 
 def sample_point(key: bytes) -> float:

@@ -12,6 +12,7 @@ from tracegrade.traces import Trace
 from tracegrade_collector.system.cpu_limit import Overrun
 from tracegrade_collector.workers.applicability import is_our_own
 from tracegrade_collector.workers.child.runtime import SLOW_FILTER, WorkerRuntime
+from tracegrade_collector.workers.child.survey import survey
 from tracegrade_collector.workers.placement import Placement
 from tracegrade_collector.workers.protocol import HEAVY_CALL, QUICK_CALL, READING, Batch, Habit, Job, Reply, Report
 
@@ -76,7 +77,9 @@ class BatchLoop:
                     filtered.append(name)
             except Overrun:
                 results.append(encode(Outcome.failed(name, SLOW_FILTER), trace))
-        return Reply(job.id, results, runtime.summary_of(trace, wants_session and not is_ours), filtered)
+        summary = runtime.summary_of(trace, wants_session and not is_ours)
+        found = survey(runtime, job, case, trace) if job.candidates and not is_ours else None
+        return Reply(job.id, results, summary, filtered, found)
 
     def _score(self, name: str, call: _Call) -> None:
         runtime, (job, position, case, trace, results) = self._runtime, call

@@ -35,7 +35,7 @@ def load_sources(setup: Setup, status: SharedStatus) -> tuple[dict[str, LiveScor
     chosen = [setup.sources[index] for index in setup.chosen]
     found = load(chosen, lambda source, error: loaded.errors.append((source, str(error))), on_start=on_start)
     on_start(None)
-    loaded.scorers = [_describe(live, positions[live.source], setup) for live in found if live.rate]
+    loaded.scorers = [_describe(live, positions[live.source], setup) for live in found if live.is_started]
     if setup.isolated:
         _import_clients({model.partition(":")[0] for info in loaded.scorers for model in info.models})
     loaded.environment = {
@@ -66,6 +66,8 @@ def _describe(live: LiveScorer, source: int, setup: Setup) -> ScorerInfo:
         models=sorted(scorer.declared_models()),
         ours=scorer.calls_model and not scorer.runs_user_code(),
         source=source,
+        also_when=live.also_when,
+        suspect_rate=live.suspect_rate,
     )
 
 

@@ -13,6 +13,7 @@ from tracegrade.loading import LiveScorer
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
+from tracegrade.scoring.sampling import Selection
 from tracegrade.text import encodable
 from tracegrade.traces import Trace
 from tracegrade_collector.system.children import Parent
@@ -92,7 +93,7 @@ class WorkerRuntime:
             return any(applies(info.filter_string, info.service, turn) for turn in case.session)
         return is_due(info, trace)
 
-    def result(self, name: str, outcome: Outcome, trace: Trace, rate: float) -> Result:
+    def result(self, name: str, outcome: Outcome, trace: Trace, rate: Selection) -> Result:
         live = self._scorers[name]
         try:
             result = encode(outcome, trace, live.scorer, rate, live.version)

@@ -1,0 +1,32 @@
+"""What a batch worker finds out about a trace, for the scorers that may choose it outside their random samples."""
+
+import signal
+from functools import partial
+
+from tracegrade.filters.rules import Reading, compile_rule
+from tracegrade.scoring.case import Case
+from tracegrade.traces import Trace
+from tracegrade_collector.system.cpu_limit import Overrun, within
+from tracegrade_collector.workers.applicability import has_pattern
+from tracegrade_collector.workers.child.runtime import WorkerRuntime
+from tracegrade_collector.workers.protocol import Job, Survey
+
+_PATTERN_SECONDS = 0.2
+
+
+def survey(runtime: WorkerRuntime, job: Job, case: Case, trace: Trace) -> Survey:
+    found = Survey({}, [])
+    for name in job.candidates:
+        try:
+            if runtime.applies(name, case, trace):
+                found.readings[name] = _reading(runtime.infos[name].also_when, trace)
+        except Overrun:
+            found.too_slow.append(name)
+    return found
+
+
+def _reading(also_when: str | None, trace: Trace) -> Reading | None:
+    if also_when is None:
+        return None
+    read = partial(compile_rule(also_when).read, trace)
+    return within(_PATTERN_SECONDS, read, signal.SIGVTALRM) if has_pattern(also_when) else read()

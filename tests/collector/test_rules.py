@@ -1,0 +1,125 @@
+"""`also_when` in a running collector."""
+
+from tests.support.servers import wait_until
+from tests.support.spans import assessments, attributes, rag
+
+CASCADE = """
+import asyncio
+
+def start(check, rate=0, **more):
+    check.register().start(sampling_config=ScorerSamplingConfig(rate, **more))
+
+@scorer
+def polite(outputs: str):
+    return "rude" not in outputs
+
+@scorer
+async def sizes(outputs: str):
+    await asyncio.sleep(0.01)
+    return [Feedback("words", len(outputs.split())), Feedback("letters", len(outputs))]
+
+def named(name):
+    return scorer(lambda outputs: Feedback(value="no", rationale=name), name=name)
+
+start(polite, 1)
+start(sizes, 1)
+start(named("why"), also_when="feedback.polite = 'false'")
+start(named("second_opinion"), also_when="feedback.why = 'no' AND text LIKE '%very%'")
+start(named("long"), also_when="feedback.words > 5")
+start(named("limited"), also_when="feedback.polite = 'no'", filter_string="service = 'bank'")
+start(named("both"), 1, also_when="feedback.polite = 'false'")
+start(named("hen"), 1, also_when="feedback.egg = 'no'")
+start(named("egg"), also_when="feedback.hen = 'no'")
+start(named("blind"), 1, filter_string="feedback.polite = 'false'")
+"""
+
+
+def ways(span):
+    return {name: event["tracegrade.selected_by"] for name, event in assessments(span).items()}
+
+
+def test_one_scorers_result_starts_another_and_only_the_sample_is_in_the_rates(serve, backend):
+    collector = serve(backend, code=CASCADE)
+    fine, rude, very, long, bank = map(rag, ["Fine.", "A rude one.", "So very rude.", "a b c d e f", "rude"])
+    collector.send(fine + rude + very + long)
+    collector.send(bank, service="bank")
+
+    sampled = dict.fromkeys(["polite", "words", "letters", "both"], "sample")
+    assert ways(backend.wait_for(fine[0])) == sampled
+    assert ways(backend.wait_for(rude[0])) == sampled | {"why": "rule"}
+    assert ways(backend.wait_for(very[0])) == sampled | {"why": "rule", "second_opinion": "rule"}
+    assert ways(backend.wait_for(long[0])) == sampled | {"long": "rule"}
+    assert ways(backend.wait_for(bank[0])) == sampled | {"why": "rule", "limited": "rule"}
+    root = backend.wait_for(rude[0])
+    assert attributes(root)["eval.why"] == "no"
+    assert "tracegrade.sample_rate" not in assessments(root)["why"]
+
+    assert collector.metric("targeted_results_total", scorer="why", verdict="fail", selected_by="rule") == 3
+    assert collector.metric("failures_per_call", scorer="why", selected_by="rule") == 1
+    assert collector.metric("failures_per_call", scorer="polite", selected_by="sample") == 3 / 5
+    assert collector.metric("results_total", scorer="why") == collector.metric("score_count", name="why") == 0
+    assert collector.metric("results_total", scorer="both") == 5
+    assert collector.metric("targeted_results_total", scorer="both") == 0
+
+    assert collector.log.count("make a cycle") == 2
+    assert "'hen' waits for 'egg', which waits for 'hen'" in collector.log
+    assert ", hen (" not in collector.log
+    assert "why (0% + when feedback.polite = 'false')" in collector.log
+    [warning] = [line for line in collector.log.splitlines() if "The filter of" in line]
+    assert "'blind'" in warning
+    assert "also_when" in warning
+
+
+GATED = """
+import asyncio, pathlib
+
+@scorer
+async def first(outputs: str):
+    with open("calls", "a") as calls:
+        calls.write(".")
+    return False
+
+@scorer
+async def second(outputs: str):
+    pathlib.Path("asked").touch()
+    while not pathlib.Path("open").exists():
+        await asyncio.sleep(0.02)
+    return "no"
+
+first.register().start(sampling_config=ScorerSamplingConfig(1))
+second.register().start(sampling_config=ScorerSamplingConfig(0, also_when="feedback.first = 'false'"))
+"""
+
+
+def test_a_cascade_that_a_restart_cuts_short_goes_on_from_its_saved_result(serve, backend, tmp_path):
+    collector = serve(backend, code=GATED, hold_seconds=0.5)
+    trace = rag()
+    collector.send(trace)
+    wait_until((tmp_path / "asked").exists)
+    root = backend.wait_for(trace[0])
+    assert attributes(root)["tracegrade.verdict"] in ("fail", "pending")
+    collector.send(rag()[1:2])  # the journal writes in order, so the first result is on disk once this is
+    collector.kill()
+
+    (tmp_path / "open").touch()
+    collector.start()
+    late = lambda: [ways(span)["second"] for span in backend.evaluations(root) if "second" in ways(span)]  # noqa: E731
+    assert wait_until(late) == ["rule"]
+    assert (tmp_path / "calls").read_text() == "."
+
+
+def test_a_rule_from_the_command_line_is_followed_and_its_result_is_found_in_jaeger(serve, jaeger, tmp_path):
+    environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": jaeger.http_url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+    code = "@scorer\ndef diagnosis(outputs):\n    return 'leak'"
+    collector = serve(code=code, scorers="pii_detection", environment=environment)
+    typo = collector.run("scorers", "start", "checks.py:diagnosis", "--also-when", "feedback.pii_detecton = 'no'")
+    assert "Did you mean 'pii_detection'?" in typo.stderr
+    started = collector.run("scorers", "start", "diagnosis", "--also-when", "feedback.pii_detection = 'no'")
+    assert "on 0% of traces, and also when feedback.pii_detection = 'no'" in started.stdout
+    assert not started.stderr
+
+    clean, leaky = rag(), rag("Write to ann@example.com.")
+    collector.send(clean + leaky, service="rules")
+    wait_until(lambda: len(jaeger.find("rules", {})) == 2)
+    for tags in {"eval.diagnosis": "leak"}, {"tracegrade.selected_by": "rule"}:
+        assert wait_until(lambda tags=tags: jaeger.find("rules", tags)) == {leaky[0].trace_id.hex()}
