@@ -69,8 +69,8 @@ class Criterion(NamedTuple):
             if refusal:
                 return Gate(self.text, GateStatus.UNDECIDED, refusal)
             if unseen > max_error_rate * (rows := unseen + calls.scored):
-                detail = f"{too_many(unseen, rows, max_error_rate)} ({_commonest(calls.unseen)})"
-                return Gate(self.text, GateStatus.UNDECIDED, detail)
+                share = too_many(unseen, rows, max_error_rate, "spans" if calls.spans else "rows")
+                return Gate(self.text, GateStatus.UNDECIDED, f"{share} ({_commonest(calls.unseen)})")
         if (value := self._value(tally)) is None:
             return Gate(self.text, GateStatus.UNDECIDED, self._why_no_value(tally))
         close = math.isclose(value, self.threshold, rel_tol=1e-12)  # a mean of 0.7s may come out as 0.69999…
@@ -109,14 +109,15 @@ class Criterion(NamedTuple):
         return f"{self.scorer} scored nothing" + (f" ({_commonest(skips)})" if skips else "")
 
 
-def too_many(unscored: int, rows: int, max_error_rate: float) -> str:
-    return f"{unscored} of {rows} rows could not be scored, which is over the limit of {max_error_rate * 100:g}%"
+def too_many(unscored: int, rows: int, max_error_rate: float, unit: str = "rows") -> str:
+    return f"{unscored} of {rows} {unit} could not be scored, which is over the limit of {max_error_rate * 100:g}%"
 
 
 def safety_refusal(scorer: str, run: Run, tally: Tally) -> str | None:
     """The rows that a content filter refuses are the likeliest to be unsafe, so no share of them is allowed."""
     if scorer in run.safety_scorers and (refused := tally.calls[scorer].refused):
-        return f"the provider's content filter refused {refused} of {tally.rows} rows, which may be the unsafe ones"
+        among = tally.calls[scorer].among(tally.rows)
+        return f"the provider's content filter refused {refused} of {among}, which may be the unsafe ones"
     return None
 
 
@@ -194,9 +195,13 @@ def row_failures(tally: Tally, criteria: Collection[Criterion]) -> list[str]:
             failures.append(f"{scorer} never ran. Give each row a `session_id`")
         if calls.errors and scorer not in errors_decided:
             cause = _commonest(calls.errors)
-            failures.append(f"{scorer} raised an error on {calls.errors.total()} of {tally.rows} rows ({cause})")
+            failures.append(
+                f"{scorer} raised an error on {calls.errors.total()} of {calls.among(tally.rows)} ({cause})"
+            )
         if (skips := calls.unseen_skips) and scorer not in skips_decided:
-            failures.append(f"{scorer} could not score {skips.total()} of {tally.rows} rows ({_commonest(skips)})")
+            failures.append(
+                f"{scorer} could not score {skips.total()} of {calls.among(tally.rows)} ({_commonest(skips)})"
+            )
     for name, series in tally.series.items():
         if name in decided or name == f"{series.scorer}/precision" or not series.not_passed:
             continue

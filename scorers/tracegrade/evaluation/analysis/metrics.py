@@ -10,7 +10,7 @@ from typing import Any
 
 from tracegrade.assessments import OTHER, as_category, as_number
 from tracegrade.evaluation.analysis import stats
-from tracegrade.evaluation.runs.records import Grade, Row
+from tracegrade.evaluation.runs.records import Grade, Row, SpanCall
 from tracegrade.judges.failures import REFUSED
 from tracegrade.scoring.base import Aggregation
 
@@ -24,6 +24,7 @@ AGGREGATE: dict[str, Callable[[list[float]], float]] = {
 }
 MAX_CATEGORIES = 100  # of one name
 _EXAMPLES = 3
+_LEFT_OUT = "its trace has more matching spans than are scored. Raise TRACEGRADE_MAX_SCORED_SPANS"
 
 
 @dataclass
@@ -74,10 +75,30 @@ class Calls:
     refused: int = 0  # the errors for which a provider would not look at the content
     blind_skips: Counter[str] = field(default_factory=Counter)  # the skips of rows that it could not see
     unlabelled: Counter[str] = field(default_factory=Counter)  # the skips of rows without its label
+    filtered: Counter[str] = field(default_factory=Counter)  # the rows with no span for its `on_spans`
+    spans: int = 0  # that `on_spans` matched. Each counts as a call
+
+    def add(self, call: Grade | SpanCall) -> None:
+        if call.skip is not None:
+            kind = call.why_skipped
+            (self.filtered if kind == "filtered" else self.skips)[call.skip] += 1
+            if kind in ("unseen", "unlabelled"):
+                (self.blind_skips if kind == "unseen" else self.unlabelled)[call.skip] += 1
+        elif error := call.error:
+            self.errors[error.error_message or error.error_code] += 1
+            self.refused += error.error_code == REFUSED
+        elif call.has_scores:
+            self.scored += 1
+
+    def among(self, rows: int) -> str:
+        """What its counts are out of."""
+        return f"{self.spans} spans" if self.spans else f"{rows} rows"
 
     @property
     def unseen_skips(self) -> Counter[str]:
         """The skips that do not mean "does not apply". A label that no row has is a mistake, such as a misspelt key."""
+        if self.filtered.total() == self.made:  # so is a span that no row has
+            return self.filtered
         return self.blind_skips if self.scored or self.errors else self.blind_skips + self.unlabelled
 
     @property
@@ -108,15 +129,12 @@ class Tally:
     def _add(self, grade: Grade, position: int) -> None:
         calls = self.calls[grade.scorer]
         calls.made += 1
-        if grade.skip is not None:
-            calls.skips[grade.skip] += 1
-            if (kind := grade.why_skipped) != "inapplicable":
-                (calls.blind_skips if kind == "unseen" else calls.unlabelled)[grade.skip] += 1
-        elif error := grade.error:
-            calls.errors[error.error_message or error.error_code] += 1
-            calls.refused += error.error_code == REFUSED
-        elif grade.scores:
-            calls.scored += 1
+        calls.spans += len(grade.parts) + grade.left_out
+        for call in grade.each_call:
+            calls.add(call)
+        if grade.left_out:
+            calls.skips[_LEFT_OUT] += grade.left_out
+            calls.blind_skips[_LEFT_OUT] += grade.left_out
         if grade.tokens:
             self.model_calls += grade.tokens[0]
             self.input_tokens += grade.tokens[1]

@@ -205,7 +205,7 @@ def _span_call(span_id: str, outcome: Outcome) -> SpanCall:
     if outcome.skip is not None:
         return SpanCall(span_id, skip=str(outcome.skip.reason), why_skipped=kind_of(outcome.skip))
     broken = next((feedback for feedback in outcome.feedbacks if feedback.error), None)
-    return SpanCall(span_id, bool(outcome.feedbacks), error=broken and StoredFeedback.of(broken, None).error)
+    return SpanCall(span_id, bool(outcome.feedbacks), error=StoredFeedback.of(broken, None).error if broken else None)
 
 
 def _as_strings(labels: dict[Any, Any]) -> dict[str, str]:

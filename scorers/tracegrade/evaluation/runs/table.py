@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from statistics import mean
 from typing import Any
 
-from tracegrade.evaluation.runs.records import Row
+from tracegrade.evaluation.runs.records import Grade, Row
 from tracegrade.traces import Trace
 
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_WIDTH = 10, 6, 24
@@ -99,7 +100,23 @@ def _result_cells(row: Row, trace: Trace) -> dict[tuple[str, str], Any]:
         cells[assessment.name, "rationale"] = assessment.rationale
         if error := assessment.feedback and assessment.feedback.error:
             cells[assessment.name, "error_message"] = error.error_message or error.error_code
+    for grade in row.grades:
+        if len(grade.parts) > 1:
+            cells |= _across_spans(grade)
     return cells | {(grade.scorer, "skip_reason"): grade.skip for grade in row.grades if grade.skip is not None}
+
+
+def _across_spans(grade: Grade) -> dict[tuple[str, str], Any]:
+    """One row stands for several spans, as the root does: with their mean, or their worst verdict."""
+    cells: dict[tuple[str, str], Any] = {}
+    scored = [score for score in grade.scores if score.value is not None]
+    for name in dict.fromkeys(score.name for score in scored):
+        scores = [score for score in scored if score.name == name]
+        worst = min(scores, key=lambda score: (False, None, True).index(score.passed))
+        is_numeric = all(type(score.value) in (int, float) for score in scores)
+        cells[name, "value"] = mean(score.value for score in scores) if is_numeric else worst.value
+        cells[name, "rationale"] = worst.rationale
+    return cells
 
 
 def _trace_cells(row: Row | None, trace: Trace) -> dict[str, Any]:
