@@ -92,6 +92,9 @@ class Metrics:
         self.score = Histogram("Assessment values; yes, pass and true are 1.", _SCORES, "name", "service", *extra)
         distinct = ["attribute_category" if label == "category" else label for label in extra]
         self.categories = Counter("Assessments whose value is a category.", "name", "service", "category", *distinct)
+        self.feedback = Counter("People's feedback. A repeat counts once.", "name", "service", "value")
+        self.feedback_replaced = Counter("Feedback whose sender changed it later.", "name", "service", "value")
+        self.feedback_outcomes = Counter("Where feedback was put, or why it was not.", "outcome")
         self.time_to_score_seconds = Histogram("From a trace's last span to a scorer's result.", _SECONDS, "scorer")
         self.judge_tokens = Counter("Tokens of model calls: input, output or cached.", "scorer", "model", "kind")
         self.judge_call_seconds = Histogram("Latency of model calls.", _SECONDS, "model", "status")
@@ -110,11 +113,11 @@ class Metrics:
         """With a label, `read` gives one number for each of its values. With several, one for each tuple of them."""
         self._gauges.append((name, description, labels, read))
 
-    def bounded(self, label: str, value: str) -> str:
+    def bounded(self, label: str, value: str, limit: int = MAX_LABEL_VALUES) -> str:
         """Senders and scorers choose these values, so each label gets only so many."""
         seen = self._values[label]
         if value not in seen:
-            if len(seen) >= MAX_LABEL_VALUES or len(value) > 200:
+            if len(seen) >= limit or len(value) > 200:
                 return "other"
             seen.add(value)
         return value
