@@ -102,7 +102,7 @@ class Review:
 
 
 def note(text: str) -> None:
-    display.say(console(stderr=True), display.plain(text, limit=1000))
+    display.say(console(stderr=True), text, limit=1000)
 
 
 def send(result: EvaluationResult, *, write_back: bool) -> None:

@@ -48,9 +48,11 @@ class Series:
         kept = Counter(dict(self.categories.most_common(MAX_CATEGORIES)))
         return (kept + Counter({OTHER: self.categories.total() - kept.total()})).most_common()
 
-    def aggregate(self, how: str) -> float | None:
+    def aggregate(self, how: Aggregation) -> float | None:
+        """None where there is no finite result. A user's own function may raise anything."""
         try:
-            value = AGGREGATE[how](self.numbers) if self.numbers else math.nan
+            function = AGGREGATE[how] if isinstance(how, str) else how
+            value = float(function(list(self.numbers))) if self.numbers else math.nan
         except OverflowError:
             return None
         return value if math.isfinite(value) else None
@@ -150,24 +152,15 @@ class Tally:
             for name in self.names_of(scorer):
                 for how in aggregations.get(scorer, ("mean",)):
                     key = f"{name}/{how if isinstance(how, str) else getattr(how, '__name__', type(how).__name__)}"
-                    if (value := _aggregate(self.series[name], how, key)) is not None:
-                        metrics[key] = value
+                    try:
+                        if (value := self.series[name].aggregate(how)) is not None:
+                            metrics[key] = value
+                    except Exception as error:
+                        warnings.warn(f"{key} is left out, because its aggregation raised {error!r}.", stacklevel=2)
                 metrics |= {f"{name}/count/{value}": count for value, count in self.series[name].category_counts()}
-            counts = {f"{scorer}/error_count": calls.errors.total(), f"{scorer}/skip_count": calls.skips.total()}
-            metrics |= {key: count for key, count in counts.items() if count}
-        if self.predict_errors:
-            metrics["predict_error_count"] = self.predict_errors.total()
-        if self.no_answers:
-            metrics["no_answer_count"] = self.no_answers.total()
-        return metrics
+            metrics |= _if_any({f"{scorer}/error_count": calls.errors, f"{scorer}/skip_count": calls.skips})
+        return metrics | _if_any({"predict_error_count": self.predict_errors, "no_answer_count": self.no_answers})
 
 
-def _aggregate(series: Series, how: Aggregation, key: str) -> float | None:
-    if isinstance(how, str):
-        return series.aggregate(how)
-    try:
-        value = float(how(list(series.numbers))) if series.numbers else math.nan
-    except Exception as error:
-        warnings.warn(f"{key} is left out, because its aggregation raised {error!r}.", stacklevel=2)
-        return None
-    return value if math.isfinite(value) else None
+def _if_any(causes: dict[str, Counter[str]]) -> dict[str, int]:
+    return {key: counted.total() for key, counted in causes.items() if counted}

@@ -46,8 +46,7 @@ class Side(NamedTuple):
                 else:
                     cells[name] = Cell(mean, grade.passed, scores[-1].value if mean is None else mean)
         errors = frozenset(grade.scorer for grade in row.grades if grade.error) or ()
-        skips = (grade for grade in row.grades if grade.skip is not None)
-        unseen = frozenset(grade.scorer for grade in skips if grade.why_skipped == "unseen") or ()
+        unseen = frozenset(grade.scorer for grade in row.grades if grade.why_skipped == "unseen") or ()
         return cls(row.position, row.trace_id, row.request_id, _key(row.inputs), cells, errors, unseen, row.failure)
 
 

@@ -31,8 +31,8 @@ def plain(text: str, style: str = "", limit: int = 300) -> Text:
     return Text(escaped(line[:limit]) + ("..." if len(line) > limit else ""), style)
 
 
-def say(out: Console, line: Text) -> None:
-    out.print(line, soft_wrap=True)
+def say(out: Console, text: str, style: str = "", limit: int = 300, indent: str = "") -> None:
+    out.print(Text(indent) + plain(text, style, limit), soft_wrap=True)
 
 
 def table(*headings: str, left: int = 1) -> Table:
@@ -45,11 +45,9 @@ def table(*headings: str, left: int = 1) -> Table:
 def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return "-"
-    return (
-        f"{value:{sign}.3f}"
-        if value == 0 or 0.001 <= abs(value) < 100
-        else f"{value:{sign}.{5 if abs(value) > 1 else 2}g}"
-    )
+    if value == 0 or 0.001 <= abs(value) < 100:
+        return f"{value:{sign}.3f}"
+    return f"{value:{sign}.{5 if abs(value) > 1 else 2}g}"
 
 
 @contextmanager
@@ -73,10 +71,8 @@ def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
 
 def show_run(result: EvaluationResult, out: Console) -> None:
     run, tally = result.run, result.tally
-    rows = (
-        counted(tally.rows, "row") if not result.interrupted else f"stopped after {tally.rows:,} of {run.size:,} rows"
-    )
-    say(out, plain(f"Run {run.run_id}{f' ({run.name})' if run.name else ''}: {rows} in {run.seconds:.1f} s", "bold"))
+    rows = f"stopped after {tally.rows:,} of {run.size:,} rows" if result.interrupted else counted(tally.rows, "row")
+    say(out, f"Run {run.run_id}{f' ({run.name})' if run.name else ''}: {rows} in {run.seconds:.1f} s", "bold")
     shown = table("metric", "mean", "95% interval", "scored", "failed", "skipped", "errors")
     for scorer, calls in tally.calls.items():
         for name in tally.names_of(scorer) or [scorer]:
@@ -93,32 +89,22 @@ def show_run(result: EvaluationResult, out: Console) -> None:
             )
     out.print(shown)
     for name, series in tally.series.items():
-        if series.categories:
-            say(out, plain(f"{name}: {_categories(series)}", limit=1200))
+        if counts := [f"{category} {count:,}" for category, count in series.category_counts()]:
+            more = f", and {len(counts) - _CATEGORIES_SHOWN} more" if len(counts) > _CATEGORIES_SHOWN else ""
+            say(out, f"{name}: {', '.join(counts[:_CATEGORIES_SHOWN])}{more}", limit=1200)
     for key, value in result.metrics.items():
         if not key.endswith(("/mean", "/skip_count", "error_count", "no_answer_count")) and "/count/" not in key:
-            say(out, plain(f"{key}: {number(value)}"))
-    for cause, count in tally.no_answers.most_common(1):
-        say(out, plain(f"No answer on {counted(tally.no_answers.total(), 'row')}; {count:,} x {cause}", "red"))
-    for cause, count in tally.predict_errors.most_common(1):
-        say(
-            out,
-            plain(f"predict_fn raised on {counted(tally.predict_errors.total(), 'row')}; {count:,} x {cause}", "red"),
-        )
+            say(out, f"{key}: {number(value)}")
+    for failure, causes in (("No answer", tally.no_answers), ("predict_fn raised", tally.predict_errors)):
+        for cause, count in causes.most_common(1):
+            say(out, f"{failure} on {counted(causes.total(), 'row')}; {count:,} x {cause}", "red")
     for scorer, calls in tally.calls.items():
         for kind, causes, style in (("errors", calls.errors, "red"), ("skips", calls.skips, "yellow")):
             for cause, count in causes.most_common(1):
-                say(out, plain(f"{scorer} {kind}: {count:,} x {cause}", style))
+                say(out, f"{scorer} {kind}: {count:,} x {cause}", style)
     if tally.model_calls:
         tokens = f"{tally.input_tokens:,} tokens in, {tally.output_tokens:,} out"
-        say(out, plain(f"Judges made {counted(tally.model_calls, 'model call')}: {tokens}", "dim"))
-
-
-def _categories(series: Series) -> str:
-    counts = series.category_counts()
-    shown = ", ".join(f"{category} {count:,}" for category, count in counts[:_CATEGORIES_SHOWN])
-    more = len(counts) - _CATEGORIES_SHOWN
-    return f"{shown}, and {more} more" if more > 0 else shown
+        say(out, f"Judges made {counted(tally.model_calls, 'model call')}: {tokens}", "dim")
 
 
 def _count(count: int, style: str) -> Text:
@@ -127,7 +113,7 @@ def _count(count: int, style: str) -> Text:
 
 def show_gates(gates: Iterable[Gate], out: Console) -> None:
     for gate in gates:
-        say(out, plain(f"{gate.status.name} {gate.condition}: {gate.detail}", _GATE_STYLES[gate.status], 600))
+        say(out, f"{gate.status.name} {gate.condition}: {gate.detail}", _GATE_STYLES[gate.status], 600)
 
 
 def pairing_notes(comparison: ComparisonResult) -> list[str]:
@@ -147,7 +133,7 @@ def pairing_notes(comparison: ComparisonResult) -> list[str]:
 
 def show_comparison(comparison: ComparisonResult, out: Console) -> None:
     candidate, baseline = comparison.candidate.run.label, comparison.baseline.run.label
-    say(out, plain(f"Candidate {candidate} against baseline {baseline}: {len(comparison.pairs):,} paired rows", "bold"))
+    say(out, f"Candidate {candidate} against baseline {baseline}: {len(comparison.pairs):,} paired rows", "bold")
     level = comparison.confidence_level
     headings = ["metric", "baseline", "candidate", "change", f"{level * 100:g}% interval", "p", "worse", "verdict"]
     left_out = ("baseline", "candidate", "worse") if out.width < _WIDE else ()
@@ -171,13 +157,13 @@ def show_comparison(comparison: ComparisonResult, out: Console) -> None:
             worse.setdefault(change.row, []).append(f"{name} {change.baseline} -> {change.candidate}")
     out.print(shown)
     for note in pairing_notes(comparison):
-        say(out, plain(note, "yellow"))
+        say(out, note, "yellow")
     if worse:
-        say(out, plain(f"Rows that got worse: {len(worse):,}", "bold"))
+        say(out, f"Rows that got worse: {len(worse):,}", "bold")
         listed = set(sorted(worse, key=lambda row: (-len(worse[row]), row))[:_WORSE_SHOWN])
         for row in comparison.candidate.rows():
             if row.position + 1 in listed:
                 what = f"row {row.position + 1}, {plain(text_of(row.inputs), limit=70)}"
-                say(out, Text("  ") + plain(f"{what}: {row.failure or '; '.join(worse[row.position + 1])}"))
+                say(out, f"{what}: {row.failure or '; '.join(worse[row.position + 1])}", indent="  ")
         if len(worse) > len(listed):
-            say(out, Text(f"  and {len(worse) - len(listed):,} more, which --html shows"))
+            say(out, f"and {len(worse) - len(listed):,} more, which --html shows", indent="  ")
