@@ -12,10 +12,9 @@ import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.system.children import HEADER, start_child
+from tracegrade_collector.system.children import HEADER, read_message, start_child
 from tracegrade_collector.system.cpu_limit import Overrun, within
 from tracegrade_collector.telemetry.logs import warn_rarely
 
@@ -29,22 +28,6 @@ _ON_LOOP, _IN_HELPER = (0.005, 200e-9), (0.05, 500e-9)
 _WARY_BYTES, _WARY_TIMES = 2**10, 20
 _IDLE_SECONDS = 60
 _RETRY_SECONDS = 1
-
-
-class TransformJob(NamedTuple):
-    """What to do with a payload, and in how much CPU time."""
-
-    transform: Transform
-    signal: Signal
-    seconds: float | None
-
-
-class TransformReply(NamedTuple):
-    """How a job went. An unchanged payload is not sent back."""
-
-    unchanged: bool
-    error: BaseException | None
-    warnings: list[str]
 
 
 class Offloaded:
@@ -70,14 +53,13 @@ class Offloaded:
             except Overrun:
                 self._wary_until = started + _WARY_TIMES * (time.monotonic() - started)
         if size <= _VERY_LARGE_BYTES:
-            job = TransformJob(self._transform, signal, _seconds(_IN_HELPER, size))
-            with contextlib.suppress(Overrun, OSError):
-                return await self._ordinary.run(job, payload)
+            with contextlib.suppress(Overrun, OSError, EOFError):
+                return await self._ordinary.run(self._transform, signal, payload, _seconds(_IN_HELPER, size))
         helper = self._slow if size <= _VERY_LARGE_BYTES else self._large
         while True:
             try:
-                return await helper.run(TransformJob(self._last_resort, signal, None), payload)
-            except OSError as error:
+                return await helper.run(self._last_resort, signal, payload, None)
+            except (OSError, EOFError) as error:
                 warn_rarely("helper", "The process that redacts or strips failed, and is started again: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -94,48 +76,32 @@ class _Helper:
         self._process: subprocess.Popen[bytes] | None = None
         self._retirement: asyncio.TimerHandle | None = None
 
-    async def run(self, job: TransformJob, payload: bytes) -> bytes:
-        """Raises `OSError` if the process fails, or what the transform raised."""
+    async def run(self, transform: Transform, signal: Signal, payload: bytes, seconds: float | None) -> bytes:
+        """Raises `OSError` or `EOFError` if the process fails, `Overrun`, or what the transform raised."""
         async with self._turn:
             if self._retirement:
                 self._retirement.cancel()
             try:
-                reply, result = await self._ask(job, payload)
+                if self._process is None:
+                    process, connection = start_child(__name__)
+                    self._reader, self._writer = await asyncio.open_connection(sock=connection, limit=2**20)
+                    self._process = process
+                job = pickle.dumps((transform, signal, seconds))
+                self._writer.writelines([HEADER.pack(len(job)), job, HEADER.pack(len(payload)), payload])
+                changed, error, warnings = pickle.loads(await read_message(self._reader))
             except BaseException:  # a cancelled job too: nobody waits for it, and the next must not get its answer
                 self._stop()
                 raise
             self._retirement = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._stop)
-        for warning in reply.warnings:
+        for warning in warnings:
             warn_rarely(warning, "%s", warning)
-        if reply.error:
-            raise reply.error
-        return payload if reply.unchanged else result
-
-    async def _ask(self, job: TransformJob, payload: bytes) -> tuple[TransformReply, bytes]:
-        if self._process is None:
-            self._process, self._socket = start_child(__name__)
-            self._socket.setblocking(False)
-        for message in pickle.dumps(job), payload:
-            await asyncio.get_running_loop().sock_sendall(self._socket, HEADER.pack(len(message)))
-            await asyncio.get_running_loop().sock_sendall(self._socket, message)
-        return pickle.loads(await self._read_message()), await self._read_message()
-
-    async def _read_message(self) -> bytes:
-        [size] = HEADER.unpack(await self._read(HEADER.size))
-        return await self._read(size)
-
-    async def _read(self, size: int) -> bytes:
-        parts = []
-        while size:
-            if not (part := await asyncio.get_running_loop().sock_recv(self._socket, min(size, 2**20))):
-                raise ConnectionError("it has ended")
-            parts.append(part)
-            size -= len(part)
-        return b"".join(parts)
+        if error:
+            raise error
+        return payload if changed is None else bytes(changed)
 
     def _stop(self) -> None:
         if self._process:
             self._process.kill()
             self._process.wait()
-            self._socket.close()
+            self._writer.close()
             self._process = None

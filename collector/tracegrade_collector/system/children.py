@@ -1,5 +1,6 @@
 """Starts a child process, and carries length-prefixed messages between it and the collector."""
 
+import asyncio
 import ctypes
 import signal
 import socket
@@ -29,6 +30,12 @@ def start_child(
             command, stdin=subprocess.DEVNULL, env=environment, pass_fds=passed, start_new_session=True
         )
     return process, ours
+
+
+async def read_message(child: asyncio.StreamReader) -> bytes:
+    """Raises `EOFError` or `ConnectionError` if the child has ended."""
+    [size] = HEADER.unpack(await child.readexactly(HEADER.size))
+    return await child.readexactly(size)
 
 
 class Parent:

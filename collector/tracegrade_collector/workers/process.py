@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import msgspec
 
 from tracegrade_collector.supervision import spawn
-from tracegrade_collector.system.children import HEADER, start_child
+from tracegrade_collector.system.children import read_message, start_child
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.workers.protocol import Batch, Loaded, Report, Setup, SharedStatus, frame
 
@@ -86,11 +86,11 @@ class Worker:
         reader, self._writer = await asyncio.open_connection(sock=connection, limit=2**20)
         try:
             self._writer.write(frame(setup))
-            self.loaded = msgspec.msgpack.decode(await _read_message(reader), type=Loaded)
+            self.loaded = msgspec.msgpack.decode(await read_message(reader), type=Loaded)
             self._last_tick = time.monotonic()
             self._owner.on_loaded(self)
             while True:
-                self._owner.on_report(self, _REPORT.decode(await _read_message(reader)))
+                self._owner.on_report(self, _REPORT.decode(await read_message(reader)))
         except (EOFError, ConnectionError, msgspec.DecodeError):
             pass
         except Exception:
@@ -111,8 +111,3 @@ def _scratch_file(data_dir: Path) -> Any:
     if hasattr(os, "memfd_create"):  # some Linux builds of Python lack it
         return open(os.memfd_create("status"), "r+b")
     return tempfile.TemporaryFile(dir=data_dir)
-
-
-async def _read_message(reader: asyncio.StreamReader) -> bytes:
-    [size] = HEADER.unpack(await reader.readexactly(HEADER.size))
-    return await reader.readexactly(size)
