@@ -18,13 +18,6 @@ _STALLED_SECONDS = 60  # of the collector's own faults, before it is not ready
 _POLL_SECONDS = 1
 
 
-class Readiness(NamedTuple):
-    """The answer to `/readyz`."""
-
-    ready: bool
-    text: str
-
-
 class Stoppage(NamedTuple):
     """For how long spans have not moved, and why."""
 
@@ -57,12 +50,13 @@ class Health:
         """For a collector that forwards."""
         self._forwarding = outbox, pipeline
 
-    def readiness(self) -> Readiness:
+    def readiness(self) -> tuple[bool, str]:
+        """The answer to `/readyz`."""
         if cause := self._why_refusing():
-            return Readiness(False, cause)
+            return False, cause
         if (stoppage := self._stoppage()).too_long:
-            return Readiness(False, str(stoppage))
-        return Readiness(True, f"ok, but {stoppage}" if stoppage.noticed else "ok")
+            return False, str(stoppage)
+        return True, f"ok, but {stoppage}" if stoppage.noticed else "ok"
 
     async def run(self) -> None:
         was_stuck = False

@@ -4,8 +4,6 @@ A batch waits for the settle time, in case it has the root of a trace whose GenA
 leaves, and a copy stays on disk for the hold time, in case it has a trace's early steps. Memory keeps only the ids.
 """
 
-import contextlib
-import sqlite3
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -210,9 +208,8 @@ class OrdinarySpans:
         batch.trace_ids, batch.previous, batch.number = (), {}, 0
 
     async def _copy_of(self, batch: Batch, trace_ids: set[bytes]) -> bytes:
-        with contextlib.suppress(sqlite3.Error):  # which the database has logged
-            if batch.number and (payload := await self._store.ordinary(batch.number)):
-                return payload
+        if batch.number and (payload := await self._store.ordinary(batch.number)):
+            return payload
         if batch.held_since:  # a copy that an earlier run left may simply have had its time
             self._store.note_gap(trace_ids, Gap.EVICTED)
         return b""
