@@ -11,8 +11,8 @@ from typing import Any
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.destination import destination_of
-from tracegrade_collector.exporter.setup import build_outbox, checked_destinations
-from tracegrade_collector.exporter.transport import Transport
+from tracegrade_collector.exporter.outbox import Outbox, checked_destinations
+from tracegrade_collector.exporter.transport import Wrap
 from tracegrade_collector.health import Health
 from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.pipeline.loop import Pipeline
@@ -24,8 +24,6 @@ from tracegrade_collector.store.opening import open_store
 from tracegrade_collector.supervision import Supervisor, keep_running
 from tracegrade_collector.system.tuning import tune_allocator, tune_scheduler
 from tracegrade_collector.telemetry.metrics import Metrics
-
-Wrap = Callable[[Transport], Transport]
 
 
 @dataclass(frozen=True)
@@ -128,7 +126,7 @@ class _Collector:
 
     def _build_pipeline(self, scoring: ScoringService, health: Health, wrap: Wrap | None) -> Pipeline:
         settings, metrics = self._settings, self._metrics
-        outbox = build_outbox(self._destinations, self._store.parking, metrics, _stripper(settings, scoring), wrap)
+        outbox = Outbox(self._destinations, self._store.parking, metrics, _stripper(settings, scoring), wrap)
         self._stack.push_async_callback(outbox.close)
         self.loops.append(outbox.run)
         pipeline = Pipeline(settings, self._store, scoring, outbox, metrics)

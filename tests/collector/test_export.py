@@ -267,6 +267,11 @@ def test_spans_that_get_a_500_or_a_reset_are_parked_alone_and_resend_goes_past_t
     backend.answer = lambda attempt: Answer(500) if named("crashes", attempt) else None
     assert "Sent 1, still parked 1" in collector.run("resend").stdout
 
+    backend.answer = lambda attempt: Answer(502)  # another status may be an outage, so nothing is deleted
+    assert "Cannot export" in collector.run("resend", "--discard").stderr
+    backend.answer = lambda attempt: None
+    assert "Sent 1, still parked 0" in collector.run("resend").stdout
+
 
 def test_a_restart_repeats_no_neighbour_of_a_span_that_is_stuck(serve, backend):
     backend.answer = lambda attempt: Answer(500) if named("crashes", attempt) else None

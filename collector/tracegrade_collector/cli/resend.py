@@ -1,6 +1,7 @@
 """`tracegrade resend`"""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import AsyncExitStack, aclosing
 
 import click
@@ -8,8 +9,9 @@ import click
 from tracegrade.errors import TracegradeError
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.delivery import NOT_STRIPPED
-from tracegrade_collector.exporter.once import OneOff
-from tracegrade_collector.exporter.transport import Fault
+from tracegrade_collector.exporter.destination import required_destination
+from tracegrade_collector.exporter.once import send
+from tracegrade_collector.exporter.transport import Connection, Fault
 from tracegrade_collector.settings import load_settings
 from tracegrade_collector.store.opening import open_parked
 from tracegrade_collector.store.parking import Parked
@@ -22,8 +24,8 @@ def command(discard: bool) -> None:
 
     It goes to the backend of the OTEL_EXPORTER_OTLP_* variables. The collector can keep running.
     """
-    where, stores = open_parked(load_settings())
-    sent, refusals = asyncio.run(_resend(stores, discard))
+    where, parked = open_parked(load_settings())
+    sent, refusals = asyncio.run(_resend(parked, discard))
     if not sent and not refusals:
         click.echo(f"Nothing is parked in {where}.")
         return
@@ -32,43 +34,37 @@ def command(discard: bool) -> None:
         raise TracegradeError(f"The backend still refuses ({refusals[0]}). Fix that, or delete them with --discard.")
 
 
-async def _resend(stores: list[Parked], discard: bool) -> tuple[int, list[str]]:
-    senders: dict[Signal, OneOff] = {}
+async def _resend(parked: Iterable[Parked], discard: bool) -> tuple[int, list[str]]:
+    connections: dict[Signal, Connection] = {}
     sent, refusals = 0, []
     async with AsyncExitStack() as stack:
-        for parking in stores:
-            for number, signal, payload, cause in parking.entries():
-                if signal not in senders:
-                    senders[signal] = await stack.enter_async_context(aclosing(OneOff(signal)))
-                refusal = await _refusal_of(senders[signal], signal, payload, cause)
-                if refusal:
-                    refusals.append(refusal)
-                else:
-                    sent += 1
-                if discard or not refusal:
-                    parking.remove(number)
+        for item in parked:
+            if item.signal not in connections:
+                connection = Connection(required_destination(item.signal))
+                connections[item.signal] = await stack.enter_async_context(aclosing(connection))
+            if refusal := await _refusal_of(item, connections[item.signal], sent):
+                refusals.append(refusal)
+            else:
+                sent += 1
+            if discard or not refusal:
+                item.remove()
     return sent, refusals
 
 
-async def _refusal_of(sender: OneOff, signal: Signal, payload: bytes, parked_for: str) -> str | None:
+async def _refusal_of(item: Parked, connection: Connection, sent_before: int) -> str | None:
     """Why the backend still refuses it, or None once it is accepted."""
-    if parked_for == NOT_STRIPPED:
+    payload = item.payload
+    if item.status == NOT_STRIPPED:
         from tracegrade_collector.privacy.strip import strip_content
 
         try:
-            payload = strip_content(signal, payload)
+            payload = strip_content(item.signal, payload)
         except Exception:
             return NOT_STRIPPED
-    sent, refused = sender.sent, len(sender.refusals)
-    if error := await sender.send([payload], search_seconds=0):
-        # A 500 is a refusal only of a span that was parked for one. Otherwise the backend may be down.
-        if isinstance(error, Fault) and _status(str(error)) == _status(parked_for):
-            return str(error)
-        raise sender.failure(error)
-    if sender.sent > sent:
-        return None
-    return sender.refusals[-1] if len(sender.refusals) > refused else "it rejected the item in a partial success"
-
-
-def _status(cause: str) -> str:
-    return cause.partition(":")[0]
+    sent = await send(item.signal, connection, [payload], search_seconds=0)
+    # A 500 is a refusal only of a span that was parked for one. Otherwise the backend may be down.
+    if sent.error and not (isinstance(sent.error, Fault) and sent.error.status == item.status):
+        raise sent.failure(sent_before)
+    if error := sent.error or next(iter(sent.refusals), None):
+        return str(error)
+    return None if sent.accepted else "it rejected the item in a partial success"

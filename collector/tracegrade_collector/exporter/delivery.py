@@ -15,7 +15,7 @@ from tracegrade_collector.supervision import report
 from tracegrade_collector.telemetry.logs import log, warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 
-Park = Callable[[Signal, bytes, str], Awaitable[None]]
+Park = Callable[[Signal, bytes, ExportError], Awaitable[None]]
 NOT_STRIPPED = "its content could not be stripped"  # such a span is parked as it came
 _NOT_SERVED_SECONDS = _DENIED_SECONDS = 60
 
@@ -27,18 +27,17 @@ class Delivery:
         self,
         signal: Signal,
         connection: Connection,
-        schedule: Schedule,
-        name: str,
         metrics: Metrics,
         park: Park,
-        *,
         transform: Offloaded | None = None,
         spans: "Delivery | None" = None,
     ) -> None:
         """`transform` sees everything on its way out. Logs and metrics get `spans`, and are let go, not parked."""
-        self.signal, self.connection, self.schedule = signal, connection, schedule
-        self._name, self._metrics, self._park = name, metrics, park
-        self._transform, self._spans = transform, spans
+        self.signal, self.connection, self._name = signal, connection, str(connection.destination)
+        self.schedule = Schedule(
+            connection.destination.timeout if connection.destination else None, parks=spans is None
+        )
+        self._metrics, self._park, self._transform, self._spans = metrics, park, transform, spans
         self._changed = asyncio.Event()  # set when the schedule may have something new to say
         self._accepted_at = self._not_served_until = -math.inf
         self._denied_since = math.inf
@@ -78,18 +77,18 @@ class Delivery:
             self.schedule.withdraw(piece)
             self._metrics.discarded[self.signal, "not_served"] += piece.items
             return True
-        payload, cause = piece.payload(), NOT_STRIPPED
+        payload, status = piece.payload(), NOT_STRIPPED
         try:
             if self._transform:
                 payload = await self._transform(self.signal, payload)
-            cause = "it could not be encoded"
+            status = "it could not be encoded"
             seconds = self.schedule.window.seconds_for(piece.flight.size, piece.items, piece.timeouts)
             rejected, message = await self.connection.send(payload, seconds)
         except ExportError as error:
             return await self._failed(piece, payload, error)
         except Exception as error:  # park the piece, or it would raise again after every restart
             report("export", error)
-            return await self._failed(piece, payload, Refused(cause))
+            return await self._failed(piece, payload, Refused(status))
         self._accepted(piece, min(max(rejected, 0), piece.items), message)
         return True
 
@@ -121,7 +120,7 @@ class Delivery:
             self._let_go(piece, "refused", error)
         else:
             self._changed.set()  # the rest need not wait for the disk
-            await self._park(self.signal, payload, str(error))
+            await self._park(self.signal, payload, error)
         return True
 
     def _is_unwanted(self, piece: Piece, error: ExportError, now: float) -> bool:
@@ -146,7 +145,7 @@ class Delivery:
         self._metrics.export_failures[self.signal,] += 1
         self._has_warned |= self.schedule.failing
         fix = "Check OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL and _HEADERS. " if isinstance(error, Misconfigured) else ""
-        topic = self.signal, type(error).__name__, str(error)[:8]
+        topic = self.signal, type(error).__name__, error.status
         warn_rarely(topic, "Cannot export %s to %s (%s). %sTrying again.", self.signal, self._name, error, fix)
 
 

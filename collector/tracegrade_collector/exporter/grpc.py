@@ -59,29 +59,29 @@ class GrpcTransport:
         try:
             reply = await self._export(payload, metadata=self._metadata)
         except grpc.aio.AioRpcError as error:
-            raise self._classified(error, payload) from None
+            code, details, delay = error.code().name, error.details() or "", _retry_delay(error)
+            words = fit_for_log(details, self._destination, payload)
+            raise _kind_of(code, details, delay)(f"gRPC {code}", delay, words=words) from None
         with contextlib.suppress(DecodeError):
             if reply:
                 response = self._destination.signal.response.FromString(reply)
                 return transport.partial_success(response, self._destination, payload)
         return 0, ""
 
-    def _classified(self, error: grpc.aio.AioRpcError, payload: bytes) -> transport.ExportError:
-        code, details, delay = error.code().name, error.details() or "", _retry_delay(error)
-        cause = f"gRPC {code}: {fit_for_log(details, self._destination, payload)}"
-        if code == "RESOURCE_EXHAUSTED":
-            # OTLP calls this final unless it names a delay, but Tempo's rate limit names none.
-            if delay is None and _ABOUT_SIZE.search(details):
-                return transport.TooLarge(cause)
-            is_rate = delay is not None or _ABOUT_RATE.search(details)
-            return transport.Throttled(cause, delay) if is_rate else transport.Exhausted(cause)
-        kind = _KINDS.get(code, transport.Fault)
-        if issubclass(kind, transport.Fault) and (delay or _NOT_CONNECTED.search(details)):
-            return transport.Down(cause, delay)
-        return transport.Fault(cause) if code == "UNAVAILABLE" and _CUT_OFF.search(details) else kind(cause)
-
     async def close(self) -> None:
         await self._channel.close()
+
+
+def _kind_of(code: str, details: str, delay: float | None) -> type[transport.ExportError]:
+    if code == "RESOURCE_EXHAUSTED":
+        # OTLP calls this final unless it names a delay, but Tempo's rate limit names none.
+        if delay is None and _ABOUT_SIZE.search(details):
+            return transport.TooLarge
+        return transport.Throttled if delay is not None or _ABOUT_RATE.search(details) else transport.Exhausted
+    kind = _KINDS.get(code, transport.Fault)
+    if issubclass(kind, transport.Fault) and (delay or _NOT_CONNECTED.search(details)):
+        return transport.Down
+    return transport.Fault if code == "UNAVAILABLE" and _CUT_OFF.search(details) else kind
 
 
 def _retry_delay(error: grpc.aio.AioRpcError) -> float | None:

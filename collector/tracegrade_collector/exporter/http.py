@@ -66,7 +66,7 @@ class HttpTransport:
         except aiohttp.ClientConnectorError as error:  # these words are not the backend's
             raise transport.Down(destination.without_secrets(str(error))) from None
         except (aiohttp.ClientError, OSError) as error:
-            raise transport.Fault(f"connection lost: {fit_for_log(str(error), destination, payload)}") from None
+            raise transport.Fault("connection lost", words=fit_for_log(str(error), destination, payload)) from None
         if not 200 <= reply.status < 300:
             raise self._classified(reply, body, payload)
         if reply.content_type == "text/html" and b"<html" in body[:1000].lower():
@@ -78,12 +78,11 @@ class HttpTransport:
     def _classified(self, reply: aiohttp.ClientResponse, body: bytes, payload: bytes) -> transport.ExportError:
         status = _decoded(status_pb2.Status, reply, body)
         words = (status and status.message) or body[:1000].decode(errors="replace").strip() or reply.reason or ""
-        cause = f"HTTP {reply.status}: {fit_for_log(words, self._destination, payload)}"
         kind = _KINDS.get(reply.status, transport.Fault if reply.status >= 500 else transport.Misconfigured)
         delay = retry_after_seconds(reply.headers.get("Retry-After", ""))
-        if issubclass(kind, transport.Down):
-            return kind(cause, delay)
-        return transport.Down(cause, delay) if delay and issubclass(kind, transport.Fault) else kind(cause)
+        if delay and issubclass(kind, transport.Fault):
+            kind = transport.Down
+        return kind(f"HTTP {reply.status}", delay, words=fit_for_log(words, self._destination, payload))
 
     async def close(self) -> None:
         await self._session.close()

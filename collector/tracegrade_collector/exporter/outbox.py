@@ -4,12 +4,20 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 
+from tracegrade.errors import ConfigError
 from tracegrade.otlp.groups import Item, count_items
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.delivery import Delivery
+from tracegrade_collector.exporter.destination import Destination, destination_of
 from tracegrade_collector.exporter.gathering import Done, Gathering, Progress
 from tracegrade_collector.exporter.pending import PendingExport
+from tracegrade_collector.exporter.transport import Connection, ExportError, Wrap
+from tracegrade_collector.offload import Offloaded, Transform
+from tracegrade_collector.receiver.listeners import is_loopback, reaches
+from tracegrade_collector.settings import Settings
+from tracegrade_collector.store.parking import Parking
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
 
@@ -19,10 +27,23 @@ _GATHERED_BYTES = 128 * 2**10  # the schedule joins these into larger requests, 
 class Outbox:
     """Takes all that is to be exported, and says whether the backend keeps up."""
 
-    def __init__(self, deliveries: dict[Signal, Delivery], metrics: Metrics) -> None:
+    def __init__(
+        self,
+        destinations: dict[Signal, Destination],
+        parking: Parking,
+        metrics: Metrics,
+        transform: Transform | None,
+        wrap: Wrap | None = None,
+    ) -> None:
         """Traces always have a delivery. Logs and metrics have one only if they have a destination."""
-        self._deliveries, self._metrics = deliveries, metrics
-        self._spans = deliveries[Signal.TRACES]
+        self._parking, self._metrics = parking, metrics
+        offloaded = Offloaded(transform) if transform else None
+        delivery = partial(Delivery, metrics=metrics, park=self._park, transform=offloaded)
+        self._spans = delivery(Signal.TRACES, Connection(destinations.get(Signal.TRACES), wrap))
+        self._deliveries = {Signal.TRACES: self._spans}
+        for signal in destinations.keys() - {Signal.TRACES}:
+            self._deliveries[signal] = delivery(signal, Connection(destinations[signal]), spans=self._spans)
+        metrics.gauge("parked_bytes", "Size of what waits for `tracegrade resend`.", lambda: parking.size)
         self._gathering: Gathering | None = None
         self._loop = asyncio.get_running_loop()
 
@@ -36,7 +57,7 @@ class Outbox:
 
     async def close(self) -> None:
         for delivery in self._deliveries.values():
-            await delivery.connection.close()
+            await delivery.connection.aclose()
 
     @property
     def full(self) -> bool:
@@ -77,23 +98,23 @@ class Outbox:
         if delivery := self._deliveries.get(signal):
             delivery.put(PendingExport(payload, count, done, progress))
         else:
-            self._let_go(signal, count, "no_destination")
+            self._metrics.discarded[signal, "no_destination"] += count
+            message = "No endpoint is set for %s. They are counted and let go."
+            warn_rarely((signal, "no_destination"), message, signal, every=math.inf)
             done()
 
     def offer(self, signal: Signal, payload: bytes, count: int) -> None:
         """Send something that is not in the journal, if there is room."""
-        delivery = self._deliveries.get(signal)
-        if delivery and not delivery.schedule.full:
-            delivery.put(PendingExport(payload, count, lambda: None))
+        if self.has_room_for(signal):
+            self.add_request(signal, payload, count, lambda: None)
         else:
-            self._let_go(signal, count, "queue_full" if delivery else "no_destination")
+            self._metrics.discarded[signal, "queue_full"] += count
 
-    def _let_go(self, signal: Signal, count: int, reason: str) -> None:
-        self._metrics.discarded[signal, reason] += count
-        if reason == "no_destination":
-            warn_rarely(
-                (signal, reason), "No endpoint is set for %s. They are counted and let go.", signal, every=math.inf
-            )
+    async def _park(self, signal: Signal, payload: bytes, error: ExportError) -> None:
+        await self._parking.park(signal, payload, error.status)
+        self._metrics.parked[signal,] += 1
+        message = "The backend refused a span for good (%s). It is parked: `tracegrade resend` sends it again."
+        warn_rarely("parked", message, error)
 
     def _seal(self) -> None:
         if gathering := self._gathering:
@@ -101,3 +122,25 @@ class Outbox:
             self._spans.put(
                 PendingExport(gathering.take_payload(), gathering.count, gathering.done, gathering.progress)
             )
+
+
+def checked_destinations(settings: Settings) -> dict[Signal, Destination]:
+    destinations = {signal: found for signal in Signal if (found := destination_of(signal))}
+    listeners = settings.grpc_address, settings.http_address
+    for destination in destinations.values():
+        if any(reaches(destination.address, listener) for listener in listeners):
+            raise ConfigError(
+                f"{destination.variable} is {destination.address}, this collector's own listener, so spans would go "
+                "round for ever. That address is for your app. Give the collector your backend's."
+            )
+    if Signal.TRACES not in destinations and settings.kafka_brokers:
+        raise ConfigError(
+            "There is no backend to forward to, so this replica would take spans from Kafka and lose them. Set "
+            "OTEL_EXPORTER_OTLP_ENDPOINT, or TRACEGRADE_ROLE=receive."
+        )
+    if Signal.TRACES not in destinations and not all(map(is_loopback, listeners)):
+        raise ConfigError(
+            "There is no backend to forward to, and the collector listens beyond this machine, so it would acknowledge "
+            "spans and lose them. Set OTEL_EXPORTER_OTLP_ENDPOINT, or listen on localhost to see traces here."
+        )
+    return destinations

@@ -27,11 +27,9 @@ _SURELY_SMALL = 128 * 2**10
 class Schedule:
     """The queued items of one signal: fresh ones in order, and the `Suspects` that have failed."""
 
-    def __init__(
-        self, timeout: float | None, *, parks: bool = True, linger: float = _LINGER, rng: random.Random | None = None
-    ) -> None:
+    def __init__(self, timeout: float | None, *, parks: bool = True, rng: random.Random | None = None) -> None:
         """Unless it `parks`, a small request that is refused is given up whole."""
-        self._parks, self._linger, self._rng = parks, linger, rng or random.Random()
+        self._parks, self.linger, self._rng = parks, _LINGER, rng or random.Random()
         self.window, self._limit, self._suspects = Window(timeout), SizeLimit(), Suspects(self._rng)
         self._fresh: deque[Run] = deque()
         self._flying: list[Piece] = []
@@ -72,7 +70,7 @@ class Schedule:
         if not self._weight:
             self._moved_at = now
         if is_first := not self._fresh:
-            self._linger_until = now + self._linger
+            self._linger_until = now + self.linger
         self._fresh.append(export.whole())
         self._weight += export.weight
         return is_first
@@ -147,7 +145,7 @@ class Schedule:
     def _choose(self, now: float) -> Piece | float:
         suspects, window = self._suspects, self.window
         batch = min(window.batch, self._limit.size)
-        if self.failing and suspects.any_unproven:
+        if self.failing and suspects.unproven:
             return self._probe(batch)
 
         # Suspects go first. But they may hang, so they leave a place for the rest, which may also overtake them.
@@ -160,7 +158,7 @@ class Schedule:
                 return math.inf
             wake_at = math.inf
         if not self._fresh:
-            if self._flying or not suspects.any_unproven:
+            if self._flying or not suspects.unproven:
                 return wake_at
             return self._probe(batch) if now >= self._retry_at else min(wake_at, self._retry_at)
 
@@ -199,7 +197,7 @@ class Schedule:
             source = Piece([self._fresh[index]])
             del self._fresh[index]
         else:
-            source = self._suspects.take_unproven()
+            source = self._suspects.unproven.popleft()
             is_blip = self._probes == 1 and source.size <= batch and not source.timeouts
             if source.items == 1 or is_blip:
                 return source
@@ -219,7 +217,7 @@ class Schedule:
             if piece.others:
                 self._suspects.add(source.part(piece.others))
         elif source and source.is_suspect:  # a failed probe rejoins its source, or an outage would split the queue
-            self._suspects.add_unproven(source)
+            self._suspects.unproven.append(source)
         elif source:
             self._put_back(source.runs)
 

@@ -59,11 +59,7 @@ class Piece:
         return parts
 
     def __lt__(self, other: "Piece") -> bool:
-        return self._rank < other._rank
-
-    @property
-    def _rank(self) -> tuple[float, int, int]:
-        return self.due, *self.runs[0].rank
+        return (self.due, self.runs[0].rank) < (other.due, other.runs[0].rank)
 
 
 class Suspects:
@@ -72,13 +68,13 @@ class Suspects:
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
         self._worth_trying: list[Piece] = []  # a heap
-        self._unproven: deque[Piece] = deque()  # another failure would tell nothing until something is accepted
+        self.unproven: deque[Piece] = deque()  # another failure would tell nothing until something is accepted
         self._witnessed_at = -math.inf  # when the latest request that was accepted had left
         self._flakiness = 0.0  # the share of accepted payloads that had failed before
         self.misses = 0  # failures since something was accepted
 
     def __bool__(self) -> bool:
-        return bool(self._worth_trying or self._unproven)
+        return bool(self._worth_trying or self.unproven)
 
     @property
     def due(self) -> float:
@@ -88,21 +84,11 @@ class Suspects:
     def next_size(self) -> int:
         return self._worth_trying[0].size
 
-    @property
-    def any_unproven(self) -> bool:
-        return bool(self._unproven)
-
     def add(self, piece: Piece) -> None:
         heapq.heappush(self._worth_trying, piece)
 
     def take_due(self) -> Piece:
         return heapq.heappop(self._worth_trying)
-
-    def take_unproven(self) -> Piece:
-        return self._unproven.popleft()
-
-    def add_unproven(self, piece: Piece) -> None:
-        self._unproven.append(piece)
 
     def is_overtaken(self, piece: Piece) -> bool:
         """Whether a request that left no earlier than this piece has been accepted."""
@@ -111,8 +97,8 @@ class Suspects:
     def accepted(self, piece: Piece) -> None:
         self._witnessed_at, self.misses = max(self._witnessed_at, piece.flight.sent_at), 0
         self._flakiness += 0.1 * (bool(piece.failures) - self._flakiness)
-        while self._unproven:
-            self.add(self._unproven.popleft())
+        while self.unproven:
+            self.add(self.unproven.popleft())
 
     def failed(self, piece: Piece, error: ExportError, now: float, *, may_convict: bool) -> bool:
         """Whether the piece is one item that is to blame. If not, it waits here, whole or in parts."""
@@ -136,7 +122,7 @@ class Suspects:
                 for part in piece.parts(8 if is_timeout else 2):  # each timeout is a long wait, so have few
                     self.add(part)
                 return False
-        (self.add if goes_on else self.add_unproven)(piece)
+        (self.add if goes_on else self.unproven.append)(piece)
         return False
 
     def _strikes_needed(self, error: ExportError) -> float:

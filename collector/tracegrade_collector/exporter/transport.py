@@ -1,7 +1,6 @@
 """One attempt to deliver one request, and the ways in which it fails."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -13,15 +12,15 @@ MAX_REPLY = 4 * 2**20
 
 
 class ExportError(Exception):
-    """Its text is fit for the log."""
+    """Its text is fit for the log. Replies of one kind have one `status`, and `after` is a wait that is asked for."""
+
+    def __init__(self, status: str, after: float | None = None, *, words: str = "") -> None:
+        super().__init__(f"{status}: {words}" if words else status)
+        self.status, self.after = status, max(after or 0, 0)
 
 
 class Down(ExportError):
-    """The backend takes nothing now. This says nothing about the payload. `after` is the wait that it asks for."""
-
-    def __init__(self, cause: str, after: float | None = None) -> None:
-        super().__init__(cause)
-        self.after = after if after and after > 0 else None
+    """The backend takes nothing now. This says nothing about the payload."""
 
 
 class Throttled(Down):
@@ -76,16 +75,37 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
+Wrap = Callable[[Transport], Transport]
+
+
 class Connection:
     """Puts a time limit on a transport, and replaces one that has gone silent.
 
     A firewall or a dead peer can drop a connection without a word, and gRPC would go on using it for ever.
     """
 
-    def __init__(self, connect: Callable[[], Transport]) -> None:
-        self._connect = connect
-        self._current = connect()
-        self._requests: Counter[Transport] = Counter({self._current: 0})  # in flight, on each that is open
+    def __init__(self, destination: Destination | None, wrap: Wrap | None = None) -> None:
+        """With no destination it prints. `wrap` goes around a backend's transport."""
+        self.destination, self._wrap = destination, wrap
+        self._requests: dict[Transport, int] = {}  # in flight, on each that is open
+        self._connect()
+
+    def _connect(self) -> None:
+        if self.destination is None:
+            from tracegrade_collector.exporter.console import ConsoleTransport
+
+            self._current: Transport = ConsoleTransport()
+        elif self.destination.protocol == "grpc":
+            from tracegrade_collector.exporter.grpc import GrpcTransport
+
+            self._current = GrpcTransport(self.destination)
+        else:
+            from tracegrade_collector.exporter.http import HttpTransport
+
+            self._current = HttpTransport(self.destination)
+        if self.destination and self._wrap:
+            self._current = self._wrap(self._current)
+        self._requests[self._current] = 0
 
     async def send(self, payload: bytes, seconds: float | None) -> tuple[int, str]:
         transport = self._current
@@ -95,28 +115,17 @@ class Connection:
                 return await transport.send(payload)
         except TimeoutError:
             if transport is self._current:
-                self._current = self._connect()
-                self._requests[self._current] = 0
-            raise TimedOut(f"no reply in time: {seconds:.3g} s") from None
+                self._connect()
+            raise TimedOut("no reply in time", words=f"{seconds:.3g} s") from None
         finally:
             self._requests[transport] -= 1
             if transport is not self._current and not self._requests[transport]:
                 del self._requests[transport]
                 await transport.close()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         for transport in list(self._requests):
             await transport.close()
-
-
-def connect(destination: Destination) -> Transport:
-    if destination.protocol == "grpc":
-        from tracegrade_collector.exporter.grpc import GrpcTransport
-
-        return GrpcTransport(destination)
-    from tracegrade_collector.exporter.http import HttpTransport
-
-    return HttpTransport(destination)
 
 
 def partial_success(response: Any, destination: Destination, payload: bytes) -> tuple[int, str]:

@@ -1,13 +1,14 @@
 """Chooses between the two stores. The Kafka client is an extra, so its modules are imported only when it is chosen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import kafka
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.disk.schema import open_journal_database, stored_salt
-from tracegrade_collector.store.parking import Parked, ParkedOnDisk
+from tracegrade_collector.store.parking import Parked, parked_on_disk
 from tracegrade_collector.store.sqlite.store import SqliteStore
 from tracegrade_collector.telemetry.metrics import Metrics
 
@@ -25,12 +26,11 @@ def open_store(
     return KafkaStore(settings, database, metrics, redactor(cluster.id.encode()), cluster)
 
 
-def open_parked(settings: Settings) -> tuple[str, list[Parked]]:
-    """Where a collector with these settings parks, and every place that may hold something for `resend`."""
-    places: list[Parked] = [ParkedOnDisk(settings.data_dir)] if (settings.data_dir / "parked.db").exists() else []
+def open_parked(settings: Settings) -> tuple[str, Iterator[Parked]]:
+    """Where a collector with these settings parks, and all that waits for `resend`."""
     if not settings.kafka_brokers:
-        return str(settings.data_dir), places
+        return str(settings.data_dir), parked_on_disk(settings.data_dir)
     cluster = kafka.connect(settings)
-    from tracegrade_collector.store.kafka.parking import ParkedInKafka
+    from tracegrade_collector.store.kafka.parking import parked_in_kafka
 
-    return "Kafka", [*places, ParkedInKafka(cluster)]
+    return "Kafka", chain(parked_on_disk(settings.data_dir), parked_in_kafka(cluster))

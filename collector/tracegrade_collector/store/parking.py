@@ -3,14 +3,13 @@
 import contextlib
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from tracegrade.errors import ConfigError
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import check
-from tracegrade.text import encodable
 from tracegrade_collector.store import until_taken
 from tracegrade_collector.store.disk.data_dir import Quarantine, exclusive
 from tracegrade_collector.store.disk.database import Database
@@ -31,7 +30,7 @@ class Parking(Protocol):
 
     size: int
 
-    async def park(self, signal: Signal, payload: bytes, cause: str) -> None:
+    async def park(self, signal: Signal, payload: bytes, status: str) -> None:
         """Return once it is durable. Until then the journal keeps it, so a full disk only means waiting."""
 
     async def measure(self) -> None:
@@ -40,11 +39,13 @@ class Parking(Protocol):
     async def close(self) -> None: ...
 
 
-class Parked(Protocol):
-    """The same place, as `resend` sees it."""
+class Parked(NamedTuple):
+    """One parked item, as `resend` sees it."""
 
-    def entries(self) -> Iterator[tuple[int, Signal, bytes, str]]: ...
-    def remove(self, number: int) -> None: ...
+    signal: Signal
+    payload: bytes
+    status: str  # what it was parked for
+    remove: Callable[[], object]
 
 
 class DiskParking:
@@ -66,8 +67,8 @@ class DiskParking:
             [(self.size,)] = db.execute("SELECT ifnull(sum(length(payload)), 0) FROM parked")
             self._version = version
 
-    async def park(self, signal: Signal, payload: bytes, cause: str) -> None:
-        row = str(signal), time.time(), encodable(cause), payload, checksum(payload)
+    async def park(self, signal: Signal, payload: bytes, status: str) -> None:
+        row = str(signal), time.time(), status, payload, checksum(payload)
         insert = "INSERT INTO parked VALUES (NULL, ?, ?, ?, ?, ?)"
         await until_taken(lambda: self._db.write(lambda db: db.execute(insert, row)))
         self.size += len(payload)
@@ -76,37 +77,27 @@ class DiskParking:
         await self._db.close()
 
 
-class ParkedOnDisk:
-    """`resend`'s side of it. What is damaged is set aside, and the rest can be sent."""
-
-    def __init__(self, data_dir: Path) -> None:
-        self._quarantine = Quarantine(data_dir)
-        file = StoreFile(data_dir / "parked.db", _LAYOUT, Metrics())
-        try:
-            self._db = file.open_unless_damaged()
-        except Damaged as damage:
-            with contextlib.ExitStack() as locked:
-                try:
-                    locked.enter_context(exclusive(data_dir))
-                except ConfigError:
-                    message = f"{file.path} is damaged ({damage}). Restart the collector, which repairs it."
-                    raise ConfigError(message) from None
-                self._db = file.rebuild(str(damage))
-        self._db.execute("PRAGMA synchronous = FULL")
-
-    def entries(self) -> Iterator[tuple[int, Signal, bytes, str]]:
-        query = "SELECT signal, CAST(payload AS BLOB), cause, checksum FROM parked WHERE id = ?"
-        for (number,) in self._db.execute("SELECT id FROM parked ORDER BY id").fetchall():
-            for signal, payload, cause, stored_checksum in self._db.execute(query, [number]).fetchall():
-                if _is_intact(signal, payload, stored_checksum):
-                    yield number, Signal(signal), payload, cause
-                else:
-                    place = self._quarantine.keep(f"parked-{number}", payload)
-                    log.warning("A parked item is damaged. It is set aside as %s.", place)
-                    self.remove(number)
-
-    def remove(self, number: int) -> None:
-        self._db.execute("DELETE FROM parked WHERE id = ?", [number])
+def parked_on_disk(data_dir: Path) -> Iterator[Parked]:
+    """What is damaged is set aside, and the rest can be sent."""
+    file = StoreFile(data_dir / "parked.db", _LAYOUT, Metrics())
+    if not file.path.exists():
+        return
+    try:
+        db = file.open_unless_damaged()
+    except Damaged as damage:
+        with exclusive(data_dir, f"{file.path} is damaged ({damage}). Restart the collector, which repairs it."):
+            db = file.rebuild(str(damage))
+    db.execute("PRAGMA synchronous = FULL")
+    query = "SELECT signal, CAST(payload AS BLOB), cause, checksum FROM parked WHERE id = ?"
+    for (number,) in db.execute("SELECT id FROM parked ORDER BY id").fetchall():
+        remove = partial(db.execute, "DELETE FROM parked WHERE id = ?", [number])
+        for signal, payload, status, stored_checksum in db.execute(query, [number]).fetchall():
+            if _is_intact(signal, payload, stored_checksum):
+                yield Parked(Signal(signal), payload, status, remove)
+            else:
+                place = Quarantine(data_dir).keep(f"parked-{number}", payload)
+                log.warning("A parked item is damaged. It is set aside as %s.", place)
+                remove()
 
 
 def _is_intact(signal: str, payload: bytes, stored_checksum: int | None) -> bool:

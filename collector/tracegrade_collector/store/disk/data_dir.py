@@ -16,14 +16,14 @@ _SECONDS, _MAX_BYTES = 7 * 86_400, 256 * 2**20
 
 
 @contextlib.contextmanager
-def exclusive(data_dir: Path) -> Iterator[None]:
-    """Keep a second collector out."""
+def exclusive(data_dir: Path, if_taken: str = "") -> Iterator[None]:
+    """Keep a second collector out. `if_taken` replaces the usual error."""
     lock = filelock.FileLock(make_private(data_dir) / "collector.lock")
     try:
         lock.acquire(timeout=1)  # `Scorer.start` takes it for a moment, to see whether a collector runs
     except filelock.Timeout:
         raise ConfigError(
-            f"Another collector is using {data_dir}. Stop it, or give this one its own TRACEGRADE_DATA_DIR."
+            if_taken or f"Another collector is using {data_dir}. Stop it, or give this one its own TRACEGRADE_DATA_DIR."
         ) from None
     except OSError as error:
         raise ConfigError(f"Cannot write to {data_dir} ({error.strerror}). Set TRACEGRADE_DATA_DIR.") from None

@@ -15,12 +15,10 @@ if TYPE_CHECKING:
 
 def connect(settings: Settings) -> "Cluster":
     try:
-        import confluent_kafka  # noqa: F401
+        from tracegrade_collector.store.kafka.cluster import Cluster
     except ImportError:
         raise ConfigError(
             "TRACEGRADE_KAFKA_BROKERS is set, but the Kafka client is not installed. Run: pip install "
             "'tracegrade[kafka]'"
         ) from None
-    from tracegrade_collector.store.kafka.cluster import Cluster
-
     return Cluster(settings)
