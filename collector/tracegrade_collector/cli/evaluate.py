@@ -64,9 +64,6 @@ def command(
     sheet: str | None,
     service: str | None,
     tags: tuple[str, ...],
-    only_missing: bool,
-    concurrency: int,
-    name: str | None,
     save: Path | None,
     export: bool,
     write_back: bool,
@@ -78,7 +75,9 @@ def command(
     FILE is CSV, JSON, JSON Lines or .xlsx, an OTLP file or folder, or a download from Jaeger's UI.
     """
     search = {key: options.pop(key) for key in ("jaeger_url", "since", "until", "filter_string", "max_results")}
+    running = {key: options.pop(key) for key in ("name", "concurrency", "only_missing")}
     review = Review(**options)
+    running |= {"quality_criteria": review.criteria, "max_error_rate": review.max_error_rate, "quiet": review.as_json}
     searches = tags or any(search.values())
     compares = review.no_worse or review.lower_is_better
     has_them = write_back or (service and not predict)
@@ -113,17 +112,7 @@ def command(
             data = search_traces(service=service, tags=wanted_tags, return_type="list", **search)
             if not data:
                 raise ConfigError(f"No trace of {service!r} matches. Try a longer --since, or fewer tags.")
-        result = evaluate(
-            data,
-            loaded,
-            predict_fn,
-            quality_criteria=review.criteria,
-            name=name,
-            concurrency=concurrency,
-            max_error_rate=review.max_error_rate,
-            only_missing=only_missing,
-            quiet=review.as_json,
-        )
+        result = evaluate(data, loaded, predict_fn, **running)
     if result.interrupted:
         note(f"Kept the finished rows as run {result.run_id}")
         sys.exit(INTERRUPTED)
@@ -133,7 +122,7 @@ def command(
         send(result, write_back=write_back)
     comparison = review.compare(result, earlier) if earlier else None
     gates = review.gates(result, comparison)
-    nothing_was_missing = only_missing and not any(counts["errors"] for counts in result.counts.values())
+    nothing_was_missing = running["only_missing"] and not any(calls.errors for calls in result.tally.calls.values())
     if not (gates or result.tally.series or nothing_was_missing):
         gates.append(Gate("the run", GateStatus.UNDECIDED, "no scorer gave a value"))
     review.finish(result, comparison, gates)

@@ -78,27 +78,31 @@ class ScorerComparison:
         return "not significant" if self.worse or self.better else "same"
 
 
-@dataclass(repr=False)
 class ComparisonResult:
     """What `compare_evaluations` gives: each metric's change, and the rows that paired up."""
 
-    candidate: EvaluationResult
-    baseline: EvaluationResult
-    confidence_level: float
-    scorers: dict[str, ScorerComparison]
-    pairs: list[tuple[int, int]]  # the positions of the baseline's and the candidate's row
-    unpaired_baseline_trace_ids: list[str]
-    unpaired_candidate_trace_ids: list[str]
-    only_in_baseline: list[str]  # metrics
-    only_in_candidate: list[str]
-
-    @property
-    def candidate_run_id(self) -> str:
-        return self.candidate.run_id
-
-    @property
-    def baseline_run_id(self) -> str:
-        return self.baseline.run_id
+    def __init__(
+        self, candidate: EvaluationResult, baseline: EvaluationResult, directions: Mapping[str, bool], level: float
+    ) -> None:
+        before, after = _metric_owners(baseline, candidate), _metric_owners(candidate, baseline)
+        if unknown := set(directions) - set(before) - set(after):
+            raise ConfigError(f"Neither run has a metric {min(unknown)!r}. They have {', '.join(before | after)}.")
+        pairs, left_before, left_after = pair(baseline.rows(), candidate.rows())
+        self.candidate = candidate
+        self.baseline = baseline
+        self.candidate_run_id = candidate.run_id
+        self.baseline_run_id = baseline.run_id
+        self.confidence_level = level
+        self.scorers = {
+            name: _compare(name, pairs, before[name], scorer, directions.get(name), level)
+            for name, scorer in after.items()
+            if name in before
+        }
+        self.pairs = [(old.position, new.position) for old, new in pairs]  # in the baseline and in the candidate
+        self.unpaired_baseline_trace_ids = [side.trace_id for side in left_before]
+        self.unpaired_candidate_trace_ids = [side.trace_id for side in left_after]
+        self.only_in_baseline = [name for name in before if name not in after]  # metrics
+        self.only_in_candidate = [name for name in after if name not in before]
 
     def summary(self) -> Any:
         """A table with one row for each metric."""
@@ -221,26 +225,7 @@ def compare_evaluations(
     if not 0 < confidence_level < 1:
         raise ConfigError(f"confidence_level is {confidence_level}. Give a share between 0 and 1, such as 0.95.")
     candidate, baseline = load_run(candidate_run_id), load_run(baseline_run_id)
-    before, after = _metric_owners(baseline, candidate), _metric_owners(candidate, baseline)
-    directions = greater_is_better or {}
-    if unknown := set(directions) - set(before) - set(after):
-        raise ConfigError(f"Neither run has a metric {min(unknown)!r}. They have {', '.join(before | after)}.")
-    pairs, left_before, left_after = pair(baseline.rows(), candidate.rows())
-    return ComparisonResult(
-        candidate,
-        baseline,
-        confidence_level,
-        {
-            name: _compare(name, pairs, before[name], after[name], directions.get(name), confidence_level)
-            for name in after
-            if name in before
-        },
-        [(old.position, new.position) for old, new in pairs],
-        [side.trace_id for side in left_before],
-        [side.trace_id for side in left_after],
-        [name for name in before if name not in after],
-        [name for name in after if name not in before],
-    )
+    return ComparisonResult(candidate, baseline, greater_is_better or {}, confidence_level)
 
 
 def _metric_owners(run: EvaluationResult, other: EvaluationResult) -> dict[str, str]:
@@ -284,11 +269,12 @@ def _compare(
         metric.status = "scorer_errors"
     elif len(usable) < MIN_PAIRS:
         metric.status = "insufficient_pairs"
-    crashes = [_change(name, old, new) for old, new in pairs if _only_candidate_failed(old, new)]
+    failed = ((old, new) for old, new in pairs if new.failure is not None and old.failure is None)
+    crashes = {new.position: _change(name, old, new) for old, new in failed}
     for old, new, before, after in usable:
-        if before != after and not _only_candidate_failed(old, new):
+        if before != after and new.position not in crashes:
             (metric.better if (after > before) == upward else metric.worse).append(_change(name, old, new))
-    metric.crashed, metric.worse = len(crashes), sorted(metric.worse + crashes)
+    metric.crashed, metric.worse = len(crashes), sorted([*metric.worse, *crashes.values()])
     befores, afters = [each[2] for each in usable], [each[3] for each in usable]
     if usable:
         metric.means = fmean(befores), fmean(afters)
@@ -304,10 +290,6 @@ def _compare(
             metric.ci_low, metric.ci_high = stats.mean_change_interval(changes, scale, level)
             metric.method, metric.p_value = stats.wilcoxon(changes)
     return metric
-
-
-def _only_candidate_failed(old: Side, new: Side) -> bool:
-    return new.failure is not None and old.failure is None
 
 
 def _change(name: str, old: Side, new: Side) -> RowChange:

@@ -11,17 +11,14 @@ from typing import Any
 from msgspec import Struct
 
 from tracegrade.errors import ConfigError
-from tracegrade.evaluation.datasets import files, layouts
+from tracegrade.evaluation.datasets import files, grids, layouts
 from tracegrade.evaluation.datasets.cells import structured
 from tracegrade.evaluation.datasets.columns import INPUT_NAMES, STEP_FIELDS, Columns
-from tracegrade.evaluation.datasets.grids import FileRecord
-from tracegrade.evaluation.datasets.workbooks import workbook_records
-from tracegrade.introspection import signature_of
 from tracegrade.text import as_text
 from tracegrade.traces import Trace, parse_traces, read_traces
+from tracegrade.traces.files import JSON_SUFFIXES
 
 _TRACE_SUFFIXES = {".pb", ".bin", ".binpb", ".protobuf", ".otlp", ".gz"}
-_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TRACE_KEYS = {"resourceSpans", "resource_spans", "resourceLogs", "resource_logs", "batches", "traceID"}
 _PLAIN_FIELDS = {"inputs", "outputs", "expectations", "tags", "trace", "request_id", "session_id"}
 _OBJECT_START = re.compile(r"\s*(//.*\s*)*\{")
@@ -56,7 +53,7 @@ def data_rows(data: Any, predict_fn: Callable[..., Any] | None) -> list[DataRow]
             f"`data` is a {type(data).__name__}. Give a list of dicts, a DataFrame, a list of traces or a file's path."
         )
     records = list(data)
-    columns = Columns(_parameters(predict_fn))
+    columns = Columns(predict_fn)
     columns.survey(record for record in records if not _is_plain(record))
     given_rows = []
     for number, record in enumerate(records, 1):
@@ -68,7 +65,7 @@ def data_rows(data: Any, predict_fn: Callable[..., Any] | None) -> list[DataRow]
                 fields = {key: value for key, value in record.items() if key in _PLAIN_FIELDS}
                 given_rows.append(_data_row(columns.row(steps, from_text=False) | fields))
             else:
-                given_rows += map(_data_row, _rows(record, number, columns, predict_fn, from_text=is_table))
+                given_rows += map(_data_row, _rows(record, number, columns, from_text=is_table))
         except ValueError as error:
             raise ConfigError(f"Cannot use row {number} of the data: {str(error).rstrip('.')}.") from None
     if not given_rows:
@@ -92,14 +89,12 @@ def _table_records(table: Any) -> list[dict[str, Any]]:
     return records
 
 
-def _rows(
-    record: Any, number: int, columns: Columns, predict_fn: Callable[..., Any] | None, *, from_text: bool
-) -> list[dict[str, Any]]:
+def _rows(record: Any, number: int, columns: Columns, *, from_text: bool) -> list[dict[str, Any]]:
     """The row that a record's columns make, or one for each turn if it is a recorded conversation."""
     if not isinstance(record, dict | Mapping):
         raise ValueError(f'it is a {type(record).__name__}, and a row is an object: {{"inputs": {{...}}}}')
     row = columns.row(layouts.opened(record), from_text=from_text)
-    rows = [row] if predict_fn else layouts.turns_of(row, f"conversation-{number}", columns)
+    rows = [row] if columns.has_predict_fn else layouts.turns_of(row, f"conversation-{number}", columns)
     if "inputs" not in rows[0] and "trace" not in rows[0]:
         raise ValueError(f"it has no inputs. Give it one of `inputs`, {', '.join(INPUT_NAMES)}")
     return rows
@@ -157,47 +152,40 @@ def read_dataset(
                 return traces
     if raw.startswith((b"\xd0\xcf\x11\xe0", b"PAR1")):
         raise ConfigError(f"{file} is an .xls, encrypted or Parquet file. Save it as CSV UTF-8, or as plain .xlsx.")
-    columns = Columns(_parameters(predict_fn))
+    columns = Columns(predict_fn)
     if raw.startswith(b"PK\x03\x04"):
-        return _file_rows(file, workbook_records(file, raw, columns, sheet), columns, predict_fn, from_text=True)
+        return _file_rows(file, grids.workbook_records(file, raw, columns, sheet), columns, from_text=True)
     if sheet is not None:
         raise ConfigError(f"{file} is not a workbook, so it has no sheet {sheet!r}.")
     text = files.read_text(file, raw, encoding)
     del raw
-    if file.suffix.lower() not in _JSON_SUFFIXES and not _JSON_START.match(text):
-        records = files.csv_records(file, text, columns) if text.strip() else []
-        return _file_rows(file, records, columns, predict_fn, from_text=True)
+    if file.suffix.lower() not in JSON_SUFFIXES and not _JSON_START.match(text):
+        records = grids.csv_records(file, text, columns) if text.strip() else []
+        return _file_rows(file, records, columns, from_text=True)
     records = files.json_records(file, text)
     if records and _holds_traces(records[0][1]):
         return parse_traces([document for _, document in records])
-    if len(records) == 1 and _OBJECT_START.match(text):
-        records = layouts.records_in(file, records[0][1], columns) or records
+    if len(records) == 1 and _OBJECT_START.match(text) and (rows := layouts.rows_in(file, records[0][1], columns)):
+        records = [(f"row {number}", row) for number, row in enumerate(rows, 1)]
     if not unicodedata.is_normalized("NFC", text):
         records = [(where, files.composed(record)) for where, record in records]
-    return _file_rows(file, records, columns, predict_fn, from_text=False)
+    return _file_rows(file, records, columns, from_text=False)
 
 
-def _file_rows(
-    file: Path, records: list[FileRecord], columns: Columns, predict_fn: Callable[..., Any] | None, *, from_text: bool
-) -> list[dict[str, Any]]:
+def _file_rows(file: Path, records: list[files.FileRecord], columns: Columns, *, from_text: bool) -> list[Any]:
     if not records:
         raise ConfigError(f"{file} has no rows.")
     columns.survey(layouts.opened(record) for _, record in records if isinstance(record, dict))
     rows = []
     for number, (where, record) in enumerate(records, 1):
         try:
-            for row in _rows(record, number, columns, predict_fn, from_text=from_text):
+            for row in _rows(record, number, columns, from_text=from_text):
                 if trace := _data_row(row).trace:
                     row["trace"] = trace
                 rows.append(row)
         except ValueError as error:
             raise ConfigError(f"{file}, {where}: {str(error).rstrip('.')}.") from None
     return rows
-
-
-def _parameters(function: Callable[..., Any] | None) -> list[str]:
-    parameters = signature_of(function).parameters.values() if callable(function) else ()
-    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
 def _holds_traces(document: Any) -> bool:

@@ -21,11 +21,8 @@ class EvaluationResult:
 
     def __init__(self, run: Run, source: RunStore | RunFile) -> None:
         self.run = run
+        self.run_id = run.run_id
         self._source = source
-
-    @property
-    def run_id(self) -> str:
-        return self.run.run_id
 
     @property
     def interrupted(self) -> bool:

@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
-from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
@@ -72,9 +71,7 @@ def search_traces(
     for key, descending in reversed(orders):
         found = sorted(found, key=key, reverse=descending)
     found = islice(found, max_results)
-    if return_type == "list":
-        return [trace for _, trace in found]
-    return trace_table(found)
+    return [trace for _, trace in found] if return_type == "list" else trace_table(found)
 
 
 def get_trace(trace_id: str) -> Trace | None:
@@ -140,11 +137,8 @@ def _order(text: str) -> tuple[Callable[[_Found], Any], bool]:
     found = re.fullmatch(r"(?:trace\.|attributes\.)?(\S+?)(?:_ms)?(?:\s+(ASC|DESC))?", text.strip(), re.IGNORECASE)
     name = found[1] if found else ""
     prefix, _, tag = name.partition(".")
-    key = partial(_tag, tag.strip('`"')) if prefix in ("tag", "tags") else _ORDERS.get(name.lower())
+    is_tag = prefix in ("tag", "tags")
+    key = (lambda trace: trace.info.tags.get(tag.strip('`"'), "")) if is_tag else _ORDERS.get(name.lower())
     if found is None or key is None:
         raise ConfigError(f"Cannot order by {text!r}. Use {', '.join(_ORDERS)} or tags.<key>, and then ASC or DESC.")
     return lambda each: key(each[1]), (found[2] or "").upper() == "DESC"
-
-
-def _tag(name: str, trace: Trace) -> str:
-    return trace.info.tags.get(name, "")

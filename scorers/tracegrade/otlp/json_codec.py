@@ -22,7 +22,8 @@ Encoder = Callable[[Any], bytes]
 
 LONGEST_CACHED_KEY = 255
 _ID_KEYS = ("traceId", "spanId", "parentSpanId")
-_PACKED = {
+_FIXED = {
+    FieldDescriptor.TYPE_DOUBLE: (1, "<d"),
     FieldDescriptor.TYPE_FIXED64: (1, "<Q"),
     FieldDescriptor.TYPE_SFIXED64: (1, "<q"),
     FieldDescriptor.TYPE_FIXED32: (5, "<I"),
@@ -95,9 +96,8 @@ def _without_bad_items(node: Any, descriptor: Descriptor, report: Callable[[str]
     if not isinstance(node, dict) or not isinstance(node.get(nested.json_name), list):
         return encode(node)
     children = (_without_bad_items(child, nested.message_type, report, depth - 1) for child in node[nested.json_name])
-    return encode(node | {nested.json_name: None}) + b"".join(
-        field(nested.number, child) for child in children if child
-    )
+    kept = b"".join(field(nested.number, child) for child in children if child)
+    return encode(node | {nested.json_name: None}) + kept
 
 
 @cache
@@ -144,10 +144,10 @@ def _value_encoder(entry: Any) -> Encoder:
     if kind == FieldDescriptor.TYPE_BYTES:
         decode = bytes.fromhex if entry.json_name in _ID_KEYS else from_base64
         return lambda value: field(number, decode(value))
-    if kind == FieldDescriptor.TYPE_DOUBLE:
-        return _fixed_encoder(number, 1, "<d", float)
-    if kind in _PACKED:
-        return _fixed_encoder(number, *_PACKED[kind], _integer)
+    if kind in _FIXED:
+        wire_type, layout = _FIXED[kind]
+        head, convert = varint(number << 3 | wire_type), float if kind == FieldDescriptor.TYPE_DOUBLE else _integer
+        return lambda value: head + struct.pack(layout, convert(value))
     tag = varint(number << 3)
     if kind == FieldDescriptor.TYPE_BOOL:
         return lambda value: tag + varint(_expect(value, bool))
@@ -156,11 +156,6 @@ def _value_encoder(entry: Any) -> Encoder:
     # The spec wants enums as numbers, but files written by protobuf's own encoder have names.
     names = {value.name: value.number for value in entry.enum_type.values} if entry.enum_type else {}
     return lambda value: tag + varint(names[value] if value in names else _integer(value))
-
-
-def _fixed_encoder(number: int, wire_type: int, layout: str, convert: Callable[[Any], float]) -> Encoder:
-    tag, pack = varint(number << 3 | wire_type), struct.Struct(layout).pack
-    return lambda value: tag + pack(convert(value))
 
 
 def _attributes_encoder(number: int, general: Encoder) -> Encoder:

@@ -6,7 +6,7 @@ its value must look like one.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 Place = tuple[int, int]
 
@@ -74,7 +74,7 @@ def named_secrets(text: str) -> Iterator[Place]:
     at = 0
     while name := _NAMES.search(text, at):
         at = name.end()
-        for notation in _NOTATIONS:
+        for notation in (_block, _assignment, _pair, _name_and_value, _element):
             if places := notation(text, name):
                 yield from (place for place in places if place[1] - place[0] >= 4)
                 at = max(at, places[-1][1])
@@ -232,12 +232,3 @@ def _element(text: str, name: re.Match[str]) -> list[Place]:
             start = content.start("data" if content["data"] else "text")
             return [(start, start + len(content["data"] or content["text"].rstrip()))]
     return []
-
-
-_NOTATIONS: tuple[Callable[[str, re.Match[str]], list[Place]], ...] = (
-    _block,
-    _assignment,
-    _pair,
-    _name_and_value,
-    _element,
-)

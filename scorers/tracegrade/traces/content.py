@@ -139,9 +139,8 @@ def _fate(encoded: bytes, strict: bool, dialects: tuple[Any, ...]) -> str:
         return "label"
     if _is_value_key(key) or any(_lists(field, key) for field in ("input_keys", "output_keys", "content_keys")):
         return "drop"
-    if key in label_keys("session") or key in label_keys("user"):
-        return "keep"
-    if any(key == dialect.type_key or key in dialect.model_keys for dialect in dialects):
+    is_label = key in label_keys("session") or key in label_keys("user")
+    if is_label or any(key == dialect.type_key or key in dialect.model_keys for dialect in dialects):
         return "keep"
     if _is_content_key(key):
         return "number"

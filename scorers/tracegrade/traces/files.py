@@ -8,6 +8,7 @@ import gzip
 import os
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,13 @@ from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import Group, split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
-from tracegrade.traces.formats.exports import LOGS, SPANS, standard
-from tracegrade.traces.formats.jaeger import jaeger_groups
+from tracegrade.traces.formats.exports import LOGS, SPANS, jaeger_groups, standard
 from tracegrade.traces.formats.stored import MALFORMED
 from tracegrade.traces.trace import Trace, traces_from_groups
 from tracegrade.traces.values import readable
 
 _FORMATS = "OTLP protobuf, OTLP JSON, JSON Lines of those, or the JSON that Jaeger or Tempo exports"
-_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _PROTOBUF_SUFFIXES = {".pb", ".binpb", ".protobuf", ".otlp"}
 
 
@@ -44,11 +44,9 @@ def read_traces(path: str | os.PathLike[str]) -> list[Trace]:
     found = False
     for file in sorted(path.rglob("*")):
         if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts):
-            try:
+            with suppress(_OtherContent):
                 pool.add_file(file)
                 found = True
-            except _OtherContent:
-                continue
     if not found:
         raise ConfigError(f"No file in {path} holds traces. Traces are read from {_FORMATS}.")
     return pool.traces()
@@ -87,8 +85,8 @@ class _Pool:
         # A protobuf request starts with a line feed, and its length can look like a brace, so it is tried first.
         if content[:1] in b"\n\0" and self._add_protobuf(content, path):
             return
-        if suffixes & _JSON_SUFFIXES or content.lstrip()[:1] in b"{[":
-            self._add_json(content, path, ConfigError if suffixes & _JSON_SUFFIXES else _OtherContent)
+        if suffixes & JSON_SUFFIXES or content.lstrip()[:1] in b"{[":
+            self._add_json(content, path, ConfigError if suffixes & JSON_SUFFIXES else _OtherContent)
         elif suffixes & _PROTOBUF_SUFFIXES:
             raise ConfigError(
                 f"{path} is not a whole OTLP request. It may be cut short, or compressed other than by gzip."
@@ -106,7 +104,7 @@ class _Pool:
                 self.spans.append(group)
             elif any(_has_ids(LogHead, item) for item in group[1]):
                 self.logs.append(group)
-            elif any(map(_is_span, group[1])):
+            elif any(span.start_time_unix_nano for span in readable(SpanHead, group[1])):
                 raise ConfigError(f"{path} has spans whose ids are missing, or are not 16 and 8 bytes long.")
         return any(requests) or not content
 
@@ -164,10 +162,6 @@ def _frames(content: bytes) -> Iterator[bytes]:
             raise DecodeError
         yield content[position + 4 : end]
         position = end
-
-
-def _is_span(item: bytes) -> bool:
-    return any(span.start_time_unix_nano > 0 for span in readable(SpanHead, [item]))
 
 
 def _has_ids(head: type[SpanHead | LogHead], item: bytes) -> bool:

@@ -1,12 +1,13 @@
 """What the columns of a table mean, and so how a flat record becomes a row."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from tracegrade.evaluation.datasets.cells import between_bars, listed, messages_or_text, structured
 from tracegrade.evaluation.datasets.steps import documents_of, tool_calls_of
+from tracegrade.introspection import signature_of
 from tracegrade.text import as_text
 
 INPUT_NAMES = ("question", "query", "input", "prompt", "request", "user_input", "messages")
@@ -19,6 +20,7 @@ _PREFIXED = re.compile(r"(input|output|expectation|tag)s?\s*[./]\s*(\w.*)", re.I
 Place = tuple[str, str | None]  # a field of a row, and the key within that field, if any
 
 _NAMES: dict[Place, tuple[str, ...]] = {
+    **{("inputs", name): (name,) for name in INPUT_NAMES},
     ("request_id", None): ("request_id",),
     ("session_id", None): ("session_id",),
     ("outputs", None): ("output", "answer", "response", "prediction", "actual_output"),
@@ -33,16 +35,17 @@ _NAMES: dict[Place, tuple[str, ...]] = {
     ("expectations", "guidelines"): ("guidelines",),
     ("expectations", "expected_tool_calls"): ("reference_tool_calls",),
 }
-_PLACES = {name: place for place, names in _NAMES.items() for name in names} | {
-    name: ("inputs", name) for name in INPUT_NAMES
-}
+_PLACES = {name: place for place, names in _NAMES.items() for name in names}
 
 
 class Columns:
     """The meaning of one table's columns. One that is named after a parameter of `predict_fn` is an input."""
 
-    def __init__(self, parameters: Collection[str] = ()) -> None:
-        self._parameters = {_plain(name): name for name in parameters}
+    def __init__(self, predict_fn: Callable[..., Any] | None = None) -> None:
+        self.has_predict_fn = predict_fn is not None
+        parameters = signature_of(predict_fn).parameters.values() if callable(predict_fn) else ()
+        named = (each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+        self._parameters = {_plain(name): name for name in named}
         self._places: dict[str, Place] = {}
         self._bars_separate = False
         self._has_retrieved = False
@@ -84,7 +87,8 @@ class Columns:
             return "tags", name
         if name.startswith("expected_"):
             return _PLACES.get(name, ("expectations", name))
-        return _PLACES.get(name) or _PLACES.get(_from_camel_case(column), ("tags", name))
+        from_camel_case = _plain(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column))
+        return _PLACES.get(name) or _PLACES.get(from_camel_case, ("tags", name))
 
     def row(self, record: Mapping[str, Any], *, from_text: bool) -> dict[str, Any]:
         """Raises ValueError. With `from_text`, every string is a cell, which may hold JSON."""
@@ -144,10 +148,6 @@ class Columns:
 @lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
-def _from_camel_case(name: str) -> str:
-    return _plain(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
 
 
 def _cell(text: str, column: str, field: str, key: str | None) -> Any:

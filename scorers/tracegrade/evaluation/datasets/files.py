@@ -1,7 +1,5 @@
-"""Reads CSV, JSON and JSON Lines files into numbered records, as people and spreadsheets save them."""
+"""Reads a file's text, and JSON and JSON Lines into numbered records, as people save them."""
 
-import csv
-import io
 import json
 import re
 import unicodedata
@@ -10,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tracegrade.errors import ConfigError
-from tracegrade.evaluation.datasets.columns import SUBJECT_FIELDS, Columns
-from tracegrade.evaluation.datasets.grids import FileRecord, Header, find_header, grid_records, no_header
 
-_DELIMITERS = ",;\t|"
+FileRecord = tuple[str, Any]  # where it is in the file, and its value
+
 _FENCE = re.compile(r"\A(\s*)```[\w-]*(.*)```\s*\Z", re.DOTALL)
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_VALUE_START = re.compile(r"[^\s,\ufeff]")
 _STRING = r'("(?:[^"\\\n]|\\.)*+")'
 _COMMENT = re.compile(_STRING + r"|//[^\n]*")
 _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])")
@@ -53,16 +50,13 @@ def json_records(path: Path, text: str) -> list[FileRecord]:
 
 
 def _json_values(path: Path, text: str) -> Iterator[FileRecord]:
-    def skip(position: int) -> int:
-        found = _BETWEEN_VALUES.match(text, position)
-        return found.end() if found else position
-
-    position, counted, line, number = skip(0), 0, 1, 0
+    position, counted, line, number = 0, 0, 1, 0
     in_array = False
-    while position < len(text):
+    while start := _VALUE_START.search(text, position):
+        position = start.start()
         if text[position] == ("]" if in_array else "["):
             in_array = not in_array
-            position = skip(position + 1)
+            position += 1
             continue
         line += text.count("\n", counted, position)
         counted = position
@@ -73,7 +67,6 @@ def _json_values(path: Path, text: str) -> Iterator[FileRecord]:
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{path}, {where} is not valid JSON: {error}.") from None
         yield where, value
-        position = skip(position)
     if in_array:
         raise ConfigError(f"{path} ends after row {number} with no closing ]. It may have been cut short.")
 
@@ -85,47 +78,3 @@ def composed(value: Any) -> Any:
     if isinstance(value, dict):
         return {composed(key): composed(item) for key, item in value.items()}
     return [composed(item) for item in value] if isinstance(value, list) else value
-
-
-def csv_records(path: Path, text: str, columns: Columns) -> list[FileRecord]:
-    """The rows below the header. Cells stay text."""
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
-    delimiter, header = _find_header(path, text, columns)
-    return grid_records(str(path), _checked_rows(path, text, delimiter, header, columns), header, columns)
-
-
-def _checked_rows(path: Path, text: str, delimiter: str, header: Header, columns: Columns) -> Iterator[list[str]]:
-    roles = [columns.role(name) if name else "tags" for name in header.cells]
-    needed = 1 + max(index for index, role in enumerate(roles) if role in (*SUBJECT_FIELDS, "outputs"))
-    named = 1 + max(index for index, name in enumerate(header.cells) if name)
-    number = 0
-    try:
-        for number, cells in enumerate(_rows(text, delimiter, strict=True), 1):
-            is_uneven = len(cells) < needed or (len(cells) > len(header.cells) and any(cells[named:]))
-            if is_uneven and number > header.number and any(cells):
-                raise ConfigError(
-                    f"{path}, row {number} has {len(cells)} cells, and the header names {named}. Put double "
-                    f"quotes around any cell that holds a {delimiter!r} or a line break."
-                )
-            yield cells
-    except csv.Error as error:
-        raise ConfigError(
-            f'{path}, row {number + 1} has a stray or unclosed quote ({error}). Inside a quoted cell, write " as "".'
-        ) from None
-
-
-def _rows(text: str, delimiter: str, strict: bool = False) -> Iterator[list[str]]:
-    for cells in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict):
-        yield [cell.strip() for cell in cells]
-
-
-def _find_header(path: Path, text: str, columns: Columns) -> tuple[str, Header]:
-    """With the separator that gives the most column names that we know."""
-    start = text[:1_000_000]
-    found = [(each, header) for each in _DELIMITERS if (header := find_header(_rows(start, each), columns))]
-    if not found:
-        raise no_header(str(path), start.strip().partition("\n")[0])
-    delimiter, header = max(found, key=lambda pair: (pair[1].known, -pair[1].number, len(pair[1].cells)))
-    # A file of one column has no separator, so its commas are text.
-    return delimiter if len(header.cells) > 1 else "\x1f", header

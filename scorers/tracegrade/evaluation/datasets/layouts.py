@@ -6,7 +6,6 @@ from typing import Any
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets.columns import SUBJECT_FIELDS, Columns
-from tracegrade.evaluation.datasets.grids import FileRecord
 from tracegrade.traces.messages import parse_messages
 from tracegrade.traces.values import as_dict, as_list, first_of
 
@@ -15,13 +14,8 @@ _OF_LAST_TURN = ("expectations", "tool_calls")
 _TRANSCRIPT_KEYS = ("user_input", "messages")
 
 
-def records_in(path: Path, document: dict[str, Any], columns: Columns) -> list[FileRecord] | None:
+def rows_in(path: Path, document: dict[str, Any], columns: Columns) -> list[Any] | None:
     """The rows of a file that is one JSON object, or None if that object is itself a row."""
-    rows = _rows_in(path, document, columns)
-    return None if rows is None else [(f"row {number}", row) for number, row in enumerate(rows, 1)]
-
-
-def _rows_in(path: Path, document: dict[str, Any], columns: Columns) -> list[Any] | None:
     inputs = [key for key in document if columns.role(key) in SUBJECT_FIELDS]
     tables = [key for key, value in document.items() if columns.role(key) == "tags" and _is_table(value, columns)]
     if not inputs:

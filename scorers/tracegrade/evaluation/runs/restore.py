@@ -71,15 +71,11 @@ def labelled(trace: Trace, labels: Iterable[dict[str, Any]]) -> Trace:
     """Add stored labels to the trace, each once, and mark what they override."""
     unique: dict[Any, Assessment] = {}
     for assessment in (*trace.info.assessments, *map(Assessment.from_dict, labels)):
-        unique[assessment.assessment_id or _identity(assessment, len(unique))] = assessment
+        if not assessment.assessment_id:  # results read from spans have none, and need one to be overridden
+            assessment.assessment_id = f"a-{(assessment.trace_id or '')[:16]}-{assessment.name}-{len(unique)}"
+        unique[assessment.assessment_id] = assessment
     for assessment in unique.values():
         if assessment.overrides in unique:
             unique[assessment.overrides].valid = False
     trace.info.assessments = list(unique.values())
     return trace
-
-
-def _identity(assessment: Assessment, position: int) -> str:
-    """Results read from spans have no id, and need one to be overridden."""
-    assessment.assessment_id = f"a-{(assessment.trace_id or '')[:16]}-{assessment.name}-{position}"
-    return assessment.assessment_id

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tracegrade.errors import ConfigError, TracegradeError
+from tracegrade.evaluation.datasets.files import read_bytes
 from tracegrade.evaluation.runs.records import FORMAT_VERSION, Row, Run, encode
 from tracegrade.paths import data_dir, make_private
 from tracegrade.sqlite import open_store
@@ -65,13 +67,8 @@ class RunStore:
             db.execute("INSERT OR IGNORE INTO runs (run_id) VALUES (?)", (run.run_id,))
             db.execute("UPDATE runs SET run = ? WHERE run_id = ?", (encode(run), run.run_id))
             [(number,)] = db.execute(f"SELECT {_NUMBER}", (run.run_id,))
-            db.executemany(
-                "INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?, ?)",
-                (
-                    (number, row.position, row.trace_id, encode(msgspec.structs.replace(row, spans=b"")), row.spans)
-                    for row in rows
-                ),
-            )
+            values = ((number, row.position, row.trace_id, encode(replace(row, spans=b"")), row.spans) for row in rows)
+            db.executemany("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?, ?)", values)
 
     def runs(self) -> list[Run]:
         """Newest first."""
@@ -95,13 +92,14 @@ class RunStore:
 
     def rows(self, run_id: str, *, spans: bool) -> Iterator[Row]:
         columns = "row, spans" if spans else "row, x''"
-        for found in self._select(f"SELECT {columns} FROM rows WHERE run = {_NUMBER} ORDER BY position", run_id):
-            yield _row(*found)
+        query = f"SELECT {columns} FROM rows WHERE run = {_NUMBER} ORDER BY position"
+        for row, encoded in self._select(query, run_id):
+            yield replace(_decode_row(row), spans=encoded)
 
     def rows_of_trace(self, trace_id: str) -> list[tuple[str, Row]]:
         """With the id of each one's run, oldest first."""
         query = "SELECT run_id, row, spans FROM rows JOIN runs ON rows.run = number WHERE trace_id = ? ORDER BY number"
-        return [(run_id, _row(row, spans)) for run_id, row, spans in self._select(query, trace_id)]
+        return [(run, replace(_decode_row(row), spans=spans)) for run, row, spans in self._select(query, trace_id)]
 
     def delete(self, run_id: str) -> None:
         """Labels go too, unless another run has their trace."""
@@ -129,12 +127,6 @@ class RunStore:
         return found
 
 
-def _row(encoded: bytes, spans: bytes) -> Row:
-    row = _decode_row(encoded)
-    row.spans = spans
-    return row
-
-
 class _Header(msgspec.Struct):
     format: str
     version: int
@@ -149,8 +141,8 @@ class RunFile:
     FORMAT = "tracegrade.run"
 
     def __init__(self, path: Path) -> None:
+        raw = read_bytes(path)
         try:
-            raw = path.read_bytes()
             first, *lines = raw.decode(json.detect_encoding(raw)).strip().split("\n")
             header = msgspec.json.decode(first, type=_Header)
             if header.format != self.FORMAT or header.version != FORMAT_VERSION:
@@ -160,8 +152,6 @@ class RunFile:
                 )
             self.run = _decode_run(header.run)
             self._rows = [_decode_row(line) for line in lines]
-        except OSError as error:
-            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
         except (msgspec.DecodeError, UnicodeError) as error:
             raise ConfigError(
                 f"{path} is not a saved run, or is damaged ({error}). `tracegrade runs save` and `result.save(path)` "

@@ -37,9 +37,8 @@ RETRY_SECONDS = 30
 
 def threshold_in(params: Mapping[str, Any]) -> float | None:
     threshold = params.get("threshold")
-    if set(params) - {"threshold"} or not (
-        threshold is None or (type(threshold) in (int, float) and 0 <= threshold <= 1)
-    ):
+    is_valid = threshold is None or (type(threshold) in (int, float) and 0 <= threshold <= 1)
+    if set(params) - {"threshold"} or not is_valid:
         raise ConfigError('A local: model takes one of inference_params, from 0 to 1, as in {"threshold": 0.4}.')
     return threshold
 
@@ -53,13 +52,11 @@ async def ask(name: ModelName, threshold: float | None, question: Question) -> V
     model = background.shared(_Model, name)
     with queueing():
         await model.turn.acquire()
-    started, ok = time.monotonic(), False
+    started, ok = time.monotonic(), True
     try:
-        verdict = await asyncio.get_running_loop().run_in_executor(model.thread, model.judge, question, threshold)
-        ok = True
-        return verdict
-    except Skip:
-        ok = True
+        return await asyncio.get_running_loop().run_in_executor(model.thread, model.judge, question, threshold)
+    except BaseException as error:
+        ok = isinstance(error, Skip)
         raise
     finally:
         model.turn.release()

@@ -94,17 +94,14 @@ def _span(span: Mapping[str, Any]) -> bytes:
         start=int(span["start_time_unix_nano"]),
         end=int(span.get("end_time_unix_nano") or 0),
         attributes=attributes,
-        events=[
-            (
-                int(event.get("time_unix_nano") or event.get("timestamp") or 0),
-                event["name"],
-                event.get("attributes", {}),
-            )
-            for event in span.get("events") or ()
-        ],
+        events=map(_event, span.get("events") or ()),
         status={"OK": 1, "ERROR": 2}.get(code, 0),
         status_message=status.get("message") or "",
     )
+
+
+def _event(event: Mapping[str, Any]) -> tuple[int, str, Mapping[str, Any]]:
+    return int(event.get("time_unix_nano") or event.get("timestamp") or 0), event["name"], event.get("attributes", {})
 
 
 def _id(text: str) -> bytes:
