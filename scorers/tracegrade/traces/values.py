@@ -146,8 +146,11 @@ def tool_value(value: Any) -> Any:
     """Read tool arguments or results, which come as a value, as JSON text, or as the repr of dicts."""
     if not isinstance(value, str):
         return value
-    is_quoted = value.startswith('"') and isinstance(inner := from_json(value), str)
-    return maybe_json(inner) if is_quoted else maybe_structure(value)
+    if value.startswith(("{'", "[{'")):
+        return from_repr(value)
+    if value.startswith('"') and isinstance(inner := from_json(value), str):
+        value = inner
+    return maybe_json(value)
 
 
 def maybe_structure(value: Any) -> Any:

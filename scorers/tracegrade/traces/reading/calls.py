@@ -63,7 +63,7 @@ class ModelCall:
     def text(self) -> str | None:
         return final_text(self.reply)
 
-    @property
+    @lazy
     def requests(self) -> list[ToolCall]:
         return [request for message in self.reply for request in message.tool_calls]
 

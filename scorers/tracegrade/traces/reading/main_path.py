@@ -140,8 +140,10 @@ class MainPath:
             candidates += [retrieval.span for retrieval in self.retrievals]
         else:
             candidates = self.graph.path_to(call.spans[0]) + call.spans
-        recorded = (span for span in candidates if span.recorded_inputs is not None)
-        return next((span for span in recorded if not self._is_stale(span, "first_call")), None)
+        for span in candidates:
+            if span.recorded_inputs is not None and not self._is_stale(span, "first_call"):
+                return span
+        return None
 
     @lazy
     def output_span(self) -> Span | None:
