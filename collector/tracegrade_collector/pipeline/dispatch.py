@@ -62,8 +62,7 @@ class Dispatcher:
 
     def _exported(self, action: Export) -> None:
         self._table.acknowledged(action)
-        if action.departure.spans:  # otherwise this is called from within `run`
-            self.run()
+        self.run()
 
     def _partly_exported(self, action: Export, positions: range) -> None:
         for _, span in action.departure.spans[positions.start : positions.stop]:

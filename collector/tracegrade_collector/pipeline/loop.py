@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from tracegrade.otlp.signals import Signal
+from tracegrade_collector.alerts.service import Alerts
 from tracegrade_collector.damage import is_intact, stand_ins, traces_in
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.pipeline.checkpoint import Checkpointer
@@ -14,6 +15,7 @@ from tracegrade_collector.pipeline.router import Router
 from tracegrade_collector.pipeline.sessions import SessionScorer
 from tracegrade_collector.pipeline.turns import is_sampled
 from tracegrade_collector.processors.chain import Chain
+from tracegrade_collector.results.keeper import Keeper
 from tracegrade_collector.scoring.service import ScoringService
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import TRACE_LOGS, TURNS, Assigned, Integrity, Read, Record, Revoked, lane_of
@@ -44,7 +46,9 @@ class Pipeline:
         self._store, self._scoring, self._outbox = store, scoring, outbox
         checkpointer = self._checkpointer = Checkpointer(store)
         table = self._table = TraceTable(settings, scoring, store.gap_in, metrics)
-        chain = Chain(settings, outbox)
+        self.results = Keeper(settings, metrics)
+        self._alerts = Alerts(settings, self.results, metrics, leads=lambda: 0 in self._partitions)
+        chain = Chain(settings, outbox, self.results)
         self._dispatcher = Dispatcher(table, scoring, chain, store, checkpointer)
         self._router = Router(settings, store, scoring, table, outbox, checkpointer, metrics)
         self._ordinary = self._router.ordinary
@@ -64,6 +68,8 @@ class Pipeline:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_hold_times())
             tasks.create_task(self._take_results())
+            tasks.create_task(self.results.run())
+            tasks.create_task(keep_running("alerts", self._alerts.run))
             tasks.create_task(keep_running("sessions", self._sessions.run))
             await self._read()
 

@@ -43,7 +43,7 @@ class SessionScorer:
         self._chain, self._outbox, self._checkpointer = chain, outbox, checkpointer
         self._sessions = store.sessions
         self._sizes: dict[bytes, int] = {}  # of each session that is being scored
-        self._answers: dict[Request, asyncio.Future[Sequence[Result]]] = {}
+        self._answers: dict[Request, asyncio.Future[Update]] = {}
         self._tasks: dict[asyncio.Task[None], int] = {}  # with the partition that each works for
         self._unstored = 0  # bytes of turns on their way to disk
         self._letting_go = False
@@ -91,7 +91,7 @@ class SessionScorer:
 
     def scored(self, update: Update) -> None:
         if update.is_final and (answer := self._answers.get(update.request)) and not answer.done():
-            answer.set_result(update.results)
+            answer.set_result(update)
 
     def busy_in(self, partitions: Collection[int]) -> bool:
         return not self.idle and any(partition in partitions for partition in self._tasks.values())
@@ -140,11 +140,13 @@ class SessionScorer:
         self._answers[request] = asyncio.get_running_loop().create_future()
         try:
             self._scoring.submit(request)
-            results = await self._answers[request]
+            update = await self._answers[request]
         finally:
             del self._answers[request]
             self._scoring.cancel(request)
-        departure = _departure(last, results, "session that lacks a turn" if loss else f"session of {len(turns)}")
+        identity = "session that lacks a turn" if loss else f"session of {len(turns)}"
+        departure = _departure(last, update.results, identity)
+        departure.summary = update.summary
         left = asyncio.Event()
         self._chain.send(departure, left.set)
         await left.wait()

@@ -10,6 +10,7 @@ import msgspec
 
 from tracegrade.annotation import Result
 from tracegrade.otlp.groups import Origin
+from tracegrade_collector.workers.protocol import TraceSummary
 
 
 class Departure(msgspec.Struct, gc=False):
@@ -22,6 +23,7 @@ class Departure(msgspec.Struct, gc=False):
     # Only in the last departure of a trace or session that was scored, even one that `KEEP_RATE` has emptied:
     results: Sequence[Result] = ()
     root: tuple[Origin, bytes] | None = None
+    summary: TraceSummary | None = None
 
 
 Processor = Callable[[Departure], None]

@@ -1,5 +1,6 @@
 """The processors in their order, and the way from them to the exporter."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -7,15 +8,17 @@ from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.processors import Departure, Processor
 from tracegrade_collector.processors.annotate import annotate
 from tracegrade_collector.processors.log_events import log_events
+from tracegrade_collector.results.keeper import Keeper
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.supervision import report
+from tracegrade_collector.workers.protocol import TraceSummary
 
 
 class Chain:
     """The one way out for assembled traces and for sessions' results."""
 
-    def __init__(self, settings: Settings, outbox: Outbox) -> None:
-        self._outbox = outbox
+    def __init__(self, settings: Settings, outbox: Outbox, keeper: Keeper) -> None:
+        self._outbox, self._keeper = outbox, keeper
         processors: list[Processor | None] = [
             annotate,
             partial(log_events, outbox) if settings.export_log_events else None,
@@ -25,7 +28,7 @@ class Chain:
     def send(
         self, departure: Departure, done: Callable[[], None], progress: Callable[[range], None] | None = None
     ) -> None:
-        """`done` is called once all of `departure.spans` have left, and `progress` if only some have."""
+        """`done` is called later, once all of `departure.spans` have left, and `progress` if only some have."""
         as_they_came = departure.spans.copy()
         try:
             for process in self._processors:
@@ -33,7 +36,14 @@ class Chain:
         except Exception as error:  # which costs the trace its results, and not its spans
             report("processors", error)
             departure.spans = as_they_came
+        leave = partial(self._leave, departure, done, progress)
+        if departure.results and departure.root and self._keeper.is_on:
+            self._keeper.keep(departure.results, departure.root, departure.summary or TraceSummary(), leave)
+        else:
+            leave()
+
+    def _leave(self, departure: Departure, done: Callable[[], None], progress: Callable[[range], None] | None) -> None:
         if departure.spans:
             self._outbox.add_spans(departure.spans, done, progress)
         else:
-            done()
+            asyncio.get_running_loop().call_soon(done)

@@ -129,7 +129,7 @@ class Frame:
         return list(self._codes.get((field, name), ()))
 
     def rows_of(self, keys: Collection[int]) -> dict[int, int]:
-        """The last row that has each of these keys."""
+        """The row that has each of these keys."""
         return {key: row for row, key in enumerate(self.cells(Field.KEY)) if key in keys} if keys else {}
 
     def add(self, block: Block) -> None:
@@ -154,7 +154,12 @@ class Frame:
         self._rare_keys.frombytes(block.rare_keys)
         self._rare_digests.frombytes(block.rare_digests)
 
-    def fill_in_rare(self) -> None:
+    def complete(self) -> None:
+        """Call it after the last block."""
+        self._merge_repeats()
+        self._fill_in_rare()
+
+    def _fill_in_rare(self) -> None:
         """Give the first traces that had a text that text, if enough others have had it since."""
         meanings: dict[int, tuple[Name, int] | None] = {}
         for name, codes in self._codes.items() if self._rare_keys else ():
@@ -169,7 +174,7 @@ class Frame:
                 self.cells(*name)[rows[key]] = code
         self._rare_keys, self._rare_digests = array("Q"), array("I")
 
-    def merge_repeats(self) -> None:
+    def _merge_repeats(self) -> None:
         """Make one row of all that have the same key."""
         keys = self.cells(Field.KEY)
         if len(set(keys)) == len(keys):
@@ -204,7 +209,7 @@ class Frame:
 
     def block(self) -> Block:
         """All of it, without what is still rare."""
-        self.fill_in_rare()
+        self.complete()
         columns = [(*name, self.texts(*name), self.cells(*name).tobytes()) for name in list(self._cells)]
         return Block(bytes(self.trace_ids), columns)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from tracegrade.annotation import Result
 from tracegrade.otlp.groups import Origin
@@ -27,7 +27,7 @@ _GATHER_SECONDS = 0.05  # the least time between two writes
 _IDLE_SECONDS = 0.25
 _BACKLOG = 100  # batches received at once, at which the next are read without a pause
 _PATIENCE = 0.5  # for how long a write may hold up spans
-_FIND_SECONDS, _CLOSE_SECONDS = 10, 2
+_CATCH_UP_SECONDS, _CLOSE_SECONDS = 10, 0.8
 _MAX_ROWS, _MAX_NOTES = 10_000, 200_000  # that wait for a store that hangs
 
 
@@ -37,7 +37,8 @@ class _Pending:
     roots: list[Root] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
-    waiting: list[Callable[[], object]] = field(default_factory=list)
+    waiting: list[Callable[[], object]] = field(default_factory=list)  # for the write, or until patience runs out
+    then: list[Callable[[], object]] = field(default_factory=list)  # for the write, and for the follower
 
     def release(self) -> None:
         waiting, self.waiting = self.waiting, []
@@ -46,13 +47,24 @@ class _Pending:
                 then()
 
 
+class Follower(Protocol):
+    """Something that is worked out from the results of the whole group, and outlives a restart."""
+
+    def restore(self, state: bytes) -> None: ...
+
+    def take(self, batch: Batch) -> None: ...
+
+    def state(self, *, is_last: bool) -> bytes | None:
+        """None unless it should be saved now."""
+
+
 class Keeper:
     """Whatever goes wrong in here costs only results."""
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self.keeps = settings.results_days > 0
         self.is_on = settings.reads_results
-        self.followers: list[Callable[[Batch], None]] = []  # are given each batch of the group, once it is stored
+        self.follower: Follower | None = None
         self._settings, self._metrics = settings, metrics
         self._loop = asyncio.get_running_loop()
         on_lost = partial(self._count, metrics.results_lost, ())
@@ -114,17 +126,24 @@ class Keeper:
 
     async def find(self, trace_ids: Collection[bytes]) -> dict[bytes, tuple[Root | None, list[Label]]]:
         """Each trace's root and labels, with all that was noted before this call. A broken store knows none."""
-        with contextlib.suppress(TimeoutError, Unavailable):
-            async with asyncio.timeout(_FIND_SECONDS if self.keeps else 0):
-                written = asyncio.Event()
-                self._pending.waiting.append(written.set)
-                self._has_work.set()
-                await written.wait()
-                await self._call(self._writer.look_ahead)
-                while self._writer.behind and not self._writer.is_broken:
-                    await asyncio.sleep(_GATHER_SECONDS)
+        if self.keeps and await self.catch_up():
+            with contextlib.suppress(Unavailable):
                 return await self.with_file(lambda file: file.find(trace_ids))
         return {trace_id: (None, []) for trace_id in trace_ids}
+
+    async def catch_up(self) -> bool:
+        """Wait until all that any replica has written by now is stored here, and say whether it is."""
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(_CATCH_UP_SECONDS):
+                await self._call(self._writer.look_ahead)
+                while True:
+                    written = asyncio.Event()
+                    self._pending.then.append(written.set)
+                    self._has_work.set()
+                    await written.wait()
+                    if self._writer.is_broken or not self._writer.behind:
+                        return not self._writer.is_broken
+        return False
 
     async def with_file(self, work: Callable[[ResultFile], T]) -> T:
         """Raises `Unavailable`. Spans wait while the work runs, so it must be short."""
@@ -134,41 +153,48 @@ class Keeper:
         return self._loop.run_in_executor(self._thread, work)
 
     async def run(self) -> None:
-        while self.is_on:
-            self._has_work.clear()
-            received = await self._write()
-            await asyncio.sleep(0 if received >= _BACKLOG and self._writer.behind else _GATHER_SECONDS)
-            if not self._writer.behind or self._writer.is_broken:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_IDLE_SECONDS):
-                        await self._has_work.wait()
+        if not self.is_on:
+            await self._call(self._writer.remove_files)
+            return
+        try:
+            while True:
+                self._has_work.clear()
+                with contained("results"):
+                    if await self._write() >= _BACKLOG and self.behind:
+                        continue
+                await asyncio.sleep(_GATHER_SECONDS)
+                if not self.behind or self._writer.is_broken:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_IDLE_SECONDS):
+                            await self._has_work.wait()
+        finally:
+            last = partial(self._store, self._pending, self._state(is_last=True))
+            await asyncio.wait([self._call(last), self._call(self._writer.close)], timeout=_CLOSE_SECONDS)
 
     async def _write(self) -> int:
-        pending, self._pending = self._pending, _Pending()
-        writing = self._call(partial(self._store, pending))
-        try:
-            self._is_stalled = not (await asyncio.wait([writing], timeout=_PATIENCE))[0]
-        finally:
-            pending.release()
+        """Gives the number of batches that were stored."""
+        pending, self._pending, follower = self._pending, _Pending(), self.follower
+        writing = self._call(partial(self._store, pending, self._state(is_last=False)))
+        self._is_stalled = not (await asyncio.wait([writing], timeout=_PATIENCE))[0]
+        pending.release()
         if self._is_stalled:
             self._pending.release()
-        with contained("results"):
-            batches = await writing
-            for follower in self.followers:
-                for batch in batches:
-                    follower(batch)
-            return len(batches)
-        return 0
+        batches = await writing
+        if follower:
+            if state := self._writer.take_first_state():
+                follower.restore(state)
+            for batch in batches:
+                follower.take(batch)
+        for then in pending.then:
+            then()
+        return len(batches)
 
-    def _store(self, pending: _Pending) -> list[Batch]:
+    def _state(self, *, is_last: bool) -> bytes | None:
+        return self.follower.state(is_last=is_last) if self.follower else None
+
+    def _store(self, pending: _Pending, state: bytes | None) -> list[Batch]:
         """On the thread."""
         labels, seconds = self._settings.metric_labels, self._settings.results_days * DAY
         rows = [row_of(*each, labels, seconds) for each in pending.scored]
         notes = batches_of(rows, self._vocabulary, roots=pending.roots, labels=pending.labels, notices=pending.notices)
-        return self._writer.write(list(notes))
-
-    async def close(self) -> None:
-        if self.is_on:
-            last = self._call(partial(self._store, self._pending)), self._call(self._writer.close)
-            await asyncio.wait(last, timeout=_CLOSE_SECONDS)
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        return self._writer.write(list(notes), state)

@@ -22,7 +22,7 @@ def row_of(
 ) -> Row:
     """`labels` names those of the summary, and `seconds` is how long rows are kept."""
     head, now = SpanHead.FromString(root[1]), time.time()
-    attributes = summary.traits | resource_traits(root[0].resource)
+    attributes = resource_traits(root[0].resource) | (summary.traits or {})
     if labels:
         attributes.update(pair for pair in zip(labels, summary.labels, strict=False) if 0 < len(pair[1]) <= _MAX_NAME)
     attributes[SERVICE] = summary.service[:_MAX_NAME]

@@ -79,8 +79,7 @@ class Results:
             rationales.update(((key, name), text) for key, name, text in batch.rationales)
             labels += batch.labels
             draws.update((draw.id, draw) for draw in batch.draws if service in (None, draw.service))
-        frame.fill_in_rare()
-        frame.merge_repeats()
+        frame.complete()
         frame.keep_between(since, until)
 
         def column(field: Field, name: str) -> Column:

@@ -1,5 +1,6 @@
 """Moves batches through the feed into the file, and gets over the failure of either. It blocks."""
 
+import contextlib
 import math
 import sqlite3
 import time
@@ -19,6 +20,7 @@ from tracegrade_collector.telemetry.logs import log, warn_rarely
 
 T = TypeVar("T")
 _SEND_SECONDS, _RETRY_SECONDS = 1, 2
+_FOLLOWER = "follower"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -31,6 +33,7 @@ class Writer:
         self._file: ResultFile | None = None
         self._positions: Positions = {}
         self._failure, self._failed_at = "", -math.inf
+        self._first_state: bytes | None = None
         self.size = 0
         self.is_broken = False
 
@@ -38,8 +41,8 @@ class Writer:
     def behind(self) -> bool:
         return self._feed is None or self._feed.behind
 
-    def write(self, batches: list[Batch]) -> list[Batch]:
-        """Gives what it has stored, which is the same unless the feed is shared."""
+    def write(self, batches: list[Batch], state: bytes | None) -> list[Batch]:
+        """Gives what it has stored, which is the same unless the feed is shared. `state` is the follower's."""
         parcels, stored = parcels_of(batches, self._settings), []
         at_risk = sum(parcel.rows for parcel in parcels)
         try:
@@ -51,7 +54,7 @@ class Writer:
                 self.with_file(lambda file: None)
             feed.send(parcels, _SEND_SECONDS)
             stored, at_risk = self.with_file(self._receive), 0
-            self.with_file(self._tidy)
+            self.with_file(lambda file: self._tidy(file, state))
             self.is_broken = False
         except Unavailable as error:
             self.is_broken = True
@@ -65,9 +68,18 @@ class Writer:
         file.add(batches := list(decoded(encoded)), self._positions)
         return batches
 
-    def _tidy(self, file: ResultFile) -> None:
+    def _tidy(self, file: ResultFile, state: bytes | None) -> None:
+        if state:
+            file.save_state(_FOLLOWER, state)
         file.tidy()
         self.size = file.size
+
+    def take_first_state(self) -> bytes | None:
+        """What the follower had saved when the file was first opened. It is given once."""
+        state = self._first_state
+        if state:
+            self._first_state = b""
+        return state
 
     def look_ahead(self) -> None:
         self._open_feed().look_ahead()
@@ -80,6 +92,8 @@ class Writer:
                 self._refuse_hasty_retry()
                 self._file = ResultFile(path, self._settings)
                 self._positions = self._file.positions
+                if self._first_state is None:
+                    self._first_state = self._file.state(_FOLLOWER) or b""
             return work(self._file)
         except (sqlite3.Error, ConfigError) as error:
             self._close_file()
@@ -113,6 +127,13 @@ class Writer:
         log.warning("%s is damaged. It is set aside in %s, and a new one is begun.", path, quarantine.folder)
         self._on_damage()
         return True
+
+    def remove_files(self) -> None:
+        """With the store off, nothing would ever expire in them."""
+        for path in self._settings.data_dir.glob("results*.db*"):
+            with contextlib.suppress(OSError):
+                path.unlink()
+                log.info("Removed %s, since TRACEGRADE_RESULTS_DAYS is 0.", path)
 
     def _close_file(self) -> None:
         file, self._file = self._file, None

@@ -547,6 +547,7 @@ class TraceTable:
         carried: dict[tuple[str, bytes], Item] = {}
         if trace.phase is Phase.LEAVING and trace.update and trace.root:
             departure.results, departure.root = trace.update.results, (trace.root.origin, trace.root.raw)
+            departure.summary = trace.update.summary
         if trace.keep is False:
             self._metrics.discarded["traces", "keep_rate"] += len(leaving)
         else:

@@ -50,6 +50,7 @@ class Pool(Generic[T]):
             settings.log_format,
             settings.log_level,
             strips_content=settings.strip_content,
+            wants_traits=settings.results_days > 0,
         )
         self.is_loaded = False
         self.scorers: dict[str, ScorerInfo] = {}

@@ -98,6 +98,7 @@ class Setup(msgspec.Struct, frozen=True):
     log_format: str
     log_level: str
     strips_content: bool
+    wants_traits: bool = False
     chosen: Sequence[int] = ()  # the sources that this worker loads
     isolated: bool = False
     # What the first worker, which loads every source, has found
@@ -141,6 +142,7 @@ class TraceSummary(msgspec.Struct, array_like=True, gc=False):
     service: str = ""
     session_id: str | None = None
     labels: Sequence[str] = ()
+    traits: dict[str, str] | None = None  # what its results are sliced by
 
 
 class Survey(msgspec.Struct, array_like=True, gc=False):

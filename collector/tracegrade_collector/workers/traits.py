@@ -9,8 +9,8 @@ from typing import Any
 
 from tracegrade import keys
 from tracegrade.traces import Trace
-from tracegrade.traces.content import _fate
-from tracegrade.traces.dialects import declared, label_keys, mlflow, registered
+from tracegrade.traces.content import may_hold_content
+from tracegrade.traces.dialects import declared, label_keys, mlflow
 from tracegrade.traces.span import Span
 from tracegrade.traces.values import decode, from_json, resource_attributes
 
@@ -88,11 +88,7 @@ def _name_of(key: str) -> str | None:
 def _is_trait(key: str) -> bool:
     if len(key) > 100 or not key.isprintable() or key.startswith(_OURS):
         return False
-    return not (
-        _fate(key.encode(), key.startswith(declared("namespaces")), registered()) != "keep"
-        or names_a_person(key)
-        or _NO_TRAIT.fullmatch(_words(key))
-    )
+    return not (may_hold_content(key) or names_a_person(key) or _NO_TRAIT.fullmatch(_words(key)))
 
 
 def _words(key: str) -> str:

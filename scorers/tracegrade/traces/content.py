@@ -99,6 +99,11 @@ def strip_log(record: bytes) -> bytes:
     return view.SerializeToString()
 
 
+def may_hold_content(key: str) -> bool:
+    """Whether an attribute is where content goes, or is a GenAI library's and not known to be harmless."""
+    return _fate(key.encode(), key.startswith(declared("namespaces")), registered()) != "keep"
+
+
 def _only_head(head: type[SpanHead | LogHead], item: bytes) -> bytes:
     """What cannot be read cannot be checked, so only its ids and times go on."""
     try:

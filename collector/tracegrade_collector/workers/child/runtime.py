@@ -21,6 +21,7 @@ from tracegrade_collector.system.cpu_limit import within
 from tracegrade_collector.workers.applicability import filters_of, has_pattern, is_due
 from tracegrade_collector.workers.child.loading import load_sources, memory_in_use
 from tracegrade_collector.workers.protocol import Job, Loaded, ScorerInfo, Setup, SharedStatus, TraceSummary, frame
+from tracegrade_collector.workers.traits import traits_of
 
 T = TypeVar("T")
 _FILTER_SECONDS = 0.2  # of CPU, for a filter with the user's regular expression in it
@@ -61,7 +62,7 @@ class WorkerRuntime:
         self.runners = {name: TimedRunner(live.scorer, setup.timeout) for name, live in self._scorers.items()}
         self.infos = {info.name: info for info in setup.scorers or loaded.scorers}
         self._patterned = {name for name, info in self.infos.items() if has_pattern(filters_of(info))}
-        self._labels = setup.labels
+        self._labels, self._wants_traits = setup.labels, setup.wants_traits
         self._memory_limit = memory_in_use() + setup.memory_bytes
         return loaded
 
@@ -79,7 +80,8 @@ class WorkerRuntime:
         root_id = trace.root.view.span_id if trace.root else b""
         session_id = trace.session_id if wants_session and trace.is_genai and trace.is_complete else None
         labels = [encodable(_label(trace, label)) for label in self._labels]
-        return TraceSummary(root_id, encodable(trace.service or ""), session_id and encodable(session_id), labels)
+        service, traits = encodable(trace.service or ""), traits_of(trace) if self._wants_traits else None
+        return TraceSummary(root_id, service, session_id and encodable(session_id), labels, traits)
 
     def applies(self, name: str, case: Case, trace: Trace) -> bool:
         """Whether the scorer is due on the case. Raises `Overrun` if its filter takes too long to tell."""
