@@ -182,7 +182,8 @@ class RowGrader:
         name, calls = outcome.scorer, outcome.calls
         grade = Grade(name)
         if calls:
-            grade.tokens = len(calls), sum(call.input_tokens for call in calls), sum(c.output_tokens for c in calls)
+            requests = sum(not call.shared for call in calls)
+            grade.tokens = requests, sum(call.input_tokens for call in calls), sum(c.output_tokens for c in calls)
         if outcome.skip is not None:
             grade.skip, grade.skip_kind = str(outcome.skip.reason), kind_of(outcome.skip)
         elif len(outcome.feedbacks) != 1 or outcome.feedbacks[0].name != name:  # a scorer always owns its own name

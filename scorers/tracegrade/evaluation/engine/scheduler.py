@@ -84,8 +84,14 @@ class Scheduler:
             if len(outcomes) == len(work) and not done.cancelled():
                 done.set_result(None)
 
+        together = []
         for runner, case in work:
-            self._route(_Call(runner, case, deliver))
+            if runner.is_async and runner.scorer.shares_calls():
+                together.append(_Call(runner, case, deliver))
+            else:
+                self._route(_Call(runner, case, deliver))
+        if together:
+            self._spawn(self._await(*together))
         if work:
             await done
         return [outcomes[runner.name] for runner, _ in work]
@@ -116,17 +122,13 @@ class Scheduler:
         if not task.cancelled() and (error := task.exception()):
             self._on_stop(error)
 
-    async def _await(self, call: _Call) -> None:
-        async with self._slots.one_for(call.deliver):  # each row has one `deliver`, which so stands for the row
-            try:
-                while only_queued(outcome := await call.runner.ascore(call.case)):
-                    pass
-                call.outcome = outcome
-            except asyncio.CancelledError:
-                raise
-            except BaseException as error:
-                call.outcome = error
-        self._deliver(call)
+    async def _await(self, *calls: _Call) -> None:
+        """Calls that share one request take one slot, and start together."""
+        async with self._slots.one_for(calls[0].deliver):  # each row has one `deliver`, which so stands for the row
+            while waiting := [call for call in calls if call.outcome is None]:
+                await (_attempt(waiting[0]) if len(waiting) == 1 else asyncio.gather(*map(_attempt, waiting)))
+        for call in calls:
+            self._deliver(call)
 
     def _start_held(self, call: _Call) -> Stopwatch:
         watch = Stopwatch()
@@ -213,6 +215,17 @@ class Scheduler:
             call.deliver(Outcome.failed(runner.name, outcome))
         else:
             call.deliver(outcome or Outcome.timed_out(runner.name, runner.timeout))
+
+
+async def _attempt(call: _Call) -> None:
+    """A call that only queued is left without an outcome."""
+    try:
+        outcome = await call.runner.ascore(call.case)
+        call.outcome = None if only_queued(outcome) else outcome
+    except asyncio.CancelledError:
+        raise
+    except BaseException as error:
+        call.outcome = error
 
 
 def _drain(take: Callable[[], _Call]) -> Iterator[_Call]:
