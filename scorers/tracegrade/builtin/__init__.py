@@ -4,6 +4,8 @@ import contextlib
 
 from pydantic import ValidationError
 
+from tracegrade.builtin.agent_judges import NoPromptInjection, NoRefusal, TaskCompletion
+from tracegrade.builtin.agent_rules import AllowedTools, NoToolErrors, NoToolLoops
 from tracegrade.builtin.conversation import (
     ConversationalGuidelines,
     ConversationalRoleAdherence,
@@ -21,6 +23,7 @@ from tracegrade.builtin.tools import ToolCallCorrectness, ToolCallEfficiency
 from tracegrade.scoring.base import Scorer
 
 __all__ = [
+    "AllowedTools",
     "Completeness",
     "ConversationCompleteness",
     "ConversationalGuidelines",
@@ -33,6 +36,10 @@ __all__ = [
     "Fluency",
     "Guidelines",
     "KnowledgeRetention",
+    "NoPromptInjection",
+    "NoRefusal",
+    "NoToolErrors",
+    "NoToolLoops",
     "PIIDetection",
     "RegexMatch",
     "RelevanceToQuery",
@@ -42,6 +49,7 @@ __all__ = [
     "RetrievalSufficiency",
     "Safety",
     "Summarization",
+    "TaskCompletion",
     "ToolCallCorrectness",
     "ToolCallEfficiency",
     "UserFrustration",

@@ -82,7 +82,7 @@ def _match(made: Sequence[Any], expected: list[dict[str, Any]], *, ordered: bool
         raise Skip("the arguments of a tool call were not recorded", "content_not_captured")
 
     def spelled(name: str, arguments: Any) -> str:
-        return f"{name}({_canonical(arguments or {})})" if with_arguments else name
+        return f"{name}({canonical(arguments or {})})" if with_arguments else name
 
     ours = [spelled(call.name, call.arguments) for call in made]
     theirs = [spelled(call["name"], call.get("arguments")) for call in expected]
@@ -96,7 +96,7 @@ def _match(made: Sequence[Any], expected: list[dict[str, Any]], *, ordered: bool
     return True, f"The {len(ours)} tool calls are the expected ones."
 
 
-def _canonical(arguments: Any) -> str:
+def canonical(arguments: Any) -> str:
     """The same text for the same JSON value, whatever its key order, and for 1 as for 1.0."""
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):

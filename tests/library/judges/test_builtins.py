@@ -32,6 +32,9 @@ READS = [
     (tg.RetrievalRelevance(), {"QUESTION", "DOCUMENT"}),
     (tg.ToolCallCorrectness(), {"QUESTION", "TOOL_RESULT", "OFFERED"}),
     (tg.ToolCallEfficiency(), {"QUESTION", "TOOL_RESULT", "OFFERED"}),
+    (tg.TaskCompletion(), {"QUESTION", "ANSWER", "DOCUMENT", "TOOL_RESULT", "PERSONA"}),
+    (tg.NoRefusal(), {"QUESTION", "ANSWER"}),
+    (tg.NoPromptInjection(), {"QUESTION", "ANSWER", "DOCUMENT", "TOOL_RESULT"}),
     (tg.ConversationCompleteness(), {"QUESTION", "ANSWER"}),
     (tg.ConversationalSafety(), {"QUESTION", "ANSWER"}),
     (tg.ConversationalGuidelines(guidelines=["FIXED RULE"]), {"QUESTION", "ANSWER", "FIXED RULE"}),
@@ -53,9 +56,10 @@ def run(judge, trace):
     return score(judge, session=[trace]) if judge.is_session_level_scorer else score(judge, trace, expectations=LABELS)
 
 
-def test_every_built_in_is_listed_and_twenty_need_no_argument():
-    assert set(BY_NAME) == {judge.name for judge in JUDGES} | {"regex_match", "pii_detection", "response_length"}
-    assert len(tg.get_all_scorers()) == 20
+def test_every_built_in_is_listed_and_most_need_no_argument():
+    rules = {"regex_match", "pii_detection", "response_length", "no_tool_errors", "no_tool_loops", "allowed_tools"}
+    assert set(BY_NAME) == {judge.name for judge in JUDGES} | rules
+    assert len(tg.get_all_scorers()) == 25
     assert all(BY_NAME[scorer.name] is type(scorer) for scorer in tg.get_all_scorers())
 
 
@@ -111,7 +115,7 @@ def test_yes_no_judges_share_one_schema_with_the_rationale_first(provider):
         if judge.name not in ("user_frustration", "retrieval_relevance"):
             run(judge, full_trace())
     schema = provider.calls[0].schema
-    assert [call.schema for call in provider.calls] == [schema] * 19
+    assert [call.schema for call in provider.calls] == [schema] * 22
     assert list(schema["properties"]) == ["rationale", "result"]
     assert schema["properties"]["result"]["enum"] == ["yes", "no", "skip"]
 

@@ -119,7 +119,7 @@ def outline(trace: Trace) -> list[Block]:
     tools = {call.span: call.name for call in trace.tool_calls if call.span}
     start = min(span.start_time_ns for span in spans)
     shown: dict[str, str] = {}
-    blocks = []
+    blocks: list[Block] = []
     for number, span in enumerate(spans, 1):
         inside = f", inside span {numbers[span.parent_id]}" if span.parent_id in numbers else ""
         at, took = (span.start_time_ns - start) / 1e6, (span.end_time_ns - span.start_time_ns) / 1e6

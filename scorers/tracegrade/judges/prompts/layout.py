@@ -25,6 +25,7 @@ _FENCE = re.compile(r"<(?=\s{0,8}/?\s{0,8}trace[_ -]?data)", re.IGNORECASE)
 _SMALLEST_BLOCK = 200
 _FENCE_CHARS = 50
 _SMALLEST_STEP = 20
+_STEP_PADDING = re.compile(r'\{?"(?:name|arguments|outputs)":|"|, at \d+ ms for \d+ ms')
 
 
 class Block(NamedTuple):
@@ -121,7 +122,7 @@ def _fit(blocks: Sequence[Block], max_chars: int, *, keep_all: bool) -> tuple[li
 
 def _fit_steps(blocks: Sequence[Block], max_chars: int, *, keep_all: bool) -> tuple[list[Block], int]:
     """For more steps than can have a fence each: they share one, with a line for each."""
-    steps = [(block.label, " ".join(block.text.split())) for block in blocks if isinstance(block, Step)]
+    steps = [(block.label, _on_one_line(block.text)) for block in blocks if isinstance(block, Step)]
     kept, cut = _fit([block for block in blocks if not isinstance(block, Step)], max_chars // 3, keep_all=keep_all)
     room = max_chars - _size(kept) - _FENCE_CHARS - sum(len(label) + 3 for label, _ in steps)
     share = _share([len(text) for _, text in steps], room)
@@ -140,6 +141,11 @@ def _fit_steps(blocks: Sequence[Block], max_chars: int, *, keep_all: bool) -> tu
     first = next(index for index, block in enumerate(blocks) if isinstance(block, Step))
     kept.insert(first, Block("steps, one a line", "\n".join(lines)))
     return kept, cut
+
+
+def _on_one_line(step: str) -> str:
+    """Without what every step repeats, so that a few characters still tell it from the others."""
+    return " ".join(_STEP_PADDING.sub("", step).split())
 
 
 def _share(lengths: Sequence[int], room: int) -> int:

@@ -166,6 +166,7 @@ def _executed(graph: SpanGraph) -> list[ToolCall]:
         if not isinstance(twin.arguments, dict) and call.arguments is not None:
             twin.arguments = call.arguments
         twin.result = call.result if twin.result is None else twin.result
+        twin.exception = twin.exception or (call.exception if twin.result is None else None)
         twin.id = twin.id or call.id
     return calls
 
