@@ -103,7 +103,7 @@ def _encoded(
 
 
 def _skip(outcome: Outcome) -> tuple[str, str] | None:
-    return outcome.skip and (outcome.skip.code, outcome.skip.reason[:MAX_CAUSE])
+    return None if outcome.skip is None else (outcome.skip.code, outcome.skip.reason[:MAX_CAUSE])
 
 
 def _error(outcome: Outcome) -> str | None:

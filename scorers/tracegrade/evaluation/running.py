@@ -214,7 +214,7 @@ def _warn_of_idle_scorers(result: EvaluationResult, scorers: list[Scorer]) -> No
         calls = result.tally.calls[scorer.name]
         if calls.scored or calls.errors or result.interrupted:
             continue
-        if calls.skips:
-            warnings.warn(f"{scorer.name!r} skipped every row: {calls.skips.most_common(1)[0][0]!r}", stacklevel=3)
+        if skips := calls.skips or calls.filtered:
+            warnings.warn(f"{scorer.name!r} skipped every row: {skips.most_common(1)[0][0]!r}", stacklevel=3)
         elif scorer.is_session_level_scorer:
             warnings.warn(f"{scorer.name!r} scored no session. Give each row a `session_id`.", stacklevel=3)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
 
 from tracegrade.assessments import Feedback, as_number
 from tracegrade.errors import ConfigError
-from tracegrade.filters import span_filter
+from tracegrade.filters import FilterError, span_filter
 from tracegrade.registry.registration import STOPPED, Registration, ScorerSamplingConfig
 from tracegrade.scoring.case import Arguments, Case
 from tracegrade.scoring.parts import parts_of
@@ -73,7 +73,11 @@ class Scorer(BaseModel):
                     "on_spans=\"span.type = 'TOOL'\". To score the whole trace, take `trace`."
                 )
             return
-        span_filter(self.on_spans)
+        try:
+            span_filter(self.on_spans)
+        except FilterError as error:
+            error.args = (f"The on_spans of {self.name!r} must be like \"span.name = 'billing'\". {error}",)
+            raise
         if self.is_session_level_scorer:
             raise ConfigError(
                 f"Scorer {self.name!r} scores a whole session, so it cannot have on_spans. Remove on_spans, or use a "

@@ -66,6 +66,7 @@ def _describe(live: LiveScorer, source: int, setup: Setup) -> ScorerInfo:
         models=sorted(scorer.declared_models()),
         ours=scorer.calls_model and not scorer.runs_user_code(),
         source=source,
+        on_spans=scorer.on_spans,
         shares_calls=scorer.shares_calls(),
         also_when=live.also_when,
         suspect_rate=live.suspect_rate,

@@ -46,7 +46,8 @@ class Side(NamedTuple):
                 else:
                     cells[name] = Cell(mean, grade.passed, scores[-1].value if mean is None else mean)
         errors = frozenset(grade.scorer for grade in row.grades if grade.error) or ()
-        unseen = frozenset(grade.scorer for grade in row.grades if grade.why_skipped == "unseen") or ()
+        calls = ((grade.scorer, call) for grade in row.grades for call in grade.each_call)
+        unseen = frozenset(scorer for scorer, call in calls if call.why_skipped == "unseen") or ()
         return cls(row.position, row.trace_id, row.request_id, _key(row.inputs), cells, errors, unseen, row.failure)
 
 

@@ -123,7 +123,8 @@ class OpenLitSmolagents(OpenLit, GenAiSmolagents):
 
     def outputs(self, span: Span) -> Any:
         # A step is recorded as an agent, and what its tools returned as that agent's reply.
-        return None if _OPENLIT_STEP.fullmatch(span.name) else super().outputs(span)
+        is_last = any(child.name.endswith(_FINAL) for child in span.children)
+        return None if _OPENLIT_STEP.fullmatch(span.name) and not is_last else super().outputs(span)
 
 
 class MLflowSmolagents(MLflow):

@@ -10,6 +10,7 @@ from tracegrade.traces.graph import SpanGraph
 from tracegrade.traces.messages import Message, user_text
 from tracegrade.traces.reading.calls import TWIN_WINDOW
 from tracegrade.traces.reading.main_path import MainPath
+from tracegrade.traces.reading.question import unframed
 from tracegrade.traces.span import Span
 from tracegrade.traces.span_types import SpanType
 from tracegrade.traces.text import is_asking
@@ -51,7 +52,7 @@ def shared_question(part: MainPath, whole: MainPath, own: str | None, question: 
     """What a part was asked, given its `own` reading and the whole trace's `question`."""
     if question is None or own == question:
         return own
-    if all(message.role != "user" or question != message.content for message in _given(part)):
+    if all(message.role != "user" or question != unframed(message.content) for message in _given(part)):
         return own
     return question if own is None or own.startswith("Observation:") or _is_report(own, part, whole) else own
 
