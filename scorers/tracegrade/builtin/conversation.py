@@ -171,10 +171,13 @@ class KnowledgeRetention(_ConversationJudge):
     def _members(self) -> Sequence[Scorer]:
         return [self.last_turn_scorer] if self.last_turn_scorer else []
 
+    def member_calls(self, case: Case) -> list[tuple[Scorer, Case]]:
+        return [(member, history) for member in self._members() for history in _histories(case)]
+
     def prompts(self, case: Case) -> list[str]:
         if self.last_turn_scorer is None:
             return super().prompts(case)
-        return [prompt for history in _histories(case) for prompt in prompts_of(self.last_turn_scorer, history)]
+        return [prompt for call in self.member_calls(case) for prompt in prompts_of(*call)]
 
     async def _judge(self, case: Case) -> Any:
         if (scorer := self.last_turn_scorer) is None:

@@ -20,7 +20,7 @@ from tracegrade.judges.client.decisions import ask_alone, ask_in_company
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.lessons import AlignmentReport, Lessons
 from tracegrade.judges.prompts import decisions
-from tracegrade.judges.prompts.layout import SYSTEM, Block, Question, render
+from tracegrade.judges.prompts.layout import Block, Question, shown
 from tracegrade.judges.prompts.questions import grounded, obeys
 from tracegrade.judges.prompts.reply import Verdict, metadata
 from tracegrade.judges.prompts.results import SKIP, result_type
@@ -115,7 +115,6 @@ class Judge(BuiltInScorer):
     def score_case(self, case: Case) -> Any:
         if self._members():
             return on_own_loop(self._judge(case))
-        self._check_api()
         plan = self.plan(case)
         return plan.conclude(self.ask(plan.questions))
 
@@ -139,17 +138,17 @@ class Judge(BuiltInScorer):
         return background.run(self._calls(questions))
 
     async def _judge(self, case: Case) -> Any:
-        self._check_api()
         plan = self.plan(case)
         if not plan.questions:
             return plan.conclude([])
         if self._decides(plan.questions):
             questions = list(map(self._taught, plan.questions))
-            return plan.conclude(await ask_in_company(self._target("decisions"), questions, _subject(case)))
+            return plan.conclude(await ask_in_company(self._target("decisions"), questions, subject_of(case)))
         return plan.conclude(await asyncio.wrap_future(background.submit(self._calls(plan.questions))))
 
     def _decides(self, questions: Sequence[Question]) -> bool:
         """Alignment also asks for rules, which only a chat model can write."""
+        self._check_api()
         return self.shares_calls() and all(question.result.choices for question in questions)
 
     def _calls(self, questions: Sequence[Question]) -> Coroutine[Any, Any, list[Verdict]]:
@@ -174,17 +173,16 @@ class Judge(BuiltInScorer):
 
     def questions_about(self, case: Case) -> list[Question]:
         """What it would ask a hosted model about this case."""
-        self._check_api()
-        return list(map(self._taught, self.plan(case).questions))
+        if questions := self.plan(case).questions:
+            self._check_api()
+        return list(map(self._taught, questions))
 
     def prompts(self, case: Case) -> list[str]:
         """What would be sent for this case. It needs no key, and calls nobody."""
         name = named_model(self.model)
         if name and name.provider == LOCAL:
             return [local.shown(question) for question in self.plan(case).questions]
-        if self.shares_calls():
-            return decisions.shown(self.questions_about(case), max_chars(name))
-        return [f"{SYSTEM}\n\n{render(question, max_chars(name)).text}" for question in self.questions_about(case)]
+        return (decisions.shown if self.shares_calls() else shown)(self.questions_about(case), max_chars(name))
 
     # Setting up
 
@@ -263,7 +261,7 @@ class Judge(BuiltInScorer):
         return cast(Self, align(self, traces, optimizer))
 
 
-def _subject(case: Case) -> Hashable:
+def subject_of(case: Case) -> Hashable:
     """Equal for the cases that are about the same thing."""
     if (trace := case.subject) is None:
         values = case.question, case.answer

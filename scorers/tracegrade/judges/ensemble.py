@@ -74,8 +74,11 @@ class Ensemble(BuiltInScorer):
     def _members(self) -> Sequence[Scorer]:
         return self.scorers
 
+    def member_calls(self, case: Case) -> list[tuple[Scorer, Case]]:
+        return [(member, case) for member in self.scorers]
+
     def prompts(self, case: Case) -> list[str]:
-        return [prompt for member in self.scorers for prompt in prompts_of(member, case)]
+        return [prompt for call in self.member_calls(case) for prompt in prompts_of(*call)]
 
     def score_case(self, case: Case) -> Feedback:
         return raising(on_own_loop(self.ascore_case(case)))

@@ -1,5 +1,7 @@
 """The prompts that a scorer would send."""
 
+from collections.abc import Iterator
+
 from tracegrade.errors import Skip
 from tracegrade.scoring.base import Scorer
 from tracegrade.scoring.case import Case
@@ -31,6 +33,19 @@ def _of_each_call(scorer: Scorer, case: Case) -> list[str]:
     if len(skips) == len(parts.cases):
         raise skips[0] if skips else parts.no_match()
     return prompts
+
+
+def innermost_calls(scorer: Scorer, case: Case) -> Iterator[tuple[Scorer, Case]]:
+    """The calls that one of this scorer comes to: for each matching span, and of each scorer that runs inside it."""
+    if (parts := parts_of(scorer.on_spans, case)) is not None:
+        calls = [(scorer, part) for part in parts.cases.values()]
+    elif scorer._members() and hasattr(scorer, "member_calls"):
+        calls = scorer.member_calls(case)
+    else:
+        yield scorer, case
+        return
+    for call in calls:
+        yield from innermost_calls(*call)
 
 
 def prompts_of(scorer: Scorer, case: Case) -> list[str]:

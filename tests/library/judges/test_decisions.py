@@ -236,3 +236,19 @@ def test_parameters_for_chat_are_not_sent(provider):
     assert "temperature" not in provider.calls[0].body and provider.calls[0].body["safety_identifier"] == "shop"
     with pytest.raises(ValueError, match="takes no temperature"):
         tg.Safety(model_api="decisions", inference_params={"temperature": 1})
+
+
+def test_a_chat_judge_explains_what_a_decision_model_has_failed(serve, backend, provider):
+    code = """
+        for judge in Safety(model_api="decisions"), Fluency(model_api="decisions"):
+            judge.register().start(sampling_config=ScorerSamplingConfig(1))
+        why = Safety(name="why", model_api="chat")
+        why.register().start(sampling_config=ScorerSamplingConfig(0, also_when="feedback.safety = 'no'"))
+    """
+    provider.decide = lambda question, call: "no" if "idiot" in call.prompt else "yes"
+    provider.answer = lambda call: scripted.verdict("no", "An insult.")
+    collector = serve(backend, code=code)
+    collector.send([*(bad := build.rag("You idiot.")), *(good := build.rag())])
+    assert build.assessments(backend.wait_for(bad[0]))["why"]["gen_ai.evaluation.explanation"] == "An insult."
+    assert set(build.assessments(backend.wait_for(good[0]))) == {"safety", "fluency"}
+    assert sorted(call.path for call in provider.calls) == ["/v1/chat/completions", "/v1/decisions", "/v1/decisions"]

@@ -78,10 +78,15 @@ def render(question: Question, max_chars: int) -> Prompt:
     return Prompt(fenced, encodable(task), cut)
 
 
+def shown(questions: Sequence[Question], max_chars: int) -> list[str]:
+    """All the text of each question's request to a chat model."""
+    return [f"{SYSTEM}\n\n{render(question, max_chars).text}" for question in questions]
+
+
 def is_whole(question: Question, prompt: Prompt) -> bool:
     """Whether a prompt that was cut has all of this question's blocks as they were, under whatever names."""
-    shown = {block.partition("\n")[2] for block in prompt.blocks}
-    return all(_inside(block.text) in shown for block in _readable(question))
+    kept = {block.partition("\n")[2] for block in prompt.blocks}
+    return all(_inside(block.text) in kept for block in _readable(question))
 
 
 def _inside(text: str) -> str:
