@@ -39,6 +39,10 @@ class DataRow(Struct):
     tool_calls: list[dict[str, Any]] | None = None
     available_tools: list[Any] | None = None
 
+    @property
+    def application_inputs(self) -> Any:
+        return self.trace.inputs if self.inputs is None and self.trace else self.inputs
+
 
 def data_rows(data: Any, predict_fn: Callable[..., Any] | None) -> list[DataRow]:
     is_table = hasattr(data, "columns") and hasattr(data, "to_dict")
@@ -94,7 +98,7 @@ def _rows(record: Any, number: int, columns: Columns, *, from_text: bool) -> lis
     if not isinstance(record, dict | Mapping):
         raise ValueError(f'it is a {type(record).__name__}, and a row is an object: {{"inputs": {{...}}}}')
     row = columns.row(layouts.opened(record), from_text=from_text)
-    rows = [row] if columns.has_predict_fn else layouts.turns_of(row, f"conversation-{number}", columns)
+    rows = layouts.turns_of(row, f"conversation-{number}", columns) if columns.splits_turns(row) else [row]
     if "inputs" not in rows[0] and "trace" not in rows[0]:
         raise ValueError(f"it has no inputs. Give it one of `inputs`, {', '.join(INPUT_NAMES)}")
     return rows

@@ -67,6 +67,14 @@ class EvaluationResult:
         failures += gates.row_failures(self.tally, gates.parse_criteria(self.run.criteria, self.run.scorers))
         return "\n".join(failures)
 
+    def assert_passed(self) -> None:
+        """Raise `AssertionError`, with the reason and the worst rows, unless the run has `passed`."""
+        __tracebackhide__ = True  # pytest then shows the caller's line
+        if not self.passed:
+            from tracegrade.evaluation.report.failure import explained
+
+            raise AssertionError(explained(self))
+
     def rows(self, *, spans: bool = False) -> Iterator[Row]:
         return self._source.rows(self.run_id, spans=spans)
 

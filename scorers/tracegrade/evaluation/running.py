@@ -19,7 +19,7 @@ from tracegrade.evaluation.analysis.gates import parse_criteria
 from tracegrade.evaluation.analysis.metrics import AGGREGATE
 from tracegrade.evaluation.data import data_rows
 from tracegrade.evaluation.engine.admission import calls_at_once
-from tracegrade.evaluation.engine.grading import RowGrader, inputs_of
+from tracegrade.evaluation.engine.grading import RowGrader
 from tracegrade.evaluation.engine.scheduler import Scheduler, drop_loop_if_stuck, event_loop
 from tracegrade.evaluation.experiments import current_experiment
 from tracegrade.evaluation.result import EvaluationResult
@@ -53,7 +53,8 @@ def evaluate(
         data: Dicts or a DataFrame with `inputs` and optionally `outputs`, `expectations`, `documents`,
             `tool_calls` and `tags`; traces; what `search_traces` gives; or the path of a data set or trace file.
         scorers: Scorer instances with distinct names.
-        predict_fn: The application, sync or async. It is called as `predict_fn(**inputs)`, and traced.
+        predict_fn: The application, sync or async. It is called as `predict_fn(**inputs)`, and traced. The rows
+            of a session run in order, and it gets `session_id` or `history` if it has such a parameter.
         model_id: A note of what was evaluated.
         quality_criteria: Conditions that decide `passed`, such as "safety >= 0.9 AND `latency/p90` <= 2".
         name: A name that serves wherever the run's id does.
@@ -65,7 +66,7 @@ def evaluate(
 
     On Ctrl-C it gives the rows that are finished, as a result that is `interrupted`.
     """
-    scorers = _checked(scorers, predict_fn)
+    scorers = _checked(scorers)
     if not isinstance(concurrency, int) or concurrency < 1:
         raise ConfigError(f"concurrency is {concurrency!r}. Give a whole number, 1 or more.")
     if not 0 <= max_error_rate <= 1:
@@ -84,7 +85,7 @@ def evaluate(
         from tracegrade.evaluation.engine.predict import Predictor  # it loads the OpenTelemetry SDK
 
         predictor = Predictor(predict_fn, run.run_id, concurrency)
-        predictor.check([inputs_of(given) for given in given_rows])
+        predictor.check([given.application_inputs for given in given_rows])
     grader = RowGrader(given_rows, scorers, predictor, only_missing)
     store = RunStore()
     # Few rows are open at once where each costs a prediction, since Ctrl-C loses those.
@@ -147,7 +148,6 @@ class _Execution:
         return self._stored
 
     async def _grade_all(self, grader: RowGrader, concurrency: int, window: int) -> None:
-        positions = iter(range(self._run.size))
         loop = asyncio.get_running_loop()
 
         def stop(cause: BaseException) -> None:
@@ -156,7 +156,7 @@ class _Execution:
 
         async def work() -> None:
             try:
-                for position in positions:
+                for position in grader.positions():
                     if self._cause is not None:
                         return
                     self._finished.append(await grader.grade(position, scheduler))
@@ -171,7 +171,7 @@ class _Execution:
             self._over.set()
 
 
-def _checked(scorers: Sequence[Scorer], predict_fn: Callable[..., Any] | None) -> list[Scorer]:
+def _checked(scorers: Sequence[Scorer]) -> list[Scorer]:
     if not isinstance(scorers, list | tuple) or not scorers:
         raise ConfigError("`scorers` is a list of one or more scorers, such as [Safety(), my_scorer].")
     names = set()
@@ -184,11 +184,6 @@ def _checked(scorers: Sequence[Scorer], predict_fn: Callable[..., Any] | None) -
             raise ConfigError(f"{getattr(scorer, '__name__', scorer)!r} is not a scorer. {fix}")
         if scorer.name in names:
             raise ConfigError(f"Two scorers are named {scorer.name!r}. Give one of them another `name`.")
-        if predict_fn is not None and scorer.is_session_level_scorer:
-            raise ConfigError(
-                f"{scorer.name!r} scores whole sessions, which a predict_fn cannot make, since rows run apart. "
-                "Evaluate it on the sessions' traces, or on rows with `outputs` and a `session_id`."
-            )
         names.add(scorer.name)
     if threading.current_thread().name == "tracegrade-evaluate":
         raise ConfigError("evaluate() cannot run inside an async scorer or predict_fn. Use asyncio.to_thread.")

@@ -265,8 +265,6 @@ def test_session_scorers_get_each_session_in_order_and_grade_its_last_turn():
     traces = search_traces(run_id=result.run_id, return_type="list")
     assert traces[4].info.assessments[0].metadata == {"mlflow.trace.session": "a"}
     assert evaluate(traces[::-1], [story]).result_df["story/value"][0] == "135"
-    with pytest.raises(ConfigError, match="sessions"):
-        evaluate(data, [story], predict_fn=lambda question: "")
 
 
 def test_given_traces_keep_their_ids_and_are_left_unchanged():

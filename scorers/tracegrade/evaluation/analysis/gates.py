@@ -55,6 +55,10 @@ class Criterion(NamedTuple):
     threshold: float
     category: str | None = None  # what the aggregation "count" counts
 
+    @property
+    def is_on_values(self) -> bool:
+        return self.aggregation not in _COUNTS
+
     def feedback_name(self, tally: Tally) -> str:
         """`checks/tone` names the Feedback `tone` of the scorer `checks`."""
         own = self.name.removeprefix(f"{self.scorer}/")
@@ -64,7 +68,7 @@ class Criterion(NamedTuple):
         if run.status != "finished":
             return Gate(self.text, GateStatus.UNDECIDED, f"the run stopped after {tally.rows} of {run.size} rows")
         calls, refusal = tally.calls[self.scorer], safety_refusal(self.scorer, run, tally)
-        if self.aggregation not in _COUNTS:
+        if self.is_on_values:
             unseen = calls.unseen.total()
             if refusal:
                 return Gate(self.text, GateStatus.UNDECIDED, refusal)
@@ -81,7 +85,7 @@ class Criterion(NamedTuple):
         return Gate(self.text, GateStatus.PASSED if holds else GateStatus.FAILED, f"the {self.aggregation} is {shown}")
 
     def _value(self, tally: Tally) -> float | None:
-        if self.aggregation in _COUNTS:
+        if not self.is_on_values:
             calls = tally.calls[self.scorer]
             return (calls.errors if self.aggregation == "error_count" else calls.skips).total()
         if (series := tally.series.get(self.feedback_name(tally))) is None:
@@ -186,7 +190,7 @@ def run_gates(run: Run, tally: Tally) -> list[Gate]:
 
 def row_failures(tally: Tally, criteria: Collection[Criterion]) -> list[str]:
     """Why the values that no criterion covers do not all pass."""
-    decided = {each.feedback_name(tally) for each in criteria if each.aggregation not in _COUNTS}
+    decided = {each.feedback_name(tally) for each in criteria if each.is_on_values}
     errors_decided = {each.scorer for each in criteria if each.aggregation != "skip_count"}
     skips_decided = {each.scorer for each in criteria if each.aggregation != "error_count"}
     failures = [] if tally.series else ["no scorer gave a value"]

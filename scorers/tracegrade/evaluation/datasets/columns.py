@@ -9,10 +9,12 @@ from tracegrade.evaluation.datasets.cells import between_bars, listed, messages_
 from tracegrade.evaluation.datasets.steps import documents_of, tool_calls_of
 from tracegrade.introspection import signature_of
 from tracegrade.text import as_text
+from tracegrade.traces.values import as_dict
 
 INPUT_NAMES = ("question", "query", "input", "prompt", "request", "user_input", "messages")
 SUBJECT_FIELDS = ("inputs", "trace", "conversation")  # a row needs one of these
 STEP_FIELDS = ("documents", "tool_calls", "available_tools")
+SESSION_ID, HISTORY = "session_id", "history"  # the parameters through which a `predict_fn` follows a conversation
 _GROUPS = ("inputs", "outputs", "expectations", "tags")
 _LISTS = ("expected_facts", "expected_tool_calls", "expected_retrieved_context", "guidelines", "messages")
 _PREFIXED = re.compile(r"(input|output|expectation|tag)s?\s*[./]\s*(\w.*)", re.IGNORECASE)
@@ -42,7 +44,7 @@ class Columns:
     """The meaning of one table's columns. One that is named after a parameter of `predict_fn` is an input."""
 
     def __init__(self, predict_fn: Callable[..., Any] | None = None) -> None:
-        self.has_predict_fn = predict_fn is not None
+        self._has_predict_fn = predict_fn is not None
         parameters = signature_of(predict_fn).parameters.values() if callable(predict_fn) else ()
         named = (each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
         self._parameters = {_plain(name): name for name in named}
@@ -64,6 +66,13 @@ class Columns:
         retrieved = (names.get(name) for name in _NAMES["documents", None] if name != "context")
         self._has_retrieved = has_turns or any(retrieved)
         self._places.clear()
+
+    def splits_turns(self, row: Mapping[str, Any]) -> bool:
+        """Whether a recorded conversation becomes a row for each turn. A `predict_fn` must have a way to follow it."""
+        if not self._has_predict_fn:
+            return True
+        parameters = set(self._parameters.values())
+        return bool(parameters & {HISTORY, SESSION_ID}) and parameters.isdisjoint(as_dict(row.get("inputs")))
 
     def role(self, column: str) -> str:
         return self._place(column)[0]

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tracegrade import keys
@@ -12,6 +12,7 @@ from tracegrade.assessments import Expectation, Feedback
 from tracegrade.errors import Skip
 from tracegrade.evaluation.data import DataRow
 from tracegrade.evaluation.datasets.steps import calls_of_row, with_steps
+from tracegrade.evaluation.engine.conversations import Conversation, conversations_of
 from tracegrade.evaluation.engine.scheduler import Scheduler
 from tracegrade.evaluation.experiments import service_name
 from tracegrade.evaluation.runs.records import Grade, Row, SpanCall, StoredFeedback
@@ -27,10 +28,7 @@ if TYPE_CHECKING:
     from tracegrade.evaluation.engine.predict import Predictor
 
 _HAS_RESULT = Skip("the trace has this result already")
-
-
-def inputs_of(given: DataRow) -> Any:
-    return given.trace.inputs if given.inputs is None and given.trace else given.inputs
+_LACKS_A_TURN = Skip("a turn of the session was not run, or has no answer", "incomplete")
 
 
 class RowGrader:
@@ -52,35 +50,55 @@ class RowGrader:
         self._owners = NameOwners(self._scorers)
         self._service = service_name()
         self._started = time.time_ns()
-        self._prepared: dict[int, tuple[Row, Case]] = {}
-        self._sessions: dict[int, Case] = {}  # by the position of each one's last turn
-        if any(by_session for _, by_session in self._runners):
+        self._prepared: dict[int, tuple[Row, Trace, Case]] = {}
+        self._sessions: dict[int, Case | Skip] = {}  # by the position of each one's last turn
+        self._conversations: dict[int, Conversation] = {}  # by the position of each row that is still to predict
+        self._unstarted: Iterator[Sequence[int]] = ((position,) for position in range(len(given_rows)))
+        if predictor:
+            conversations = conversations_of(given_rows)
+            self._conversations = {position: each for each in conversations for position in each.positions}
+            self._unstarted = iter([each.positions for each in conversations])
+        elif any(by_session for _, by_session in self._runners):
             self._group_sessions()
+
+    def positions(self) -> Iterator[int]:
+        """The rows for one of the tasks that share the run. Each takes a whole conversation, to run it in order."""
+        for positions in self._unstarted:
+            yield from positions
 
     def _group_sessions(self) -> None:
         turns: dict[tuple[str | None, str], dict[Trace, int]] = {}  # two services may use one session id
         for position in range(len(self._given_rows)):
-            _, case = self._prepared[position] = self._as_given(position)
-            if case.trace and case.trace.session_id:
-                turns.setdefault((case.trace.service, case.trace.session_id), {})[case.trace] = position
+            _, trace, _ = self._prepared[position] = self._as_given(position, self._given_rows[position])
+            if trace.session_id:
+                turns.setdefault((trace.service, trace.session_id), {})[trace] = position
         for positions in turns.values():
             case = Case(session=list(positions))
             if case.subject:
                 self._sessions[positions[case.subject]] = case
 
     async def grade(self, position: int, scheduler: Scheduler) -> Row:
+        case: Case | Skip
         if self._predictor:
-            row, case = await self._predicted(position, self._predictor)
+            row, trace, case = await self._predicted(position, self._predictor)
         else:
-            row, case = self._prepared.pop(position) if self._prepared else self._as_given(position)
-        if row.predict_error is not None or case.trace is None:
-            return row
+            row, trace, case = (
+                self._prepared.pop(position) if self._prepared else self._as_given(position, self._given_rows[position])
+            )
         session = self._sessions.pop(position, None)
-        known = case.trace.scored_by if self._only_missing else ()
-        due = [(runner, each) for runner, by_session in self._runners if (each := session if by_session else case)]
-        outcomes = await self._score([call for call in due if call[0].name not in known], scheduler)
-        outcomes += [Outcome(runner.name, skip=_HAS_RESULT) for runner, _ in due if runner.name in known]
-        row.grades = [self._record(outcome, case.trace) for outcome in outcomes]
+        if row.predict_error is not None:
+            return row
+        known = trace.scored_by if self._only_missing else ()
+        due, skipped = [], []
+        for runner, by_session in self._runners:
+            subject = session if by_session else case
+            if subject and runner.name in known:
+                subject = _HAS_RESULT
+            if isinstance(subject, Skip):
+                skipped.append(Outcome(runner.name, skip=subject))
+            elif subject:
+                due.append((runner, subject))
+        row.grades = [self._record(outcome, trace) for outcome in await self._score(due, scheduler) + skipped]
         return row
 
     async def _score(self, due: list[tuple[Runner, Case]], scheduler: Scheduler) -> list[Outcome]:
@@ -100,8 +118,7 @@ class RowGrader:
             for name, parts in zip(names, split, strict=True)
         ]
 
-    def _as_given(self, position: int) -> tuple[Row, Case]:
-        given = self._given_rows[position]
+    def _as_given(self, position: int, given: DataRow) -> tuple[Row, Trace, Case]:
         if given.trace is not None:
             return self._of_trace(position, given, given.trace)
         # Times follow the order of the data, which is then the order of a session's turns.
@@ -125,12 +142,12 @@ class RowGrader:
         if given.outputs is not None:  # a sheet may hold no answers, for scorers that need none
             row.no_answer = why_no_answer(given.outputs, given.expectations)
         _add_expectations(trace, given.expectations)
-        return row, Case(trace)
+        return row, trace, Case(trace)
 
-    def _of_trace(self, position: int, given: DataRow, original: Trace) -> tuple[Row, Case]:
+    def _of_trace(self, position: int, given: DataRow, original: Trace) -> tuple[Row, Trace, Case]:
         trace = copy.copy(original)  # the caller's stays as it is
         trace.session_id = original.session_id
-        row = self._row_of(position, trace, "trace", inputs_of(given), given.outputs, given.expectations)
+        row = self._row_of(position, trace, "trace", given.application_inputs, given.outputs, given.expectations)
         # The caller may have given the trace labels that its spans do not hold.
         row.tags, row.metadata = _as_strings(trace.info.tags), _as_strings(trace.info.trace_metadata)
         row.session_id = trace.session_id
@@ -138,18 +155,31 @@ class RowGrader:
         case = Case(trace, inputs=given.inputs, outputs=given.outputs)
         if (answer := case.answer) is not None:
             row.no_answer = why_no_answer(answer, given.expectations)
-        return row, case
+        return row, trace, case
 
-    async def _predicted(self, position: int, predictor: "Predictor") -> tuple[Row, Case]:
-        given = self._given_rows[position]
-        inputs = inputs_of(given)
-        trace, outputs, error = await predictor.predict(inputs)
+    async def _predicted(self, position: int, predictor: "Predictor") -> tuple[Row, Trace, Case | Skip]:
+        given, conversation = self._given_rows[position], self._conversations.pop(position)
+        inputs = given.application_inputs
         expectations = (Case(given.trace).expectations or {}) | given.expectations
-        row = self._row_of(position, trace, "predicted", inputs, outputs, expectations)
-        row.predict_error, row.sent = error, predictor.recorder.may_export
-        if error is None:
-            row.no_answer = why_no_answer(outputs, expectations)
-        return row, _PredictedCase(trace, inputs=inputs, outputs=outputs)
+        case: Case | Skip
+        try:
+            arguments = conversation.begin_turn(given, predictor.wanted(inputs))
+        except Skip as skip:
+            unrun = DataRow(inputs, None, expectations, given.tags, request_id=_request_id(given))
+            (row, trace, _), case = self._as_given(position, unrun), skip
+        else:
+            trace, outputs, error = await predictor.predict(inputs, arguments)
+            row = self._row_of(position, trace, "predicted", inputs, outputs, expectations)
+            row.predict_error, row.sent = error, predictor.recorder.may_export
+            row.no_answer = why_no_answer(outputs, expectations) if error is None else None
+            case = _PredictedCase(trace, inputs=inputs, outputs=outputs)
+            conversation.end_turn(position, case, has_answer=row.failure is None)
+        if conversation.session_id:
+            row.session_id = trace.session_id = conversation.session_id
+            if position == conversation.positions[-1]:
+                is_whole = len(conversation.traces) == len(conversation.positions)
+                self._sessions[position] = Case(session=conversation.traces) if is_whole else _LACKS_A_TURN
+        return row, trace, case
 
     def _row_of(
         self, position: int, trace: Trace, origin: Any, inputs: Any, outputs: Any, expectations: dict[str, Any]
@@ -161,7 +191,6 @@ class RowGrader:
             info.tags = info.tags | given.tags
         earlier = [assessment.to_dict() for assessment in info.assessments]
         _add_expectations(trace, expectations)
-        source = given.trace
         return Row(
             position,
             trace.trace_id,
@@ -172,7 +201,7 @@ class RowGrader:
             expectations,
             given.tags,
             session_id=given.session_id,
-            request_id=given.request_id or (source.info.client_request_id or source.trace_id if source else None),
+            request_id=_request_id(given),
             earlier=earlier,
             spans=join(trace.groups()),
             logs=join(trace.log_groups()),
@@ -200,6 +229,10 @@ class RowGrader:
         if outcome.parts or len({feedback.name for feedback in feedbacks}) < len(feedbacks):
             grade.additions = {span.hex(): raw for span, raw in encode(outcome, trace, scorer).additions.items()}
         return grade
+
+
+def _request_id(given: DataRow) -> str | None:
+    return given.request_id or (given.trace.info.client_request_id or given.trace.trace_id if given.trace else None)
 
 
 def _span_call(span_id: str, outcome: Outcome) -> SpanCall:

@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from tracegrade.errors import ConfigError
+from tracegrade.evaluation.datasets.columns import HISTORY, SESSION_ID
 from tracegrade.evaluation.engine.capture import Recorder
 from tracegrade.introspection import signature_of
 from tracegrade.scoring.threads import in_thread
@@ -80,10 +81,18 @@ class Predictor:
         self.threads = _Threads()
         self._name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
         self.recorder = Recorder(run_id, self._name)
+        self._signature = signature_of(function)
+
+    def wanted(self, inputs: Any) -> dict[str, bool]:
+        """The parameters for a conversation that these inputs leave to us, and whether each is required."""
+        parameters = self._signature.parameters
+        filled = inputs if isinstance(inputs, dict) else list(parameters)[:1]
+        names = (name for name in (SESSION_ID, HISTORY) if name in parameters and name not in filled)
+        return {name: parameters[name].default is inspect.Parameter.empty for name in names}
 
     def check(self, all_inputs: Sequence[Any]) -> None:
         """Refuse inputs that the function cannot take, before any call is paid for."""
-        signature = signature_of(self._function)
+        signature = self._signature
         fitting = set()
         for number, inputs in enumerate(all_inputs, 1):
             if inputs is None:
@@ -91,7 +100,7 @@ class Predictor:
             arguments, options = _arguments(inputs)
             if (shape := (len(arguments), *options)) not in fitting:
                 try:
-                    signature.bind(*arguments, **options)
+                    signature.bind(*arguments, **options, **self.wanted(inputs))
                 except TypeError as error:
                     given = f"the keys {', '.join(map(str, options))}" if options else "no keys"
                     raise ConfigError(
@@ -100,12 +109,13 @@ class Predictor:
                     ) from None
                 fitting.add(shape)
 
-    async def predict(self, inputs: Any) -> Prediction:
+    async def predict(self, inputs: Any, conversation: dict[str, Any]) -> Prediction:
+        """`conversation` has the arguments that `wanted` names."""
         outputs = error = None
         async with self._slots:
             try:
                 with self.recorder.row(inputs) as (span, spans):
-                    if (outputs := await self._call(inputs)) is not None:
+                    if (outputs := await self._call(inputs, conversation)) is not None:
                         span.set_outputs(outputs)
             except BaseException as raised:
                 task = asyncio.current_task()
@@ -114,12 +124,12 @@ class Predictor:
                 error = f"{type(raised).__name__}: {raised}"
         return Prediction(self.recorder.trace_of(spans, inputs, outputs), outputs, error)
 
-    async def _call(self, inputs: Any) -> Any:
+    async def _call(self, inputs: Any, conversation: dict[str, Any]) -> Any:
         arguments, options = _arguments(_copied(inputs))
 
         def call() -> tuple[Any, BaseException | None]:
             try:
-                returned = self._function(*arguments, **options)
+                returned = self._function(*arguments, **options, **conversation)
                 return _joined(list(returned)) if inspect.isgenerator(returned) else returned, None
             except BaseException as error:  # as a value, since a future cannot carry StopIteration
                 return None, error
