@@ -15,6 +15,7 @@ from tracegrade.errors import Skip
 from tracegrade.judges.base import Judge, Plan, YesNoJudge, groundedness_plan, guidelines_plan
 from tracegrade.judges.prompts import questions
 from tracegrade.judges.prompts.layout import Block, Question, numbered
+from tracegrade.judges.providers import ModelApi
 from tracegrade.scoring.case import Case
 from tracegrade.text import compact
 
@@ -26,6 +27,7 @@ class Options(TypedDict, total=False):
 
     name: str | None
     model: str | None
+    model_api: ModelApi | None
     inference_params: dict[str, Any] | None
     extra_headers: dict[str, str] | None
     base_url: str | None
