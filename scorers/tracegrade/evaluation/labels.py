@@ -1,28 +1,65 @@
-"""People's labels on stored traces."""
+"""People's labels: kept beside a stored trace, and sent to the collector for a live one."""
 
 import hashlib
 import os
 import uuid
+import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tracegrade.assessments import DEFAULT_NAME, Assessment, AssessmentError, AssessmentSource, Expectation, Feedback
-from tracegrade.errors import ConfigError
+from tracegrade.errors import ConfigError, TracegradeError
 from tracegrade.evaluation.datasets import files
 from tracegrade.evaluation.runs.store import RunStore
 from tracegrade.evaluation.search import get_trace
+from tracegrade.feedback import checked_trace_id
 from tracegrade.scoring.outcome import as_feedbacks
+from tracegrade.text import bare_trace_id
 from tracegrade.traces import Trace
+from tracegrade.tracing import get_active_trace_id, get_last_active_trace_id
+from tracegrade.tracing.feedback import send_feedback
+from tracegrade.tracing.provider import may_export
 
 A = TypeVar("A", bound=Assessment)
 
 
 def log_assessment(trace_id: str, assessment: A) -> A:
-    """Attach a Feedback or an Expectation to a stored trace, and give it back with its `assessment_id`."""
+    """Attach a Feedback or an Expectation to a trace, and give it back with its `assessment_id`.
+
+    Feedback on a trace that no stored run has is also sent to the OTLP endpoint, if there is one.
+    """
     if not isinstance(assessment, Assessment):
         raise ConfigError(f"log_assessment takes a Feedback or an Expectation, not a {type(assessment).__name__}.")
-    RunStore().add_labels([_attached(assessment, _known(trace_id), f"a-{uuid.uuid4().hex}")])
+    store, assessment_id = RunStore(), f"a-{uuid.uuid4().hex}"
+    if isinstance(assessment, Feedback) and may_export() and not _is_in_a_run(store, trace_id):
+        _log_live(store, trace_id, assessment, assessment_id)
+    else:
+        store.add_labels([_attached(assessment, _known(trace_id), assessment_id)])
     return assessment
+
+
+def _is_in_a_run(store: RunStore, trace_id: str) -> bool:
+    return bool(store.rows_of_trace(bare_trace_id(str(trace_id)).zfill(32)))
+
+
+def _log_live(store: RunStore, trace_id: str, feedback: Feedback, assessment_id: str) -> None:
+    trace_id, trace = checked_trace_id(trace_id).hex(), None
+    if trace_id not in (get_active_trace_id(), get_last_active_trace_id()):  # a request must not wait for Jaeger
+        try:
+            trace = get_trace(trace_id)
+        except TracegradeError as error:
+            warnings.warn(f"The feedback is sent, but not stored here. {error}", stacklevel=3)
+    if trace:
+        store.add_labels([_attached(feedback, trace, assessment_id)])
+    else:
+        _normalize(feedback)
+        feedback.trace_id, feedback.assessment_id = trace_id, assessment_id
+    try:
+        send_feedback(trace_id, feedback)
+    except ConfigError as error:
+        if trace is None:
+            raise ConfigError(f"Cannot send the feedback {feedback.name!r}: {error}") from None
+        warnings.warn(f"The feedback {feedback.name!r} is stored here, but not sent: {error}", stacklevel=3)
 
 
 def log_feedback(
@@ -36,7 +73,7 @@ def log_feedback(
     metadata: dict[str, Any] | None = None,
     span_id: str | None = None,
 ) -> Feedback:
-    """Label a stored trace. The source is `HUMAN` unless you give one, so `judge.align` learns from the label."""
+    """Label a stored or a live trace. The source is `HUMAN` unless you give one, so `judge.align` learns from it."""
     if value is None and error is None:
         raise ConfigError(f"The feedback {name!r} needs a `value` or an `error`.")
     source = source or AssessmentSource("HUMAN")
@@ -106,7 +143,8 @@ def _known(trace_id: str) -> Trace:
     if (trace := get_trace(trace_id)) is None:
         raise ConfigError(
             f"No stored run has the trace {trace_id!r}. Evaluate it first, bring its run here with "
-            "`tracegrade runs import`, or set TRACEGRADE_JAEGER_URL for a trace that is in Jaeger."
+            "`tracegrade runs import`, or set TRACEGRADE_JAEGER_URL for a trace that is in Jaeger. To send feedback "
+            "on a live trace, set OTEL_EXPORTER_OTLP_ENDPOINT."
         )
     return trace
 
@@ -115,12 +153,17 @@ def _attached(assessment: Assessment, trace: Trace, assessment_id: str) -> dict[
     if assessment.span_id is not None and not trace.search_spans(span_id=assessment.span_id):
         raise ConfigError(f"Trace {trace.trace_id} has no span {assessment.span_id!r}.")
     if isinstance(assessment, Feedback):
-        try:
-            [checked] = as_feedbacks(assessment, assessment.name)
-        except TypeError as error:
-            raise ConfigError(f"Cannot log {assessment.name!r}: {error}") from None
-        if checked.error and not assessment.error:
-            raise ConfigError(f"Cannot log {assessment.name!r}: its value is NaN or infinite.")
-        assessment.value = checked.value
+        _normalize(assessment)
     assessment.trace_id, assessment.assessment_id = trace.trace_id, assessment_id
     return assessment.to_dict()
+
+
+def _normalize(feedback: Feedback) -> None:
+    """Make its value a plain one, as a scorer's is made."""
+    try:
+        [checked] = as_feedbacks(feedback, feedback.name)
+    except TypeError as error:
+        raise ConfigError(f"Cannot log {feedback.name!r}: {error}") from None
+    if checked.error and not feedback.error:
+        raise ConfigError(f"Cannot log {feedback.name!r}: its value is NaN or infinite.")
+    feedback.value = checked.value

@@ -59,6 +59,11 @@ def has_endpoint() -> bool:
     return bool(otlp_variable("traces", "ENDPOINT")[1]) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
 
 
+def may_export() -> bool:
+    """Whether spans go anywhere. An app that sets up a provider may name its endpoint in code."""
+    return has_endpoint() or hasattr(otel.get_tracer_provider(), "add_span_processor")
+
+
 def _exporting_processor() -> "SpanProcessor":
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 

@@ -1,5 +1,6 @@
 """Open spans, and which of them is current."""
 
+import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,15 @@ from tracegrade.tracing.provider import tracer
 _CURRENT = otel_context.create_key("tracegrade.current")
 _OUTERMOST = otel_context.create_key("tracegrade.outermost")
 _UNSET, _OK = otel.Status(), otel.Status(otel.StatusCode.OK)
+
+
+class _LastEnded(threading.local):
+    """The trace of the span that ended last. A thread that has ended none sees the value on the class."""
+
+    trace_id = 0
+
+
+_last_ended = _LastEnded()
 
 
 class LiveSpan:
@@ -92,6 +102,7 @@ class LiveSpan:
         elif getattr(self._span, "status", _UNSET).is_unset:
             self._span.set_status(_OK)
         self._span.end()
+        _last_ended.trace_id = _LastEnded.trace_id = self._span.get_span_context().trace_id
 
 
 class Scope:
@@ -157,6 +168,21 @@ def get_current_active_span() -> LiveSpan | None:
         return ours
     # Inputs and outputs on another library's span would hide what that library records.
     return _open(ours) or (LiveSpan(span) if span.is_recording() else None)
+
+
+def get_active_trace_id() -> str | None:
+    """The id of the trace that is open, whichever library made its spans. None outside any."""
+    context = otel.get_current_span().get_span_context()
+    return otel.format_trace_id(context.trace_id) if context.is_valid else None
+
+
+def get_last_active_trace_id(thread_local: bool = False) -> str | None:
+    """The id of the trace in which a `@trace` call or `start_span` block ended last in this thread.
+
+    A thread in which none has ended gets that of any thread, unless `thread_local` is set.
+    """
+    trace_id = vars(_last_ended).get("trace_id") if thread_local else _last_ended.trace_id
+    return otel.format_trace_id(trace_id) if trace_id else None
 
 
 def update_current_trace(

@@ -115,7 +115,7 @@ class Recorder:
 
     def trace_of(self, spans: list[ReadableSpan], inputs: Any, outputs: Any) -> Trace:
         """Our span stays the root, unless the function has one topmost span that stands for all of it."""
-        ours = next(span for span in spans if span.parent is None)
+        ours = next(span for span in reversed(spans) if span.parent is None)  # feedback has no parent either
         tops = [span for span in spans if span.parent and span.parent.span_id == ours.context.span_id]
         if len(tops) == 1 and (ours.status.is_ok or not tops[0].status.is_ok):
             # The new root takes over the run's id, and any labels that the function put on our span.

@@ -32,7 +32,7 @@ def scorers_with_results(graph: SpanGraph) -> frozenset[str]:
     return frozenset(
         str(event.attributes.get(keys.SCORER, event.attributes[keys.NAME]))
         for _, _, event in _results(graph)
-        if keys.ERROR_TYPE not in event.attributes
+        if keys.ERROR_TYPE not in event.attributes and event.attributes.get(keys.SOURCE) != "HUMAN"
     )
 
 
