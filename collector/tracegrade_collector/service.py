@@ -33,6 +33,7 @@ class Running:
     backend: str | None
     scorers: str
     metrics: Metrics
+    kept_traces: str | None  # why they are kept, if they are
 
 
 def run(
@@ -113,8 +114,9 @@ class _Collector:
         if self._store.name:
             places.append(self._store.name)
         scorers = self._scoring.active.summary() if self._scoring else "none"
+        kept = self._pipeline.feedback.diagnoses.summary() if self._pipeline else None
         try:
-            await until(Running(", through ".join(places) or None, scorers, self._metrics))
+            await until(Running(", through ".join(places) or None, scorers, self._metrics, kept))
         finally:
             self._stopping = True
             if self._grpc:
@@ -131,6 +133,7 @@ class _Collector:
         self.loops.append(outbox.run)
         pipeline = Pipeline(settings, self._store, scoring, outbox, metrics)
         self._stack.callback(pipeline.close)
+        self._stack.push_async_callback(pipeline.feedback.diagnoses.close)
         self.loops.append(pipeline.run)
         self.loops.append(partial(keep_running, "reload", scoring.active.follow))
         health.watch(outbox, pipeline)

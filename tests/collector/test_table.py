@@ -1,5 +1,6 @@
 """The table alone: no process, no disk and no clock."""
 
+import json
 from collections import Counter
 
 from hypothesis import given, settings
@@ -7,13 +8,17 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
+from tests.support.feedback import results_on
 from tests.support.spans import ENTRY, attributes, rag, span, typed
 from tracegrade.annotation import Result
 from tracegrade.annotation.encode import ROOT
-from tracegrade.otlp.groups import Origin
+from tracegrade.otlp.groups import Origin, split
 from tracegrade.otlp.wire import attribute
 from tracegrade.traces import Trace
+from tracegrade_collector.feedback.desk import Desk
+from tracegrade_collector.feedback.roots import root_of
 from tracegrade_collector.processors.annotate import annotate
+from tracegrade_collector.receiver.feedback import feedback_in_json
 from tracegrade_collector.scoring import Update
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import SCORED, SENT, SETTLED, Record
@@ -41,7 +46,16 @@ class World:
         self.requests, self.exports = [], []
         self.backend, self.turns = [], 0
         self.left = Counter()  # of each span as it was sent to us
+        self.roots, self.labels, self.notes = {}, [], []  # the store of results, and what the desk is sending
         self.start(self.new_table())
+
+    def note_roots(self, roots):
+        for root in roots:
+            if self.roots.setdefault(root.trace_id, root).is_entry > root.is_entry:
+                self.roots[root.trace_id] = root
+
+    def note_label(self, label):
+        self.labels.append(label)
 
     def expects_results(self, point, trace):
         return True
@@ -50,6 +64,9 @@ class World:
         return TraceTable(self.settings, self, lambda trace_id: None, Metrics())
 
     def start(self, table):
+        if table is not getattr(self, "table", None):
+            send, scored = lambda *note: self.notes.append(note), lambda received: self.mark([received.item], SCORED)
+            self.desk = Desk(self.settings, table, self, send, self.mark, scored, Metrics())
         self.table = table
         table.assigned(self.rows)
         table.tick(self.now, exporter_is_full=False)
@@ -66,7 +83,11 @@ class World:
     def read(self, record, spans):
         by_trace = {}
         for index, (each, mark) in enumerate(zip(spans, record.marks, strict=True)):
-            if not mark & SCORED:
+            if each.name == "evaluation":
+                item = Item.span(each.SerializeToString(), ORIGIN, record, index, bool(mark), 0)
+                if mark != SETTLED:
+                    self.desk.arrived(item, 0, record.arrival)
+            elif not mark & SCORED:
                 item = Item.span(each.SerializeToString(), ORIGIN, record, index, bool(mark), self.now)
                 by_trace.setdefault(each.trace_id, []).append(item)
             elif not mark & SENT:  # the router forwards it
@@ -81,6 +102,7 @@ class World:
     def wait(self, seconds):
         self.now += seconds
         self.table.read_up_to(0, self.now)
+        self.desk.read_up_to(0, self.now)
         self.table.tick(self.now, exporter_is_full=False)
         self.act()
 
@@ -97,11 +119,22 @@ class World:
 
     def acknowledge(self, export):
         self.exports.remove(export)
-        self.left.update(raw for _, raw in export.departure.spans)
-        annotate(export.departure)
-        self.backend += [Span.FromString(raw) for _, raw in export.departure.spans]
+        self.left.update(item.raw for item in export.items if export.departure.spans)
+        self.deliver(export.departure, lambda: self.desk.exported(export))
         self.table.acknowledged(export)
         self.act()
+
+    def deliver(self, departure, done):
+        annotate(departure)
+        self.backend += [Span.FromString(raw) for _, raw in departure.spans]
+        done()
+
+    def look_up(self):
+        """Whether the desk had a question."""
+        trace_ids = self.desk.lookups()
+        labels = {each: [label for label in self.labels if label.trace_id == each] for each in trace_ids}
+        self.desk.looked_up(trace_ids, {each: (self.roots.get(each), labels[each]) for each in trace_ids})
+        return bool(trace_ids)
 
     def act(self):
         while self.table.actions:
@@ -111,6 +144,7 @@ class World:
                 case Cancel():
                     self.requests.remove(action.request)
                 case Export():
+                    self.desk.board(action)
                     self.exports.append(action)
                 case Mark():
                     self.mark(action.items, action.flags)
@@ -129,6 +163,9 @@ class World:
             self.table.copied(action, len(self.copies))
             self.copies.append(action.copy)
         self.rows += [action.row] if action.row else []
+        if action.trace.root and action.trace.keep is not False:
+            self.desk.note_roots([root_of(action.trace.root)])
+        self.desk.look_again(action.trace.trace_id)
 
     def mark(self, items, flags):
         for item in items:
@@ -140,6 +177,9 @@ class World:
         self.wait(seconds)
         while self.requests or self.exports:
             self.answer(self.requests[0]) if self.requests else self.acknowledge(self.exports[0])
+        while self.look_up() or self.notes:
+            if self.notes:
+                self.deliver(*self.notes.pop(0))
 
     def scores(self):
         """Each score, with the name of the span that has it."""
@@ -147,7 +187,8 @@ class World:
 
     def marks(self):
         for record, spans in self.journal:
-            yield from zip([each.SerializeToString() for each in spans], record.marks, strict=True)
+            if spans[0].name != "evaluation":
+                yield from zip([each.SerializeToString() for each in spans], record.marks, strict=True)
 
 
 def job(parent, name="job", **fields):
@@ -159,6 +200,13 @@ def job(parent, name="job", **fields):
     } | fields
     entry = span(name, parent, typed("CHAIN", "Hi", "Hello"), **fields)
     return [entry, span("llm", entry, typed("LLM"))]
+
+
+def feedback_on(about, name, is_on_span):
+    fields = {"trace_id": about.trace_id.hex(), "name": name, "value": False}
+    fields["span_id"] = about.span_id.hex() if is_on_span else None
+    [(_, [raw])] = split(feedback_in_json(json.dumps(fields).encode()))
+    return Span.FromString(raw)
 
 
 def _traces():
@@ -180,12 +228,31 @@ class TableMachine(RuleBasedStateMachine):
     def begin(self, choice, traces):
         self.world, self.keeps_all = World(*choice), choice[0] == 1
         self.spans = [each for number in traces for each in TRACES[number]]
+        self.said = {}  # by name: the span that the feedback is about, and whether it says so
 
     @precondition(lambda self: self.spans)
     @rule(picks=st.lists(st.integers(0, 9), min_size=1, max_size=3), then=st.sampled_from([0, 0, SETTLE, 2 * SETTLE]))
     def spans_arrive(self, picks, then):
         self.world.send(*(self.spans[pick % len(self.spans)] for pick in picks))
         self.world.wait(then)
+
+    @precondition(lambda self: self.spans)
+    @rule(name=st.sampled_from("abc"), pick=st.integers(0, 9), is_on_span=st.booleans())
+    def feedback_arrives_or_repeats(self, name, pick, is_on_span):
+        """Feedback on a span comes once: until its trace is known, nobody can tell whether that span is the root."""
+        name = f"step {len(self.said)}" if is_on_span else name
+        about, _ = self.said.setdefault(name, (self.spans[pick % len(self.spans)], is_on_span))
+        self.world.send(feedback_on(about, name, is_on_span))
+
+    @precondition(lambda self: self.said)
+    @rule()
+    def the_store_of_results_answers(self):
+        self.world.look_up()
+
+    @precondition(lambda self: self.world.notes)
+    @rule()
+    def the_backend_acknowledges_feedback(self):
+        self.world.deliver(*self.world.notes.pop(0))
 
     @rule(seconds=st.sampled_from([1, SETTLE, 20, TIMEOUT]))
     def time_passes(self, seconds):
@@ -207,12 +274,12 @@ class TableMachine(RuleBasedStateMachine):
         self.world.table.shed(0, stalled_only=False)
         self.world.act()
 
-    @precondition(lambda self: self.world.table.traces)
+    @precondition(lambda self: self.world.table.traces or self.said)
     @rule()
     def the_collector_is_killed_and_restarts(self):
         """The exports that were on their way are lost with it."""
         self.stop_resending()
-        self.world.requests, self.world.exports = [], []
+        self.world.requests, self.world.exports, self.world.notes = [], [], []
         self.world.start(self.world.new_table())
 
     @precondition(lambda self: self.world.table.traces)
@@ -221,6 +288,7 @@ class TableMachine(RuleBasedStateMachine):
         world = self.world
         self.stop_resending()
         world.table.revoked([0])
+        world.desk.revoked([0])
         world.act()
         assert not world.requests and not world.table.traces
         world.run()
@@ -246,7 +314,15 @@ class TableMachine(RuleBasedStateMachine):
         if not (world := getattr(self, "world", None)):
             return
         world.run(TIMEOUT)
-        assert not world.table.traces and all(mark == SETTLED for _, mark in world.marks())
+        world.run(TIMEOUT)  # for feedback on a trace that has just been dropped
+        assert not world.table.traces and all(record.settled for record, _ in world.journal)
+        delivered = [(each, event["gen_ai.evaluation.name"]) for each, event in results_on(world.backend)]
+        assert sorted(name for _, name in delivered) == sorted(self.said)
+        for holder, name in delivered:
+            about, is_on_span = self.said[name]
+            assert holder.trace_id == about.trace_id and attributes(holder)[f"eval.{name}"] is False
+            place = holder.parent_span_id if holder.name == "evaluation" else holder.span_id
+            assert not is_on_span or place in (about.span_id, b"")
         sent = {raw for raw, _ in world.marks()}
         must_leave = sent if self.keeps_all else {raw for raw in sent if Span.FromString(raw).status.code == 2}
         assert all(world.left[raw] == 1 for raw in must_leave)
@@ -256,7 +332,7 @@ class TableMachine(RuleBasedStateMachine):
 
 
 TestTable = TableMachine.TestCase
-TestTable.settings = settings(max_examples=120, stateful_step_count=20, deadline=None, derandomize=True, database=None)
+TestTable.settings = settings(max_examples=150, stateful_step_count=26, deadline=None, derandomize=True, database=None)
 
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)

@@ -35,6 +35,8 @@ def command() -> None:
             logs.log.info("Listening on %s (OTLP/gRPC) and %s (OTLP/HTTP)", settings.grpc_address, http)
         logs.log.info("Sending to %s", running.backend or "this terminal, since OTEL_EXPORTER_OTLP_ENDPOINT is not set")
         logs.log.info("Scorers: %s", running.scorers)
+        if running.kept_traces:
+            logs.log.info("%s", running.kept_traces)
         logs.log.info("Data directory: %s", settings.data_dir)
         if settings.keep_rate < 1 and settings.hold_seconds <= settings.settle_seconds:
             logs.log.warning("Every trace is kept: none is decided by the hold time, which is within the settle time.")

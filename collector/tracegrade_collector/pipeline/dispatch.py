@@ -3,6 +3,7 @@
 from functools import partial
 
 from tracegrade_collector.pipeline.checkpoint import Checkpointer
+from tracegrade_collector.pipeline.feedback import FeedbackStage
 from tracegrade_collector.pipeline.turns import is_sampled, turn_of
 from tracegrade_collector.processors.chain import Chain
 from tracegrade_collector.scoring import Update
@@ -25,10 +26,16 @@ class Dispatcher:
     """Call `run` after each event that the table is given."""
 
     def __init__(
-        self, table: TraceTable, scoring: ScoringService, chain: Chain, store: Store, checkpointer: Checkpointer
+        self,
+        table: TraceTable,
+        scoring: ScoringService,
+        chain: Chain,
+        store: Store,
+        checkpointer: Checkpointer,
+        feedback: FeedbackStage,
     ) -> None:
         self._table, self._scoring, self._chain = table, scoring, chain
-        self._store, self._checkpointer = store, checkpointer
+        self._store, self._checkpointer, self._feedback = store, checkpointer, feedback
 
     def run(self) -> None:
         actions = self._table.actions
@@ -37,6 +44,7 @@ class Dispatcher:
                 case Score():
                     self._score(action)
                 case Export():
+                    self._feedback.desk.board(action)
                     progress = partial(self._partly_exported, action)
                     self._chain.send(action.departure, partial(self._exported, action), progress)
                 case Finish():
@@ -61,6 +69,7 @@ class Dispatcher:
             self._table.scored(Update(action.request, (), TraceSummary(), is_final=True))
 
     def _exported(self, action: Export) -> None:
+        self._feedback.desk.exported(action)
         self._table.acknowledged(action)
         self.run()
 
@@ -91,3 +100,4 @@ class Dispatcher:
             self._table.copied(action, self._store.keep_copy(action.trace.trace_id, action.copy))
         if action.row:
             checkpoint.closed[action.trace.partition].append(action.row)
+        self._feedback.finished(action.trace)

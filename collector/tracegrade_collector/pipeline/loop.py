@@ -10,6 +10,7 @@ from tracegrade_collector.damage import is_intact, stand_ins, traces_in
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.pipeline.checkpoint import Checkpointer
 from tracegrade_collector.pipeline.dispatch import Dispatcher
+from tracegrade_collector.pipeline.feedback import FeedbackStage
 from tracegrade_collector.pipeline.pressure import Pressure
 from tracegrade_collector.pipeline.router import Router
 from tracegrade_collector.pipeline.sessions import SessionScorer
@@ -49,8 +50,11 @@ class Pipeline:
         self.results = Keeper(settings, metrics)
         self._alerts = Alerts(settings, self.results, metrics, leads=lambda: 0 in self._partitions)
         chain = Chain(settings, outbox, self.results)
-        self._dispatcher = Dispatcher(table, scoring, chain, store, checkpointer)
-        self._router = Router(settings, store, scoring, table, outbox, checkpointer, metrics)
+        feedback = self.feedback = FeedbackStage(
+            settings, store, table, scoring, chain, checkpointer, self.results, metrics
+        )
+        self._dispatcher = Dispatcher(table, scoring, chain, store, checkpointer, feedback)
+        self._router = Router(settings, store, scoring, table, outbox, checkpointer, feedback, metrics)
         self._ordinary = self._router.ordinary
         self._sessions = SessionScorer(settings, store, scoring, chain, outbox, checkpointer)
         self._pressure = Pressure(settings, store, table, scoring, outbox, metrics)
@@ -69,6 +73,7 @@ class Pipeline:
             tasks.create_task(self._keep_hold_times())
             tasks.create_task(self._take_results())
             tasks.create_task(self.results.run())
+            tasks.create_task(self.feedback.run())
             tasks.create_task(keep_running("alerts", self._alerts.run))
             tasks.create_task(keep_running("sessions", self._sessions.run))
             await self._read()
@@ -86,7 +91,10 @@ class Pipeline:
         while True:
             for update in await self._scoring.updates():
                 try:
-                    (self._sessions if update.request.session else self._table).scored(update)
+                    if update.request.earlier is not None:
+                        self.feedback.diagnoses.scored(update)
+                    else:
+                        (self._sessions if update.request.session else self._table).scored(update)
                 except Exception as error:
                     report("scoring", error)
             self._dispatcher.run()
@@ -155,6 +163,7 @@ class Pipeline:
         with contained("tick"):
             self._ordinary.read_up_to(partition, arrival)
             self._table.read_up_to(partition, arrival)
+            self.feedback.desk.read_up_to(partition, arrival)
 
     def _tick(self) -> None:
         for partition in self._partitions:
@@ -262,6 +271,7 @@ class Pipeline:
             await _within(time.monotonic() + _HANDOVER_SCORE_SECONDS, finished)
         self._table.revoked(partitions)
         self._ordinary.revoked(partitions)
+        self.feedback.revoked(partitions)
         self._dispatcher.run()
         # What is on its way out arrives anyway, so the next owner must hear of it.
         await _within(time.monotonic() + _HANDOVER_EXPORT_SECONDS, lambda: self._outbox.idle)

@@ -3,29 +3,36 @@
 - straight on, if no scorer samples its trace;
 - to the table, if a scorer may apply to its trace, or `KEEP_RATE` must decide on it;
 - otherwise among the ordinary spans.
+
+One that brings feedback is no part of its trace, and goes to the desk.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
 
+from tracegrade.feedback import SCOPE as FEEDBACK_SCOPE
 from tracegrade.otlp.groups import Group, pack, split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
 from tracegrade.otlp.views_pb2 import LogHead
 from tracegrade.scoring.sampling import sample_point
 from tracegrade.traces.logs import is_genai_log
+from tracegrade.traces.values import scope_name
 from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.pipeline.checkpoint import Checkpointer
+from tracegrade_collector.pipeline.feedback import FeedbackStage
 from tracegrade_collector.pipeline.ordinary import BATCH_SPANS, Batch, OrdinarySpans
 from tracegrade_collector.scoring.service import ScoringService
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import SCORED, SENT, SETTLED, Record
 from tracegrade_collector.store.base import Store
+from tracegrade_collector.supervision import contained
 from tracegrade_collector.table.table import Arrival, TraceTable
 from tracegrade_collector.table.trace import Item
 from tracegrade_collector.telemetry.metrics import Metrics
 
+_TAKEN = b""  # in place of a trace id
 _MAX_FORWARDING = 2048
 _ID_BYTES = 130  # of a trace id in a set
 
@@ -41,10 +48,11 @@ class Router:
         table: TraceTable,
         outbox: Outbox,
         checkpointer: Checkpointer,
+        feedback: FeedbackStage,
         metrics: Metrics,
     ) -> None:
         self._settings, self._store, self._scoring, self._table = settings, store, scoring, table
-        self._outbox, self._checkpointer, self._metrics = outbox, checkpointer, metrics
+        self._outbox, self._checkpointer, self._feedback, self._metrics = outbox, checkpointer, feedback, metrics
         count = partial(scoring.count_unassembled, "filtered")
         self.ordinary = OrdinarySpans(settings, store, outbox, checkpointer, count)
         # A scorer that starts must not be given the rest of a trace. The older set is dropped when the newer is full.
@@ -60,19 +68,25 @@ class Router:
     async def route_spans(self, record: Record, held_since: float) -> None:
         payload, record.payload = record.payload, b""
         trace_ids, record.trace_ids = record.trace_ids or trace_ids_of(payload), None
+        groups = split(payload)
+        if any(scope_name(origin.scope) == FEEDBACK_SCOPE for origin, _ in groups):
+            trace_ids = self._take_feedback(record, groups, trace_ids)
         distinct = set(trace_ids)
+        distinct.discard(_TAKEN)
         known = self._table.known(distinct, record.partition)
         sampled = self._sample(distinct - known)
+        if len(known) + len(sampled) < len(distinct):
+            with contained("feedback"):
+                self._feedback.passed(payload, groups, trace_ids, distinct - known - sampled)
         is_fresh = record.marks is None
         if is_fresh and not known and not sampled:
             self.forward(record, payload, len(trace_ids))
             return
-        groups = split(payload)
         new = self._wanted(sampled, payload, groups, trace_ids)
         ordinary = sampled - new
         marks = record.marks = _marks_of(record, len(trace_ids))
         if self._settings.forward != "all":
-            marks[:] = bytes(mark | SENT for mark in marks)
+            marks[:] = bytes(mark | SENT if trace_id else mark for trace_id, mark in zip(trace_ids, marks, strict=True))
         elif is_fresh and len(ordinary) == len(distinct) and len(marks) <= BATCH_SPANS:
             batch = Batch(record, range(len(marks)), payload, ordinary, record.arrival, held_since)
             self.ordinary.add(record.partition, batch)
@@ -83,6 +97,8 @@ class Router:
         waiting: tuple[list[int], list[int]] = [], []  # those that have yet to be sent, and the others
         onward: list[int] = []
         for index, (trace_id, mark) in enumerate(zip(trace_ids, marks, strict=True)):
+            if trace_id == _TAKEN:
+                continue
             if trace_id in ordinary and not mark & SCORED:
                 waiting[mark].append(index)
             elif trace_id in assembled and not mark & SCORED:
@@ -104,6 +120,18 @@ class Router:
                 batch = Batch(record, part, payload, ids, record.arrival, held_since, bool(was_sent))
                 self.ordinary.add(record.partition, batch)
         await self._assemble(record, {trace_id: items for trace_id, items in assembled.items() if items}, {})
+
+    def _take_feedback(self, record: Record, groups: list[Group], trace_ids: Sequence[bytes]) -> list[bytes]:
+        """Gives the trace ids, with `_TAKEN` for each span that brings feedback."""
+        marks = record.marks = _marks_of(record, len(trace_ids))
+        rest = list(trace_ids)
+        for index, (origin, span) in enumerate((origin, span) for origin, group in groups for span in group):
+            if scope_name(origin.scope) == FEEDBACK_SCOPE:
+                rest[index] = _TAKEN
+                if marks[index] != SETTLED:
+                    item = Item.span(span, origin, record, index, marks[index] == SENT, 0)
+                    self._feedback.desk.arrived(item, record.partition, record.arrival)
+        return rest
 
     async def join_logs(self, record: Record) -> None:
         """Each GenAI log record joins its trace. These are copies: the logs themselves are forwarded in their lane."""

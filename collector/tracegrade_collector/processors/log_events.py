@@ -15,20 +15,25 @@ _SCOPE = scope_named("tracegrade")
 
 
 def log_events(outbox: Outbox, departure: Departure) -> None:
-    if departure.root is None:
-        return
-    origin, root = departure.root[0], SpanHead.FromString(departure.root[1])
+    for origin, span, note in departure.feedback:
+        _emit(outbox, origin, span, [(b"", note)])
+    if departure.root:
+        _emit(outbox, *departure.root, [each for result in departure.results for each in result.additions.items()])
+
+
+def _emit(outbox: Outbox, origin: Origin, span: bytes, notes: list[tuple[bytes, bytes]]) -> None:
+    """Each note comes with the id of the span that it is about, or with none for `span` itself."""
+    head = SpanHead.FromString(span)
     records = [
         LogRecord(
             time_unix_nano=event.time_unix_nano,
             observed_time_unix_nano=time.time_ns(),
             event_name=event.name,
             attributes=event.attributes,
-            trace_id=root.trace_id,
-            span_id=target or root.span_id,
+            trace_id=head.trace_id,
+            span_id=target or head.span_id,
         ).SerializeToString()
-        for result in departure.results
-        for target, note in result.additions.items()
+        for target, note in notes
         for event in Span.FromString(note).events
     ]
     if records:

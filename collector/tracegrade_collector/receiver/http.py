@@ -1,4 +1,4 @@
-"""OTLP/HTTP, as protobuf or JSON, with the health probes and `/metrics`."""
+"""OTLP/HTTP, as protobuf or JSON, with feedback, the health probes and `/metrics`."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,8 +12,9 @@ from google.rpc import status_pb2
 
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.receiver.bodies import GZIP, UPLOAD_SECONDS, ZLIB, Body, badly_encoded, too_slow
+from tracegrade_collector.receiver.bodies import GZIP, UPLOAD_SECONDS, ZLIB, Body, Room, badly_encoded, too_slow
 from tracegrade_collector.receiver.connections import Connections
+from tracegrade_collector.receiver.feedback import FeedbackRoom, feedback_in_json
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.receiver.listeners import bind, connection_cap, tls_context
 from tracegrade_collector.receiver.refusals import RETRY_SECONDS, Refusal, Status
@@ -33,6 +34,7 @@ class HttpReceiver:
     ) -> None:
         self._intake, self._metrics, self._readiness = intake, metrics, readiness
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
+        self._feedback_room = FeedbackRoom()
         self._needs_certificate = settings.tls_client_ca is not None
         self._connections = Connections(self._handle, tls_context(settings), connection_cap(thirds=1))
         self._sockets = bind(settings.http_address, "TRACEGRADE_HTTP_ADDRESS")
@@ -78,25 +80,37 @@ class HttpReceiver:
             return web.Response(status=204)
         if self._needs_certificate and not request.get_extra_info("peercert"):
             raise Refusal(Status.UNAUTHENTICATED, "present a client certificate signed by TRACEGRADE_TLS_CLIENT_CA")
+        # Some SDKs post under a prefix of their own.
+        _, found, name = path.rstrip("/").rpartition("/v1/")
+        if found and name == "feedback":
+            return await self._take_feedback(request)
         self._intake.authorize(request.headers.get("Authorization"))
         if path == "/metrics":
             page, content_type = self._metrics.render(request.headers.get("Accept", ""))
             return web.Response(body=page, headers={"Content-Type": content_type})
-        # Some SDKs post under a prefix of their own.
-        _, found, name = path.rstrip("/").rpartition("/v1/")
         if not found or name not in _SIGNALS:
-            raise Refusal(Status.NOT_FOUND, "post to /v1/traces, /v1/logs or /v1/metrics")
+            raise Refusal(Status.NOT_FOUND, "post to /v1/traces, /v1/logs, /v1/metrics or /v1/feedback")
         if request.method != "POST":
             raise Refusal(Status.WRONG_METHOD, "use POST")
         if (content_type := _type_of(request)) not in (PROTOBUF, JSON):
             raise Refusal(Status.UNSUPPORTED_TYPE, f"the Content-Type must be {PROTOBUF} or {JSON}")
         with Body(self._intake.room, request.content_length or 0, _container_of(request)) as body:
-            await self._receive(request, body)
+            await self._receive(request, body, self._intake.room)
             payload, is_json = body.whole(), content_type == JSON
             reply = await self._intake.accept(_SIGNALS[name], payload, is_json=is_json) if payload else None
         return _response(content_type, reply)
 
-    async def _receive(self, request: web.BaseRequest, body: Body) -> None:
+    async def _take_feedback(self, request: web.BaseRequest) -> web.Response:
+        """Of any content type, since a browser's `sendBeacon` and a plain `curl -d` each name their own."""
+        self._intake.authorize_feedback(request.headers.get("Authorization"))
+        if request.method != "POST":
+            raise Refusal(Status.WRONG_METHOD, "use POST")
+        with Body(self._feedback_room, request.content_length or 0, _container_of(request)) as body:
+            await self._receive(request, body, self._feedback_room)
+            await self._intake.accept(Signal.TRACES, feedback_in_json(body.whole()))
+        return _response(JSON, None)
+
+    async def _receive(self, request: web.BaseRequest, body: Body, room: Room) -> None:
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
@@ -107,7 +121,7 @@ class HttpReceiver:
                 body.arrives_slowly(partial(_expire, deadline))
                 while chunk := await request.content.readany():
                     self._connections.heard(request)
-                    self._intake.room.check_size(request.content.total_bytes)
+                    room.check_size(request.content.total_bytes)
                     body.add(chunk)
         except (HttpProcessingError, web.RequestPayloadError) as error:
             raise badly_encoded(type(error).__name__) from None

@@ -4,11 +4,13 @@ import hmac
 from collections.abc import Callable
 
 from google.protobuf.message import Message
+from pydantic import SecretStr
 
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import BadRequest, TooDense, check
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.receiver.bodies import Room
+from tracegrade_collector.receiver.feedback import feedback_in_logs
 from tracegrade_collector.receiver.refusals import Refusal, Status
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store import TooLarge, Unavailable
@@ -30,7 +32,7 @@ class Intake:
     ) -> None:
         """`transform` sees every request before it is stored. `blocker` says why none can be taken now."""
         self._store, self._metrics, self._transform, self._blocker = store, metrics, transform, blocker
-        self._token = settings.auth_token.get_secret_value().strip().encode() if settings.auth_token else None
+        self._token, self._feedback_token = _encoded(settings.auth_token), _encoded(settings.feedback_token)
         max_request = int(settings.max_request_mb * MIB)
         self.room = Room(max(settings.memory.requests, 2 * max_request), max_request)
         self._receives = settings.role != "score"
@@ -43,11 +45,14 @@ class Intake:
         return self._blocker() or ("the journal is full" if self._store.fullness >= 0.98 else None)
 
     def authorize(self, header: str | None) -> None:
-        if self._token is not None:
-            scheme, _, token = (header or "").partition(" ")
-            shown = token.strip().encode(errors="surrogateescape")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(shown, self._token):
-                raise Refusal(Status.UNAUTHENTICATED, "send the header `Authorization: Bearer <TRACEGRADE_AUTH_TOKEN>`")
+        if self._token is not None and not _shows(header, self._token):
+            raise Refusal(Status.UNAUTHENTICATED, "send the header `Authorization: Bearer <TRACEGRADE_AUTH_TOKEN>`")
+
+    def authorize_feedback(self, header: str | None) -> None:
+        tokens = [token for token in (self._token, self._feedback_token) if token is not None]
+        if tokens and not any(_shows(header, token) for token in tokens):
+            name = "FEEDBACK" if self._feedback_token else "AUTH"
+            raise Refusal(Status.UNAUTHENTICATED, f"send the header `Authorization: Bearer <TRACEGRADE_{name}_TOKEN>`")
 
     async def accept(self, signal: Signal, body: bytes, *, is_json: bool = False) -> Message | None:
         """The reply to a partial success, or None if all was accepted. Raises `Refusal`."""
@@ -57,6 +62,8 @@ class Intake:
             raise Refusal(Status.UNAVAILABLE, blocker)
         try:
             checked = check(signal, body, is_json=is_json)
+            if signal is Signal.LOGS and (feedback := feedback_in_logs(checked.payload)):
+                await self.accept(Signal.TRACES, feedback)
             if checked.count:
                 payload = await self._transform(signal, checked.payload) if self._transform else checked.payload
                 await self._store.append(signal, payload, trace_ids=checked.trace_ids)
@@ -82,3 +89,12 @@ class Intake:
     def note(self, refusal: Refusal) -> None:
         self._metrics.refused_requests[refusal.status.name.lower(),] += 1
         warn_rarely(refusal.status, "Refused a request with status %d: %s", refusal.status.http, refusal)
+
+
+def _encoded(token: SecretStr | None) -> bytes | None:
+    return token.get_secret_value().strip().encode() if token else None
+
+
+def _shows(header: str | None, token: bytes) -> bool:
+    scheme, _, shown = (header or "").partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(shown.strip().encode(errors="surrogateescape"), token)

@@ -137,6 +137,10 @@ class Store(ABC):
         `awaited` is the earliest arrival, by partition, of those that have yet to become turns.
         """
 
+    async def reread(self, trace_id: bytes, root_id: bytes, start: float, end: float) -> Packed | None:
+        """A trace that an earlier owner finished, by its root's id and times. None unless the journal has it whole."""
+        return None
+
     def release(self, revoked: Revoked) -> None:  # noqa: B027
         """The reader has finished with these partitions, and committed."""
 

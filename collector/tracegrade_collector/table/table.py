@@ -113,6 +113,11 @@ class TraceTable:
         """Those that are open, or remembered as closed."""
         return (self._open[partition].keys() & trace_ids) | (self._closed.keys() & trace_ids)
 
+    def unfinished(self, trace_id: bytes, partition: int) -> LiveTrace | None:
+        """The trace with this id that has closed and is not DONE, or else the one that is open."""
+        closed = self._closed.get(trace_id)
+        return (closed and self._unfinished.get(closed)) or self._open[partition].get(trace_id)
+
     def needs_copy(self, trace_id: bytes, partition: int) -> Packed | int | None:
         """A trace whose final root may still come is opened again, whole. Gives its copy, or a stored copy's number."""
         earlier = self._closed.get(trace_id)

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from confluent_kafka import TopicPartition
 
+from tracegrade.otlp.groups import Packed
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
 from tracegrade_collector.offload import Offloaded
@@ -26,6 +27,7 @@ from tracegrade_collector.store.kafka.parking import KafkaParking
 from tracegrade_collector.store.kafka.partition import Cursor, JoinedRecord, Partition
 from tracegrade_collector.store.kafka.reader import Reader
 from tracegrade_collector.store.kafka.records import redaction_of
+from tracegrade_collector.store.kafka.reread import reread
 from tracegrade_collector.store.kafka.sessions import KafkaSessions
 from tracegrade_collector.store.kafka.state import HandoverState
 from tracegrade_collector.store.kafka.watch import GRACE_SECONDS, Watch
@@ -302,6 +304,9 @@ class KafkaStore(Store):
             log.info("Handed over Kafka partitions %s.", _listed(numbers))
         # Without brokers, a commit would only block.
         return [] if self.trouble else self._offsets(partitions)
+
+    async def reread(self, trace_id: bytes, root_id: bytes, start: float, end: float) -> Packed | None:
+        return await reread(self._cluster, self._reader, self._settings, trace_id, root_id, start, end)
 
     def release(self, revoked: Revoked) -> None:
         self.sessions.forget(revoked.partitions)
