@@ -59,7 +59,7 @@ class ScoringService:
         check = self._spending.check if self._spending else lambda scorers: None
         self.active = ActiveScorers(settings, metrics, self, check)
         self._screen = Screen()
-        self.targeting = Targeting()
+        self.targeting = Targeting(settings, self.active, self._spending, store, metrics, self._resume)
         self._jobs: dict[Request, _Job] = {}
         self._updates: list[Update] = []
         self._has_updates = asyncio.Event()
@@ -74,7 +74,7 @@ class ScoringService:
     def submit(self, request: Request) -> None:
         is_new = request.earlier is None
         rates = self._sample(request) if is_new else {}
-        choices = self.targeting.open(request, self.active.rules, rates)
+        choices = self.targeting.open(request, rates)
         # Only a worker can say which session a trace is a turn of.
         if not (rates or choices) and (request.skip or request.session or not (is_new and self.active.session_rate)):
             self._publish(Update(request, (), TraceSummary(), is_final=True))
@@ -83,7 +83,7 @@ class ScoringService:
         job = _Job(request.traces, request.size, request.session, rates, request=request, pool=pool, since=since)
         self._jobs[request] = job
         if choices:
-            job.choices, job.candidates = choices, [info.name for info in choices.undecided]
+            job.choices, job.candidates, job.wants_features = choices, choices.candidates, bool(choices.learners)
         if request.skip:
             self._skip(job, request.skip)
             return
@@ -98,6 +98,8 @@ class ScoringService:
         if job := self._jobs.pop(request, None):
             for name in list(job.rates):
                 self._close_call(job, name, None)
+            if job.choices:
+                self.targeting.cancel(job.choices)
 
     async def updates(self) -> list[Update]:
         await self._has_updates.wait()
@@ -107,6 +109,7 @@ class ScoringService:
 
     def tick(self) -> None:
         self.active.tick(self._store.share)
+        self.targeting.tick()
         if self._spending:
             self._spending.budget.share = self._store.share
             self._spending.save()
@@ -114,6 +117,7 @@ class ScoringService:
     def close(self) -> None:
         if self._spending:
             self._spending.save()
+        self.targeting.close()
         self.active.close()
 
     # Sampling
@@ -228,6 +232,10 @@ class ScoringService:
         task.counted = len(task.results)
         for scorer in chosen:  # last, since a call may be answered at once, which comes back here
             task.pool.call_slowly(task, scorer)
+
+    def _resume(self, request: Request) -> None:
+        if job := self._jobs.get(request):
+            self.on_results(job, ())
 
     def _choose(self, job: _Job, choices: Choices) -> Collection[str]:
         """The scorers that take the trace now. They owe a result from here on."""

@@ -55,7 +55,7 @@ class BatchWorkers(WorkerGroup[T]):
                 task = self._queue.popleft()
                 size += task.size
                 rates = {name: rate for name, rate in task.rates.items() if name not in task.isolated}
-                jobs.append(Job(next(job_ids), task.traces, rates, task.session, task.candidates))
+                jobs.append(Job(next(job_ids), task.traces, rates, task.session, task.candidates, task.wants_features))
                 worker.jobs[jobs[-1].id] = task, rates
             self.queued_bytes -= size
             pool = self._pool

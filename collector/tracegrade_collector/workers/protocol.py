@@ -15,6 +15,7 @@ from tracegrade.registry.spec import Source
 from tracegrade.scoring.sampling import Selection
 from tracegrade.scoring.usage import ModelCall
 from tracegrade_collector.system.children import HEADER
+from tracegrade_collector.workers.features import Features
 
 READING = -1  # `SharedStatus.scorer` while a worker reads the trace
 QUICK_CALL = 0.005  # seconds
@@ -124,6 +125,7 @@ class Job(msgspec.Struct, array_like=True, gc=False):
     rates: dict[str, Selection]  # the scorers to run
     session: bool = False
     candidates: Sequence[str] = ()  # the scorers to make a `Survey` for
+    wants_features: bool = False
 
 
 class Batch(msgspec.Struct, array_like=True):
@@ -150,6 +152,7 @@ class Survey(msgspec.Struct, array_like=True, gc=False):
 
     readings: dict[str, Reading | None]  # for each candidate that applies to the trace: what its rule needs
     too_slow: list[str]  # the candidates whose patterns took too long
+    features: Features | None = None
 
 
 class Reply(msgspec.Struct, array_like=True, gc=False):

@@ -22,6 +22,7 @@ class Task:
     rates: dict[str, Selection]  # the scorers that still owe a result
     summary: TraceSummary | None = None  # None until a batch worker has read the trace
     candidates: Sequence[str] = ()  # the scorers that need a `survey`
+    wants_features: bool = False  # in the survey
     survey: Survey | None = None
     isolated: frozenset[str] = frozenset()  # scorers that hung or crashed on it, and that no batch may run again
     workers_lost: int = 0  # while they read it

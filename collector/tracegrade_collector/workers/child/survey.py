@@ -1,5 +1,6 @@
 """What a batch worker finds out about a trace, for the scorers that may choose it outside their random samples."""
 
+import contextlib
 import signal
 from functools import partial
 
@@ -9,6 +10,7 @@ from tracegrade.traces import Trace
 from tracegrade_collector.system.cpu_limit import Overrun, within
 from tracegrade_collector.workers.applicability import has_pattern
 from tracegrade_collector.workers.child.runtime import WorkerRuntime
+from tracegrade_collector.workers.features import features_of
 from tracegrade_collector.workers.protocol import Job, Survey
 
 _PATTERN_SECONDS = 0.2
@@ -22,6 +24,9 @@ def survey(runtime: WorkerRuntime, job: Job, case: Case, trace: Trace) -> Survey
                 found.readings[name] = _reading(runtime.infos[name].also_when, trace)
         except Overrun:
             found.too_slow.append(name)
+    if job.wants_features and any(runtime.infos[name].suspect_rate for name in found.readings):
+        with contextlib.suppress(Exception):  # a user's dialect may raise, which the scorers that read it report
+            found.features = features_of(trace)
     return found
 
 

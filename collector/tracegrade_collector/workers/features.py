@@ -1,0 +1,128 @@
+"""A trace as the learner of suspects sees it: numbered slots in place of its words and attributes.
+
+Many words share each slot, and their order is lost. The time that it takes does not grow with the length of a text.
+"""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import islice
+from zlib import crc32
+
+import msgspec
+
+from tracegrade.annotation import Result
+from tracegrade.traces import Trace
+from tracegrade.traces.values import decode
+from tracegrade_collector.workers.traits import names_a_person, resource_traits, traits_of
+
+# Stored learners depend on these slots, and on how each is found. A change needs a new format in `scoring/suspects`.
+WORDS = range(2**14)
+FACTS = range(WORDS.stop, WORDS.stop + 2**12)  # attributes, tools and models
+SIGNS = range(FACTS.stop, FACTS.stop + 2**9)  # errors, and other scorers' results
+NUMBERS = range(SIGNS.stop, SIGNS.stop + 2**9)
+
+_ANSWER_WORDS, _QUESTION_WORDS, _DOCUMENT_CHARACTERS, _MOST_NUMBERS = 80, 40, 8000, 16
+_SPACED = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256)).lower()
+_UNSPACED_BYTES = 30  # a longer "word" is a sentence, in a script that has no spaces
+_NUMBER_TAGS = (b"\x18", b"\x21")  # of an `AnyValue` that is an integer or a double
+
+
+class Features(msgspec.Struct, array_like=True, gc=False):
+    """Each list holds slots, and each slot once."""
+
+    answer: list[int]
+    opening: list[int]  # the answer's first word, and its first two
+    question: list[int]
+    facts: list[int]
+    signs: list[int]
+    numbers: dict[int, float]
+
+
+@lru_cache(maxsize=4096)
+def slot_of(kind: range, *name: object) -> int:
+    return kind[crc32(ascii(name).encode()) % len(kind)]
+
+
+UNSUPPORTED = slot_of(NUMBERS, "unsupported")  # the share of the answer's words that its documents lack
+
+
+def features_of(trace: Trace) -> Features:
+    spans, root = trace.data.spans, trace.root
+    answer, question = trace.answer or "", trace.question or ""
+    answered, asked = _words(answer, _ANSWER_WORDS), _words(question, _QUESTION_WORDS)
+    said, wanted = set(answered), set(asked)
+    kinds = [span.span_type for span in spans]
+    documents = trace.documents if "RETRIEVER" in kinds else []
+    sizes = {
+        "answer": len(answer),
+        "question": len(question),
+        "spans": len(spans),
+        "tools": kinds.count("TOOL"),
+        "documents": len(documents),
+        "duration": max(root.view.end - root.view.start, 0) / 1e6 if root else 0,
+    }
+    numbers = {slot_of(NUMBERS, name): math.log1p(size) for name, size in sizes.items()}
+    if wanted:
+        numbers[slot_of(NUMBERS, "echoed")] = len(wanted & said) / len(wanted)
+    if documents and said:
+        share = _DOCUMENT_CHARACTERS // len(documents) + 1
+        retrieved = " ".join([(document.page_content or "")[:share] for document in documents])
+        numbers[UNSUPPORTED] = len(said.difference(_words(retrieved, _DOCUMENT_CHARACTERS))) / len(said)
+    signs = {slot_of(SIGNS, "error in", kind) for span, kind in zip(spans, kinds, strict=True) if span.failed}
+    if not answer:
+        signs.add(slot_of(SIGNS, "no answer"))
+    facts = {slot_of(FACTS, *trait) for trait in traits_of(trace).items()}
+    if root:
+        facts.update(_resource_facts(root.origin.resource), [slot_of(FACTS, root.name[:100])])
+        attributes = root.view.attributes
+        measured = [key for key in attributes if attributes[key].startswith(_NUMBER_TAGS) and _is_a_measure(key)]
+        for key in sorted(measured)[:_MOST_NUMBERS]:
+            _add_number(numbers, decode(attributes[key]), "attribute", key)
+    opening = _slots({b" ".join(answered[:count]) for count in (1, 2)}, 1)
+    return Features(_slots(said, 0), opening, _slots(wanted, 2), list(facts), list(signs), numbers)
+
+
+def with_results(features: Features, results: Iterable[Result]) -> Features:
+    signs, numbers = set(features.signs), dict(features.numbers)
+    for result in results:
+        ending = "skip" if result.skip else "error" if result.error else result.passed
+        if ending is not None:
+            signs.add(slot_of(SIGNS, result.scorer, ending))
+        signs.update(slot_of(SIGNS, *category) for category in result.categories[:_MOST_NUMBERS])
+        if len(result.values) > 1 or result.passed is None:
+            for name, number in result.values[:_MOST_NUMBERS]:
+                _add_number(numbers, number, "result", name)
+    return msgspec.structs.replace(features, signs=list(signs), numbers=numbers)
+
+
+def _words(text: str, most: int) -> list[bytes]:
+    words = text[: 8 * most].lower().encode(errors="replace").translate(_SPACED).split()
+    if text.isascii():
+        return words[:most]
+    pieces = (_pairs_in(word.decode()) if len(word) > _UNSPACED_BYTES else [word] for word in words)
+    return list(islice((piece for each in pieces for piece in each), min(most, 1000)))
+
+
+def _pairs_in(text: str) -> Iterable[bytes]:
+    return (text[start : start + 2].encode() for start in range(len(text) - 1))
+
+
+def _slots(words: set[bytes], salt: int) -> list[int]:
+    count = len(WORDS)
+    return list({crc32(word, salt) % count for word in words})
+
+
+def _add_number(numbers: dict[int, float], value: float | None, *name: str) -> None:
+    if value is not None and math.isfinite(value):
+        numbers.setdefault(slot_of(NUMBERS, *name), math.asinh(value))  # like a logarithm, and for either sign
+
+
+@lru_cache(maxsize=256)
+def _resource_facts(resource: bytes) -> list[int]:
+    return [slot_of(FACTS, *trait) for trait in resource_traits(resource).items()]
+
+
+@lru_cache(maxsize=4096)
+def _is_a_measure(key: str) -> bool:
+    return not names_a_person(key)
