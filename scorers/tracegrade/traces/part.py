@@ -101,7 +101,7 @@ class Part(Trace):
         return [self._call if self._call and call.span is self.span else call for call in calls]
 
     def why_missing(self, what: str) -> Skip:
-        if what in ("outputs", "answer") and (tool := sub_agents.handoff(self._main_path)):
+        if what in ("outputs", "answer") and (tool := sub_agents.handoff(self._main_path, self.whole._main_path)):
             return Skip(f"span {self.span.name[:80]!r} gave no answer: it handed off with {tool[:80]}", HANDED_OFF)
         skip = super().why_missing(what)
         return Skip(re.sub("^the trace ", "this part of the trace ", skip.reason), skip.code)

@@ -154,6 +154,14 @@ def test_a_provider_s_error_on_one_span_leaves_the_others_verdicts(provider):
     assert result.counts["fair"] == {"scored": 2, "skipped": 0, "errors": 1}
 
 
+def test_decision_judges_share_one_request_for_each_span(provider):
+    options = {"feedback_value_type": bool, "model_api": "decisions", "on_spans": REFUNDS}
+    judges = [tg.make_judge(name, f"Is {{{{ inputs }}}} {name}?", **options) for name in ("fair", "usual")]
+    result = evaluate(judges, team(1, 2, 3))
+    assert [counts["scored"] for counts in result.counts.values()] == [3, 3]
+    assert len(provider.calls) == 3
+
+
 def test_a_good_retrieval_of_one_agent_does_not_hide_another_s_bad_one(provider):
     root = span("desk", None, typed("CHAIN", "Why?", "Because."))
     spans = [root]

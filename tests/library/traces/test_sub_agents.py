@@ -176,6 +176,12 @@ def test_an_agent_that_hands_off_is_skipped_for_that_reason(name, index):
     assert parts(captured(name, index))[0].why_missing("outputs").code == "handed_off"
 
 
+def test_a_last_call_that_only_sounds_like_a_hand_off_is_a_missing_answer():
+    agent = step("AGENT", None, None, llm("Save ten crowns.", [("1", "transfer_to_savings", {"amount": 10})]))
+    [part] = parts(step("CHAIN", "Save ten crowns.", None, agent).trace())
+    assert part.why_missing("outputs").code == "no_answer"
+
+
 def test_what_earlier_agents_found_is_in_a_later_one_s_history():
     [part] = parts(captured("langgraph-team", 1), "span.name = 'billing'")
     assert [message.content for message in part.history] == ["The policy allows a full refund."]

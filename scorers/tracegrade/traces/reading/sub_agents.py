@@ -74,12 +74,13 @@ def reply_before_handing_back(part: MainPath) -> str | None:
     return call.text if requests and _HANDOFF.search(requests[-1].name) else None
 
 
-def handoff(part: MainPath) -> str | None:
-    """The tool with which a part passed the request on, if that was its last act."""
-    requests = [
-        request for message in (part.last_call.reply if part.last_call else ()) for request in message.tool_calls
-    ]
-    return next((request.name for request in requests if _HANDOFF.search(request.name)), None)
+def handoff(part: MainPath, whole: MainPath) -> str | None:
+    """The tool with which a part passed the request on, if that was its last act and another agent went on."""
+    call = part.last_call
+    if call is None or not any(other.start > call.start for other in whole.calls):
+        return None
+    names = (request.name for message in call.reply for request in message.tool_calls)
+    return next(filter(_HANDOFF.search, names), None)
 
 
 def _given(part: MainPath) -> list[Message]:
