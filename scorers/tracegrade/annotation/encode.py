@@ -70,6 +70,14 @@ def _encoded(
         return Result(name, {ROOT: _why_unscored(outcome)}, skip=_skip(outcome), calls=outcome.calls)
 
     root_end = root.view.end if root else 0
+    only = outcome.feedbacks[0] if len(outcome.feedbacks) == 1 else None
+    if only and only.span_id is None and only.value is not None and not only.error:  # as usual, nothing to roll up
+        addition = _event(only, root_end, name, selection, version) + _value_attribute(only.name, only.value)
+        result = Result(name, {ROOT: addition}, outcome.passed, calls=outcome.calls)
+        result.values = [(only.name, as_number(only.value))]
+        result.categories = [(only.name, category)] if (category := as_category(only.value)) else []
+        return result
+
     spans: dict[str | None, tuple[bytes, int]] = {}  # the id and the end of each but the root
     if outcome.parts or any(feedback.span_id for feedback in outcome.feedbacks):
         spans = {span.span_id: (span.view.span_id, span.view.end) for span in trace.data.spans if span is not root}
