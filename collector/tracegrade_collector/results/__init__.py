@@ -85,3 +85,4 @@ class Draw(msgspec.Struct, array_like=True):
     passed: list[bytes]  # trace ids
     failed: list[bytes]
     version: str | None = None
+    missing: int = 0  # drawn too, but their traces were gone, so others took their place

@@ -146,8 +146,15 @@ class Row(Struct, omit_defaults=True, gc=False):
         return self.no_answer if self.predict_error is None else self.predict_error
 
 
+class BlindReview(Struct):
+    """What a person is asked about each row of a run, before they see its verdict."""
+
+    label: str  # the name under which an answer is kept
+    answers: list[tuple[Any, bool]]  # each value that they may give, and whether it passes
+
+
 class Run(Struct, omit_defaults=True):
-    """One call of `evaluate()`, without its rows."""
+    """One call of `evaluate()` or one draw of `tracegrade review`, without its rows."""
 
     run_id: str
     time_ms: int
@@ -163,6 +170,8 @@ class Run(Struct, omit_defaults=True):
     metrics: dict[str, Any] | None = None
     # The scorers that judge safety. A run that does not list them has them under their usual names.
     safety_scorers: tuple[str, ...] = ("safety", "conversational_safety")
+    choices: dict[str, list[Any]] = {}  # the values that a judge may give, where it lists them
+    review: BlindReview | None = None
 
     @property
     def label(self) -> str:
