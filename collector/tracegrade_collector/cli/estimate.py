@@ -125,7 +125,8 @@ def _notes(
         if spent.least.calls != spent.most.calls and live.also_when:
             yield f"{name}: its rule needs results that are not known yet, so the range is from no match to all."
         if live.suspect_rate:
-            yield f"{name}: suspects are taken to be as long as other traces, and to get a request of their own."
+            alone = ", and to share no request" if live.scorer.shares_calls() else ""
+            yield f"{name}: suspects are taken to be as long as other traces{alone}."
     if sharing := [name for name, spent in spending.items() if spent.shares_calls]:
         yield f"These share requests, and each bears an even part: {', '.join(sharing)}."
     if unseen := [name for name, spent in spending.items() if spent.runs_unseen_code]:

@@ -11,7 +11,7 @@ from tracegrade.judges.prompts.layout import Block, Question, Step, numbered
 from tracegrade.judges.prompts.questions import described_call, exchange, yes_no
 from tracegrade.judges.prompts.reply import Verdict
 from tracegrade.judges.prompts.results import YES_NO
-from tracegrade.judges.prompts.steps import actions
+from tracegrade.judges.prompts.steps import actions, texts_found
 from tracegrade.scoring.case import Case
 from tracegrade.traces import Trace
 
@@ -36,6 +36,7 @@ class TaskCompletion(YesNoJudge):
         question = Question(
             [
                 *exchange(request, response),
+                *numbered("document", texts_found(trace) if trace else ()),
                 *(Block(f"earlier {message.role} turn", message.content or "") for message in earlier),
                 *numbered("step", (action.text for action in done), Step),
             ],

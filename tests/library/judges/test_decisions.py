@@ -66,6 +66,15 @@ def test_eight_judges_make_one_request_as_the_sdk_has_it(provider):
     assert [share.shared for share in shares].count(False) == 1
 
 
+def test_a_long_text_is_sent_once_in_whatever_form_judges_read_it(provider):
+    question, answer, document = (f'{mark} "quoted"\n' + "word " * 30 for mark in ("QUESTION", "ANSWER", "DOCUMENT"))
+    whole = tg.make_judge("whole", "Do {{ outputs }} suit {{ inputs }}?", feedback_value_type=bool)
+    judges = [tg.Summarization(), whole, tg.TaskCompletion(), tg.NoPromptInjection(), tg.RetrievalGroundedness()]
+    together(judges, traced(question.strip(), {"answer": answer.strip()}, search([document])))
+    [call] = provider.calls
+    assert [json.dumps(call.body).count(mark) for mark in ("QUESTION", "ANSWER", "DOCUMENT")] == [1, 1, 1]
+
+
 def test_each_question_names_the_blocks_that_it_may_use(provider):
     trace = traced("QUESTION", "ANSWER", search([f"DOCUMENT {n}" for n in range(5)]))
     together([tg.RetrievalGroundedness(), tg.Fluency(), tg.Summarization(), eight()[6]], trace)

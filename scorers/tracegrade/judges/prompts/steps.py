@@ -49,10 +49,17 @@ def _tool_calls(trace: Trace, calls: list[ModelCall]) -> Iterator[Action]:
         yield Action(time, compact(described_call(made)), made.span)
 
 
+def texts_found(trace: Trace) -> list[str]:
+    """The documents that the searches among the actions refer to, by their numbers here."""
+    return list(dict.fromkeys(one.page_content for one in trace.documents if one.page_content.strip()))
+
+
 def _searches(trace: Trace) -> Iterator[Action]:
+    numbers = {text: number for number, text in enumerate(texts_found(trace), 1)}
     for span, documents in trace.retrievals:
-        found = "(not recorded)" if documents is None else compact([one.page_content for one in documents])
-        yield Action(span.start_time_ns, _described(span, found), span)
+        found = [f"document {numbers[one.page_content]}" for one in documents or () if one.page_content in numbers]
+        result = "(not recorded)" if documents is None else ", ".join(found) or "nothing"
+        yield Action(span.start_time_ns, _described(span, result), span)
 
 
 def _others(trace: Trace, has_model_calls: bool) -> Iterator[Action]:
