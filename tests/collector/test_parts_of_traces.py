@@ -55,12 +55,15 @@ def test_a_result_follows_a_span_that_has_left_and_a_call_that_hangs_costs_only_
     assert backend.repeats() == 0
 
 
-def test_a_budget_counts_every_span_s_call(serve, backend):
-    code = f"fair = make_judge('fair', 'Is {{{{ inputs }}}} fair?', feedback_value_type=bool, on_spans={REFUNDS!r})"
+def test_decision_judges_make_one_request_a_span_and_the_budget_counts_each(serve, backend):
+    code = f"""
+        options = dict(feedback_value_type=bool, model_api="decisions", on_spans={REFUNDS!r})
+        judges = [make_judge(name, "Is {{{{ inputs }}}} " + name + "?", **options) for name in ("fair", "usual")]
+    """
     with Provider() as provider:
         collector = serve(backend, code=code, environment=provider.env(), budget="1000000 tokens/day")
         collector.send(team(1, 2, 3))
         collector.wait_until_settled()
     tokens = sum(collector.metric("judge_tokens_total", kind=kind) for kind in ("input", "output"))
     assert len(provider.calls) == collector.metric("judge_call_seconds_count") == 3
-    assert collector.metric("budget_spent", scorer="fair") == tokens > 0
+    assert collector.metric("budget_spent") == tokens > 0

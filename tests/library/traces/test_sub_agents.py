@@ -6,6 +6,8 @@ The expected values are what the scripted model was sent and replied in each cap
 import pickle
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.library.traces.building import Node, llm, step
 from tests.support.corpus import case, cases
@@ -123,13 +125,13 @@ SUB_AGENTS = [
 
 def parts(trace, on_spans=AGENTS):
     """The `trace` that each call gets, but for that of the root."""
-    given = []
+    shown = []
     try:
-        results = scorer(lambda trace: given.append(trace), on_spans=on_spans).run(trace=trace)
+        results = scorer(lambda trace: shown.append(trace), on_spans=on_spans).run(trace=trace)
         assert results == []
     except Skip:
         pass
-    return [part for part in given if part.root is not trace.root]
+    return [part for part in shown if part.root is not trace.root]
 
 
 def seen(part):
@@ -223,3 +225,19 @@ def test_a_part_has_the_trace_s_labels_and_can_be_stored():
     [part] = parts(trace)
     assert (part.trace_id, part.session_id, part.root.trace) == (trace.trace_id, "visit-7", trace)
     assert seen(pickle.loads(pickle.dumps(part))) == seen(Trace.from_json(part.to_json())) == CLERK
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.recursive(st.just([]), lambda teams: st.lists(teams, max_size=3), max_leaves=10))
+def test_in_any_tree_of_silent_agents_each_has_its_own_exchange(shape):
+    expected = []
+
+    def agent(team, path):
+        asked, said = f"What is in box {path}?", f"Box {path} holds a key."
+        expected.append((asked, said))
+        calls = [step("TOOL", {}, "done", agent(member, f"{path}.{n}")) for n, member in enumerate(team)]
+        asking = [llm(asked, [(str(n), "step", {}) for n in range(len(team))])] if team else []
+        return step("AGENT", None, None, *asking, *calls, llm(asked, said))
+
+    trace = step("CHAIN", POOL, OPENS, agent(shape, "1")).trace()
+    assert [(part.question, part.answer) for part in parts(trace)] == expected
