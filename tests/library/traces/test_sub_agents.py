@@ -184,6 +184,13 @@ def test_a_last_call_that_only_sounds_like_a_hand_off_is_a_missing_answer():
     assert part.why_missing("outputs").code == "no_answer"
 
 
+@pytest.mark.parametrize("word", ["FINISH", '{"next": "FINISH"}'])
+def test_a_supervisor_s_word_to_stop_is_not_its_team_s_answer(word):
+    team = step("AGENT", None, None, llm(POOL, "clerk"), llm(POOL, OPENS), llm(POOL, word))
+    trace = Node({}, team).trace()
+    assert [each.answer for each in (trace, *parts(trace))] == [OPENS, OPENS]
+
+
 def test_what_earlier_agents_found_is_in_a_later_one_s_history():
     [part] = parts(captured("langgraph-team", 1), "span.name = 'billing'")
     assert [message.content for message in part.history] == ["The policy allows a full refund."]

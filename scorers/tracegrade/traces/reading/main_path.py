@@ -25,6 +25,8 @@ _VERDICT = re.compile(
     r"|(in)?valid|(un)?grounded|clean|[\d.]+(/\d+)?)\W*(\n.*|(?<=[:-] ).*)?",
     re.IGNORECASE | re.DOTALL,
 )
+# What a supervisor says when it has no more work for its workers
+_ENDS_RUN = re.compile(r"\W*(next\W+)?(FINISH|__end__)\W*")
 _VERDICT_FIELD = re.compile("safe|verdict|flag|score|pass|allow|block|valid|violat|grade|approv|^is_|^ok$")
 
 
@@ -110,7 +112,7 @@ class MainPath:
 
     @lazy
     def last_call(self) -> ModelCall | None:
-        """The call that gave the answer: the last, unless that only judges another or names the chat."""
+        """The call that gave the answer: the last, unless that only judges another, names the chat or ends the run."""
         calls = self._main_calls
         if len(calls) < 2:
             return self.first_call
@@ -118,7 +120,7 @@ class MainPath:
         # The span of a call that asked for tools may stay open while they and the next call run.
         while len(calls) > 1 and calls[-1].start < calls[-2].start and calls[-1].requests:
             calls.pop()
-        if len(calls) > 1 and gives_title(calls[-1], calls[-2]):
+        if len(calls) > 1 and (gives_title(calls[-1], calls[-2]) or _ENDS_RUN.fullmatch(calls[-1].text or "")):
             calls.pop()
         while len(calls) > 1 and _is_verdict(calls[-1].text):
             # A call that ended before the last search wrote a query, so it cannot be the answer under review.
