@@ -59,6 +59,8 @@ class ScorerComparison:
     unseen: int = field(default=0, repr=False)
     # Pairs on which only the candidate's application raised or gave no answer. They are among `worse`.
     crashed: int = field(default=0, repr=False)
+    # Whether the caller, or which values pass, says which way is better. Otherwise `greater_is_better` is a guess.
+    has_direction: bool = field(default=False, repr=False)
 
     @property
     def gain(self) -> float:
@@ -263,8 +265,10 @@ def _compare(
         elif before is not None and after is not None:
             usable.append((old, new, before, after))
     if upward is None:
-        upward = not _passes_when_low([side.cells[name] for old, new, *_ in usable for side in (old, new)])
+        upward = _passes_when_high([side.cells[name] for old, new, *_ in usable for side in (old, new)])
+    has_direction, upward = upward is not None, upward is None or upward
     metric = ScorerComparison(name, "ok", len(usable), old_errors, new_errors, upward, unscored=unscored, unseen=unseen)
+    metric.has_direction = has_direction
     if old_errors or new_errors:
         metric.status = "scorer_errors"
     elif len(usable) < MIN_PAIRS:
@@ -304,8 +308,10 @@ def _number(cell: Cell | None) -> float | None:
     return None if cell.passed is None else float(cell.passed)
 
 
-def _passes_when_low(cells: list[Cell]) -> bool:
-    """Whether the scorer's `pass_if` shows that less is better."""
-    passing = [cell.number for cell in cells if cell.number is not None and cell.passed]
-    failing = [cell.number for cell in cells if cell.number is not None and cell.passed is False]
-    return bool(passing and failing) and max(passing) < min(failing)
+def _passes_when_high(cells: list[Cell]) -> bool | None:
+    """Whether the values that pass lie above those that fail, or below them. None if they do neither."""
+    numbers = [(number, cell.passed) for cell in cells if (number := _number(cell)) is not None]
+    passing, failing = ([number for number, passed in numbers if passed is side] for side in (True, False))
+    if passing and failing and (max(passing) < min(failing) or max(failing) < min(passing)):
+        return passing[0] > failing[0]
+    return None

@@ -16,6 +16,7 @@ from tracegrade.feedback import checked_trace_id
 from tracegrade.scoring.outcome import as_feedbacks
 from tracegrade.text import bare_trace_id
 from tracegrade.traces import Trace
+from tracegrade.traces.values import as_dict
 from tracegrade.tracing import get_active_trace_id, get_last_active_trace_id
 from tracegrade.tracing.feedback import send_feedback
 from tracegrade.tracing.provider import may_export
@@ -127,9 +128,11 @@ def load_labels(path: str | os.PathLike[str], *, source_id: str = "report") -> l
                 raise ConfigError("a label needs a trace_id, a name and a value.")
             trace_id, name = str(record["trace_id"]), str(record["name"])
             trace = traces[trace_id] = traces.get(trace_id) or _known(trace_id)
-            source = AssessmentSource("HUMAN", source_id)
+            source, span_id = AssessmentSource("HUMAN", source_id), record.get("span_id") or None
             feedback = Feedback(name, record["value"], source=source, rationale=record.get("rationale") or None)
-            digest = hashlib.blake2s(ascii((trace.trace_id, name, source_id)).encode(), digest_size=16).hexdigest()
+            feedback.span_id, feedback.metadata = span_id, as_dict(record.get("metadata")) or None
+            identity = (trace.trace_id, name, source_id, *filter(None, [span_id]))
+            digest = hashlib.blake2s(ascii(identity).encode(), digest_size=16).hexdigest()
             labels.append(_attached(feedback, trace, f"a-{digest}"))
         except ConfigError as error:
             raise ConfigError(f"{file}, {where}: {error}") from None

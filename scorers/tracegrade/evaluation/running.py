@@ -11,7 +11,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from tracegrade.builtin import ConversationalSafety, Safety
 from tracegrade.errors import ConfigError
@@ -80,6 +80,7 @@ def evaluate(
     run.name, run.model_id = (None if text is None else str(text) for text in (name, model_id))
     run.experiment, run.criteria, run.max_error_rate = current_experiment(), quality_criteria, max_error_rate
     run.safety_scorers = tuple(scorer.name for scorer in scorers if _judges_safety(scorer))
+    run.choices = {scorer.name: choices for scorer in scorers if (choices := _choices(scorer))}
     predictor = None
     if predict_fn is not None:
         from tracegrade.evaluation.engine.predict import Predictor  # it loads the OpenTelemetry SDK
@@ -188,6 +189,11 @@ def _checked(scorers: Sequence[Scorer]) -> list[Scorer]:
     if threading.current_thread().name == "tracegrade-evaluate":
         raise ConfigError("evaluate() cannot run inside an async scorer or predict_fn. Use asyncio.to_thread.")
     return list(scorers)
+
+
+def _choices(scorer: Scorer) -> list[Any]:
+    kind = getattr(scorer, "feedback_value_type", None)
+    return [True, False] if kind is bool else list(get_args(kind)) if get_origin(kind) is Literal else []
 
 
 def _judges_safety(scorer: Scorer) -> bool:

@@ -45,7 +45,7 @@ def table(*headings: str, left: int = 1) -> Table:
 def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return "-"
-    if value == 0 or 0.001 <= abs(value) < 100:
+    if value == 0 or 0.01 <= abs(value) < 100:
         return f"{value:{sign}.3f}"
     return f"{value:{sign}.{5 if abs(value) > 1 else 2}g}"
 

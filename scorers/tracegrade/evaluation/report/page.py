@@ -1,97 +1,124 @@
-"""The HTML report of a run."""
+"""The HTML page of a run, a comparison or a review."""
 
-import heapq
-from collections import Counter
+import base64
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from tracegrade.assessments import as_number
+from tracegrade.assessments import Feedback, as_category, as_number
 from tracegrade.evaluation.analysis.gates import Gate
 from tracegrade.evaluation.analysis.metrics import Series, Tally
-from tracegrade.evaluation.comparison import ComparisonResult
+from tracegrade.evaluation.comparison import ComparisonResult, ScorerComparison
 from tracegrade.evaluation.report.display import pairing_notes
+from tracegrade.evaluation.report.listing import Listing
+from tracegrade.evaluation.report.rows import content_of, fitted, results_of, text, turn_of
 from tracegrade.evaluation.report.shell import assemble
 from tracegrade.evaluation.result import EvaluationResult
-from tracegrade.evaluation.runs.records import Row, text_of
-from tracegrade.evaluation.runs.restore import restored
+from tracegrade.evaluation.runs.records import Run, encode
+from tracegrade.traces import Trace
 
-MAX_ROWS = 2_000
-MAX_TEXT = 10_000
-_MAX_STEPS = 40
+ROOM = 40_000_000  # characters, for all rows
 _BINS = 16
-_STATES = ("worse", "failed", "error", "better", "unscored", "passed")  # in the order shown
+_MAX_CHOICES = 30
+_CAUSES = 3
+_Values = Counter[tuple[Any, bool | None]]  # how often a metric had each value, and whether it passed
 
 
 def render(result: EvaluationResult, comparison: ComparisonResult | None, gates: Sequence[Gate]) -> str:
-    return assemble(__package__, _data(result, comparison, gates or result.gates()))
+    run = result.run
+    data = {"runId": run.run_id, "label": run.label, "time": run.time_ms, "model": run.model_id}
+    is_review = run.review and not comparison
+    data |= _review(result) if is_review else _evaluation(result, comparison, gates or result.gates())
+    return assemble(__package__, data, ("summary.js", "labels.js", "rows.js"))
 
 
-def _data(result: EvaluationResult, comparison: ComparisonResult | None, gates: Sequence[Gate]) -> dict[str, Any]:
+def _review(result: EvaluationResult) -> dict[str, Any]:
+    """No figure, order or facet depends on a verdict. Each is encoded, so that a look at the file does not show it."""
+    room = ROOM // max(1, result.run.size)
+    rows = [
+        fitted(content_of(row, trace), room) | {"sealed": base64.b64encode(encode(results_of(row))).decode()}
+        for row, trace in result.traces()
+    ]
+    return {"review": result.run.review, "scorer": result.run.scorers[0], "rows": rows}
+
+
+def _evaluation(result: EvaluationResult, comparison: ComparisonResult | None, gates: Sequence[Gate]) -> dict[str, Any]:
     run, tally = result.run, result.tally
-    changes: dict[int, dict[str, str]] = {}
-    compared = comparison.scorers if comparison else {}
-    for name, metric in compared.items():
-        for way, moved in (("worse", metric.worse), ("better", metric.better)):
-            for change in moved:
-                changes.setdefault(change.row - 1, {})[name] = way
-    states = {row.position: _states(row, changes.get(row.position, {})) for row in result.rows()}
-    order = heapq.nsmallest(MAX_ROWS, states, key=lambda position: _STATES.index(states[position][0]))
-    chosen = set(order)
-    rows = {
-        row.position: _row(row, run.run_id) | {"states": states[row.position], "changes": changes.get(row.position, {})}
-        for row in result.rows(spans=True)
-        if row.position in chosen
-    }
-    notes = []
-    if len(order) < tally.rows:
-        notes.append(f"The list holds {len(order):,} of {tally.rows:,} rows, failing ones first. Figures cover all.")
-    data = {
-        "runId": run.run_id,
-        "label": run.label,
-        "time": run.time_ms,
-        "model": run.model_id,
+    listing = Listing(tally, comparison)
+    values: defaultdict[str, _Values] = defaultdict(Counter)
+    for row in result.rows(spans=True):
+        listing.add(row)
+        for score in (score for grade in row.grades for score in grade.scores):
+            if isinstance(score.value, str | int | float):
+                values[score.name][as_category(score.value) or score.value, score.passed] += 1
+    tags, order = listing.by_tag(), listing.chosen()
+    rows, sessions = _rows(result, comparison, listing, set(order))
+    return {
         "total": tally.rows,
-        "states": Counter(state for each in states.values() for state in each),
+        "states": Counter(state for each in listing.states.values() for state in each),
         "gates": [(gate.status.name.lower(), gate.condition, gate.detail) for gate in gates],
         "metrics": [
-            _metric(name, tally, scorer) for scorer in run.scorers for name in tally.names_of(scorer) or [scorer]
+            _metric(name, run, tally, scorer, values[name])
+            for scorer in run.scorers
+            for name in tally.names_of(scorer) or [scorer]
         ],
-        "notes": notes,
+        "causes": _causes(tally),
+        "tags": tags,
+        "comparison": comparison and _comparison(comparison),
+        "index": listing.index(order),
         "rows": [rows[position] for position in order],
+        "sessions": sessions,
     }
-    if comparison:
-        partners = {old: new for old, new in comparison.pairs if new in chosen}
-        for row in comparison.baseline.rows():
-            if row.position in partners:
-                rows[partners[row.position]]["baseline"] = {"outputs": _text(row.outputs), "results": _results(row)}
-        notes += pairing_notes(comparison)
-        data["comparison"] = _comparison(comparison)
-    return data
 
 
-def _states(row: Row, changes: dict[str, str]) -> list[str]:
-    verdicts = {grade.passed for grade in row.grades}
-    has_error = row.failure is not None or any(grade.error for grade in row.grades)
-    applies = (
-        "worse" in changes.values(),
-        False in verdicts,
-        has_error,
-        "better" in changes.values(),
-        not any(grade.scores for grade in row.grades),
-        any(grade.scores for grade in row.grades) and False not in verdicts and not has_error,
-    )
-    return [state for state, holds in zip(_STATES, applies, strict=True) if holds]
+def _rows(
+    result: EvaluationResult, comparison: ComparisonResult | None, listing: Listing, chosen: set[int]
+) -> tuple[dict[int, dict[str, Any]], dict[str, list[Any]]]:
+    """The listed rows by position, and the turns of their sessions, oldest first."""
+    partners = {old: new for old, new in comparison.pairs if new in chosen} if comparison else {}
+    baselines = {
+        partners[row.position]: {"outputs": text(row.outputs), "results": results_of(row)}
+        for row in (comparison.baseline.rows() if comparison else ())
+        if row.position in partners
+    }
+    room = ROOM // max(1, len(chosen))
+    wanted = {row.session_id for row in result.rows() if row.position in chosen} - {None}
+    rows, turns = {}, defaultdict(list)
+    for row, trace in result.traces():
+        session = f"{trace.service} {row.session_id}" if row.session_id in wanted else None
+        if session:
+            started = trace.root.start_time_ns if trace.root else row.time_ns
+            turns[session].append((started, row.position + 1, list(turn_of(row, trace))))
+        if row.position in chosen:
+            shown = content_of(row, trace) | {"results": results_of(row, trace), "labels": _labels(trace)}
+            rows[row.position] = fitted(shown | {"baseline": baselines.get(row.position)}, room) | {
+                "states": listing.states[row.position],
+                "changes": listing.changes.get(row.position, {}),
+                "session": session,
+            }
+    sessions = {key: [[number, *said] for _, number, said in sorted(each)] for key, each in turns.items()}
+    return rows, fitted(sessions, ROOM // 4)
 
 
-def _metric(name: str, tally: Tally, scorer: str) -> dict[str, Any]:
+def _labels(trace: Trace) -> list[list[Any]]:
+    """Those that people have given already."""
+    return [
+        [label.name, text(label.value), label.source.source_id]
+        for label in trace.info.assessments
+        if isinstance(label, Feedback) and label.valid and label.source.source_type == "HUMAN" and not label.run_id
+    ]
+
+
+def _metric(name: str, run: Run, tally: Tally, scorer: str, values: _Values) -> dict[str, Any]:
     series, calls = tally.series.get(name) or Series(scorer), tally.calls[scorer]
     return {
         "name": name,
-        "scorer": scorer,
         "mean": series.aggregate("mean"),
         "interval": series.interval(),
-        "histogram": None if series.is_share else _histogram(series.numbers),
-        "categories": series.category_counts(),
+        "histogram": None if series.is_share else _histogram(values),
+        "categories": [(each, count, values[each, False]) for each, count in series.category_counts()],
+        "choices": run.choices.get(name) or _choices_seen(values),
+        "isClosed": name in run.choices,
         "passed": series.verdicts[True],
         "failed": series.verdicts[False],
         "neutral": series.verdicts[None],
@@ -100,82 +127,73 @@ def _metric(name: str, tally: Tally, scorer: str) -> dict[str, Any]:
     }
 
 
-def _histogram(numbers: list[float]) -> dict[str, Any]:
-    low, high = min(numbers), max(numbers)
+def _choices_seen(values: _Values) -> list[Any]:
+    """The values of a scale or of a few categories, with the grades between that no row got."""
+    seen = {value for value, _ in values}
+    if seen and all(type(value) is int for value in seen):
+        return list(range(min(seen), max(seen) + 1)) if max(seen) - min(seen) < _MAX_CHOICES else []
+    return sorted(seen, key=lambda value: (as_number(value) or 0, str(value))) if len(seen) <= _MAX_CHOICES else []
+
+
+def _histogram(values: _Values) -> list[dict[str, Any]]:
+    """A bar for each value if there are few, and otherwise for each of some equal ranges."""
+    numbers = [(number, passed, n) for (value, passed), n in values.items() if (number := as_number(value)) is not None]
+    distinct = sorted({number for number, _, _ in numbers})
+    low, high = distinct[0], distinct[-1]
     width = high / _BINS - low / _BINS or 1.0
-    counts = Counter(min(int(number / width - low / width), _BINS - 1) for number in numbers)
-    return {"low": low, "high": high, "counts": [counts[index] for index in range(_BINS)]}
+    if is_few := len(distinct) <= _BINS // 2:
+        bars = [{"low": number, "high": number, "count": 0, "failed": 0} for number in distinct]
+    else:
+        edges = [low * (1 - at / _BINS) + high * (at / _BINS) for at in range(_BINS + 1)]
+        bars = [{"low": edges[at], "high": edges[at + 1], "count": 0, "failed": 0} for at in range(_BINS)]
+    for number, passed, count in numbers:
+        bar = bars[distinct.index(number) if is_few else min(int(number / width - low / width), _BINS - 1)]
+        bar["count"] += count
+        bar["failed"] += count * (passed is False)
+    return bars
+
+
+def _causes(tally: Tally) -> list[dict[str, Any]]:
+    """Why rows have no result: the commonest few reasons of each kind."""
+    kinds = [("predict_fn raised", "", "error", tally.predict_errors), ("No answer", "", "error", tally.no_answers)]
+    for scorer, calls in tally.calls.items():
+        metric = next(iter(tally.names_of(scorer)), scorer)
+        kinds += [(scorer, metric, "error", calls.errors), (scorer, metric, "skipped", calls.skips)]
+    return [
+        {"who": who, "metric": metric, "state": state, "count": causes.total()}
+        | {"commonest": [(fitted(cause, 300), count) for cause, count in causes.most_common(_CAUSES)]}
+        for who, metric, state, causes in kinds
+        if causes
+    ]
 
 
 def _comparison(comparison: ComparisonResult) -> dict[str, Any]:
     metrics = [
         {
             "name": name,
-            "upward": metric.greater_is_better,
+            "upward": metric.greater_is_better if metric.has_direction else None,
             "means": metric.means,
             "interval": None if metric.diff is None else (metric.ci_low, metric.ci_high),
             "p": metric.p_value,
             "pairs": metric.n_paired,
-            "worse": len(metric.worse),
-            "better": len(metric.better),
-            "verdict": metric.verdict(1 - comparison.confidence_level),
+            "crashed": metric.crashed,
+            "verdict": _verdict(metric, 1 - comparison.confidence_level),
         }
         for name, metric in comparison.scorers.items()
     ]
-    return {"baseline": comparison.baseline.run.label, "level": comparison.confidence_level, "metrics": metrics}
-
-
-def _row(row: Row, run_id: str) -> dict[str, Any]:
-    shown: dict[str, Any] = {
-        "number": row.position + 1,
-        "traceId": row.trace_id,
-        "inputs": _text(row.inputs),
-        "outputs": _text(row.outputs),
-        "expectations": _text(row.expectations or None),
-        "tags": row.tags,
-        "predictError": row.predict_error,
-        "noAnswer": row.no_answer,
-        "results": _results(row),
+    return {
+        "baseline": comparison.baseline.run.label,
+        "level": comparison.confidence_level,
+        "metrics": metrics,
+        "notes": pairing_notes(comparison),
     }
-    if row.spans:
-        trace = restored([(run_id, row)], ())
-        if row.origin == "trace" and (row.inputs, row.outputs) == (trace.inputs, trace.outputs):
-            shown |= {"inputs": _text(trace.question), "outputs": _text(trace.answer)}
-        shown["tags"] = trace.info.tags if row.origin == "predicted" else row.tags
-        shown["documents"] = [_text(document.page_content, 1000) for document in trace.documents or ()][:_MAX_STEPS]
-        shown["steps"] = [
-            (span.span_type, span.name, (span.end_time_ns - span.start_time_ns) / 1e6, span.status.status_code)
-            for span in trace.data.spans[:_MAX_STEPS]
-        ]
-    return shown
 
 
-def _results(row: Row) -> list[dict[str, Any]]:
-    results: list[dict[str, Any]] = []
-    for grade in row.grades:
-        if grade.skip is not None:
-            results.append({"name": grade.scorer, "scorer": grade.scorer, "state": "skipped", "text": grade.skip})
-        names = Counter(score.name for score in grade.scores)
-        for score in grade.scores:
-            state = "error" if score.error else {True: "passed", False: "failed", None: "neutral"}[score.passed]
-            text = (score.error.error_message or score.error.error_code) if score.error else score.rationale
-            is_plain = isinstance(score.value, str) or as_number(score.value) is not None
-            results.append(
-                {
-                    "name": score.name,
-                    "scorer": grade.scorer,
-                    "state": state,
-                    "value": score.value if is_plain else _text(score.value),
-                    "text": _text(text),
-                    # A label is about the trace, so one of several values of a name cannot take one.
-                    "takesLabel": is_plain and names[score.name] == 1,
-                }
-            )
-    return results
-
-
-def _text(value: Any, limit: int = MAX_TEXT) -> str | None:
-    text = text_of(value)
-    if len(text) > limit:
-        return f"{text[: limit // 2]}\n[{len(text) - limit:,} characters left out]\n{text[-limit // 2 :]}"
-    return None if value is None else text
+def _verdict(metric: ScorerComparison, alpha: float) -> str:
+    """Better or worse takes a known direction, and an interval on one side of zero. A crash needs neither."""
+    verdict = metric.verdict(alpha)
+    if metric.crashed or verdict not in ("better", "worse"):
+        return verdict
+    if metric.ci_low is None or metric.ci_high is None or metric.ci_low <= 0 <= metric.ci_high:
+        return "not significant"
+    return verdict if metric.has_direction else "higher" if metric.ci_low > 0 else "lower"
