@@ -13,9 +13,9 @@ PASS, FAIL = b"\x01", b"\x02"
 MIN_BASELINE = 100
 _MAX_BASELINE = 20_000  # beyond which older verdicts fade
 _ODDS_RATIO = 2.25  # from 10% to 20%. A rise of about half as much is the least that adds up
-_TO_FIRE, _TO_RECOVER = 12.0, 9.0
+_TO_FIRE, _TO_RECOVER = 13.0, 9.0
 # The sum takes the baseline for exact. So the rise must also stand out by this many standard errors of both.
-_LEAST_Z = 4.5
+_LEAST_Z = 4.7
 
 
 class Count(msgspec.Struct, array_like=True):
@@ -57,7 +57,8 @@ class RiseTest(msgspec.Struct, array_like=True):
         for_failure, for_pass = _weights(usual := _usual(baseline), _risen(usual))
         self.window.verdicts += passes
         self.evidence += passes * for_pass
-        if self.evidence <= 0 or baseline.verdicts < MIN_BASELINE:
+        # A window that outgrows the baseline without standing out from it shows that the baseline was off.
+        if self.evidence <= 0 or baseline.verdicts < max(MIN_BASELINE, self.window.verdicts):
             if learns:
                 baseline.learn(self.window)
             self.evidence, self.window = 0.0, Count()
