@@ -54,7 +54,9 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=1000, help="of each rise")
     parser.add_argument("--millions", type=int, default=30, help="of verdicts in each healthy stream")
     options, met = parser.parse_args(), True
-    print(f"| Failures rise | Median verdicts to the alert | 90% of runs within | Within {WITHIN} |\n" + "|---" * 4 + "|")
+    print(
+        f"| Failures rise | Median verdicts to the alert | 90% of runs within | Within {WITHIN} |\n" + "|---" * 4 + "|"
+    )
     for before, after in _RISES:
         delays = sorted(delay(seed, before, after) for seed in range(options.runs))
         share = sum(each <= WITHIN for each in delays) / len(delays)

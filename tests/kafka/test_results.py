@@ -39,7 +39,7 @@ def test_a_group_has_one_set_of_results_and_sends_one_alert(replicas, backend):
         for replica in group:
             assert replica.stop() == 0
         [newcomer] = replicas.start(1, backend, code=CHECKS, alert_webhook=webhook.url)
-        traffic(newcomer, 400)
+        traffic(newcomer, 400, every=400)
         assert webhook.wait_for(2)["status"] == "resolved"
         wait_for_rows(outsider, 1000)
         assert len(webhook.messages) == 2

@@ -25,12 +25,12 @@ def turn(answer="fine", attributes=None, **options):
     return [root, *children]
 
 
-def traffic(collector, count, version="1", bad_tier=None):
-    """One trace in 25 fails, and all of `bad_tier`, which has a third. Gives the ids of the failures."""
+def traffic(collector, count, version="1", bad_tier=None, every=25):
+    """One trace in `every` fails, and all of `bad_tier`, which has a third. Gives the ids of the failures."""
     traces, failures = [], set()
     for number in range(count):
         tier = ("gold", "silver", "free")[number % 3]
-        is_bad = tier == bad_tier or number % 25 == 24
+        is_bad = tier == bad_tier or number % every == every - 1
         traces.append(turn("bad" if is_bad else "fine", {"customer.tier": tier}))
         failures |= {traces[-1][0].trace_id.hex()} if is_bad else set()
     collector.send([span for trace in traces for span in trace], **{"service.version": version})

@@ -40,6 +40,12 @@ class RiseTest(msgspec.Struct, array_like=True):
     evidence: float = 0.0  # of a rise, or while it is firing, of the recovery
     window: Count = msgspec.field(default_factory=Count)  # since the evidence of the rise began
     calm: Count = msgspec.field(default_factory=Count)  # the same for the recovery
+    risen: Count = msgspec.field(default_factory=Count)  # between the two
+
+    @property
+    def level(self) -> Count:
+        """What the failures have risen to. The window may have begun before they did."""
+        return self.risen if self.risen.verdicts >= MIN_BASELINE else self.window
 
     def add(self, verdicts: bytes, baseline: Count, *, learns: bool) -> int:
         """Take `PASS`es and `FAIL`s until the state changes, and say how many that was."""
@@ -67,23 +73,23 @@ class RiseTest(msgspec.Struct, array_like=True):
             self.window.failures += 1
             self.evidence += for_failure
             if self.evidence >= _TO_FIRE and _z(self.window, baseline) >= _LEAST_Z:
-                self.is_firing, self.evidence, self.calm = True, 0.0, Count()
+                self.is_firing, self.evidence, self.calm, self.risen = True, 0.0, Count(), Count()
         return passes + failed
 
     def _weigh_recovery(self, passes: int, failed: bool, baseline: Count) -> int:
         # After a large rise, the rival is a part of it. Against the least rise, a recovery would take long to show.
         usual = _usual(baseline)
-        for_failure, for_pass = _weights(max(_risen(usual), usual + (self.window.rate - usual) / 4), usual)
+        for_failure, for_pass = _weights(max(_risen(usual), usual + (self.level.rate - usual) / 3), usual)
         if self.evidence + passes * for_pass >= _TO_RECOVER:
             needed = min(passes, math.ceil((_TO_RECOVER - self.evidence) / for_pass))
             self.calm.verdicts += needed
             self.is_firing, self.evidence, self.window = False, 0.0, Count()
             return needed
         self.evidence += passes * for_pass + failed * for_failure
-        for count in self.window, self.calm:
-            count.verdicts += passes + failed
-            count.failures += failed
+        self.calm.verdicts += passes + failed
+        self.calm.failures += failed
         if self.evidence <= 0:
+            self.risen.learn(self.calm)
             self.evidence, self.calm = 0.0, Count()
         return passes + failed
 

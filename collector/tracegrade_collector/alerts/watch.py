@@ -100,9 +100,9 @@ class Watch(msgspec.Struct, array_like=True):
             if series.test.is_firing and now - series.fired_at > LASTING_SECONDS:
                 is_gone = now - self.seen_at > LASTING_SECONDS / 2
                 if not is_gone and part == WHOLE:
-                    self.baseline = series.test.window
+                    self.baseline = series.test.level
                 elif not is_gone:
-                    series.own = series.test.window
+                    series.own = series.test.level
                 series.test = RiseTest()
                 self._end_unless_firing(Ending.GONE if is_gone else Ending.LASTED)
 

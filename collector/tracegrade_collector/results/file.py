@@ -5,6 +5,7 @@ Batches are appended as they come, and small ones are later sealed into large on
 
 import contextlib
 import time
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import IntEnum
 from pathlib import Path
@@ -52,6 +53,11 @@ _SHARES = {Kind.ROWS: 0.35, Kind.RATIONALES: 0.1, Kind.ROOTS: 0.25, Kind.DRAWS: 
 _LABELS_SHARE = 0.1
 _SEALED_ITEMS = {Kind.ROWS: 8192, Kind.ROOTS: 32_768}
 _SEALED_BATCHES = 1000
+
+
+def _depth(root: Root) -> tuple[bool, int]:
+    """A true root wins. Of entry spans, the outermost started first."""
+    return root.is_entry, root.start if root.is_entry else 0
 
 
 class ResultFile:
@@ -147,8 +153,7 @@ class ResultFile:
             for batch in self._select(Kind.ROOTS, "shard = ? ORDER BY id", shard):
                 for trace_id in by_shard[shard]:
                     for root in batch.roots.find(trace_id) if batch.roots else ():
-                        if roots.setdefault(trace_id, root).is_entry > root.is_entry:
-                            roots[trace_id] = root
+                        roots[trace_id] = min(roots.get(trace_id, root), root, key=_depth)
         query = "SELECT data FROM labels WHERE trace_id = ? ORDER BY time"
         return {
             trace_id: (roots.get(trace_id), [_decode_label(data) for (data,) in self._db.execute(query, [trace_id])])
@@ -161,8 +166,8 @@ class ResultFile:
         for number in ids:
             for (data,) in self._db.execute("SELECT data FROM batches WHERE id = ?", number).fetchall():
                 try:
-                    yield decode(isal_zlib.decompress(data) if kind is Kind.ROWS else data)
-                except (msgspec.DecodeError, isal_zlib.error, UnicodeDecodeError, TypeError):
+                    yield decode(zlib.decompress(data) if kind is Kind.ROWS else data)
+                except (msgspec.DecodeError, zlib.error, UnicodeDecodeError, TypeError):
                     self.damaged += 1
 
     # Upkeep

@@ -44,7 +44,8 @@ _BLANKS: dict[Field, "array[Any]"] = {
     Field.SAMPLED: array("B", [0]),
     Field.RATE: array("f", [0]),
     Field.NUMBER: array("d", [math.nan]),
-} | dict.fromkeys(_TEXTS, array("H", [0]))
+    **{field: array("H", [0]) for field in _TEXTS},
+}
 _NO_SCORE = Score("", Verdict.NONE, sampled=False, rate=0)
 
 

@@ -169,7 +169,8 @@ class Keeper:
                             await self._has_work.wait()
         finally:
             last = partial(self._store, self._pending, self._state(is_last=True))
-            await asyncio.wait([self._call(last), self._call(self._writer.close)], timeout=_CLOSE_SECONDS)
+            self._thread.submit(last)
+            await asyncio.wait([self._call(self._writer.close)], timeout=_CLOSE_SECONDS)
 
     async def _write(self) -> int:
         """Gives the number of batches that were stored."""

@@ -16,6 +16,7 @@ from tracegrade.traces.values import decode, from_json, resource_attributes
 
 MODEL, TOOL_PREFIX = "model", "tool."
 _MAX_LENGTH, _MAX_WORDS, _MAX_TRAITS = 64, 5, 40
+_SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _PEOPLE = r"(end)?user|customer|account|acct|member|visitor|client|caller|sender|person|patient|employee|student|owner"
 _PEOPLE += r"|author|actor|subject|principal|requester|recipient|subscriber|device|session|conversation|thread|chat"
@@ -30,6 +31,12 @@ _NO_TRAIT = re.compile(
     r"|(.* )?(request|response|trace|span|run|call|message) ?id|telemetry .*|process (command|executable).*"
     r"|(http )?(url|target)( full| path| query)?|code .*|exception .*"
 )
+# Frameworks spread their state over attributes, and then only a key's words say that it holds what was said.
+_SAID = re.compile(
+    r"(.* )?(response|result|query|text|thought|goal|backstory|description|instructions?|task|summary|title|comment"
+    r"|utterance|context|chunk|snippet|feedback)s?|(.* )?(inputs?|outputs?|messages|documents?|args|arguments) .*"
+)
+_LISTED = re.compile(r"\.\d+(\.|$)")
 _OURS = ("tracegrade.", keys.EVAL_PREFIX)
 
 
@@ -45,6 +52,11 @@ def traits_of(trace: Trace) -> dict[str, str]:
                 traits[TOOL_PREFIX + tool] = "true"
         elif span.is_model_call and (model := _short(span.model_name)):
             traits[MODEL] = model
+    if " " in "".join(traits.values()):  # an app may copy a short question or answer into a key of its own
+        said = trace.question or "", trace.answer or ""
+        return {
+            key: text for key, text in traits.items() if " " not in text or not any(s.startswith(text) for s in said)
+        }
     return traits
 
 
@@ -86,7 +98,9 @@ def _name_of(key: str) -> str | None:
 
 
 def _is_trait(key: str) -> bool:
-    if len(key) > 100 or not key.isprintable() or key.startswith(_OURS):
+    if len(key) > 100 or not key.isprintable() or key.startswith(_OURS) or _LISTED.search(key):
+        return False
+    if _SAID.fullmatch(_words(key)):
         return False
     return not (may_hold_content(key) or names_a_person(key) or _NO_TRAIT.fullmatch(_words(key)))
 
@@ -108,4 +122,5 @@ def _short(value: Any) -> str | None:
         return str(value).lower() if len(str(value)) <= 6 else None
     if not isinstance(value, str) or len(value) > _MAX_LENGTH or value.startswith(("{", "[")):
         return None
-    return value if value.isprintable() and value.count(" ") < _MAX_WORDS else None
+    is_sentence = value.count(" ") >= _MAX_WORDS or value.endswith(_SENTENCE_ENDS)
+    return value if value.isprintable() and not is_sentence else None

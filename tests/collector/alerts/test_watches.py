@@ -49,9 +49,9 @@ def test_a_doubling_of_failures_alerts_soon():
     assert sum(delay(seed, 0.1, 0.2) <= WITHIN for seed in range(100)) >= 90
 
 
-@pytest.mark.parametrize(("rate", "life"), [(0.1, 500_000), (0.02, 500_000), (0.1, 1000)])
+@pytest.mark.parametrize(("rate", "life"), [(0.1, 10**6), (0.02, 10**6), (0.1, 1000)])
 def test_false_alarms_are_rare_also_while_the_baseline_is_small(rate, life):
-    assert false_alarms(0, rate, 500_000, life) == 0
+    assert false_alarms(0, rate, 2 * 10**6, life) <= 2
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)

@@ -36,7 +36,7 @@ def test_one_message_for_a_rise_and_one_for_the_recovery_across_a_crash_and_an_o
         wait_for_rows(collector, 541)
         collector.kill()
         collector.start()
-        traffic(collector, 400, version="2")
+        traffic(collector, 400, version="2", every=400)
         assert webhook.wait_for(2)["status"] == "resolved"
         collector.wait_until_settled()
         assert collector.metric("quality_dropped") == 0
@@ -89,6 +89,8 @@ def test_planted_text_reaches_neither_the_webhook_nor_the_store(serve, backend):
                     "gen_ai.prompt.0.content": "planted prompt",
                     "gen_ai.system_instructions": "planted prompt",
                     "retrieval.documents.0.document.content": "planted document",
+                    "app.q": "planted prompt",
+                    "metadata.steps.0.note": "planted-note",
                     "app.answer": "planted answer",
                     "customer.tier": "gold",
                 }

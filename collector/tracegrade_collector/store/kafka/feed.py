@@ -8,7 +8,7 @@ from functools import partial
 from hashlib import blake2s
 
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic  # type: ignore[attr-defined]
+from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store import Unavailable
@@ -38,6 +38,7 @@ class KafkaFeed(Feed):
             "message.timeout.ms": 600_000,  # an outage for so long loses nothing that fits in the queue
             "queue.buffering.max.kbytes": 32 * 1024,
         }
+        self._admin = AdminClient(cluster.config())
         self._producer = Producer(cluster.config(config))
         self._consumer = cluster.consumer({"queued.max.messages.kbytes": 2048, "fetch.max.bytes": 2 * MIB})
         self._on_lost: Callable[[int], None] = lambda rows: None
@@ -52,15 +53,19 @@ class KafkaFeed(Feed):
 
     def _find_topics(self) -> None:
         for name in self._names.values():
-            if name not in self._ends and self._producer.list_topics(name, _PATIENCE).topics[name].partitions:
-                self._ends[name] = self._end_of(name)
+            if name not in self._ends and self._admin.list_topics(name, _PATIENCE).topics[name].partitions:
+                self._ends = self._ends | self._ends_of([name])
                 self._positions = None
 
-    def _end_of(self, name: str) -> int:
-        return self._consumer.get_watermark_offsets(TopicPartition(name, 0), _PATIENCE)[1]
+    def _ends_of(self, names: Iterable[str]) -> dict[str, int]:
+        """Not asked of the consumer, whose connection is busy waiting for records."""
+        wanted = {TopicPartition(name, 0): OffsetSpec.latest() for name in names}  # type: ignore[no-untyped-call]
+        found = self._admin.list_offsets(wanted, request_timeout=_PATIENCE) if wanted else {}
+        return {place.topic: end.result().offset for place, end in found.items()}
 
     def keep_up(self, on_lost: Callable[[int], None]) -> None:
         self._on_lost, settings = on_lost, self._settings
+        self._admin.poll(0)
         days = dict.fromkeys(Stream, settings.results_days) | {Stream.RATIONALES: settings.rationale_days}
         wanted = [stream for stream in Stream if days[stream] or stream is Stream.RESULTS]  # alerts need that one
         missing = [stream for stream in wanted if self._names[stream] not in self._ends]
@@ -68,10 +73,10 @@ class KafkaFeed(Feed):
             return
         self._tried_at = time.monotonic()
         configs = {self._names[stream]: self._config(days[stream]) for stream in missing}
-        admin, coming = AdminClient(self._cluster.config()), set(configs)
+        coming = set(configs)
         new = [NewTopic(name, 1, config=config) for name, config in configs.items()]
         refusals = {}
-        for name, created in admin.create_topics(new, request_timeout=_PATIENCE).items():
+        for name, created in self._admin.create_topics(new, request_timeout=_PATIENCE).items():
             if (error := created.exception()) is None:
                 log.info("Created the Kafka topic %s.", name)
             elif error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
@@ -160,7 +165,7 @@ class KafkaFeed(Feed):
 
     def look_ahead(self) -> None:
         with self._explained():
-            self._ends = {name: self._end_of(name) for name in self._ends}
+            self._ends = self._ends_of(self._ends)
 
     @property
     def behind(self) -> bool:
