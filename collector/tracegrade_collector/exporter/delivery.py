@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from tracegrade.otlp.signals import Signal
-from tracegrade_collector.exporter.pending import PendingExport
+from tracegrade_collector.exporter.pending import Done, PendingExport
 from tracegrade_collector.exporter.schedule import Schedule
 from tracegrade_collector.exporter.suspects import Piece
 from tracegrade_collector.exporter.transport import Connection, Denied, ExportError, Misconfigured, NotServed, Refused
@@ -45,7 +45,7 @@ class Delivery:
 
     def put(self, export: PendingExport) -> None:
         if not export.count:
-            call_each(export.finish(0, 0))
+            _call_each(export.finish(0, 0))
         elif self.schedule.put(export, time.monotonic()):
             self._changed.set()
 
@@ -68,7 +68,7 @@ class Delivery:
 
     async def _attempt(self, piece: Piece) -> None:
         if await self._settles(piece):
-            call_each(self.schedule.finish(piece, time.monotonic()))
+            _call_each(self.schedule.finish(piece, time.monotonic()))
         self._changed.set()
 
     async def _settles(self, piece: Piece) -> bool:
@@ -149,7 +149,7 @@ class Delivery:
         warn_rarely(topic, "Cannot export %s to %s (%s). %sTrying again.", self.signal, self._name, error, fix)
 
 
-def call_each(callbacks: Iterable[Callable[[], None]]) -> None:
+def _call_each(callbacks: Iterable[Done]) -> None:
     for callback in callbacks:
         try:
             callback()

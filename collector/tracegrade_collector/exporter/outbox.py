@@ -1,4 +1,4 @@
-"""The way out for every signal. Single spans gather here into requests, and whole requests pass as they are."""
+"""The way out for every signal, as single spans or as whole requests."""
 
 import asyncio
 import math
@@ -11,8 +11,7 @@ from tracegrade.otlp.groups import Item, count_items
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.exporter.delivery import Delivery
 from tracegrade_collector.exporter.destination import Destination, destination_of
-from tracegrade_collector.exporter.gathering import Done, Gathering, Progress
-from tracegrade_collector.exporter.pending import PendingExport
+from tracegrade_collector.exporter.pending import Done, PendingExport, Progress
 from tracegrade_collector.exporter.transport import Connection, ExportError, Wrap
 from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.receiver.listeners import is_loopback, reaches
@@ -20,8 +19,6 @@ from tracegrade_collector.settings import Settings
 from tracegrade_collector.store.parking import Parking
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
-
-_GATHERED_BYTES = 128 * 2**10  # the schedule joins these into larger requests, if the backend takes them
 
 
 class Outbox:
@@ -44,8 +41,6 @@ class Outbox:
         for signal in destinations.keys() - {Signal.TRACES}:
             self._deliveries[signal] = delivery(signal, Connection(destinations[signal]), spans=self._spans)
         metrics.gauge("parked_bytes", "Size of what waits for `tracegrade resend`.", lambda: parking.size)
-        self._gathering: Gathering | None = None
-        self._loop = asyncio.get_running_loop()
 
     async def run(self) -> None:
         await asyncio.gather(*(delivery.run() for delivery in self._deliveries.values()))
@@ -70,7 +65,7 @@ class Outbox:
 
     @property
     def idle(self) -> bool:
-        return not self._gathering and all(delivery.schedule.idle for delivery in self._deliveries.values())
+        return all(delivery.schedule.idle for delivery in self._deliveries.values())
 
     @property
     def stuck_seconds(self) -> float:
@@ -83,12 +78,7 @@ class Outbox:
 
     def add_spans(self, spans: Sequence[Item], done: Done, progress: Progress | None = None) -> None:
         """`done` is called once all are through. Before that, `progress` may get the positions of some that are."""
-        if not self._gathering:
-            self._gathering = Gathering()
-            self._loop.call_soon(self._seal)
-        self._gathering.add(spans, done, progress)
-        if self._gathering.size >= _GATHERED_BYTES:
-            self._seal()
+        self._spans.put(PendingExport(spans, len(spans), done, progress))
 
     def add_request(
         self, signal: Signal, payload: bytes, count: int | None, done: Done, *, progress: Progress | None = None
@@ -115,13 +105,6 @@ class Outbox:
         self._metrics.parked[signal,] += 1
         message = "The backend refused a span for good (%s). It is parked: `tracegrade resend` sends it again."
         warn_rarely("parked", message, error)
-
-    def _seal(self) -> None:
-        if gathering := self._gathering:
-            self._gathering = None
-            self._spans.put(
-                PendingExport(gathering.take_payload(), gathering.count, gathering.done, gathering.progress)
-            )
 
 
 def checked_destinations(settings: Settings) -> dict[Signal, Destination]:

@@ -1,13 +1,16 @@
-"""What waits to be exported: requests as they were handed in, and runs of their items."""
+"""What waits to be exported: what each caller handed in, and runs of its items."""
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from tracegrade.otlp.groups import Item, Origin, pack, split
+from tracegrade.otlp.groups import Item, Origin, split
+
+Done = Callable[[], None]
+Progress = Callable[[range], None]
 
 _ITEM_FRAME, _ORIGIN_FRAME = 6, 12  # the most bytes that protobuf puts around each
 _OVERHEAD = 500  # bytes that a queued export costs besides its payload
@@ -16,59 +19,48 @@ _numbers = count()
 
 
 class PendingExport:
-    """One request. It stays bytes unless it has to be cut.
+    """One caller's items, or its request, which stays bytes unless it has to be cut.
 
     `done` is called once every item is accepted, parked or let go. Before that, `progress` is called with the
     positions of those that are.
     """
 
-    __slots__ = ("_done", "_items", "_left", "_offsets", "_payload", "_progress", "count", "number", "weight")
+    __slots__ = ("_done", "_left", "_offsets", "_progress", "count", "items", "number", "payload", "size", "weight")
 
     def __init__(
-        self, payload: bytes, count: int, done: Callable[[], None], progress: Callable[[range], None] | None = None
+        self, content: bytes | Sequence[Item], count: int, done: Done, progress: Progress | None = None
     ) -> None:
-        self._payload, self._done, self._progress = payload, done, progress
+        self.payload, self.items = (content, []) if isinstance(content, bytes) else (b"", list(content))
+        self._done, self._progress = done, progress
         self.count = self._left = count
         self.number = next(_numbers)
-        self.weight = len(payload) + _OVERHEAD  # the memory that it still takes
-        self._items: list[Item] = []
-        self._offsets: list[int] = []
-
-    def whole(self) -> "Run":
-        return Run(self, 0, self.count, len(self._payload))
+        self._offsets = _offsets_of(self.items) if self.items else []
+        self.size = self._offsets[-1] + _envelope(self.items[0][0]) if self.items else len(self.payload)
+        self.weight = self.size + _OVERHEAD  # the memory that it still takes
 
     def run(self, start: int, stop: int) -> "Run":
         offsets = self._unpacked()
-        return Run(self, start, stop, offsets[stop] - offsets[start] + _envelope(self._items[start][0]))
+        return Run(self, start, stop, offsets[stop] - offsets[start] + _envelope(self.items[start][0]))
 
     def stop_within(self, start: int, size: float) -> int:
         """Where a run from `start` must stop to stay within `size`. It has at least one item."""
         offsets = self._unpacked()
-        return max(bisect_right(offsets, offsets[start] + size - _envelope(self._items[start][0])) - 1, start + 1)
+        return max(bisect_right(offsets, offsets[start] + size - _envelope(self.items[start][0])) - 1, start + 1)
 
-    def payload(self, start: int, stop: int) -> bytes:
-        return self._payload or pack(self._items[start:stop])
-
-    def finish(self, start: int, stop: int) -> list[Callable[[], None]]:
+    def finish(self, start: int, stop: int) -> list[Done]:
         """Forget these items, and give the callback that is due, if any."""
         self._left -= stop - start
         if not self._left:
             self.weight = 0
             return [self._done]
-        self.weight -= sum(len(item) for _, item in self._items[start:stop])
-        self._items[start:stop] = [_GONE] * (stop - start)  # one item that is left must not pin the rest
+        self.weight -= sum(len(item) for _, item in self.items[start:stop])
+        self.items[start:stop] = [_GONE] * (stop - start)  # one item that is left must not pin the rest
         return [partial(self._progress, range(start, stop))] if self._progress else []
 
     def _unpacked(self) -> list[int]:
-        if self._payload:
-            offsets = self._offsets = [0]
-            for origin, items in split(self._payload):
-                envelope = _envelope(origin) if self._items else 0
-                for item in items:
-                    self._items.append((origin, item))
-                    offsets.append(offsets[-1] + envelope + len(item) + _ITEM_FRAME)
-                    envelope = 0
-            self._payload = b""
+        if self.payload:
+            self.items = [(origin, item) for origin, items in split(self.payload) for item in items]
+            self.payload, self._offsets = b"", _offsets_of(self.items)
         return self._offsets
 
 
@@ -129,6 +121,16 @@ def cut_after(runs: list[Run], items: int) -> tuple[list[Run], list[Run]]:
         rest += after
         items -= run.items
     return first, rest
+
+
+def _offsets_of(items: list[Item]) -> list[int]:
+    """Where each item would start in a request that has them all, not counting the first origin."""
+    offsets, end, last = [0], 0, items[0][0]
+    for origin, item in items:
+        end += len(item) + _ITEM_FRAME + (0 if origin is last else _envelope(origin))
+        offsets.append(end)
+        last = origin
+    return offsets
 
 
 def _envelope(origin: Origin) -> int:

@@ -7,11 +7,10 @@ import math
 import random
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
 from operator import attrgetter
 
 from tracegrade_collector.exporter import transport
-from tracegrade_collector.exporter.pending import PendingExport, Run, cut_after, take_batch
+from tracegrade_collector.exporter.pending import Done, PendingExport, Run, cut_after, take_batch
 from tracegrade_collector.exporter.suspects import Piece, Suspects, backoff
 from tracegrade_collector.exporter.window import SizeLimit, Window
 
@@ -71,7 +70,7 @@ class Schedule:
             self._moved_at = now
         if is_first := not self._fresh:
             self._linger_until = now + self.linger
-        self._fresh.append(export.whole())
+        self._fresh.append(Run(export, 0, export.count, export.size))
         self._weight += export.weight
         return is_first
 
@@ -129,7 +128,7 @@ class Schedule:
         self._land(piece, is_over=True)
         self._clear_failures()
 
-    def finish(self, piece: Piece, now: float) -> list[Callable[[], None]]:
+    def finish(self, piece: Piece, now: float) -> list[Done]:
         """Forget the piece, and give the callbacks that are due."""
         self._moved_at, callbacks = now, []
         for export, start, stop, _ in piece.runs:

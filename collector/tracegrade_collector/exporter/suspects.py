@@ -10,6 +10,7 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
+from tracegrade.otlp.groups import join, regroup
 from tracegrade_collector.exporter.pending import Run, cut_after
 from tracegrade_collector.exporter.transport import ExportError, TimedOut, Unavailable
 from tracegrade_collector.exporter.window import Flight
@@ -45,7 +46,10 @@ class Piece:
             self.items += stop - start
 
     def payload(self) -> bytes:
-        return b"".join([export.payload(start, stop) for export, start, stop, _ in self.runs])
+        """Whole requests are joined as they are. Of other items, each resource is written once."""
+        items = [item for export, start, stop, _ in self.runs for item in export.items[start:stop]]
+        requests = [run.export.payload for run in self.runs if run.export.payload]
+        return b"".join([join(regroup(items)), *requests] if items else requests)
 
     def part(self, runs: list[Run]) -> "Piece":
         return Piece(runs, is_suspect=True, strikes=self.strikes, failed_at=self.failed_at)
