@@ -11,7 +11,7 @@ from tracegrade_collector.store.disk.database import Database, Uptime
 from tracegrade_collector.store.disk.file import checksum
 
 T = TypeVar("T")
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE = 1024
 
 
 class ExpiringTable(Generic[T]):

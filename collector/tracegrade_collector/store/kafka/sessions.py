@@ -41,7 +41,7 @@ class KafkaSessions(Sessions):
 
     @property
     def in_use(self) -> bool:
-        return self._file.is_open and self._file.in_use
+        return self._file.db.is_open and self._file.in_use
 
     def forget(self, partitions: Collection[int]) -> None:
         for partition in partitions if self._file.in_use else ():

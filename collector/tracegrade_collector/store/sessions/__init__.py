@@ -6,7 +6,6 @@ that it should have, and of those that lost a turn on the way to it.
 
 import asyncio
 import contextlib
-import itertools
 import math
 import sqlite3
 import time
@@ -25,7 +24,7 @@ from tracegrade_collector.store.sessions.file import Arrival, Idle, SessionFile,
 from tracegrade_collector.telemetry.metrics import Metrics
 
 _TABLE_BYTES = 64 * 2**20  # some three million keys
-_POLL_SECONDS, _POLLS_PER_TIDY = 0.1, 10
+_TIDY_SECONDS = 1
 
 
 class Delays(Protocol):
@@ -44,15 +43,14 @@ class Sessions:
         self._expiry = time.monotonic(), time.time()  # when the next one was asked for, on both clocks
         self._file = SessionFile(path, settings.sessions_mb * MIB, metrics)
         seconds = max(settings.session_ttl_seconds, settings.session_idle_seconds)
-        self._stored = ExpiringTable(journal, "stored_turns", list[bytes], seconds, _TABLE_BYTES)
+        self._stored = ExpiringTable(journal, "stored_turns", bytes, seconds, _TABLE_BYTES)
         self._lost = ExpiringTable(journal, "lost_turns", tuple[Loss, list[bytes]], seconds, _TABLE_BYTES)
-        self._newly_stored: set[bytes] = set()
         self._losses_noted, self._losses_applied = 1, 0  # an earlier run may have left some
         self._applying = asyncio.Lock()
 
     @property
     def trouble(self) -> str | None:
-        return self._file.trouble
+        return self._file.db.trouble
 
     async def add(self, record: Record) -> None:
         """Store a record of the lane of turns."""
@@ -61,7 +59,7 @@ class Sessions:
     async def _add(self, turn: Turn, encoded: bytes, arrival: Arrival | None) -> None:
         while not await until_taken(lambda: self._file.add(turn, encoded, arrival)):
             await until_taken(self._apply_losses)
-        self._newly_stored.add(turn.session_key)
+        self._stored.put(turn.session_key)
 
     def lose(self, record: Record, loss: Loss) -> None:
         """This turn will never be stored, so its session must be skipped."""
@@ -89,7 +87,7 @@ class Sessions:
 
     async def load(self, session: Idle) -> Stored:
         if session.size > MAX_BYTES:  # an earlier release stored it
-            await until_taken(lambda: self._file.lose([session.key], Loss.TOO_LARGE))
+            await until_taken(lambda: self._file.lose({session.key: Loss.TOO_LARGE}))
         return await until_taken(lambda: self._file.load(session.key))
 
     async def scored(self, session: Idle, brought_back: bytes | None = None) -> None:
@@ -99,19 +97,17 @@ class Sessions:
     async def give_up(self, session: Idle) -> None:
         """Scoring it raised, and would again."""
         with contextlib.suppress(sqlite3.Error):
-            await self._file.lose([session.key], Loss.UNREADABLE)
+            await self._file.lose({session.key: Loss.UNREADABLE})
             await self._file.scored(session.key, session.version)
 
     async def run(self) -> None:
-        for polls in itertools.count():
-            self._save_keys()
-            if polls % _POLLS_PER_TIDY == 0:
-                with contextlib.suppress(sqlite3.Error):
-                    await self._apply_losses()
-                    if self._file.in_use:
-                        await self._file.fit()
-                        await self._expire()
-            await asyncio.sleep(_POLL_SECONDS)
+        while True:
+            with contextlib.suppress(sqlite3.Error):
+                await self._apply_losses()
+                if self._file.in_use:
+                    await self._file.fit()
+                    await self._expire()
+            await asyncio.sleep(_TIDY_SECONDS)
 
     async def _expire(self) -> None:
         """Only once the traces that had come by then have finished, since any may be a turn that keeps its session."""
@@ -123,32 +119,22 @@ class Sessions:
             self._lost.expire()
             await self._file.expire(wall - settings.session_ttl_seconds)
 
-    def _save_keys(self) -> None:
-        if self._newly_stored:
-            self._stored.put(list(self._newly_stored))
-            self._newly_stored = set()
-
     async def _apply_losses(self) -> None:
         """Tell the file which sessions lack a turn. Raises `sqlite3.Error`."""
         file = self._file
-        await file.open()
+        if not file.db.is_open:
+            await file.db.read(lambda db: None)  # opening it shows whether it had to be rebuilt
         async with self._applying:
             while file.may_have_forgotten:
                 builds = file.builds
-                self._save_keys()
                 async for stored in self._stored.pages():
-                    await file.lose({key for _, keys in stored for key in keys}, Loss.DAMAGED, only_unknown=True)
+                    await file.lose({key: Loss.DAMAGED for _, key in stored}, only_unknown=True)
                 file.reminded_at = builds
             while (noted := self._losses_noted) != self._losses_applied:
                 async for rows in self._lost.pages():
-                    by_cause: dict[Loss, list[bytes]] = {}
-                    for _, (loss, keys) in rows:
-                        by_cause.setdefault(loss, []).extend(keys)
-                    for loss, keys in by_cause.items():
-                        await file.lose(keys, loss)
+                    await file.lose({key: loss for _, (loss, keys) in reversed(rows) for key in keys})
                     self._lost.remove(number for number, _ in rows)
                 self._losses_applied = noted
 
     async def close(self) -> None:
-        self._save_keys()
-        await self._file.close()
+        await self._file.db.close()

@@ -6,14 +6,14 @@ That row is what keeps its later turns from being scored as a session of their o
 
 import sqlite3
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from tracegrade_collector.store.disk.database import MAX_UPTIME, Database, Uptime
+from tracegrade_collector.store.disk.database import MAX_UPTIME, Database, Step, Uptime
 from tracegrade_collector.store.disk.file import StoreFile, checksum
 from tracegrade_collector.store.formats import DECODER, MAX_BYTES, Loss, Turn
 from tracegrade_collector.store.sessions.schema import LAYOUT
@@ -55,13 +55,13 @@ class SessionFile:
     """The file of sessions. Its coroutines raise `sqlite3.Error` while it cannot be opened, repaired or written."""
 
     def __init__(self, path: Path, max_bytes: float, metrics: Metrics) -> None:
-        self._file = StoreFile(path, LAYOUT, metrics)
-        self._file.refuse_newer()
+        file = StoreFile(path, LAYOUT, metrics)
+        file.refuse_newer()
         self._max_bytes, self._metrics = max_bytes, metrics
         self.now = Uptime(None)
         self.in_use = True  # until the file shows otherwise
         self.reminded_at = 0  # the `builds` at which it was last told which sessions it should have
-        self._db = Database(self._file, cache_mb=8, on_open=self._opened)
+        self.db = Database(file, cache_mb=8, on_open=self._opened)
 
     def _opened(self, db: sqlite3.Connection) -> None:
         db.execute("PRAGMA foreign_keys = ON")
@@ -71,35 +71,22 @@ class SessionFile:
 
     @property
     def builds(self) -> int:
-        return self._file.builds
+        return self.db.file.builds
 
     @property
     def may_have_forgotten(self) -> bool:
         return self.builds != self.reminded_at
-
-    @property
-    def trouble(self) -> str | None:
-        return self._db.trouble
-
-    @property
-    def is_open(self) -> bool:
-        return self._db.is_open
-
-    async def open(self) -> None:
-        if not self.is_open:
-            await self._db.read(lambda db: None)
 
     async def add(self, turn: Turn, encoded: bytes, arrival: Arrival | None = None) -> bool:
         """Return once the turn is on disk. One that is there already changes nothing.
 
         False if the file `may_have_forgotten`, since the turn would then start its session afresh.
         """
-        key, taken = turn.session_key, False
+        key = turn.session_key
 
-        def write(db: sqlite3.Connection) -> list[Loss]:
-            nonlocal taken
-            if not (taken := not self.may_have_forgotten):
-                return []
+        def write(db: sqlite3.Connection) -> list[Loss] | None:
+            if self.may_have_forgotten:
+                return None
             same = "SELECT length(turn) FROM turns WHERE session = ? AND trace_id = ?"
             [known] = db.execute(same, (key, turn.trace_id)).fetchone() or [0]
             if known >= len(encoded):
@@ -116,44 +103,41 @@ class SessionFile:
                 return _lose(db, key, turn.loss or Loss.TOO_LARGE)
             return self._evict(db)
 
-        await self._write(write)
-        self.in_use = True
-        return taken
+        return await self._write(write)
 
-    async def lose(self, keys: Iterable[bytes], loss: Loss, *, only_unknown: bool = False) -> None:
+    async def lose(self, sessions: Mapping[bytes, Loss], *, only_unknown: bool = False) -> None:
         """These sessions lack a turn. With `only_unknown`, those that are stored do not."""
 
         def write(db: sqlite3.Connection) -> list[Loss]:
             losses = []
-            for key in keys:
+            for key, loss in sessions.items():
                 insert = "INSERT OR IGNORE INTO sessions VALUES (?, 1, 0, 0, ?, 0, -1, 0, NULL)"
                 if db.execute(insert, (key, time.time())).rowcount or not only_unknown:
                     losses += _lose(db, key, loss)
             return losses
 
         await self._write(write)
-        self.in_use = True
 
     async def idle(self, times: list[tuple[int, float, float]]) -> list[Idle]:
         """`times` has, for each partition, the latest that a last turn may be on its clock and on the wall clock."""
         query = f"""SELECT key, version, CAST(size AS INTEGER), part FROM sessions
                     WHERE due AND part = ? AND seen <= ? AND touched <= ? ORDER BY seen LIMIT {_IDLE_AT_ONCE}"""
-        return await self._db.read(lambda db: [Idle(*row) for at in times for row in db.execute(query, at)])
+        return await self.db.read(lambda db: [Idle(*row) for at in times for row in db.execute(query, at)])
 
     async def first_record(self, partition: int) -> int | None:
         query = "SELECT min(first) FROM sessions WHERE part = ? AND first >= 0"
-        first: int | None = await self._db.read(lambda db: db.execute(query, [partition]).fetchone()[0])
+        first: int | None = await self.db.read(lambda db: db.execute(query, [partition]).fetchone()[0])
         return first
 
     def clear(self, partition: int) -> None:
-        self._db.later(lambda db: db.execute("DELETE FROM sessions WHERE part = ? AND first >= 0", [partition]))
+        self.db.later(lambda db: db.execute("DELETE FROM sessions WHERE part = ? AND first >= 0", [partition]))
 
     async def load(self, key: bytes) -> Stored:
         """A session that turns out to be damaged is lost from here on."""
-        if (stored := await self._db.read(partial(_load, key))) is None:
-            self._file.note_damaged_row("turns")
-            await self.lose([key], Loss.DAMAGED)
-            stored = await self._db.read(partial(_load, key))
+        if (stored := await self.db.read(partial(_load, key))) is None:
+            self.db.file.note_damaged_row("turns")
+            await self.lose({key: Loss.DAMAGED})
+            stored = await self.db.read(partial(_load, key))
         return stored or Stored([], Loss.DAMAGED)
 
     async def scored(self, key: bytes, version: int, brought_back: bytes | None = None) -> None:
@@ -169,13 +153,13 @@ class SessionFile:
                 turn.kept = True
                 _put(db, key, turn, msgspec.msgpack.encode(turn))
 
-        await self._db.write(write)
+        await self.db.write(write)
 
     async def expire(self, before: float) -> None:
         """Forget the sessions whose last turn came before this time, unless they are owed a score."""
         oldest = f"SELECT key FROM sessions WHERE NOT due AND touched < ? ORDER BY touched LIMIT {_EXPIRE_AT_ONCE}"
         query = f"DELETE FROM sessions WHERE key IN ({oldest})"
-        await self._db.write(lambda db: db.execute(query, [before]))
+        await self.db.write(lambda db: db.execute(query, [before]))
 
     async def fit(self) -> None:
         """Evict some of the excess that a lower cap has left."""
@@ -194,13 +178,14 @@ class SessionFile:
             losses += _lose(db, largest[0] if is_giant else idlest[0], Loss.EVICTED)
         return losses
 
-    async def _write(self, step: Callable[[sqlite3.Connection], list[Loss]]) -> None:
-        for loss in await self._db.write(step):
+    async def _write(self, step: Step[list[Loss] | None]) -> bool:
+        """Count the losses that the step gives. False if it gives None."""
+        losses = await self.db.write(step)
+        self.in_use = True
+        for loss in losses or ():
             self._metrics.sessions_lost[loss,] += 1
             warn_rarely(("session lost", loss), "Sessions will be skipped: %s.", loss.skip.reason)
-
-    async def close(self) -> None:
-        await self._db.close()
+        return losses is not None
 
 
 def _put(db: sqlite3.Connection, key: bytes, turn: Turn, encoded: bytes) -> None:
