@@ -41,10 +41,8 @@ async def keep_running(part: str, loop: Callable[[], Awaitable[None]]) -> None:
     """Run `loop`, and start it again whenever it raises."""
     pause = _FIRST_PAUSE
     while True:
-        try:
+        with contained(part):
             return await loop()
-        except Exception as error:
-            report(part, error)
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import filelock
@@ -15,22 +15,17 @@ from tracegrade.paths import make_private
 _SECONDS, _MAX_BYTES = 7 * 86_400, 256 * 2**20
 
 
-@contextlib.contextmanager
-def exclusive(data_dir: Path, if_taken: str = "") -> Iterator[None]:
+def exclusive(data_dir: Path, if_taken: str = "") -> contextlib.AbstractContextManager[object]:
     """Keep a second collector out. `if_taken` replaces the usual error."""
     lock = filelock.FileLock(make_private(data_dir) / "collector.lock")
     try:
-        lock.acquire(timeout=1)  # `Scorer.start` takes it for a moment, to see whether a collector runs
+        return lock.acquire(timeout=1)  # `Scorer.start` takes it for a moment, to see whether a collector runs
     except filelock.Timeout:
         raise ConfigError(
             if_taken or f"Another collector is using {data_dir}. Stop it, or give this one its own TRACEGRADE_DATA_DIR."
         ) from None
     except OSError as error:
         raise ConfigError(f"Cannot write to {data_dir} ({error.strerror}). Set TRACEGRADE_DATA_DIR.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class Quarantine:

@@ -21,7 +21,6 @@ _MAX_PAGE = 2**26  # random bytes in a frame's header rarely give a page number 
 class Frame(NamedTuple):
     """One page in the log."""
 
-    number: int  # from 1
     page: int  # 0 if its header is damaged
     offset: int  # of the page's content in the log
 
@@ -48,7 +47,7 @@ def committed_frames(path: Path, page_size: int) -> list[Frame]:
         salts = [salt for _, page, _, salt in headers if 0 < page < _MAX_PAGE]
         current = header_salt if header_salt in salts else next(iter(salts), None)
         for number, (start, page, commits, salt) in enumerate(headers, 1):
-            frames.append(Frame(number, page if salt == current else 0, start + _FRAME.size))
+            frames.append(Frame(page if salt == current else 0, start + _FRAME.size))
             if (frames[-1].page and commits) or number == indexed:
                 committed = number
     return frames[:committed]
@@ -67,10 +66,8 @@ def hides_commits(path: Path, page_size: int) -> bool:
         accepted = _frames_in_index(path)  # which connecting has built again
     if accepted < indexed:
         return True
-    if accepted >= frames[-1].number:
-        return False
     # A process that is killed in a commit leaves only its very last frame unfinished.
-    return not _checksums_hold(path, page_size, range(accepted + 1, frames[-1].number))
+    return accepted < len(frames) and not _checksums_hold(path, page_size, range(accepted + 1, len(frames)))
 
 
 def _frames_in_index(path: Path) -> int:
@@ -86,10 +83,9 @@ def _frames_in_index(path: Path) -> int:
 
 def _checksums_hold(path: Path, page_size: int, numbers: range) -> bool:
     with log_of(path).open("rb") as log:
-        order = ">" if log.read(4) == _BIG_ENDIAN_MAGIC else "<"
-        # Each checksum goes on from the one before, and the first from that of the header.
-        log.seek(0)
         header = log.read(_HEADER_BYTES)
+        order = ">" if header.startswith(_BIG_ENDIAN_MAGIC) else "<"
+        # Each checksum goes on from the one before, and the first from that of the header.
         if _checksum(header[:-8], order, (0, 0)) != struct.unpack(">II", header[-8:]):
             return False
         for number in numbers:

@@ -6,10 +6,12 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Coroutine
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
 
+from tracegrade.scoring.threads import in_thread
 from tracegrade_collector.store.kafka.cluster import Cluster, Place, cause_of
 from tracegrade_collector.store.kafka.handover import inherit
 from tracegrade_collector.store.kafka.state import HandoverState
@@ -52,30 +54,23 @@ class Member:
         self.room = threading.Event()  # set when something is taken out of the inbox
         self.blocked: frozenset[str] = frozenset()  # topics that the others must not wait for
         self.commits: deque[list[TopicPartition]] = deque(maxlen=1)
-        self.ended: asyncio.Future[None] = self._loop.create_future()
         self._leaving = threading.Event()
         self._assigned: set[Place] = set()
         self._paused: set[Place] = set()
 
     def join(self) -> None:
-        threading.Thread(target=self._run, name="kafka", daemon=True).start()
+        self.ended = asyncio.wrap_future(in_thread(self._run))
 
     def leave(self) -> None:
         self._leaving.set()
         self.room.set()
 
     def _run(self) -> None:
-        try:
-            with contextlib.closing(self._cluster.consumer(_CONFIG)) as consumer:
-                consumer.subscribe([self._cluster.topics.spans], self._assign, self._revoke, self._lose)
-                while not self._leaving.is_set():
-                    self._poll(consumer)
-        except Exception as error:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self.ended.set_exception, error)
-        else:
-            with contextlib.suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(self.ended.set_result, None)
+        with contextlib.closing(self._cluster.consumer(_CONFIG)) as consumer:
+            lose = partial(self._revoke, lost=True)
+            consumer.subscribe([self._cluster.topics.spans], self._assign, self._revoke, lose)
+            while not self._leaving.is_set():
+                self._poll(consumer)
 
     def _poll(self, consumer: Consumer) -> None:
         self.room.clear()
@@ -142,9 +137,6 @@ class Member:
         self._pause(consumer, self._paused - places)
         self._assigned -= places
         consumer.incremental_unassign([TopicPartition(*place) for place in places])
-
-    def _lose(self, consumer: Consumer, taken: list[TopicPartition]) -> None:
-        self._revoke(consumer, taken, lost=True)
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

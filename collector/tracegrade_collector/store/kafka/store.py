@@ -97,7 +97,9 @@ class KafkaStore(Store):
 
     async def read(self, timeout: float, lanes: Collection[str], assembled: float) -> list[Read]:
         self.assembled = assembled
-        self._has_reader.set()
+        if not self._has_reader.is_set():
+            self._has_reader.set()
+            self._member.join()
         records = await self._next_records(timeout, lanes)
         handovers, self._handovers = self._handovers, []
         return [*handovers, *records]
@@ -235,7 +237,6 @@ class KafkaStore(Store):
             for loop in super().run(), self._writer.run(), self._keep_watch(), self._keep_checkpoints():
                 tasks.create_task(loop)
             await self._has_reader.wait()
-            self._member.join()
             await asyncio.shield(self._member.ended)  # for its failure
 
     async def leave(self) -> bool:

@@ -51,7 +51,6 @@ _TRIM_SECONDS, _TRIM_SOON_FULLNESS = 1, 0.25
 _TRIM_BYTES, _TRIM_RECORDS = 4 * MIB, 256  # at a time
 # Marks and their checksum by record, or None for a record that is settled.
 _Marks = dict[int, tuple[bytes, int] | None]
-_StoredGaps = list[bytes | tuple[bytes, Gap]]  # a trace id alone stands for damage
 
 
 class _Insert(NamedTuple):
@@ -111,11 +110,9 @@ class SqliteStore(Store):
             self._saved_rows.setdefault(row.key, []).append(number)
             self._earlier.setdefault(row.key, []).append(row)
         self._gaps = Gaps(settings, _MAX_GAPS)
-        self._gap_table = self._table("partial_traces", _StoredGaps, self._gaps.seconds, 18 * _MAX_GAPS)
-        for _, stored in self._gap_table.stored():
-            for each in stored:
-                trace_id, gap = (each, Gap.DAMAGED) if isinstance(each, bytes) else each
-                self._gaps.add([trace_id], gap, self.clock(0))
+        self._gap_table = self._table("partial_traces", tuple[list[bytes], Gap], self._gaps.seconds, 18 * _MAX_GAPS)
+        for _, (trace_ids, gap) in self._gap_table.stored():
+            self._gaps.add(trace_ids, gap, self.clock(0))
 
     def _find_backlog(self, db: sqlite3.Connection) -> float:
         """Note what an earlier run left, and give its last arrival."""
@@ -307,7 +304,7 @@ class SqliteStore(Store):
     def note_gap(self, trace_ids: Iterable[bytes], gap: Gap) -> None:
         self._gaps.expire(self.clock(0))
         if new := self._gaps.add(trace_ids, gap, self.clock(0)):
-            self._gap_table.put([row.trace_id if gap is Gap.DAMAGED else (row.trace_id, gap) for row in new])
+            self._gap_table.put(([row.trace_id for row in new], gap))
 
     def gap_in(self, trace_id: bytes) -> Gap | None:
         return row.gap if (row := self._gaps.get(trace_id)) else None
