@@ -5,6 +5,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.provider import Provider
+
 MIB = 2**20
 MEMORY_CAP, CPU_CAP = 1536 * MIB, 30
 
@@ -34,3 +36,9 @@ class Capped:
 @pytest.fixture
 def capped(serve):
     return lambda *arguments, **options: Capped(serve(*arguments, **options))
+
+
+@pytest.fixture
+def provider():
+    with Provider() as scripted:
+        yield scripted

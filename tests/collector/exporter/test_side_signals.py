@@ -12,7 +12,7 @@ from tests.support.logs import ANSWER, chat_with_its_answer_in_a_log, logs
 from tests.support.servers import wait_until
 from tests.support.spans import attributes, request, span
 
-FORMAT_1 = Path(__file__).parents[1] / "formats/1/journal.sql"
+FORMAT_1 = Path(__file__).parents[2] / "formats/1/journal.sql"
 
 
 def down_for(signal):

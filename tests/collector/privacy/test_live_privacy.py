@@ -2,8 +2,8 @@
 
 import json
 
+from tests.collector.privacy import planted
 from tests.library.scoring.test_rules import PERSONAL
-from tests.production import planted
 from tests.support import corpus
 from tests.support import spans as build
 from tests.support.servers import wait_until

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.collector.privacy import planted
 from tests.library.scoring.test_rules import HARMLESS, PERSONAL
-from tests.production import planted
 from tests.support import corpus
 from tests.support import spans as build
 from tracegrade import ConfigError

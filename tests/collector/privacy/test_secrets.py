@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.production.test_redaction import EVERYTHING, redacted
+from tests.collector.privacy.test_redaction import EVERYTHING, redacted
 from tests.support import spans as build
 from tracegrade.otlp.signals import Signal
 from tracegrade.pii import find

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.production.test_live_scorers import CONSTANT, run_script, scored, value_now
+from tests.collector.scoring.test_live_scorers import CONSTANT, run_script, scored, value_now
 from tests.support.provider import MODEL
 from tests.support.servers import wait_until
 from tracegrade import PIIDetection, ResponseLength, Safety, ScorerSamplingConfig, delete_scorer

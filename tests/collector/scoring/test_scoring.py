@@ -215,7 +215,7 @@ def test_every_corpus_case_reads_the_same_through_a_collector(serve, backend):
     def seen(trace):
         return json.dumps(observed(trace))
     """
-    environment = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = {"PYTHONPATH": str(Path(__file__).parents[3])}
     collector = serve(backend, code=code, settle_seconds=3, trace_timeout_seconds=3, environment=environment)
     for case in corpus.cases():
         for sent in case.requests:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 
-from tests.kafka.support import CHECKS, PARTITIONS, PASSWORD
+from tests.collector.store.kafka.support import CHECKS, PARTITIONS, PASSWORD
 from tests.support.collector import Collector
 from tests.support.servers import wait_until
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 
-from tests.kafka.support import PARTITIONS, SESSION_CHECKS, flat, scores, trace_on
+from tests.collector.store.kafka.support import PARTITIONS, SESSION_CHECKS, flat, scores, trace_on
 from tests.support.servers import wait_until
 from tests.support.spans import rag, request, span
 

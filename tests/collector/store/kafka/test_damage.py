@@ -2,7 +2,7 @@
 
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
-from tests.kafka.support import CHECKS, SESSION_CHECKS, flat, record, scores, trace_on
+from tests.collector.store.kafka.support import CHECKS, SESSION_CHECKS, flat, record, scores, trace_on
 from tests.support.backend import Answer
 from tests.support.logs import logs
 from tests.support.servers import wait_until

@@ -9,7 +9,7 @@ import pytest
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions
 
-from tests.kafka.support import record
+from tests.collector.store.kafka.support import record
 from tests.support.spans import rag, request, span
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import LANES, SENT, SETTLED, TURNS, Checkpoint, Record, Revoked, TooLarge

@@ -7,7 +7,7 @@ import grpc
 import pytest
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
-from tests.kafka.support import CHECKS, PARTITIONS, flat, record, scores, trace_on
+from tests.collector.store.kafka.support import CHECKS, PARTITIONS, flat, record, scores, trace_on
 from tests.support.backend import Answer, Backend
 from tests.support.kafka import otelcol
 from tests.support.logs import ANSWER, chat_with_its_answer_in_a_log, logs

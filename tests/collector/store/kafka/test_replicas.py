@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 
-from tests.kafka.support import CHECKS, PARTITIONS, flat, record, scores, trace_on
+from tests.collector.store.kafka.support import CHECKS, PARTITIONS, flat, record, scores, trace_on
 from tests.support.backend import Answer
 from tests.support.servers import wait_until
 from tests.support.spans import attributes, rag, request, span

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kafka.support import PASSWORD, scores
+from tests.collector.store.kafka.support import PASSWORD, scores
 from tests.support.servers import free_port
 from tests.support.spans import rag
 from tracegrade.errors import ConfigError
