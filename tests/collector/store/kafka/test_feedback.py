@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.kafka.support import PARTITIONS, flat, trace_on
+from tests.collector.store.kafka.support import PARTITIONS, flat, trace_on
 from tests.support.feedback import by_each_way, post, register_diagnosis, results_on
 from tests.support.servers import wait_until
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kafka.support import PARTITIONS
+from tests.collector.store.kafka.support import PARTITIONS
 from tests.support.results import CHECKS, Webhook, stored, traffic, turn, wait_for_rows
 from tests.support.servers import wait_until
 from tests.support.spans import assessments

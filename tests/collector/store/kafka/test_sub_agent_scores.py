@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kafka.support import flat
+from tests.collector.store.kafka.support import flat
 from tests.support.spans import assessments, attributes
 from tests.support.team import CHECKS, REFUNDS, read, team
 from tracegrade import scorer
