@@ -40,6 +40,8 @@ _SCRIPTS = {
     "judge_cost": ["--calls", "1024", "--delay", "1"],
     "drain": [],
     "overload": [],
+    "keeping": [],
+    "alerts": ["--runs", "500", "--millions", "20"],
 }
 _NAMES = [*(cell.name for cell in CELLS), "judges", "import", "size", *_SCRIPTS]
 

@@ -2,46 +2,14 @@
 groups:
   - name: tracegrade-quality
     rules:
-      # Only passes and failures count: a skip or a broken judge says nothing about quality.
-      # `without` keeps the labels of TRACEGRADE_METRIC_LABELS, so the alert names the version or model at fault.
-      - record: tracegrade:graded:recent
-        expr: sum without (instance, pod, verdict) (increase(tracegrade_results_total{verdict=~"pass|fail"}[30m]))
-      - record: tracegrade:fail_ratio:recent
-        expr: |
-          sum without (instance, pod, verdict) (increase(tracegrade_results_total{verdict="fail"}[30m]))
-          / (tracegrade:graded:recent > 0)
-      # The baseline drops those labels, since a new version has no past of its own.
-      - record: tracegrade:graded:baseline
-        expr: |
-          sum by (job, namespace, scorer, service) (
-            increase(tracegrade_results_total{verdict=~"pass|fail"}[1d] offset 30m)
-          )
-      - record: tracegrade:fail_ratio:baseline
-        expr: |
-          (
-            sum by (job, namespace, scorer, service) (increase(tracegrade_results_total{verdict="fail"}[1d] offset 30m))
-            or 0 * tracegrade:graded:baseline
-          ) / (tracegrade:graded:baseline >= 100)
-
+      # The collector runs the test. `without` keeps the labels of TRACEGRADE_METRIC_LABELS, which name the version or
+      # model at fault, and makes one alert of a Kafka group's replicas.
       - alert: TracegradeQualityDropped
-        # The rise must matter (5 points), and be more than chance (3 standard errors).
-        expr: |
-          tracegrade:fail_ratio:recent
-          - on (job, namespace, scorer, service) group_left () tracegrade:fail_ratio:baseline
-          > 0.05
-          > 3 * sqrt(
-            tracegrade:fail_ratio:recent * (1 - tracegrade:fail_ratio:recent) / tracegrade:graded:recent
-            + on (job, namespace, scorer, service) group_left ()
-            tracegrade:fail_ratio:baseline * (1 - tracegrade:fail_ratio:baseline) / tracegrade:graded:baseline
-          )
-          and tracegrade:graded:recent >= 50
-        for: 10m
+        expr: max without (instance, pod) (tracegrade_quality_dropped) > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.service }} fails {{ $labels.scorer }} more often than over the last day"
-          description: >-
-            The failing share is up by {{ $value | humanizePercentage }} of results.
-            Search the backend for tracegrade.verdict=fail, or open an exemplar of tracegrade_results_total.
+          summary: "{{ $labels.service }} fails {{ $labels.scorer }} more often than it did"
+          description: Run `tracegrade report` to see for whom and why, or open an exemplar of tracegrade_results_total.
 
       - record: tracegrade:attempts:recent
         expr: sum by (job, namespace, scorer) (increase(tracegrade_results_total{verdict!="skip"}[15m]))

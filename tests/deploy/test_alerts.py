@@ -103,7 +103,7 @@ class Fleet:
         while not self._done.wait(0.25):
             apps.send(traces(10), "shop", **{"service.version": "1"})
             apps.send(traces(10, every=2) * 2, "always-poor")  # and it sends every span twice
-            # A good past, then nothing but failures, too few to judge by.
+            # A good past, then little traffic, which all fails.
             apps.send(traces(1, every=1) if self.broken else traces(10), "quiet")
             for name in "prod", "blocked", "small":
                 self.collectors[name].post(request(traces(2)))
@@ -132,8 +132,9 @@ def test_alerts_are_silent_when_all_is_well_and_each_fires_for_its_fault(network
             for name, collector in fleet.collectors.items()
         }
         prometheus = network.prometheus(targets, quickened(RULES))
-        # Long enough for the slowest rule to have fired: every service has had its baseline for a whole `for`.
-        waited = 'count(tracegrade:fail_ratio:baseline{namespace="apps", scorer="helpful"} offset 4s) == 3'
+        # Long enough for the slowest rule to have fired, and for every service to have a baseline.
+        passes = 'tracegrade_results_total{namespace="apps", scorer="helpful", verdict="pass"}'
+        waited = f"count({passes} offset 4s > 200) == 3"
         wait_until(lambda: prometheus.query(waited), 90)
         # Prometheus begins to evaluate some seconds before it begins to scrape.
         assert [
@@ -160,16 +161,13 @@ def test_alerts_are_silent_when_all_is_well_and_each_fires_for_its_fault(network
             ("TracegradeKafkaLagNearRetention", "prod"),
         }
         wait_until(lambda: expected <= fired(), 90, lambda: expected - fired())
-        # The quiet service's window must hold only its failures, for a whole `for`.
-        wait_until(lambda: prometheus.query('tracegrade:fail_ratio:recent{service="quiet"} offset 4s > 0.9'))
         assert {alert for alert in fired() if alert[1] in ("apps", "small")} <= expected
 
         def culprits(name, *labels):
             return {tuple(map(alert.get, labels)) for alert in firing(prometheus) if alert["alertname"] == name}
 
-        assert culprits("TracegradeQualityDropped", "service", "scorer", "service_version") == {
-            ("shop", "helpful", "2")
-        }
+        dropped = {("shop", "helpful", "2"), ("shop", "helpful", None), ("quiet", "helpful", None)}
+        wait_until(lambda: culprits("TracegradeQualityDropped", "service", "scorer", "service_version") == dropped)
         assert culprits("TracegradeJudgeFailing", "scorer") == {("safety",)}
         assert culprits("TracegradeScorerFailing", "scorer") == {("fragile",)}
         check_queries(prometheus, tmp_path)

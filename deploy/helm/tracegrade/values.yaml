@@ -21,7 +21,7 @@ env:
   # The pods share one backend. Its outage must not take them all out of the Service while their journals have room.
   TRACEGRADE_STUCK_SECONDS: 0
 # Variables that the chart keeps in a Secret, such as OPENAI_API_KEY, TRACEGRADE_AUTH_TOKEN,
-# TRACEGRADE_KAFKA_SASL_PASSWORD or OTEL_EXPORTER_OTLP_HEADERS.
+# TRACEGRADE_ALERT_WEBHOOK, TRACEGRADE_KAFKA_SASL_PASSWORD or OTEL_EXPORTER_OTLP_HEADERS.
 secrets: {}
 # Or the name of your own Secret with such keys.
 existingSecret: ""
@@ -47,7 +47,8 @@ autoscaling:
   maxReplicas: 6 # replicas beyond the topic's partitions score nothing
   lagPerReplica: 10000 # unread records
 
-# One volume for each replica. It must hold TRACEGRADE_JOURNAL_MB, _PARKED_MB and _SESSIONS_MB, 6.25 GiB by default.
+# One volume for each replica. It must hold TRACEGRADE_JOURNAL_MB, _PARKED_MB, _SESSIONS_MB and _RESULTS_MB,
+# 7.25 GiB by default.
 persistence:
   size: 10Gi
   storageClass: ""
