@@ -303,7 +303,7 @@ def test_an_agents_row_has_all_that_a_judge_saw(visit, monkeypatch, provider):
     assert "I bought a tent" in opened("earlier turns").inner_text()
     calls = opened("Tool calls (15)").inner_text()
     assert all(
-        each in calls for each in ("order: 3", "refunded 3", "15. refund", "division by zero", "5 more are left")
+        each in calls for each in ('{"order": 3}', "refunded 3", "15. refund", "division by zero", "5 more are left")
     )
     documents = opened("Retrieved documents (4)").locator(".step")
     assert [each.locator(".chip").inner_text() for each in documents.all()] == ["yes", "yes", "no", "yes"]
@@ -327,8 +327,10 @@ def test_a_sessions_row_has_its_earlier_turns_and_tool_names_are_searched(visit)
 def test_two_tabs_keep_each_others_labels(page):
     other = page.context.new_page()
     other.goto(page.url)
+    page.bring_to_front()
     for row in range(3):
         click(result(page, "right", row), "Agree")
+    other.bring_to_front()
     other.get_by_text("Download labels (3)").wait_for()
     click(result(other, "right", 3), "Agree")
     page.get_by_text("Download labels (4)").wait_for()

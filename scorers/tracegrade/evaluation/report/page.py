@@ -18,6 +18,7 @@ from tracegrade.evaluation.runs.records import Run, encode
 from tracegrade.traces import Trace
 
 ROOM = 40_000_000  # characters, for all rows
+_FIRST_ROWS = 100
 _BINS = 16
 _MAX_CHOICES = 30
 _CAUSES = 3
@@ -36,7 +37,7 @@ def _review(result: EvaluationResult) -> dict[str, Any]:
     """No figure, order or facet depends on a verdict. Each is encoded, so that a look at the file does not show it."""
     room = ROOM // max(1, result.run.size)
     rows = [
-        fitted(content_of(row, trace), room) | {"sealed": base64.b64encode(encode(results_of(row))).decode()}
+        fitted(content_of(row, trace, room), room) | {"sealed": base64.b64encode(encode(results_of(row))).decode()}
         for row, trace in result.traces()
     ]
     return {"review": result.run.review, "scorer": result.run.scorers[0], "rows": rows}
@@ -52,7 +53,7 @@ def _evaluation(result: EvaluationResult, comparison: ComparisonResult | None, g
             if isinstance(score.value, str | int | float):
                 values[score.name][as_category(score.value) or score.value, score.passed] += 1
     tags, order = listing.by_tag(), listing.chosen()
-    rows, sessions = _rows(result, comparison, listing, set(order))
+    rows, sessions = _rows(result, comparison, listing, order)
     return {
         "total": tally.rows,
         "states": Counter(state for each in listing.states.values() for state in each),
@@ -72,16 +73,19 @@ def _evaluation(result: EvaluationResult, comparison: ComparisonResult | None, g
 
 
 def _rows(
-    result: EvaluationResult, comparison: ComparisonResult | None, listing: Listing, chosen: set[int]
+    result: EvaluationResult, comparison: ComparisonResult | None, listing: Listing, order: list[int]
 ) -> tuple[dict[int, dict[str, Any]], dict[str, list[Any]]]:
     """The listed rows by position, and the turns of their sessions, oldest first."""
+    # The first rows are the ones that get read, so half of the room is theirs alone.
+    chosen = {position: ROOM // (2 * len(order)) for position in order}
+    for position in order[:_FIRST_ROWS]:
+        chosen[position] += ROOM // (2 * min(_FIRST_ROWS, len(order)))
     partners = {old: new for old, new in comparison.pairs if new in chosen} if comparison else {}
     baselines = {
         partners[row.position]: {"outputs": text(row.outputs), "results": results_of(row)}
         for row in (comparison.baseline.rows() if comparison else ())
         if row.position in partners
     }
-    room = ROOM // max(1, len(chosen))
     wanted = {row.session_id for row in result.rows() if row.position in chosen} - {None}
     rows, turns = {}, defaultdict(list)
     for row, trace in result.traces():
@@ -89,8 +93,8 @@ def _rows(
         if session:
             started = trace.root.start_time_ns if trace.root else row.time_ns
             turns[session].append((started, row.position + 1, list(turn_of(row, trace))))
-        if row.position in chosen:
-            shown = content_of(row, trace) | {"results": results_of(row, trace), "labels": _labels(trace)}
+        if room := chosen.get(row.position):
+            shown = content_of(row, trace, room) | {"results": results_of(row, trace), "labels": _labels(trace)}
             rows[row.position] = fitted(shown | {"baseline": baselines.get(row.position)}, room) | {
                 "states": listing.states[row.position],
                 "changes": listing.changes.get(row.position, {}),

@@ -39,7 +39,7 @@ def turn_of(row: Row, trace: Trace) -> tuple[str | None, str | None]:
     return text(inputs), text(outputs)
 
 
-def content_of(row: Row, trace: Trace) -> dict[str, Any]:
+def content_of(row: Row, trace: Trace, room: int) -> dict[str, Any]:
     """It holds nothing that a scorer said, since a review shows it before the verdict."""
     inputs, outputs = turn_of(row, trace)
     content: dict[str, Any] = {
@@ -60,23 +60,31 @@ def content_of(row: Row, trace: Trace) -> dict[str, Any]:
         for index, document in enumerate(found or ())
     ]
     calls = [
-        {"name": call.name, "arguments": text(call.arguments), "result": text(call.result), "error": call.exception}
+        {"name": call.name, "arguments": _json(call.arguments), "result": _json(call.result), "error": call.exception}
         for call in trace.tool_calls
     ]
     failed = {_place(score) for grade in row.grades for score in grade.scores if score.passed is False}
+    most = min(MAX_STEPS, room // _SHORTEST)
     return content | {
-        "history": _steps([{"role": message.role, "text": _spoken(message)} for message in trace.history]),
-        "documents": _steps(documents, lambda document: document["place"] in failed),
-        "calls": _steps(calls, lambda call: call["error"]),
-        "spans": _steps(_spans(trace), lambda span: span["failed"]),
+        "history": _steps(most, [{"role": message.role, "text": _spoken(message)} for message in trace.history]),
+        "documents": _steps(most, documents, lambda document: document["place"] in failed),
+        "calls": _steps(most, calls, lambda call: call["error"]),
+        # They mostly repeat the rest, so they get little of the room.
+        "spans": fitted(_steps(most, _spans(trace), lambda span: span["failed"]), room // 5),
         "tools": text(trace.available_tools or None),
     }
 
 
-def _steps(steps: Sequence[dict[str, Any]], failed: Callable[[Any], Any] = lambda _: False) -> dict[str, Any]:
+def _steps(
+    most: int, steps: Sequence[dict[str, Any]], failed: Callable[[Any], Any] = lambda _: False
+) -> dict[str, Any]:
     """Their true count, and as many as fit, with their numbers. Failures are the last to be left out."""
-    kept = sorted(sorted(range(len(steps)), key=lambda at: not failed(steps[at]))[:MAX_STEPS])
+    kept = sorted(sorted(range(len(steps)), key=lambda at: not failed(steps[at]))[:most])
     return {"count": len(steps), "items": [steps[at] | {"number": at + 1} for at in kept]}
+
+
+def _json(value: Any) -> str | None:
+    return None if value is None else as_text(value)
 
 
 def _spoken(message: Message) -> str:
