@@ -57,7 +57,7 @@ def batches_of(
         (row.key, score.name, score.rationale[:MAX_RATIONALE])
         for row in rows
         for score in row.scores
-        if score.rationale and score.verdict is Verdict.FAILED
+        if score.rationale and score.verdict == Verdict.FAILED
     ]
     # Whoever reads a row then finds its rationales too.
     yield from (Batch(now, FORMAT, rationales=some) for some in _in_parts(rationales))

@@ -15,6 +15,7 @@ from tracegrade_collector.workers.traits import resource_traits
 
 _MAX_NAMES = 20  # of one scorer's assessments
 _MAX_NAME = 200
+_VERDICTS = {True: Verdict.PASSED, False: Verdict.FAILED, None: Verdict.NEUTRAL}
 
 
 def row_of(
@@ -28,9 +29,8 @@ def row_of(
     attributes[SERVICE] = summary.service[:_MAX_NAME]
     scores = []
     for result in results:
-        score = Score(
-            result.scorer, _verdict(result), result.selected_by == "sample", result.sample_rate or 1, result.version
-        )
+        verdict = _unscored(result) if result.skip or result.error else _VERDICTS[result.passed]
+        score = Score(result.scorer, verdict, result.selected_by == "sample", result.sample_rate or 1, result.version)
         scores.append(score)
         if result.passed is False:
             score.rationale = _rationale(result)
@@ -43,12 +43,9 @@ def row_of(
     return Row(head.trace_id, ended if now - seconds < ended < now else now, attributes, scores, head.span_id)
 
 
-def _verdict(result: Result) -> Verdict:
-    if result.passed is False:
-        return Verdict.FAILED
-    if result.skip or result.error:
-        return Verdict.SKIPPED if result.skip else Verdict.ERROR
-    return Verdict.PASSED if result.passed else Verdict.NEUTRAL
+def _unscored(result: Result) -> Verdict:
+    """A part of the trace that failed fails it, though the scorer broke on another."""
+    return Verdict.FAILED if result.passed is False else Verdict.SKIPPED if result.skip else Verdict.ERROR
 
 
 def _by_name(result: Result, own: Score) -> Iterator[Score]:

@@ -12,115 +12,136 @@ from tracegrade.traces import Trace
 from tracegrade.traces.content import may_hold_content
 from tracegrade.traces.dialects import declared, label_keys, mlflow
 from tracegrade.traces.span import Span
+from tracegrade.traces.span_types import MODEL_CALLS
 from tracegrade.traces.values import decode, from_json, resource_attributes
 
 MODEL, TOOL_PREFIX = "model", "tool."
-_MAX_LENGTH, _MAX_WORDS, _MAX_TRAITS = 64, 5, 40
+_MAX_KEY, _MAX_LENGTH, _MAX_WORDS, _MAX_DIGITS, _MAX_TRAITS = 100, 64, 5, 6, 40
 _SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")
-_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_PEOPLE = r"(end)?user|customer|account|acct|member|visitor|client|caller|sender|person|patient|employee|student|owner"
-_PEOPLE += r"|author|actor|subject|principal|requester|recipient|subscriber|device|session|conversation|thread|chat"
-_PERSON = re.compile(
-    rf"(.* )?(({_PEOPLE})( ?(pseudo |full |display )?(id|uuid|name|hash|key|ref|handle|number|no))?"
-    r"|(first|last|full|given|family|nick|sur) ?name|(e ?)?mail|phone|mobile|login|uid|upn|sub|by|ip|addr|address"
-    r"|forwarded for|cookie|authorization|password|secret|token|api ?key)"
+_TAG = mlflow.TAG_PREFIX.encode()
+_RENAMED = {mlflow.TAG_PREFIX: "tags.", mlflow.METADATA_PREFIX: "metadata."}  # as filters name them
+_OURS = ("tracegrade.", "mlflow.", keys.EVAL_PREFIX)
+_LISTED = re.compile(r"\.\d+(\.|$)")
+
+# These patterns are for a key's words, as `_words` gives them.
+_PEOPLE = (
+    "(end)?user|customer|account|acct|member|visitor|caller|sender|person|patient|employee|student|owner|author|actor"
+    "|principal|requester|recipient|subscriber|session|conversation"
 )
-# Measurements and ids of single requests, and what every trace of a library has alike
-_NO_TRAIT = re.compile(
-    r"(.* )?(tokens?|usage|cost|duration|latency|ms|seconds|time|timestamp|size|length|count|port|pid)( .*)?"
-    r"|(.* )?(request|response|trace|span|run|call|message) ?id|telemetry .*|process (command|executable).*"
-    r"|(http )?(url|target)( full| path| query)?|code .*|exception .*"
+_PERSONAL = re.compile(
+    rf"(.* )?({_PEOPLE}|({_PEOPLE}|client|device|subject|thread|chat|phone|mobile)"
+    r" ?(pseudo |full |display )?(id|uuid|name|hash|key|ref|handle|number|no)"
+    r"|(first|last|full|given|family|nick|sur) ?name|(e ?)?mail|phone|login|uid|upn|sub|by|ip|addr|address"
+    r"|forwarded for|cookie|authorization|password|secret|token|api ?key)"
 )
 # Frameworks spread their state over attributes, and then only a key's words say that it holds what was said.
 _SAID = re.compile(
-    r"(.* )?(response|result|query|text|thought|goal|backstory|description|instructions?|task|summary|title|comment"
-    r"|utterance|context|chunk|snippet|feedback)s?|(.* )?(inputs?|outputs?|messages|documents?|args|arguments) .*"
+    r"(.* )?(response|result|query|text|thought|goal|backstory|description|instruction|summary|title|comment|utterance"
+    r"|context|chunk|snippet|feedback)s?"
+    r"|(.* )?(inputs?|outputs?|messages|documents?|args|arguments) (?!(type|kind|format|language|source|version)$).*"
 )
-_LISTED = re.compile(r"\.\d+(\.|$)")
-_OURS = ("tracegrade.", keys.EVAL_PREFIX)
+_USELESS = re.compile(
+    r"(.* )?(request|response|trace|span|run|call|message) ?id|(http )?(url|target)( full| path| query)?"
+    r"|(telemetry|code|exception|process command|process executable) .*"
+)
+_MEASURED = re.compile(
+    r"\b(tokens?|usage|cost|duration|latency|ms|seconds|time|timestamp|size|length|count|port|pid)\b"
+)
 
 
 def traits_of(trace: Trace) -> dict[str, str]:
     """Those of the root, the tags, the last model and the tools. The resource's are the same for many traces."""
-    traits: dict[str, str] = {}
+    root, model = trace.root, None
+    traits = _traits_on(root) if root else {}
     for span in trace.data.spans:
-        if span is trace.root or span.raw.find(_TAG) >= 0:
-            _add_attributes(span, traits, span is trace.root)
-        if span.span_type == "TOOL":
+        if span is not root and span.raw.find(_TAG) >= 0:
+            traits = {key: text for key, text in _traits_on(span).items() if key.startswith("tags.")} | traits
+        if (span_type := span.span_type) in MODEL_CALLS:
+            model = span.model_name or model
+        elif span_type == "TOOL" and len(traits) < 2 * _MAX_TRAITS:
             name = span.get(*span.dialect.tool_name_keys) or span.name.removeprefix("execute_tool ")
-            if len(traits) < _MAX_TRAITS and (tool := _short(name)):
+            if tool := _short(name):
                 traits[TOOL_PREFIX + tool] = "true"
-        elif span.is_model_call and (model := _short(span.model_name)):
-            traits[MODEL] = model
-    if " " in "".join(traits.values()):  # an app may copy a short question or answer into a key of its own
-        said = trace.question or "", trace.answer or ""
-        return {
-            key: text for key, text in traits.items() if " " not in text or not any(s.startswith(text) for s in said)
-        }
-    return traits
+    if model := _short(model or (root and root.model_name)):
+        traits[MODEL] = model
+    if " " not in "".join(traits.values()):
+        return traits
+    # An app may copy a short question or answer into a key of its own.
+    question, answer = trace.question or "", trace.answer or ""
+    said = {text for text in traits.values() if " " in text and (question.startswith(text) or answer.startswith(text))}
+    return {key: text for key, text in traits.items() if text not in said}
 
 
-_TAG = mlflow.TAG_PREFIX.encode()
-
-
-def _add_attributes(span: Span, traits: dict[str, str], is_root: bool) -> None:
+def _traits_on(span: Span) -> dict[str, str]:
     attributes = span.view.attributes
-    for key in attributes:
-        if (name := _name_of(key)) and (is_root or name != key) and len(traits) < _MAX_TRAITS:
-            encoded = attributes[key]
-            if len(encoded) <= 2 * _MAX_LENGTH and (text := _text_of(encoded)):
-                traits.setdefault(name, text)
+    span_keys = tuple(attributes)
+    wanted = _wanted if len(span_keys) < _MAX_TRAITS else _wanted.__wrapped__  # which would fill the cache
+    return {
+        name: text
+        for key, name, takes_numbers in wanted(span_keys)
+        if len(encoded := attributes[key]) <= 2 * _MAX_LENGTH and (text := _text_of(encoded, takes_numbers))
+    }
 
 
 @lru_cache(maxsize=256)
 def resource_traits(resource: bytes) -> dict[str, str]:
     attributes = resource_attributes(resource).items()
-    traits = [(key, text) for key, value in attributes if _is_trait(key) and (text := _short(value))]
+    traits = [
+        (key, text) for key, value in attributes if _is_trait(key) and (text := _short(value, _takes_numbers(key)))
+    ]
     return dict(traits[:_MAX_TRAITS])
 
 
 def names_a_person(key: str) -> bool:
-    return key in label_keys("user") or key in label_keys("session") or bool(_PERSON.fullmatch(_words(key)))
+    return key in label_keys("user") or key in label_keys("session") or bool(_PERSONAL.fullmatch(_words(key)))
+
+
+@lru_cache(maxsize=256)
+def _wanted(span_keys: tuple[str, ...]) -> list[tuple[str, str, bool]]:
+    """The spans of one place in an app have the same keys."""
+    return [(key, name, _takes_numbers(key)) for key in sorted(span_keys) if (name := _name_of(key))][:_MAX_TRAITS]
 
 
 @lru_cache(maxsize=4096)
 def _name_of(key: str) -> str | None:
-    """What a span's attribute is kept as, if it is. Tags and metadata go by the names that filters have for them."""
-    prefixes = {mlflow.TAG_PREFIX: "tags.", mlflow.METADATA_PREFIX: "metadata."}
-    for prefix, ours in prefixes.items():
-        if key.startswith(prefix):
-            name = key.removeprefix(prefix)
-            return ours + name if _is_trait(name) and not names_a_person(key) else None
-    for prefix in declared("metadata_prefixes"):
+    """What a span's attribute is kept as, if it is. Tags and metadata are judged without their prefixes."""
+    if len(key) > 2 * _MAX_KEY or names_a_person(key):
+        return None
+    for prefix in (*_RENAMED, *declared("metadata_prefixes")):
         if key.startswith(prefix) and not key.startswith(declared("internal_metadata")):
-            return key if _is_trait(key.removeprefix(prefix)) and not names_a_person(key) else None
-    return key if _is_trait(key) and not key.startswith("mlflow.") else None
+            name = key.removeprefix(prefix)
+            return _RENAMED.get(prefix, prefix) + name if _is_trait(name) else None
+    return key if _is_trait(key) else None
 
 
 def _is_trait(key: str) -> bool:
-    if len(key) > 100 or not key.isprintable() or key.startswith(_OURS) or _LISTED.search(key):
+    if len(key) > _MAX_KEY or not key.isprintable() or key.startswith(_OURS) or _LISTED.search(key):
         return False
-    if _SAID.fullmatch(_words(key)):
-        return False
-    return not (may_hold_content(key) or names_a_person(key) or _NO_TRAIT.fullmatch(_words(key)))
+    words = _words(key)
+    return not (may_hold_content(key) or names_a_person(key) or _SAID.fullmatch(words) or _USELESS.fullmatch(words))
+
+
+def _takes_numbers(key: str) -> bool:
+    """A number is a label under `http.status_code`, and a measurement under `queue.size`."""
+    return not _MEASURED.search(_words(key))
 
 
 def _words(key: str) -> str:
-    return " ".join(_WORDS.findall(key)).lower()
+    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", key[-_MAX_KEY:])).lower()
 
 
 @lru_cache(maxsize=2048)
-def _text_of(encoded: bytes) -> str | None:
+def _text_of(encoded: bytes, takes_numbers: bool) -> str | None:
     value = decode(encoded)
     # MLflow puts its attributes in JSON quotes, also on the spans of other libraries.
-    return _short(from_json(value) if isinstance(value, str) and value.startswith('"') else value)
+    return _short(from_json(value) if isinstance(value, str) and value.startswith('"') else value, takes_numbers)
 
 
-def _short(value: Any) -> str | None:
+def _short(value: Any, takes_numbers: bool = True) -> str | None:
     """A name or a label. Sentences, structures and measurements are none."""
-    if isinstance(value, (int, float)):
-        return str(value).lower() if len(str(value)) <= 6 else None
+    if isinstance(value, (int, float)) and len(str(value)) <= _MAX_DIGITS:
+        value = str(value).lower()
     if not isinstance(value, str) or len(value) > _MAX_LENGTH or value.startswith(("{", "[")):
         return None
     is_sentence = value.count(" ") >= _MAX_WORDS or value.endswith(_SENTENCE_ENDS)
-    return value if value.isprintable() and not is_sentence else None
+    return value if value.isprintable() and not is_sentence and (takes_numbers or not value[:1].isdigit()) else None

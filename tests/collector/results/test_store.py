@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.corpus import ROOT
+from tests.support.results import turn
 from tests.support.spans import request
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.groups import split
+from tracegrade.traces import Trace
 from tracegrade.traces.files import read_traces
 from tracegrade.traces.values import resource_attributes
 from tracegrade_collector.results import Draw, Label, Root, Row, Score, Verdict
@@ -181,3 +183,24 @@ def test_no_library_puts_its_content_among_the_traits():
             checked += len(texts)
             assert not {key: value for key, value in traits_of(trace).items() if value in texts}, folder.name
     assert checked > 500
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "is_kept"),
+    [
+        ("customer.tier", "Gold Plus", True),
+        ("customer.size", "large", True),
+        ("device", "mobile", True),
+        ("document.type", "invoice", True),
+        ("prompt.version", 3, True),
+        ("tenant.id", "acme", True),
+        ("queue.size", 3, False),
+        ("customer.id", "c1", False),
+        ("userName", "ann", False),
+        ("created_by", "ann", False),
+        ("app.note", "Where is it?", False),
+    ],
+)
+def test_labels_are_traits_and_people_sentences_and_measurements_are_not(key, value, is_kept):
+    trace = Trace(split(request(turn(attributes={key: value})).SerializeToString()))
+    assert traits_of(trace) == ({key: str(value)} if is_kept else {})
