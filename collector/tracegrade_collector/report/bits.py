@@ -1,8 +1,10 @@
 """Sets of rows as Python integers, one bit a row. Intersecting and counting a million takes a fraction of a ms."""
 
+import random
 import sys
 from array import array
 from collections.abc import Container, Sequence
+from itertools import compress, count
 
 _FROM_DIGITS = bytes.maketrans(b"01", b"\0\1")
 
@@ -16,6 +18,16 @@ def rows_with(column: bytes, wanted: Container[int]) -> int:
 def flags(rows: int) -> bytes:
     """A byte for each row up to the last in the set, as `itertools.compress` takes them."""
     return f"{rows:b}".encode()[::-1].translate(_FROM_DIGITS)
+
+
+def listed(rows: int) -> "array[int]":
+    return array("I", compress(count(), flags(rows)))
+
+
+def drawn(rows: int, most: int) -> Sequence[int]:
+    """The rows, or so many of them at random. The same rows give the same draw."""
+    every = listed(rows)
+    return every if len(every) <= most else sorted(random.Random(0).sample(every, most))
 
 
 class Planes:

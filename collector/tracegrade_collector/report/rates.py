@@ -5,13 +5,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from itertools import compress
-from operator import mul, sub
-from typing import TypeVar
+from operator import add, mul, sub
+from typing import Any, TypeVar
 
 from tracegrade.evaluation.analysis.stats import share_interval
-from tracegrade_collector.report.bits import flags
+from tracegrade_collector.report.bits import flags, rows_with
+from tracegrade_collector.results import Verdict
+from tracegrade_collector.results.table import Scores
 
 K = TypeVar("K", bound=Hashable)
+Json = dict[str, Any]
 LEVEL = 0.95
 
 
@@ -30,6 +33,9 @@ class Rate:
     def of(cls, passed: Iterable[float], failed: Iterable[float]) -> "Rate":
         """From the weights of the verdicts."""
         return cls(*_sums(passed), *_sums(failed))
+
+    def __add__(self, other: "Rate") -> "Rate":
+        return Rate(*map(add, astuple(self), astuple(other)))
 
     def __sub__(self, part: "Rate") -> "Rate":
         return Rate(*map(sub, astuple(self), astuple(part)))
@@ -61,6 +67,10 @@ class Rate:
     def interval(self, level: float = LEVEL) -> tuple[float, float]:
         return share_interval(self.pass_rate, self.effective_count, level) if self.count else (0.0, 1.0)
 
+    def figures(self) -> Json:
+        rate, interval = (self.pass_rate, self.interval()) if self.count else (None, None)
+        return {"passed": self.passed, "failed": self.failed, "pass_rate": rate, "interval": interval}
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -69,6 +79,12 @@ class Sample:
     passed: int
     failed: int
     weights: Sequence[float]
+
+    @classmethod
+    def of(cls, scores: Scores) -> "Sample":
+        sampled = rows_with(scores.sampled, {1})
+        passed, failed = (rows_with(scores.verdicts, {each}) & sampled for each in (Verdict.PASSED, Verdict.FAILED))
+        return cls(passed, failed, array("f", (1 / (rate or 1) for rate in scores.rates)))
 
     @property
     def rows(self) -> int:
@@ -86,12 +102,12 @@ class Sample:
         return {group: Rate.of(passed[group], failed[group]) for group in passed | failed}
 
 
-def grouped(groups: Sequence[K], weights: Sequence[float], rows: int) -> defaultdict[K, "array[float]"]:
-    """The weights of these rows, by group."""
+def grouped(groups: Sequence[K], numbers: Sequence[float], rows: int) -> defaultdict[K, "array[float]"]:
+    """The numbers of these rows, by group."""
     found: defaultdict[K, array[float]] = defaultdict(lambda: array("d"))
     chosen = flags(rows)
-    for group, weight in zip(compress(groups, chosen), compress(weights, chosen), strict=True):
-        found[group].append(weight)
+    for group, number in zip(compress(groups, chosen), compress(numbers, chosen), strict=True):
+        found[group].append(number)
     return found
 
 

@@ -8,18 +8,16 @@ and then set aside, so that one which only overlaps it has nothing left to show.
 
 import heapq
 import math
-import random
-from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import compress, count, islice
+from itertools import islice
 from operator import or_
 from typing import NamedTuple
 
 from tracegrade.evaluation.analysis.stats import log_fisher
-from tracegrade_collector.report.bits import Planes, flags, rows_with
+from tracegrade_collector.report.bits import Planes, drawn, rows_with
 from tracegrade_collector.report.rates import Rate, Sample
 
 MOST_KEYS = 3
@@ -29,7 +27,7 @@ _LEAST_FAILURES = 3
 _LEAST_ODDS_RATIO = 1.3  # in a million rows, differences that nobody would act on are significant
 _KEY_PENALTY = 3.0  # what one more key must add to the log-likelihood, beyond its share of the correction
 _SAME_ROWS = 0.8  # the overlap from which another key is shown as a second name for a slice
-_DRAWN = 25_000  # the search sees this many failures at most, and as many passes
+_SEEN = 25_000  # the search sees this many failures at most, and as many passes
 _MOST_TERMS = 2_000
 _TRIES = 8_000  # slices tried of each length
 _FINALISTS = 8  # of each length, and the narrowest beam
@@ -98,14 +96,14 @@ class Slice:
 
 def slices_of(rows: Iterable[tuple[Mapping[str, str], bool]]) -> list[Slice]:
     """`find_slices` for verdicts of equal weight, each given as its attributes and whether it failed."""
-    listed = list(rows)
+    given = list(rows)
     columns: dict[str, Coded] = {}
-    for key in sorted({key for attributes, _ in listed for key in attributes}):
+    for key in sorted({key for attributes, _ in given for key in attributes}):
         codes: dict[str | None, int] = {None: 0}
-        column = [codes.setdefault(attributes.get(key), len(codes)) for attributes, _ in listed]
+        column = [codes.setdefault(attributes.get(key), len(codes)) for attributes, _ in given]
         columns[key] = [value for value in codes if value is not None], column
-    verdicts = bytes(failed for _, failed in listed)
-    return find_slices(Index(columns), Sample(rows_with(verdicts, {0}), rows_with(verdicts, {1}), [1] * len(listed)))
+    verdicts = bytes(failed for _, failed in given)
+    return find_slices(Index(columns), Sample(rows_with(verdicts, {0}), rows_with(verdicts, {1}), [1] * len(given)))
 
 
 def find_slices(index: Index, sample: Sample, without: Iterable[str] = ()) -> list[Slice]:
@@ -134,17 +132,17 @@ def find_slices(index: Index, sample: Sample, without: Iterable[str] = ()) -> li
     return sorted(slices, key=lambda each: -each.excess)[:MOST_SLICES]
 
 
-class _Drawn(NamedTuple):
+class _Seen(NamedTuple):
     """Some of the failures and passes that the search sees."""
 
     failed: int
     passed: int
 
-    def __and__(self, other: "_Drawn") -> "_Drawn":
-        return _Drawn(self.failed & other.failed, self.passed & other.passed)
+    def __and__(self, other: "_Seen") -> "_Seen":
+        return _Seen(self.failed & other.failed, self.passed & other.passed)
 
-    def __invert__(self) -> "_Drawn":
-        return _Drawn(~self.failed, ~self.passed)
+    def __invert__(self) -> "_Seen":
+        return _Seen(~self.failed, ~self.passed)
 
     def size(self) -> int:
         return self.failed.bit_count() + self.passed.bit_count()
@@ -155,8 +153,8 @@ class _Search:
 
     def __init__(self, index: Index, sample: Sample, keys: Sequence[str]) -> None:
         self._index, self._sample = index, sample
-        failures, passes = _draw(sample.failed), _draw(sample.passed)
-        self._all = _Drawn((1 << len(failures)) - 1, (1 << len(passes)) - 1)
+        failures, passes = drawn(sample.failed, _SEEN), drawn(sample.passed, _SEEN)
+        self._all = _Seen((1 << len(failures)) - 1, (1 << len(passes)) - 1)
         counts: Counter[Term] = Counter()
         planes = {}
         for key in keys:
@@ -167,7 +165,7 @@ class _Search:
                 counts.update({(key, code): n for code, n in Counter(sides[0]).items() if code})
         self._keys = len(planes)
         self._terms = {
-            (key, code): _Drawn(*(side.select(code, rows) for side, rows in zip(planes[key], self._all, strict=True)))
+            (key, code): _Seen(*(side.select(code, rows) for side, rows in zip(planes[key], self._all, strict=True)))
             for (key, code), n in counts.most_common(_MOST_TERMS)
             if n >= _LEAST_FAILURES
         }
@@ -175,37 +173,39 @@ class _Search:
     def explain(self) -> Iterator[Terms]:
         return self._explain(frozenset(), self._sample.rows, self._all)
 
-    def _explain(self, fixed: Terms, rows: int, drawn: _Drawn) -> Iterator[Terms]:
+    def _explain(self, fixed: Terms, rows: int, seen: _Seen) -> Iterator[Terms]:
         """The slices among rows that all meet the `fixed` terms."""
-        while best := self._best(MOST_KEYS - len(fixed), rows, drawn):
-            inside, drawn_inside = self._index.select(best, rows), self._select(best, drawn)
+        while best := self._best(MOST_KEYS - len(fixed), rows, seen):
+            inside, seen_inside = self._index.select(best, rows), self._select(best, seen)
             others = rows
-            for part in self._explain(fixed | best, inside, drawn_inside):
+            for part in self._explain(fixed | best, inside, seen_inside):
                 others &= ~self._index.select(part, inside)
                 yield part
             if self.stands_out(best, others):  # or else its parts were the whole story
                 yield fixed | best
-            rows, drawn = rows & ~inside, drawn & ~drawn_inside
+            rows, seen = rows & ~inside, seen & ~seen_inside
 
-    def _best(self, most_keys: int, rows: int, drawn: _Drawn) -> Terms | None:
-        def merit(terms: Terms) -> float:
-            return _evidence(*self._table(terms, rows)) - self._correction(terms) - _KEY_PENALTY * len(terms)
+    def _best(self, most_keys: int, rows: int, seen: _Seen) -> Terms | None:
+        def merit(terms: Terms) -> tuple[float, bool]:
+            """Of keys that pick the very same rows, a release is the likeliest to be the cause."""
+            cost = self._correction(terms) + _KEY_PENALTY * len(terms)
+            return _evidence(*self._table(terms, rows)) - cost, "service.version" in dict(terms)
 
-        finalists = sorted(self._proposals(most_keys, drawn), key=merit, reverse=True)
+        finalists = sorted(self._proposals(most_keys, seen), key=merit, reverse=True)
         return next((terms for terms in finalists if self.stands_out(terms, rows)), None)
 
-    def _proposals(self, most_keys: int, drawn: _Drawn) -> Iterator[Terms]:
-        failures, passes = drawn.failed.bit_count(), drawn.passed.bit_count()
+    def _proposals(self, most_keys: int, seen: _Seen) -> Iterator[Terms]:
+        failures, passes = seen.failed.bit_count(), seen.passed.bit_count()
         useful = [
             (term, *rows, math.log(len(self._index.columns[term[0]][0])))
             for term, rows in self._terms.items()
-            if (rows.failed & drawn.failed).bit_count() >= _LEAST_FAILURES and rows & drawn != drawn
+            if (rows.failed & seen.failed).bit_count() >= _LEAST_FAILURES and rows & seen != seen
         ]
         beam: list[tuple[Terms, float]] = [(frozenset(), 0.0)]
         for _ in range(most_keys):
             tried: dict[Terms, tuple[float, float]] = {}
             for terms, cost in beam:
-                failed, passed = self._select(terms, drawn)
+                failed, passed = self._select(terms, seen)
                 whole = failed.bit_count(), passed.bit_count()
                 for term, term_failed, term_passed, term_cost in useful:
                     if (bad := (failed & term_failed).bit_count()) >= _LEAST_FAILURES:
@@ -249,13 +249,8 @@ class _Search:
         failed, other_failed = (inside & self._sample.failed).bit_count(), (outside & self._sample.failed).bit_count()
         return failed, inside.bit_count() - failed, other_failed, outside.bit_count() - other_failed
 
-    def _select(self, terms: Terms, drawn: _Drawn) -> _Drawn:
-        return reduce(_Drawn.__and__, map(self._terms.__getitem__, terms), drawn)
-
-
-def _draw(rows: int) -> Sequence[int]:
-    listed = array("I", compress(count(), flags(rows)))
-    return listed if len(listed) <= _DRAWN else sorted(random.Random(0).sample(listed, _DRAWN))
+    def _select(self, terms: Terms, seen: _Seen) -> _Seen:
+        return reduce(_Seen.__and__, map(self._terms.__getitem__, terms), seen)
 
 
 def _evidence(failed: int, passed: int, other_failed: int, other_passed: int) -> float:

@@ -1,0 +1,1 @@
+"""How right and how fast `tracegrade report` is. Run each module as `python -m benchmarks.answers.NAME`."""
