@@ -130,7 +130,7 @@ class Desk:
         for each in waiting.received:
             by_span[each.target or (root.span_id if root else b"")].append(each)
         for position, item in enumerate(export.items if spans else ()):
-            # A later part of a trace says nothing of the labels that the store has from before.
+            # Feedback on a later part waits for the store of results, which may have an earlier label for it.
             if item.span_id in by_span and item.end and (item is root or trace.is_whole):
                 taken = self._take(
                     trace.trace_id, by_span.pop(item.span_id)[:_ON_ONE_SPAN], root_of(root) if root else None

@@ -4,7 +4,9 @@ A root may be an ordinary span, and come before or after the span that shows its
 the two comes first is remembered for a while. This runs on every span that is not sampled, and parses few of them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tracegrade.otlp.groups import Group
@@ -14,6 +16,8 @@ from tracegrade_collector.table.trace import Item
 
 T = TypeVar("T")
 _REMEMBERED = 20_000  # traces, in each half of each memory
+# A request with this many traces, and none that is GenAI, is set aside unread. So many of them are, and so many bytes.
+_MANY_TRACES, _UNREAD_REQUESTS, _UNREAD_BYTES = 16, 256, 8 * 2**20
 # Most encoders write a span's fields in order, and then this follows its ids if it has a parent.
 _PARENT_FIELD, _AFTER_IDS = b"\x22\x08", 28
 
@@ -37,6 +41,15 @@ class _Recent(Generic[T]):
         return {key: half.pop(key) for half in (self._old, self._new) for key in half.keys() & trace_ids}
 
 
+@dataclass(slots=True, eq=False)
+class _Unread:
+    """A request of ordinary spans, whose roots are parsed only if one of its traces turns out to be GenAI."""
+
+    groups: list[Group]
+    trace_ids: set[bytes]
+    size: int
+
+
 class RootFinder:
     """Is shown each request, and calls `found` with the roots of its GenAI traces."""
 
@@ -44,19 +57,39 @@ class RootFinder:
         self._found = found
         self._rootless = _Recent[None]()  # GenAI traces
         self._ordinary = _Recent[Root]()  # the roots of the others
+        self._unread: deque[_Unread] = deque()
+        self._unread_bytes = 0
 
-    def see(self, groups: list[Group], trace_ids: Sequence[bytes], among: set[bytes], genai: set[bytes]) -> None:
+    def see(
+        self, groups: list[Group], size: int, trace_ids: Sequence[bytes], among: set[bytes], genai: set[bytes]
+    ) -> None:
         """`among` are the traces to look at, and `genai` those of them that have a GenAI span here."""
-        roots = {root.trace_id: root for root in _usual_roots(groups) if root.trace_id in among}
         genai = genai | self._rootless.among(among)
+        if not genai and len(among) >= _MANY_TRACES and among.issuperset(trace_ids):
+            self._set_aside(_Unread(groups, among, size))
+            return
+        roots = _usual_roots(groups, among)
         found = [roots.pop(trace_id) for trace_id in roots.keys() & genai]
         self._ordinary.add(roots)
         if rootless := genai.difference([root.trace_id for root in found]):
+            self._read_those_with(rootless)
             earlier = self._ordinary.take(rootless)
             found += [*earlier.values(), *_other_roots(groups, trace_ids, rootless.difference(earlier))]
             self._rootless.add(dict.fromkeys(rootless.difference(earlier)))
         if found:
             self._found(found)
+
+    def _set_aside(self, request: _Unread) -> None:
+        self._unread.append(request)
+        self._unread_bytes += request.size
+        while len(self._unread) > _UNREAD_REQUESTS or self._unread_bytes > _UNREAD_BYTES:
+            self._unread_bytes -= self._unread.popleft().size
+
+    def _read_those_with(self, trace_ids: set[bytes]) -> None:
+        for request in [each for each in self._unread if not trace_ids.isdisjoint(each.trace_ids)]:
+            self._unread.remove(request)
+            self._unread_bytes -= request.size
+            self._ordinary.add(_usual_roots(request.groups, request.trace_ids))
 
 
 def root_of(item: Item) -> Root:
@@ -67,11 +100,13 @@ def _root(head: SpanHead, resource: bytes, *, is_entry: bool = False) -> Root:
     return Root(head.trace_id, head.span_id, head.start_time_unix_nano, head.end_time_unix_nano, resource, is_entry)
 
 
-def _usual_roots(groups: list[Group]) -> Iterator[Root]:
+def _usual_roots(groups: list[Group], among: set[bytes]) -> dict[bytes, Root]:
+    roots = {}
     for origin, spans in groups:
         for head in [SpanHead.FromString(span) for span in spans if not span.startswith(_PARENT_FIELD, _AFTER_IDS)]:
-            if not head.parent_span_id and head.end_time_unix_nano:
-                yield _root(head, origin.resource)
+            if not head.parent_span_id and (root := _root(head, origin.resource)).end and root.trace_id in among:
+                roots[root.trace_id] = root
+    return roots
 
 
 def _other_roots(groups: list[Group], trace_ids: Sequence[bytes], wanted: set[bytes]) -> list[Root]:

@@ -50,7 +50,7 @@ class FeedbackStage:
     def passed(self, payload: bytes, groups: list[Group], trace_ids: Sequence[bytes], unsampled: set[bytes]) -> None:
         if self._results.keeps:
             genai = self._scoring.active.clues.find(payload, groups, trace_ids, unsampled)
-            self._finder.see(groups, trace_ids, unsampled, genai)
+            self._finder.see(groups, len(payload), trace_ids, unsampled, genai)
 
     def finished(self, trace: LiveTrace) -> None:
         is_wanted = trace.keep is not False or self.diagnoses.names

@@ -1,5 +1,6 @@
 """People's feedback, through a real collector."""
 
+import itertools
 import json
 import os
 
@@ -109,8 +110,9 @@ def test_acknowledged_feedback_outlives_a_crash_while_it_waits_for_its_trace_or_
 
 def test_the_root_of_an_unsampled_trace_is_found_however_it_arrives(serve, backend):
     collector, expected = serve(backend), []
-    for order in (0, 1), (1, 0):
-        parts = [[web := span("GET /chat")], rag(trace_id=web.trace_id, parent_span_id=web.span_id)]
+    for order, others in itertools.product([(0, 1), (1, 0)], [0, 40]):
+        web, health_checks = span("GET /chat"), [span("GET /healthz") for _ in range(others)]
+        parts = [[web, *health_checks], rag(trace_id=web.trace_id, parent_span_id=web.span_id)]
         for number in order:
             collector.send(parts[number], ["web", "shop"][number])
         expected.append(web)
@@ -132,7 +134,7 @@ def test_the_root_of_an_unsampled_trace_is_found_however_it_arrives(serve, backe
             < holder.end_time_unix_nano
             <= root.end_time_unix_nano
         )
-    assert collector.metric("feedback_total", service="web") == 2
+    assert collector.metric("feedback_total", service="web") == 4
 
 
 def test_feedback_on_an_unknown_ordinary_or_dropped_trace_leaves_without_a_parent(serve, backend):
