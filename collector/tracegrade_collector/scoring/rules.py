@@ -44,7 +44,7 @@ class Rules:
     def values_in(self, results: Iterable[Result]) -> dict[str, list[Any]]:
         """The values that rules ask for, as they are rolled up on the root."""
         values: dict[str, list[Any]] = {}
-        for result in results:
+        for result in results if self._named else ():
             if names := [name for name, _ in result.values if name in self._named]:
                 on_root = decode_pairs(SpanPairs.FromString(result.additions[ROOT]).attributes)
                 values |= {name: [on_root[key]] for name in names if (key := keys.EVAL_PREFIX + name) in on_root}

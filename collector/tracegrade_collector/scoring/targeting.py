@@ -23,7 +23,7 @@ from tracegrade_collector.settings import Settings
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
-from tracegrade_collector.workers.features import Features, with_results
+from tracegrade_collector.workers.features import Features, add_results
 from tracegrade_collector.workers.protocol import ScorerInfo, Survey
 
 # How near the collector may come to shedding all scoring, before traces are no longer read for each way.
@@ -193,7 +193,8 @@ class Targeting:
         self, choices: Choices, features: Features, applying: Collection[str], results: Sequence[Result]
     ) -> None:
         cheap = [each for each in results if (info := choices.scorers.get(each.scorer)) and self._is_cheap(info)]
-        features, choices.vectors = with_results(features, cheap) if cheap else features, {}
+        add_results(features, cheap)
+        choices.vectors = {}
         for name, learner in choices.learners.items():
             if name in applying:
                 choices.vectors[name] = learner.model.observe(features)

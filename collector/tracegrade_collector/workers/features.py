@@ -1,6 +1,6 @@
 """A trace as the learner of suspects sees it: numbered slots in place of its words and attributes.
 
-Many words share each slot, and their order is lost. The time that it takes does not grow with the length of a text.
+Many words share each slot, and their order is lost. Only the start of a long text is read.
 """
 
 import math
@@ -25,11 +25,12 @@ NUMBERS = range(SIGNS.stop, SIGNS.stop + 2**9)
 _ANSWER_WORDS, _QUESTION_WORDS, _DOCUMENT_CHARACTERS, _MOST_NUMBERS = 80, 40, 8000, 16
 _SPACED = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256)).lower()
 _UNSPACED_BYTES = 30  # a longer "word" is a sentence, in a script that has no spaces
+_LARGEST = 1e15  # whose square still fits the learner's tables
 _NUMBER_TAGS = (b"\x18", b"\x21")  # of an `AnyValue` that is an integer or a double
 
 
 class Features(msgspec.Struct, array_like=True, gc=False):
-    """Each list holds slots, and each slot once."""
+    """Each list holds slots."""
 
     answer: list[int]
     opening: list[int]  # the answer's first word, and its first two
@@ -45,6 +46,8 @@ def slot_of(kind: range, *name: object) -> int:
 
 
 UNSUPPORTED = slot_of(NUMBERS, "unsupported")  # the share of the answer's words that its documents lack
+_ECHOED = slot_of(NUMBERS, "echoed")  # the share of the question's words that the answer has
+_SIZES = [slot_of(NUMBERS, name) for name in ("answer", "question", "spans", "tools", "documents", "duration")]
 
 
 def features_of(trace: Trace) -> Features:
@@ -54,17 +57,11 @@ def features_of(trace: Trace) -> Features:
     said, wanted = set(answered), set(asked)
     kinds = [span.span_type for span in spans]
     documents = trace.documents if "RETRIEVER" in kinds else []
-    sizes = {
-        "answer": len(answer),
-        "question": len(question),
-        "spans": len(spans),
-        "tools": kinds.count("TOOL"),
-        "documents": len(documents),
-        "duration": max(root.view.end - root.view.start, 0) / 1e6 if root else 0,
-    }
-    numbers = {slot_of(NUMBERS, name): math.log1p(size) for name, size in sizes.items()}
+    milliseconds = max(root.view.end - root.view.start, 0) / 1e6 if root else 0
+    sizes = len(answer), len(question), len(spans), kinds.count("TOOL"), len(documents), milliseconds
+    numbers = dict(zip(_SIZES, map(math.log1p, sizes), strict=True))
     if wanted:
-        numbers[slot_of(NUMBERS, "echoed")] = len(wanted & said) / len(wanted)
+        numbers[_ECHOED] = len(wanted & said) / len(wanted)
     if documents and said:
         share = _DOCUMENT_CHARACTERS // len(documents) + 1
         retrieved = " ".join([(document.page_content or "")[:share] for document in documents])
@@ -79,21 +76,21 @@ def features_of(trace: Trace) -> Features:
         measured = [key for key in attributes if attributes[key].startswith(_NUMBER_TAGS) and _is_a_measure(key)]
         for key in sorted(measured)[:_MOST_NUMBERS]:
             _add_number(numbers, decode(attributes[key]), "attribute", key)
-    opening = _slots({b" ".join(answered[:count]) for count in (1, 2)}, 1)
+    opening = _slots({b"".join(answered[:1]), b" ".join(answered[:2])}, 1)
     return Features(_slots(said, 0), opening, _slots(wanted, 2), list(facts), list(signs), numbers)
 
 
-def with_results(features: Features, results: Iterable[Result]) -> Features:
-    signs, numbers = set(features.signs), dict(features.numbers)
+def add_results(features: Features, results: Iterable[Result]) -> None:
+    signs, numbers = features.signs, features.numbers
     for result in results:
         ending = "skip" if result.skip else "error" if result.error else result.passed
         if ending is not None:
-            signs.add(slot_of(SIGNS, result.scorer, ending))
-        signs.update(slot_of(SIGNS, *category) for category in result.categories[:_MOST_NUMBERS])
+            signs.append(slot_of(SIGNS, result.scorer, ending))
+        for category in set(result.categories[:_MOST_NUMBERS]):
+            signs.append(slot_of(SIGNS, *category))
         if len(result.values) > 1 or result.passed is None:
             for name, number in result.values[:_MOST_NUMBERS]:
                 _add_number(numbers, number, "result", name)
-    return msgspec.structs.replace(features, signs=list(signs), numbers=numbers)
 
 
 def _words(text: str, most: int) -> list[bytes]:
@@ -110,12 +107,14 @@ def _pairs_in(text: str) -> Iterable[bytes]:
 
 def _slots(words: set[bytes], salt: int) -> list[int]:
     count = len(WORDS)
-    return list({crc32(word, salt) % count for word in words})
+    return [crc32(word, salt) % count for word in words]
 
 
 def _add_number(numbers: dict[int, float], value: float | None, *name: str) -> None:
-    if value is not None and math.isfinite(value):
-        numbers.setdefault(slot_of(NUMBERS, *name), math.asinh(value))  # like a logarithm, and for either sign
+    """Its scale is not known. A logarithm sets the low end apart, and the number itself the high end."""
+    if value is not None and abs(value) < _LARGEST:
+        numbers.setdefault(slot_of(NUMBERS, *name), value)
+        numbers.setdefault(slot_of(NUMBERS, "log", *name), math.asinh(value))
 
 
 @lru_cache(maxsize=256)

@@ -79,16 +79,11 @@ class Model:
             self._traces /= 2
             self._seen[: NUMBERS.start] = array("f", [count / 2 for count in self._seen[: NUMBERS.start]])
         self._traces += 1
-        vector, unusual = Vector([], []), list[int]()
+        vector = Vector([], [])
         self._add_words(vector, features.answer, _ANSWER)
         self._add_words(vector, features.opening, _OPENING)
         self._add_words(vector, features.question, _QUESTION)
-        for slot, number in features.numbers.items():
-            deviation = self._standardised(slot, number)
-            vector.slots.append(slot)
-            vector.values.append(deviation * math.sqrt(_UNSUPPORTED if slot == UNSUPPORTED else _NUMBER))
-            if abs(deviation) > _UNUSUAL:
-                unusual.append(slot_of(FACTS, slot, deviation > 0))
+        unusual = self._add_numbers(vector, features.numbers)
         self._add_facts(vector, features.facts + unusual, _FACT)
         self._add_facts(vector, features.signs, _SIGN)
         return vector
@@ -133,11 +128,11 @@ class Model:
 
     def _add_words(self, vector: Vector, slots: list[int], variance: float) -> None:
         """Rare words count for more, and a long text for no more than a short one."""
-        seen, traces, rarities = self._seen, self._traces + 2, []
+        seen, traces, rarities, log2 = self._seen, self._traces + 2, [], math.log2
         for slot in slots:
             seen[slot] = count = seen[slot] + 1
-            rarities.append(math.log(traces / (count + 1)))
-        scale = math.sqrt(variance / (math.hypot(*rarities) ** 2 + 1))
+            rarities.append(log2(traces / (count + 1)))
+        scale = math.sqrt(variance / (math.hypot(*rarities) ** 2 + 2))
         vector.slots.extend(slots)
         vector.values.extend([rarity * scale for rarity in rarities])
 
@@ -150,14 +145,24 @@ class Model:
                 vector.slots.append(slot)
                 vector.values.append((1 - share) * scale)
 
-    def _standardised(self, slot: int, number: float) -> float:
-        count = self._seen[slot] = min(self._seen[slot] + 1, _REMEMBERED_NUMBERS)
-        place = slot - NUMBERS.start
-        mean, spread = self._means[place], self._spreads[place]
-        gap = number - mean
-        self._means[place] = mean = mean + gap / count
-        self._spreads[place] = spread = spread + (gap * (number - mean) - spread) / count
-        return min(max((number - mean) / math.sqrt(spread + 1e-6), -3), 3)
+    def _add_numbers(self, vector: Vector, numbers: dict[int, float]) -> list[int]:
+        """Each in standard deviations from its mean. Gives a fact for each that is unusual."""
+        seen, means, spreads, unusual = self._seen, self._means, self._spreads, []
+        for slot, number in numbers.items():
+            if (count := seen[slot] + 1) <= _REMEMBERED_NUMBERS:
+                seen[slot] = count
+            place = slot - NUMBERS.start
+            gap, spread = number - means[place], spreads[place]
+            means[place] += gap / count
+            left = gap - gap / count
+            spreads[place] = spread = spread + (gap * left - spread) / count
+            deviation = left / math.sqrt(spread + 1e-6)
+            if not -_UNUSUAL <= deviation <= _UNUSUAL:
+                unusual.append(slot_of(FACTS, slot, deviation > 0))
+                deviation = min(max(deviation, -3), 3)
+            vector.values.append(deviation * (_UNSUPPORTED if slot == UNSUPPORTED else _NUMBER) ** 0.5)
+        vector.slots.extend(numbers)
+        return unusual
 
 
 def _at(vector: Vector, table: "array[float]") -> tuple[float, ...]:
