@@ -191,6 +191,9 @@ class Filter:
             close = did_you_mean(lowered, _SPAN_KEYS, cutoff=0.8, show=str)
             problem = f"there is no key {clause.key!r}.{close} Use {', '.join(_SPAN_KEYS)} or span.attributes.<key>."
             raise FilterError.at(self.text, clause.key_at, problem)
+        if lowered.startswith("human."):
+            problem = "people's feedback comes after a filter is tested. Put this clause in also_when (--also-when)."
+            raise FilterError.at(self.text, clause.key_at, problem)
         known = [*_TRACE_KEYS, *_SPAN_KEYS]
         close = did_you_mean(bare, known, cutoff=0.7, show=str)
         open_keys = "span.attributes.<key>, resource.<key>, tags.<key>, metadata.<key>, feedback.<name>"

@@ -162,3 +162,22 @@ def test_an_unclear_budget_is_refused(text):
 def test_an_unclear_price_is_refused(text):
     with pytest.raises(ConfigError, match="TRACEGRADE_PRICES"):
         parse_prices(text)
+
+
+@pytest.mark.parametrize(
+    ("millions", "expected"),
+    [(40, [1, 1, 1]), (12, [1, 1, 0.5]), (3, [1, 0.5, 0]), (1, [0.5, 0, 0])],
+)
+def test_a_short_budget_cuts_suspects_first_and_the_random_sample_last(millions, expected):
+    budget, served = Budget(parse_budget(f"{millions}M tokens/day"), {}), Counter()
+    demand = {"sample": 2e6, "rule": 2e6, "suspect": 16e6}  # tokens a day. An unseen call is taken as 1,200
+    for step in range(3 * 288):
+        now = MIDNIGHT + step * 300
+        for way, tokens in demand.items():
+            if way == "sample":
+                budget.reserve("judge", now)
+            share = budget.factor(now) if way == "sample" else budget.want("unseen", way, tokens / 288 / 1200, now)
+            calls = [ModelCall(MODEL, round(share * tokens / 288))] if share else []
+            budget.settle("judge", calls, now, way)
+            served[way] += share / 288 * (step >= 2 * 288)
+    assert list(served.values()) == pytest.approx(expected, abs=0.12)
