@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import tracegrade as tg
 from tests.support import corpus
 from tests.support import spans as build
-from tests.support.provider import MODEL, Provider
+from tests.support.provider import MODEL
 from tracegrade.loading import load_scorers
 from tracegrade_collector.cli import main
 
@@ -21,12 +21,6 @@ import tracegrade as tg
 def start(scorer, *rate, **choices):
     scorer.register().start(sampling_config=tg.ScorerSamplingConfig(*rate, **choices))
 """
-
-
-@pytest.fixture
-def provider(monkeypatch):
-    with Provider() as server:
-        yield server.use(monkeypatch)
 
 
 @pytest.fixture
@@ -67,6 +61,7 @@ def calls(found):
 
 @pytest.mark.parametrize("api", ["chat", "decisions"])
 def test_it_counts_the_requests_that_are_then_made(provider, monkeypatch, scorers, api):
+    provider.use(monkeypatch)
     monkeypatch.setenv("TRACEGRADE_JUDGE_API", api)
     monkeypatch.setenv("TRACEGRADE_JUDGE_CACHE_DAYS", "0")
     spec = "task_completion,retrieval_groundedness,no_tool_loops," + scorers("""
