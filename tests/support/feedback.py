@@ -51,7 +51,7 @@ def by_each_way(collector, roots):
     from_python(collector, roots, "python")
     for root in roots:
         post(collector, root, "http")
-        assert collector.post(log_record(root, "log"), "/v1/logs").status == 200
+        assert collector.post(log_record(root, "log", span_id=b"made up!"), "/v1/logs").status == 200
 
 
 def register_diagnosis(collector):

@@ -195,7 +195,9 @@ class Desk:
 
     def _send_alone(self, received: Received, root: Root | None) -> None:
         if root:
-            parent = stand_in(root.trace_id, received.target or root.span_id, root.start, root.end)
+            # An SDK gives a log record no trace id without a span id, so that one may be made up.
+            target = b"" if received.is_logged else received.target
+            parent = stand_in(root.trace_id, target or root.span_id, root.start, root.end)
         else:
             parent = no_parent(received.trace_id, received.given)
         self._count(received, root.resource if root else b"", "under_span" if root else "no_trace")

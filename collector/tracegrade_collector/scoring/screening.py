@@ -38,10 +38,12 @@ class Clues:
 
     def find(self, payload: bytes, groups: list[Group], trace_ids: Sequence[bytes], among: set[bytes]) -> set[bytes]:
         """Those traces `among` these that have a clue in a request, given also its groups and each span's trace id."""
-        ids, clueless = iter(trace_ids), set(among)
+        end, clueless = 0, set(among)
         for origin, spans in groups:
-            has_marker = self._marker_search(origin.scope)
-            for span, trace_id in zip(spans, ids, strict=False):
+            has_marker, end = self._marker_search(origin.scope), end + len(spans)
+            if not (has_marker(spans[-1]) or has_marker(b"".join(spans))):  # one search costs half of one for each
+                continue
+            for span, trace_id in zip(spans, trace_ids[end - len(spans) : end], strict=True):
                 if trace_id in clueless and has_marker(span):
                     clueless.remove(trace_id)
         for name in map(_encoded, _GENAI_NAMES):
