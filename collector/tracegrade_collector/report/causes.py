@@ -65,11 +65,12 @@ def group_rationales(texts: Sequence[str]) -> list[Group]:
         members[" ".join(word.text for word in words_of(text)) if home is None else home].append((likeness, text))
 
     groups = []
+    stock = set(weights).intersection(*term_sets) if len(members) > 1 else set()  # in every rationale
     for key in sorted(members, key=lambda key: -sum(len(copies[text]) for _, text in members[key]))[:MOST_CAUSES]:
         ranked = [text for _, text in sorted(members[key], key=lambda member: -member[0])]
         centre = centres[key] if isinstance(key, int) else {}
         positions = [position for text in ranked for position in copies[text]]
-        groups.append(Group(positions, _summary(ranked[0], centre), _keywords(words, centre)))
+        groups.append(Group(positions, _summary(ranked[0], centre), _keywords(words, centre, stock)))
     return groups
 
 
@@ -203,7 +204,7 @@ def _summary(text: str, centre: Vector) -> str:
     return best if len(best) <= _SUMMARY else best[: _SUMMARY - 1] + "…"
 
 
-def _keywords(rationales: Iterable[list[Word]], centre: Vector) -> list[str]:
-    top = sorted(centre, key=lambda term: -centre[term])[:_KEYWORDS]
+def _keywords(rationales: Iterable[list[Word]], centre: Vector, stock: set[str]) -> list[str]:
+    top = sorted((term for term in centre if term not in stock), key=lambda term: -centre[term])[:_KEYWORDS]
     spellings = Counter(word for words in rationales for word in words if word.term in top).most_common()
     return [next(word.text for word, _ in spellings if word.term == term) for term in top]

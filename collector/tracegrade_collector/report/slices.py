@@ -22,7 +22,7 @@ from tracegrade_collector.report.rates import Rate, Sample
 
 MOST_KEYS = 3
 MOST_SLICES = 8
-FALSE_DISCOVERY = 0.02  # the most chance of naming a slice where failures depend on no key
+FALSE_DISCOVERY = 0.01  # the most chance of naming a slice where failures depend on no key
 _LEAST_FAILURES = 3
 _LEAST_ODDS_RATIO = 1.3  # in a million rows, differences that nobody would act on are significant
 _KEY_PENALTY = 3.0  # what one more key must add to the log-likelihood, beyond its share of the correction
