@@ -85,7 +85,7 @@ def read_back(count: int) -> None:
 
 async def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.keeping", None, __doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--size", type=float, default=1, help="a factor on the traffic of each run")
     parser.add_argument("--rows", type=int, default=1_000_000, help="to read back")
     options = parser.parse_args()
@@ -99,8 +99,11 @@ async def main() -> int:
             runs[days].append(await run(days, options.size))
             print(f"RESULTS_DAYS={days}: {runs[days][-1][0]:,.0f} spans a CPU-second", file=sys.stderr)
     without, kept = (statistics.median(speed for speed, _ in each) for each in runs.values())
-    cost, size = 1 - kept / without, statistics.median(size for _, size in runs[30])
-    print(f"Spans scored a CPU-second: {without:,.0f} with no results kept, {kept:,.0f} with them: {cost:.1%} less")
+    # Round by round, since a machine's speed drifts.
+    cost = statistics.median(1 - on[0] / off[0] for off, on in zip(*runs.values(), strict=True))
+    size = statistics.median(size for _, size in runs[30])
+    print(f"Spans scored a CPU-second: {without:,.0f} with no results kept, {kept:,.0f} with them")
+    print(f"The median round lost {cost:.1%}")
     print(f"On disk, with the index of roots: {size:.0f} bytes a trace")
     return int(cost >= MOST_COST or size >= MOST_BYTES)
 

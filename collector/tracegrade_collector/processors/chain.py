@@ -38,7 +38,12 @@ class Chain:
             departure.spans = as_they_came
         leave = partial(self._leave, departure, done, progress)
         if departure.results and departure.root and self._keeper.is_on:
-            self._keeper.keep(departure.results, departure.root, departure.summary or TraceSummary(), leave)
+            try:
+                self._keeper.keep(departure.results, departure.root, departure.summary or TraceSummary())
+            except Exception as error:
+                report("results", error)
+            # Not before its row is written. A crash then either replays the trace or finds the row.
+            self._keeper.after_write(leave)
         else:
             leave()
 

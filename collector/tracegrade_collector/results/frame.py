@@ -82,6 +82,8 @@ def block_of(rows: Sequence[Row], vocabulary: Vocabulary) -> Block:
     for (field, name), values in cells.items():
         texts: list[str] = []
         if field in _TEXTS:
+            if not any(values):
+                continue
             counts = Counter(values)
             del counts[None]
             texts = list(counts) if field is Field.VERSION else vocabulary.shared((field, name), counts)

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 from tracegrade.annotation import Result
 from tracegrade.otlp.groups import Origin
-from tracegrade_collector.results import Label, Root
+from tracegrade_collector.results import Label, Root, Row
 from tracegrade_collector.results.batch import Batch, Notice, batches_of
 from tracegrade_collector.results.file import DAY, ResultFile
 from tracegrade_collector.results.rows import row_of
@@ -23,17 +23,17 @@ from tracegrade_collector.telemetry.metrics import Counter, Labels, Metrics
 from tracegrade_collector.workers.protocol import TraceSummary
 
 T = TypeVar("T")
-_GATHER_SECONDS = 0.05  # the least time between two writes
-_IDLE_SECONDS = 0.25
+_GATHER_SECONDS = 0.1  # the least time between two writes
+_BEHIND_SECONDS, _IDLE_SECONDS = 0.05, 0.25  # between looks at what other replicas have written
 _BACKLOG = 100  # batches received at once, at which the next are read without a pause
 _PATIENCE = 0.5  # for how long a write may hold up spans
 _CATCH_UP_SECONDS, _CLOSE_SECONDS = 10, 0.8
-_MAX_ROWS, _MAX_NOTES = 10_000, 200_000  # that wait for a store that hangs
+_MAX_ROWS, _MAX_NOTES = 20_000, 200_000  # that wait for a store that hangs
 
 
 @dataclass(slots=True)
 class _Pending:
-    scored: list[tuple[Sequence[Result], tuple[Origin, bytes], TraceSummary]] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
     roots: list[Root] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
@@ -66,6 +66,7 @@ class Keeper:
         self.is_on = settings.reads_results
         self.follower: Follower | None = None
         self._settings, self._metrics = settings, metrics
+        self._seconds = settings.results_days * DAY
         self._loop = asyncio.get_running_loop()
         on_lost = partial(self._count, metrics.results_lost, ())
         self._writer = Writer(settings, on_lost, partial(self._count, metrics.damaged, ("results",), 1))
@@ -84,18 +85,12 @@ class Keeper:
         if amount:
             self._loop.call_soon_threadsafe(add)
 
-    def keep(
-        self, results: Sequence[Result], root: tuple[Origin, bytes], summary: TraceSummary, then: Callable[[], object]
-    ) -> None:
-        """Calls `then` once the row is written, or at once if the store is slow.
-
-        Let the trace leave only then. A crash at any point then makes the journal replay it, or finds its row stored.
-        """
-        if len(self._pending.scored) < _MAX_ROWS:
-            self._pending.scored.append((results, root, summary))
-        else:
+    def keep(self, results: Sequence[Result], root: tuple[Origin, bytes], summary: TraceSummary) -> None:
+        if self._is_stalled and len(self._pending.rows) >= _MAX_ROWS:
             self._metrics.results_lost[()] += 1
-        self.after_write(then)
+        else:
+            self._pending.rows.append(row_of(results, root, summary, self._settings.metric_labels, self._seconds))
+            self._has_work.set()
 
     def note_roots(self, roots: Iterable[Root]) -> None:
         if self.keeps and len(self._pending.roots) < _MAX_NOTES:
@@ -158,15 +153,16 @@ class Keeper:
             return
         try:
             while True:
+                had_work = self._has_work.is_set()
                 self._has_work.clear()
                 with contained("results"):
                     if await self._write() >= _BACKLOG and self.behind:
                         continue
-                await asyncio.sleep(_GATHER_SECONDS)
-                if not self.behind or self._writer.is_broken:
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_IDLE_SECONDS):
-                            await self._has_work.wait()
+                if had_work:
+                    await asyncio.sleep(_GATHER_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_BEHIND_SECONDS if self.behind else _IDLE_SECONDS):
+                        await self._has_work.wait()
         finally:
             last = partial(self._store, self._pending, self._state(is_last=True))
             self._thread.submit(last)
@@ -195,7 +191,7 @@ class Keeper:
 
     def _store(self, pending: _Pending, state: bytes | None) -> list[Batch]:
         """On the thread."""
-        labels, seconds = self._settings.metric_labels, self._settings.results_days * DAY
-        rows = [row_of(*each, labels, seconds) for each in pending.scored]
-        notes = batches_of(rows, self._vocabulary, roots=pending.roots, labels=pending.labels, notices=pending.notices)
-        return self._writer.write(list(notes), state)
+        batches = batches_of(
+            pending.rows, self._vocabulary, roots=pending.roots, labels=pending.labels, notices=pending.notices
+        )
+        return self._writer.write(list(batches), state)

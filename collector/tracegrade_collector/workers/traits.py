@@ -51,18 +51,20 @@ _MEASURED = re.compile(
 
 def traits_of(trace: Trace) -> dict[str, str]:
     """Those of the root, the tags, the last model and the tools. The resource's are the same for many traces."""
-    root, model = trace.root, None
+    root = last_call = trace.root
     traits = _traits_on(root) if root else {}
+    # Searching spans for tags takes time. Within one process, `@trace` puts them on its outermost span.
+    untagged = root.origin if root and isinstance(root.dialect, mlflow.MLflow) else None
     for span in trace.data.spans:
-        if span is not root and span.raw.find(_TAG) >= 0:
+        if span is not root and span.origin != untagged and span.raw.find(_TAG) >= 0:
             traits = {key: text for key, text in _traits_on(span).items() if key.startswith("tags.")} | traits
         if (span_type := span.span_type) in MODEL_CALLS:
-            model = span.model_name or model
+            last_call = span
         elif span_type == "TOOL" and len(traits) < 2 * _MAX_TRAITS:
             name = span.get(*span.dialect.tool_name_keys) or span.name.removeprefix("execute_tool ")
             if tool := _short(name):
                 traits[TOOL_PREFIX + tool] = "true"
-    if model := _short(model or (root and root.model_name)):
+    if model := _short(last_call and last_call.model_name):
         traits[MODEL] = model
     if " " not in "".join(traits.values()):
         return traits

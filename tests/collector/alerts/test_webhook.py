@@ -4,7 +4,6 @@ import json
 
 from tests.support.results import CHECKS, Webhook, everything_stored, stored, traffic, turn, wait_for_rows
 from tests.support.servers import wait_until
-from tests.support.spans import pairs
 
 
 def test_one_message_for_a_rise_and_one_for_the_recovery_across_a_crash_and_an_outage(serve, backend):
@@ -92,11 +91,13 @@ def test_planted_text_reaches_neither_the_webhook_nor_the_store(serve, backend):
                     "app.q": "planted prompt",
                     "metadata.steps.0.note": "planted-note",
                     "app.answer": "planted answer",
+                    "mlflow.traceTag.document": "planted document",
                     "customer.tier": "gold",
                 }
                 answer = "planted bad, QUOTED-WORD" if number >= 200 else "planted answer"
                 root, retriever, llm = turn(answer, attributes, question="planted prompt")
-                retriever.attributes.extend(pairs({"mlflow.traceTag.document": "planted document"}))
+                [documents] = (pair.value for pair in retriever.attributes if pair.key == "mlflow.spanOutputs")
+                documents.string_value = json.dumps([{"page_content": "planted document", "metadata": {}}])
                 spans += [root, retriever, llm]
             collector.send(spans, **{"user.email": "planted@example.com", "host.owner": "planted@example.com"})
             wait_for_rows(collector, numbers[-1] + 1)

@@ -87,11 +87,13 @@ def test_a_broken_store_costs_only_results(serve, backend, tmp_path):
     collector.wait_for_log("Results are not being kept")
     wait_until(lambda: collector.metric("results_lost_total") == 1)
 
-    (tmp_path / "damaged").write_bytes(b"not a database" * 1000)
+    collector.stop()
     path.rmdir()
-    (tmp_path / "damaged").rename(path)
-    wait_until(lambda: is_scored() and collector.metric("results_bytes"))
-    assert len(stored(collector)) >= 1 or wait_until(lambda: is_scored() and len(stored(collector)))
+    path.write_bytes(b"not a database" * 1000)
+    collector.start()
+    wait_until(lambda: collector.metric("damaged_total", store="results") == 1)
+    assert is_scored()
+    wait_for_rows(collector, 1)
 
     holder = sqlite3.connect(path, isolation_level=None, timeout=30)
     holder.execute("BEGIN IMMEDIATE")

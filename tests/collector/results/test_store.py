@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.support.corpus import ROOT
 from tests.support.results import turn
-from tests.support.spans import request
+from tests.support.spans import request, span, typed
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.groups import split
 from tracegrade.traces import Trace
@@ -204,3 +204,10 @@ def test_no_library_puts_its_content_among_the_traits():
 def test_labels_are_traits_and_people_sentences_and_measurements_are_not(key, value, is_kept):
     trace = Trace(split(request(turn(attributes={key: value})).SerializeToString()))
     assert traits_of(trace) == ({key: str(value)} if is_kept else {})
+
+
+def test_tags_are_found_under_a_web_frameworks_root():
+    root = span("POST /ask", None, {"http.route": "/ask"})
+    handler = span("answer", root, typed("CHAIN", "Hi", "Hello") | {"mlflow.traceTag.team": "search"})
+    trace = Trace(split(request([root, handler]).SerializeToString()))
+    assert traits_of(trace) == {"http.route": "/ask", "tags.team": "search"}

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from hashlib import blake2s
 
@@ -51,11 +51,22 @@ class KafkaFeed(Feed):
 
     # The topics
 
-    def _find_topics(self) -> None:
+    def _find_topics(self, expected: Collection[str] = ()) -> None:
+        """A topic that was just made has no leader for a moment. `expected` may not even be listed yet."""
+        deadline = time.monotonic() + _PATIENCE
         for name in self._names.values():
-            if name not in self._ends and self._admin.list_topics(name, _PATIENCE).topics[name].partitions:
-                self._ends = self._ends | self._ends_of([name])
-                self._positions = None
+            while name not in self._ends:
+                is_late = time.monotonic() > deadline
+                try:
+                    if self._admin.list_topics(name, _PATIENCE).topics[name].partitions:
+                        self._ends, self._positions = self._ends | self._ends_of([name]), None
+                        break
+                    if is_late or name not in expected:
+                        break
+                except KafkaException:
+                    if is_late:
+                        raise
+                time.sleep(0.05)
 
     def _ends_of(self, names: Iterable[str]) -> dict[str, int]:
         """Not asked of the consumer, whose connection is busy waiting for records."""
@@ -73,7 +84,6 @@ class KafkaFeed(Feed):
             return
         self._tried_at = time.monotonic()
         configs = {self._names[stream]: self._config(days[stream]) for stream in missing}
-        coming = set(configs)
         new = [NewTopic(name, 1, config=config) for name, config in configs.items()]
         refusals = {}
         for name, created in self._admin.create_topics(new, request_timeout=_PATIENCE).items():
@@ -81,14 +91,8 @@ class KafkaFeed(Feed):
                 log.info("Created the Kafka topic %s.", name)
             elif error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
                 refusals[name] = str(error.args[0].str()).rstrip(".")
-                coming.remove(name)
-        deadline = time.monotonic() + _PATIENCE
-        while True:
-            with contextlib.suppress(KafkaException):  # a new topic has no leader for a moment
-                self._find_topics()
-            if coming <= self._ends.keys() or time.monotonic() > deadline:
-                break
-            time.sleep(0.05)
+        with self._explained():
+            self._find_topics(expected=configs.keys() - refusals.keys())
         for name in refusals.keys() - self._ends.keys():
             options = " ".join(f"--config {key}={value}" for key, value in configs[name].items())
             warn_rarely(
