@@ -5,6 +5,7 @@ from typing import Any
 
 from tracegrade.assessments import Assessment, as_number
 from tracegrade.evaluation.runs.store import RunStore
+from tracegrade.traces.values import from_json
 from tracegrade_collector.results import Draw
 
 
@@ -18,8 +19,7 @@ def answers(draw: Draw) -> dict[bytes, bool]:
     labels, found = store.labels(), {}
     for trace_id in (*draw.passed, *draw.failed):
         given = [
-            # The page shows the verdict after the first answer, so a later one may have been swayed.
-            _meaning((label.metadata or {}).get("first_value", label.value))
+            _meaning(_first_value(label))
             for label in map(Assessment.from_dict, reversed(labels.get(trace_id.hex(), [])))
             if label.feedback and label.name == review.label and label.source.source_type == "HUMAN"
             if label.create_time_ms >= int(draw.time * 1000)
@@ -27,6 +27,12 @@ def answers(draw: Draw) -> dict[bytes, bool]:
         for passed, _ in Counter(passes[each] for each in given if each in passes).most_common(1):
             found[trace_id] = passed
     return found
+
+
+def _first_value(label: Assessment) -> Any:
+    """The page shows the verdict after the first answer, so a later one may have been swayed."""
+    first = (label.metadata or {}).get("first_value")
+    return label.value if first is None else from_json(first)
 
 
 def _meaning(value: Any) -> float | str:

@@ -115,7 +115,7 @@ function blindVote(row, verdict) {
   }, passes ? "Pass" : "Fail", !["pass", "fail"].includes(value) && `: ${shown(value)}`));
   const next = el("button", { onclick: (event) => openNext(event.target.closest(".row")) }, "Next");
   const revealed = el("div", "");
-  return following(el("div", "blind", el("div", "answers", el("b", "", `Your answer for ${data.scorer}`), buttons), revealed), () => {
+  return following(el("div", "blind", el("div", "answers", el("b", "", `Your answer for ${data.scorer}`), el("span", "answers", buttons)), revealed), () => {
     const label = labels.get(key);
     buttons.forEach((button, at) => button.setAttribute("aria-pressed", label?.value === answers[at][0]));
     if (label && !revealed.children.length) revealed.append(el("div", "note", reasonInput(key), next), el("h3", "", "The verdict"), ...verdict());
@@ -130,7 +130,7 @@ function download() {
     return;
   }
   const lines = givenLabels().map(({ trace_id, name, span_id, value, rationale, agrees, first }) => {
-    const metadata = first === undefined || first === value ? undefined : { first_value: first };
+    const metadata = first === undefined || first === value ? undefined : { first_value: JSON.stringify(first) };
     return `${JSON.stringify({ trace_id, name, span_id, value, rationale: (!agrees && rationale) || undefined, metadata })}\n`;
   });
   el("a", { href: URL.createObjectURL(new Blob(lines, { type: "application/x-ndjson" })), download: LABEL_FILE }).click();
