@@ -11,9 +11,11 @@ def _words(text: str) -> set[str]:
 
 @scorer
 def grounded(outputs: str, trace: Trace) -> Feedback:
+    if not trace.documents:
+        return Feedback(value="no", rationale="The search found nothing, so the bot guessed.")
     sources = _words(" ".join(document.page_content for document in trace.documents))
     if invented := _words(outputs) - sources:
-        return Feedback(value="no", rationale=f"Not in the retrieved documents: {', '.join(sorted(invented))}.")
+        return Feedback(value="no", rationale=f"The answer adds what no document says: {', '.join(sorted(invented))}.")
     return Feedback(value="yes", rationale="Every word of the answer is in the retrieved documents.")
 
 

@@ -85,7 +85,7 @@ class Connection:
     """
 
     def __init__(self, destination: Destination | None, wrap: Wrap | None = None) -> None:
-        """With no destination it prints. `wrap` goes around a backend's transport."""
+        """With no destination it prints. `wrap` goes around either transport."""
         self.destination, self._wrap = destination, wrap
         self._requests: dict[Transport, int] = {}  # in flight, on each that is open
         self._connect()
@@ -103,7 +103,7 @@ class Connection:
             from tracegrade_collector.exporter.http import HttpTransport
 
             self._current = HttpTransport(self.destination)
-        if self.destination and self._wrap:
+        if self._wrap:
             self._current = self._wrap(self._current)
         self._requests[self._current] = 0
 

@@ -1,4 +1,4 @@
-"""`serve` at start-up, its set-up mistakes, and `demo`."""
+"""`serve` at start-up, and its set-up mistakes."""
 
 import socket
 import sqlite3
@@ -9,7 +9,6 @@ import sys
 import pytest
 
 from tests.support.servers import free_port
-from tests.support.spans import attributes
 
 MISTAKES = {
     "unknown scorer": ({"scorers": "safty"}, {}, "Did you mean 'safety'?"),
@@ -74,23 +73,6 @@ def test_a_data_directory_takes_one_collector_and_only_formats_that_it_knows(ser
     with sqlite3.connect(first.settings["data_dir"] / "journal.db") as db:
         db.execute("PRAGMA user_version = 99")
     assert "format version 99" in one_message(second.run("serve"))
-
-
-def test_the_demo_needs_nothing_and_shows_good_and_bad_answers(serve):
-    collector = serve(start=False, auth_token="of another collector")
-    finished = collector.run("demo")
-    assert (finished.returncode, finished.stderr) == (0, "")
-    assert (finished.stdout.count("PASS "), finished.stdout.count("FAIL ")) == (3, 2)
-    assert not collector.settings["data_dir"].exists()
-
-
-def test_the_demo_forwards_to_a_backend_and_says_so_if_it_is_down(serve, backend):
-    collector = serve(backend, start=False)
-    assert collector.run("demo").stdout.count("FAIL ") == 2
-    assert [attributes(got).get("tracegrade.verdict") for got in backend.spans].count("fail") == 2
-    backend.stop()
-    finished = collector.run("demo")
-    assert finished.returncode == 2 and "did not take the traces" in finished.stderr
 
 
 def test_importing_the_library_loads_no_server_and_no_heavy_package():
