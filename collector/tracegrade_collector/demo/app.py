@@ -22,9 +22,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import tracegrade
 from tracegrade import Document
+from tracegrade_collector.demo import RELEASES, SERVICE
 
-SERVICE = "demo-shop"
-RELEASES = ("1.0", "2.0")
 _TIERS = ("consumer", "business")
 
 

@@ -19,7 +19,7 @@ from tracegrade.settings import PREFIX
 from tracegrade.text import console
 from tracegrade.traces import traces_from_groups
 from tracegrade_collector import service
-from tracegrade_collector.demo.app import RELEASES, SERVICE
+from tracegrade_collector.demo import RELEASES, SERVICE
 from tracegrade_collector.exporter.console import ConsoleTransport
 from tracegrade_collector.exporter.transport import Transport
 from tracegrade_collector.report import terminal
