@@ -89,7 +89,8 @@ class Settings(LibrarySettings):
         "Scoring",
         "",
         "`safety,relevance_to_query@0.2,checks.py:word_count@0.5,more.py`: built-ins by name, one scorer of a file, "
-        "or a whole file. `@` gives the sample rate, 1 by default.",
+        "or a whole file. `@` gives the sample rate, 1 by default, and `@0.02+0.08` also a "
+        "[suspect rate](spending-less.md#let-it-learn-where-the-failures-are).",
     )
     workers: int | None = setting(
         "Scoring",

@@ -108,8 +108,8 @@ class ScoringService:
         return updates
 
     def tick(self) -> None:
+        self.targeting.tick()  # first, since it may give calls to a pool that would otherwise be closed as idle
         self.active.tick(self._store.share)
-        self.targeting.tick()
         if self._spending:
             self._spending.budget.share = self._store.share
             self._spending.save()
@@ -243,6 +243,7 @@ class ScoringService:
             chosen = self.targeting.advance(choices, job.survey, job.results, job.rates)
             job.rates.update(chosen)
             return chosen
+        self.targeting.cancel(choices)
         job.choices = None
         return ()
 

@@ -133,7 +133,7 @@ class Targeting:
             self._answered(choices, name)
 
     def tick(self) -> None:
-        self._turns.release()
+        self._turns.release(everything=len(self._active.pools) > 1)
         self._stored.save()
 
     def close(self) -> None:

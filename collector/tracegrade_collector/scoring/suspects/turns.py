@@ -5,6 +5,7 @@ verdict came. A learner that knows much is never ahead of its verdicts, and so n
 """
 
 import asyncio
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -35,8 +36,8 @@ class Turns:
         if self._waiting:
             asyncio.get_running_loop().call_soon(self.release)
 
-    def release(self) -> None:
-        now = time.monotonic()
+    def release(self, *, everything: bool = False) -> None:
+        now = math.inf if everything else time.monotonic()
         for learner, waiting in list(self._waiting.items()):
             while waiting and (not learner.is_ahead or next(iter(waiting.values())) < now or self._bytes > self._room):
                 request, _ = waiting.popitem(last=False)
