@@ -95,7 +95,7 @@ def add_results(features: Features, results: Iterable[Result]) -> None:
 
 def _words(text: str, most: int) -> list[bytes]:
     words = text[: 8 * most].lower().encode(errors="replace").translate(_SPACED).split()
-    if text.isascii():
+    if text.isascii() or max(map(len, words), default=0) <= _UNSPACED_BYTES:
         return words[:most]
     pieces = (_pairs_in(word.decode()) if len(word) > _UNSPACED_BYTES else [word] for word in words)
     return list(islice((piece for each in pieces for piece in each), min(most, 1000)))
