@@ -230,8 +230,18 @@ class ScoringService:
         for result in task.results[task.counted :]:
             tally(self._metrics, result, labels, task.request.trace_id, seconds)
         task.counted = len(task.results)
-        for scorer in chosen:  # last, since a call may be answered at once, which comes back here
-            task.pool.call_slowly(task, scorer)
+        if chosen:  # last, since a call may be answered at once, which comes back here
+            self._call(task, chosen)
+
+    def _call(self, job: _Job, scorers: Collection[str]) -> None:
+        # A batch runs all that the job is owed, so it will do only if no other call has begun, or may yet begin.
+        is_the_rest = len(job.rates) == len(scorers) and not (job.choices and job.choices.undecided)
+        if is_the_rest and all(map(job.pool.is_quick, scorers)):
+            job.candidates = ()
+            job.pool.submit(job)
+        else:
+            for scorer in scorers:
+                job.pool.call_slowly(job, scorer)
 
     def _resume(self, request: Request) -> None:
         if job := self._jobs.get(request):

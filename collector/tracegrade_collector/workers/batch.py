@@ -34,7 +34,8 @@ class BatchWorkers(WorkerGroup[T]):
         self._has_been_stuck = False
 
     def put(self, task: T) -> None:
-        self._queue.append(task)
+        # One that has been read before has waited its turn already.
+        (self._queue.append if task.summary is None else self._queue.appendleft)(task)
         self.queued_bytes += task.size
 
     @property
@@ -80,7 +81,7 @@ class BatchWorkers(WorkerGroup[T]):
         if reply.summary is None:  # the result of one slow call, sent ahead of the rest
             self._submitter.on_results(task, reply.results, paid=True)
         else:
-            task.summary, task.survey = reply.summary, reply.survey
+            task.summary, task.survey = reply.summary, reply.survey or task.survey
             self._submitter.on_results(task, reply.results, reply.filtered)
             del worker.jobs[reply.job]
             for name in reply.handed_back:
