@@ -19,6 +19,7 @@ _STUDIED = 800  # rationales from which the groups are learned. The others join 
 _MOST_TERMS = 600
 _KEYWORDS = 4
 _SUMMARY = 240  # characters
+_STOCK = 0.95
 _ONE_PHRASE = 0.85  # the overlap from which two terms count as one
 _RELATED = 2.5  # standard errors by which two phrases must meet more often than by chance
 _LEAST_TIES = 0.05  # so that a cause with one wording, which is one phrase, still counts
@@ -42,6 +43,12 @@ class Group:
 def group_rationales(texts: Sequence[str]) -> list[Group]:
     """The largest groups, in order of size."""
     studied = texts if len(texts) <= _STUDIED else random.Random(0).sample(texts, _STUDIED)
+    for sentence, count in Counter(each for text in studied for each in dict.fromkeys(sentences_of(text))).items():
+        # A sentence that nearly all have tells none apart, and would take the meaning from the words that it uses.
+        if count >= _STOCK * len(studied) > 1:
+            texts, studied = (
+                [text.replace(sentence, "").strip() or text for text in each] for each in (texts, studied)
+            )
     words = [words_of(text) for text in studied]
     term_sets = [terms_of(text) for text in studied]
     company = _company(words)
@@ -135,7 +142,8 @@ class _Postings:
         return found
 
     def best(self, vector: Vector, least: float) -> tuple[float, int | None]:
-        product, number = max(((x, number) for number, x in self.products(vector).items()), default=(0.0, None))
+        products = self.products(vector)
+        product, number = max(zip(products.values(), products, strict=True), default=(0.0, None))
         return product, number if product >= least else None
 
 

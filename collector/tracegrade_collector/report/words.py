@@ -51,11 +51,12 @@ def _words(chunk: str) -> list[Word]:
             found += [Word(pair, "" if _HIRAGANA.search(pair) else pair) for pair in pairs]
         elif match[2]:
             found.append(Word("."))
-        elif any(map(str.isdigit, word)):
+        elif not word.isalpha() and any(map(str.isdigit, word)):
             found.append(Word("0"))
         else:
             is_common = len(word) < 2 or word in _common_words()
-            found.append(Word(word, "" if is_common else _ENDING.sub("", word)[:_STEM]))
+            stem = word[:2] if "가" <= word[0] <= "힣" else _ENDING.sub("", word)[:_STEM]  # Korean is in syllables
+            found.append(Word(word, "" if is_common else stem))
     return found
 
 
