@@ -167,7 +167,8 @@ class Diagnoses:
                     log.info("%s", self.summary() or "No rule asks for people's feedback now, so no trace is kept.")
                 names = self.names
             if names:
-                await self._kept.flush(expire=True)
+                await self._kept.flush()
+                await self._kept.expire()
             await asyncio.sleep(_FLUSH_SECONDS)
 
     def summary(self) -> str | None:

@@ -4,7 +4,6 @@ import contextlib
 import sqlite3
 import time
 from collections.abc import Sequence
-from functools import partial
 
 import msgspec
 
@@ -28,6 +27,7 @@ _ADD = f"REPLACE INTO traces VALUES ({_END}, :at, :trace_id, :root_id, :checksum
 _CHANGE = "UPDATE traces SET checksum = :checksum, trace = :trace WHERE trace_id = :trace_id AND root_id = :root_id"
 _EXPIRE = f"""DELETE FROM traces WHERE id < ifnull(
     (SELECT id FROM traces WHERE at >= ? AND id >= {_END} - ? ORDER BY id LIMIT 1), {_END})"""
+_WIPE_SECONDS = 60
 _UNWRITTEN_BYTES = 32 * MIB  # beyond this the disk is too slow, and traces are not kept
 
 
@@ -52,7 +52,7 @@ class KeptTraces:
         self._path, self._metrics = settings.data_dir / "feedback.db", metrics
         self._db: Database | None = None
         self._unwritten: list[dict[str, object]] = []
-        self._unwritten_bytes = 0
+        self._unwritten_bytes, self._wiped_at = 0, time.monotonic()
 
     def add(self, kept: KeptTrace) -> None:
         if self._unwritten_bytes < _UNWRITTEN_BYTES:
@@ -74,15 +74,19 @@ class KeptTraces:
             return [_decode(value) for digest, value in rows if digest == checksum(value)]
         return []
 
-    async def flush(self, *, expire: bool = False) -> None:
+    async def flush(self) -> None:
         rows, self._unwritten, self._unwritten_bytes = self._unwritten, [], 0
-        if rows or expire:
+        if rows:
             with contextlib.suppress(sqlite3.Error):
-                await self._database().write(partial(self._write, rows))
+                await self._database().write(lambda db: db.executemany(_ADD, rows).close())
 
-    def _write(self, rows: list[dict[str, object]], db: sqlite3.Connection) -> None:
-        db.executemany(_ADD, rows)
-        db.execute(_EXPIRE, (time.time() - self._seconds, int(self._max_bytes)))
+    async def expire(self) -> None:
+        limits = time.time() - self._seconds, int(self._max_bytes)
+        with contextlib.suppress(sqlite3.Error):
+            await self._database().write(lambda db: db.execute(_EXPIRE, limits).close())
+            if time.monotonic() - self._wiped_at > min(_WIPE_SECONDS, self._seconds / 4):
+                self._wiped_at = time.monotonic()  # or deleted text would live on in SQLite's log
+                await self._database().read(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").close())
 
     def _database(self) -> Database:
         self._db = self._db or Database(StoreFile(self._path, _LAYOUT, self._metrics), on_open=_overwrite_deleted)

@@ -44,7 +44,8 @@ class Dispatcher:
                 case Score():
                     self._score(action)
                 case Export():
-                    self._feedback.desk.board(action)
+                    with contained("feedback"):
+                        self._feedback.desk.board(action)
                     progress = partial(self._partly_exported, action)
                     self._chain.send(action.departure, partial(self._exported, action), progress)
                 case Finish():
@@ -100,4 +101,5 @@ class Dispatcher:
             self._table.copied(action, self._store.keep_copy(action.trace.trace_id, action.copy))
         if action.row:
             checkpoint.closed[action.trace.partition].append(action.row)
-        self._feedback.finished(action.trace)
+        with contained("feedback"):
+            self._feedback.finished(action.trace)

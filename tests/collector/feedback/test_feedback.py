@@ -247,3 +247,18 @@ def test_a_thumbs_down_gets_one_diagnosis_and_traces_are_kept_only_while_a_rule_
 
     assert collector.run("scorers", "stop", "diagnosis").returncode == 0
     wait_until(lambda: not list((collector.folder / "data").glob("feedback.db*")))
+
+
+def test_a_kept_trace_is_wiped_after_its_time_and_later_feedback_gets_no_diagnosis(serve, backend):
+    collector, trace = register_diagnosis(serve(backend, start=False, feedback_seconds=4)).start(), rag("A secret")
+
+    def is_on_disk():
+        return any(b"A secret" in file.read_bytes() for file in (collector.folder / "data").glob("feedback.db*"))
+
+    collector.send(trace)
+    wait_until(is_on_disk)
+    wait_until(lambda: not is_on_disk())
+    post(collector, trace[0])
+    collector.wait_until_settled()
+    assert said(backend, trace[0]) and not results_on(backend.trace(trace[0].trace_id), "CODE")
+    assert collector.metric("feedback_outcomes_total", outcome="not_kept") == 1
