@@ -167,12 +167,13 @@ class ScorerReport:
     def _slice(self, found: Slice, whole: Rate, causes: dict[int, int]) -> Json:
         failures = self.failures(found.where)
         periods = self.sample.within(self._report.index.having(found.where, -1)).rates_by(self._report.periods)
-        # A slice has fewer verdicts than the whole, so its periods are longer.
+        # A slice has fewer verdicts than the whole, so its periods are longer. The last takes what is left over.
         longer = math.ceil(_LEAST_IN_A_PERIOD * len(periods) / found.verdicts.count)
         longer, first = min(longer, max(1, len(periods) // 4)), min(periods)
+        last = first + ((max(periods) - first + 1) // longer - 1) * longer
         pooled: dict[int, Rate] = defaultdict(Rate)
         for period, rate in periods.items():
-            pooled[period - (period - first) % longer] += rate
+            pooled[min(last, period - (period - first) % longer)] += rate
         commonest = Counter(filter(None, map(causes.get, failures))).most_common(1)
         return {
             "where": found.where,
