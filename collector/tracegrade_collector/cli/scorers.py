@@ -93,7 +93,7 @@ def start(
         entry = lifecycle.configure(started, _to_start(config, store.get(name)), service)
         limits = f" of the service {entry.service}" if entry.service else ""
         limits += f" where {entry.filter_string}" if entry.filter_string else ""
-        limits += f", on {entry.suspect_rate * 100:g}% more that look likeliest to fail" if entry.suspect_rate else ""
+        limits += f", and the {entry.suspect_rate * 100:g}% that look likeliest to fail" if entry.suspect_rate else ""
         limits += f", and also when {entry.also_when}" if entry.also_when else ""
         unit = "sessions" if started.is_session_level_scorer else "traces"
         if lifecycle.give_notices(started):
