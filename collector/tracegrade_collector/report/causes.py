@@ -19,7 +19,7 @@ _STUDIED = 800  # rationales from which the groups are learned. The others join 
 _MOST_TERMS = 600
 _KEYWORDS = 4
 _SUMMARY = 240  # characters
-_STOCK = 0.95
+_STOCK = 0.95  # the share of rationales from which a sentence is a stock one
 _ONE_PHRASE = 0.85  # the overlap from which two terms count as one
 _RELATED = 2.5  # standard errors by which two phrases must meet more often than by chance
 _LEAST_TIES = 0.05  # so that a cause with one wording, which is one phrase, still counts
@@ -40,15 +40,10 @@ class Group:
     keywords: list[str]
 
 
-def group_rationales(texts: Sequence[str]) -> list[Group]:
+def group_rationales(rationales: Sequence[str]) -> list[Group]:
     """The largest groups, in order of size."""
-    studied = texts if len(texts) <= _STUDIED else random.Random(0).sample(texts, _STUDIED)
-    for sentence, count in Counter(each for text in studied for each in dict.fromkeys(sentences_of(text))).items():
-        # A sentence that nearly all have tells none apart, and would take the meaning from the words that it uses.
-        if count >= _STOCK * len(studied) > 1:
-            texts, studied = (
-                [text.replace(sentence, "").strip() or text for text in each] for each in (texts, studied)
-            )
+    texts = _without_stock_sentences(rationales)
+    studied = _studied(texts)
     words = [words_of(text) for text in studied]
     term_sets = [terms_of(text) for text in studied]
     company = _company(words)
@@ -77,8 +72,23 @@ def group_rationales(texts: Sequence[str]) -> list[Group]:
         ranked = [text for _, text in sorted(members[key], key=lambda member: -member[0])]
         centre = centres[key] if isinstance(key, int) else {}
         positions = [position for text in ranked for position in copies[text]]
-        groups.append(Group(positions, _summary(ranked[0], centre), _keywords(words, centre, stock)))
+        # With one group, what all rationales say is the cause and no stock phrase.
+        summary = _telling_sentence(ranked[0], centre) if len(members) > 1 else rationales[positions[0]]
+        groups.append(Group(positions, _shortened(summary), _keywords(words, centre, stock)))
     return groups
+
+
+def _studied(texts: Sequence[str]) -> Sequence[str]:
+    return texts if len(texts) <= _STUDIED else random.Random(0).sample(texts, _STUDIED)
+
+
+def _without_stock_sentences(texts: Sequence[str]) -> Sequence[str]:
+    """A sentence that nearly all have tells none apart, and would take the meaning from the words that it uses."""
+    studied = _studied(texts)
+    for sentence, count in Counter(each for text in studied for each in dict.fromkeys(sentences_of(text))).items():
+        if count >= _STOCK * len(studied) > 1:
+            texts = [text.replace(sentence, "").strip() or text for text in texts]
+    return texts
 
 
 def _company(rationales: Iterable[list[Word]]) -> dict[str, int]:
@@ -206,10 +216,14 @@ def _unit(terms: Iterable[str], weights: Vector) -> Vector:
     return {term: x / length for term, x in vector.items()}
 
 
-def _summary(text: str, centre: Vector) -> str:
-    """The sentence that says most of what the group has in common."""
-    best = max(sentences_of(text), key=lambda each: sum(centre.get(term, 0) for term in terms_of(each)), default="")
-    return best if len(best) <= _SUMMARY else best[: _SUMMARY - 1] + "…"
+def _telling_sentence(text: str, centre: Vector) -> str:
+    """The one that says most of what the group has in common."""
+    return max(sentences_of(text), key=lambda each: sum(centre.get(term, 0) for term in terms_of(each)), default="")
+
+
+def _shortened(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _SUMMARY else line[: _SUMMARY - 1] + "…"
 
 
 def _keywords(rationales: Iterable[list[Word]], centre: Vector, stock: set[str]) -> list[str]:

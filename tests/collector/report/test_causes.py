@@ -31,6 +31,11 @@ def test_a_summary_is_the_sentence_that_gives_the_cause():
     assert groups[1].keywords == ["tone", "rude"]
 
 
+def test_a_cause_that_all_rationales_give_is_not_taken_for_a_stock_phrase():
+    [group] = group_rationales([f"The refund window is invented. See order {n}." for n in range(30)])
+    assert group.summary.startswith("The refund window is invented.")
+
+
 def test_repeats_are_grouped_even_with_no_telling_word():
     groups = group_rationales(["Wrong answer.", "41 > 40", "wrong answer.", "57 > 40", "Wrong answer.", "Zebras"])
     assert [sorted(each.members) for each in groups] == [[0, 2, 4], [1, 3], [5]]
