@@ -53,7 +53,7 @@ def test_one_trace_and_scorer_give_the_same_assessment_live_and_offline(
     assert cli("runs", "export", result.run_id).exit_code == 0
 
     def written(span):
-        live_only = ("tracegrade.sample_rate", "tracegrade.scorer_version")
+        live_only = ("tracegrade.sample_rate", "tracegrade.selected_by", "tracegrade.scorer_version")
         events = [{k: v for k, v in spans.attributes(event).items() if k not in live_only} for event in span.events]
         return spans.attributes(span), sorted(json.dumps(event, sort_keys=True) for event in events)
 
