@@ -55,7 +55,7 @@ async def run(days: int, size: float) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         settings = {"settle_seconds": 0.5, "results_days": days, "data_dir": folder}
         subject = Tracegrade(scorers="failing_scorers.py", results=3, **settings)
-        figures = await measure(Cell("keeping", Traffic("sliced"), 80_000, (subject,), seconds=4), subject, size, [])
+        figures = await measure(Cell("keeping", Traffic("sliced"), 80_000, (subject,), seconds=60), subject, size, [])
         stored = sum(path.stat().st_size for path in Path(folder).glob("results*"))
         return figures["spans_per_cpu_second"], stored / (len(read_results(Settings(data_dir=folder))) or 1)
 
