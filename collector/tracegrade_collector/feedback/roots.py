@@ -19,7 +19,7 @@ _REMEMBERED = 20_000  # traces, in each half of each memory
 # A request with this many traces, and none that is GenAI, is set aside unread. So many of them are, and so many bytes.
 _MANY_TRACES, _UNREAD_REQUESTS, _UNREAD_BYTES = 16, 256, 8 * 2**20
 # Most encoders write a span's fields in order, and then this follows its ids if it has a parent.
-_PARENT_FIELD, _AFTER_IDS = b"\x22\x08", 28
+_PARENT_FIELD, _AFTER_IDS = b"\x22\x08", slice(28, 30)
 
 
 class _Recent(Generic[T]):
@@ -102,9 +102,9 @@ def _root(head: SpanHead, resource: bytes, *, is_entry: bool = False) -> Root:
 
 def _usual_roots(groups: list[Group], among: set[bytes]) -> dict[bytes, Root]:
     roots = {}
-    for origin, spans in groups:
-        for head in [SpanHead.FromString(span) for span in spans if not span.startswith(_PARENT_FIELD, _AFTER_IDS)]:
-            if not head.parent_span_id and (root := _root(head, origin.resource)).end and root.trace_id in among:
+    for (resource, _), spans in groups:
+        for head in map(SpanHead.FromString, [span for span in spans if span[_AFTER_IDS] != _PARENT_FIELD]):
+            if not head.parent_span_id and (root := _root(head, resource)).end and root.trace_id in among:
                 roots[root.trace_id] = root
     return roots
 

@@ -10,10 +10,10 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tracegrade.otlp import json_codec
-from tracegrade.otlp.groups import Origin, join, split
+from tracegrade.otlp.groups import Origin, count_items, join, split
 from tracegrade.otlp.json_spans import usual_spans
 from tracegrade.otlp.signals import Signal
-from tracegrade.otlp.views_pb2 import FlatRequest, SpanIds
+from tracegrade.otlp.views_pb2 import SpanIds
 
 _ITEM: dict[Signal, Any] = {Signal.TRACES: Span, Signal.LOGS: LogRecord, Signal.METRICS: Metric}
 _REQUEST = {signal: signal.request for signal in Signal}
@@ -86,7 +86,7 @@ def trace_ids_of(payload: bytes) -> list[bytes]:
 
 def _all_valid(signal: Signal, checked: Checked) -> bool:
     """The usual case, with no Python code for each item."""
-    checked.count = len(FlatRequest.FromString(checked.payload).resources.scopes.items)
+    checked.count = count_items(checked.payload)
     if checked.count > _MAX_ITEMS:
         raise TooDense
     try:
