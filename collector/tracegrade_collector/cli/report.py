@@ -1,7 +1,6 @@
 """`tracegrade report`"""
 
 import csv
-import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.evaluation import jaeger
 from tracegrade.evaluation.report.display import counted
 from tracegrade.evaluation.runs.records import encode
-from tracegrade.evaluation.search import _epoch
+from tracegrade.evaluation.search import period_of
 from tracegrade.text import console
 from tracegrade_collector.cli._evaluation import FILE, note
 from tracegrade_collector.report import terminal
@@ -81,9 +80,7 @@ def command(
     if not save and (slice_place or cause_place or traces):
         raise click.UsageError("--slice, --cause and --traces say what --save writes. Add --save FILE.")
     canary = None if compare is None else _canary(compare, margin)
-    start, end = _epoch(since), _epoch(until) if until else math.inf
-    if end <= start:
-        raise ConfigError(f"The report starts at {since} and ends before that, at {until}. Give an earlier --since.")
+    start, end = period_of(since, until)
     settings, server = load_settings(), jaeger.configured(jaeger_url)
     source = source_of(jaeger_url, traces) if save else None
     report = Report.read(settings, service, start, end, scorers)

@@ -1,6 +1,5 @@
 """`tracegrade review`"""
 
-import math
 import random
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import click
 from tracegrade.evaluation.report.display import counted
 from tracegrade.evaluation.result import EvaluationResult
 from tracegrade.evaluation.runs.store import RunStore
-from tracegrade.evaluation.search import _epoch
+from tracegrade.evaluation.search import period_of
 from tracegrade_collector.cli._evaluation import FILE, note
 from tracegrade_collector.report.drawing import draw_review
 from tracegrade_collector.report.traces import source_of
@@ -41,8 +40,9 @@ def command(
     It calls no judge. The page shows each verdict only after your answer. Give it the collector's TRACEGRADE_DATA_DIR
     or Kafka settings.
     """
+    start, end = period_of(since, until)
     settings, source = load_settings(), source_of(jaeger_url, traces)
-    results = read_results(settings, service=service, since=_epoch(since), until=_epoch(until) if until else math.inf)
+    results = read_results(settings, service=service, since=start, until=end)
     draw, run, rows = draw_review(results, service, scorer, count, source, random.Random())
     store = RunStore()
     store.save(run, rows)

@@ -1,5 +1,6 @@
 """`search_traces` and `get_trace`, over stored runs and Jaeger."""
 
+import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -111,12 +112,18 @@ def _in_jaeger(
             f"Searching a service needs the address of Jaeger's UI, such as http://localhost:16686. Set "
             f"{jaeger.URL_VARIABLE}, or pass jaeger_url= (--jaeger on the command line)."
         )
-    start, end = _epoch(since), None if until is None else _epoch(until)
-    if end is not None and end <= start:
-        raise ConfigError(f"The search starts at {since} and ends before that, at {until}. Give an earlier `since`.")
+    start, end = period_of(since, until)
     labels = RunStore().labels()
-    for trace in server.search(service, start, end, tags):
+    for trace in server.search(service, start, None if until is None else end, tags):
         yield None, labelled(trace, labels.get(trace.trace_id, ()))
+
+
+def period_of(since: Time, until: Time | None) -> tuple[float, float]:
+    """Two ages or dates as epoch seconds. With no `until`, the end is infinite."""
+    start, end = _epoch(since), math.inf if until is None else _epoch(until)
+    if end <= start:
+        raise ConfigError(f"The period from {since} to {until} is empty. Give an earlier --since (`since` in Python).")
+    return start, end
 
 
 def _epoch(moment: Time) -> float:
