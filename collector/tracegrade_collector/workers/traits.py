@@ -4,6 +4,7 @@ This goes by keys and sizes. `results/vocabulary.py` then keeps only the values 
 """
 
 import re
+from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
@@ -26,13 +27,14 @@ _LISTED = re.compile(r"\.\d+(\.|$)")
 # These patterns are for a key's words, as `_words` gives them.
 _PEOPLE = (
     "(end)?user|customer|account|acct|member|visitor|caller|sender|person|patient|employee|student|owner|author|actor"
-    "|principal|requester|recipient|subscriber|session|conversation"
+    "|principal|requester|recipient|subscriber|session|conversation|usr|guest|player|buyer|shopper|contact"
 )
 _PERSONAL = re.compile(
-    rf"(.* )?({_PEOPLE}|({_PEOPLE}|client|device|subject|thread|chat|phone|mobile)"
-    r" ?(pseudo |full |display )?(id|uuid|name|hash|key|ref|handle|number|no)"
+    rf"(.* )?({_PEOPLE}|({_PEOPLE}|client|device|subject|thread|chat|phone|mobile|profile|lead|distinct"
+    r"|anon(ymous)?) ?((pseudo|full|display|external|internal|public|unique) )?"
+    r"(id|identifier|[ug]uid|name|nick|alias|hash|key|ref|handle|number|no)"
     r"|(first|last|full|given|family|nick|sur) ?name|(e ?)?mail|phone|login|uid|upn|sub|by|ip|addr|address"
-    r"|forwarded for|cookie|authorization|password|secret|token|api ?key)"
+    r"|uname|ssn|dob|birth ?(date|day)|street|forwarded for|cookie|authorization|password|secret|token|api ?key)"
 )
 # Frameworks spread their state over attributes, and then only a key's words say that it holds what was said.
 _SAID = re.compile(
@@ -47,6 +49,15 @@ _USELESS = re.compile(
 _MEASURED = re.compile(
     r"\b(tokens?|usage|cost|duration|latency|ms|seconds|time|timestamp|size|length|count|port|pid)\b"
 )
+
+
+class _Takes(IntEnum):
+    """The values that are kept under a key. Each takes those before it too."""
+
+    NOTHING = 0
+    FLAGS = 1  # true and false, which name nobody and quote nothing, as under `is_new_user`
+    WORDS = 2  # a number is a measurement under `queue.size`
+    NUMBERS = 3  # and a label under `http.status_code`
 
 
 def traits_of(trace: Trace) -> dict[str, str]:
@@ -80,17 +91,15 @@ def _traits_on(span: Span) -> dict[str, str]:
     wanted = _wanted if len(span_keys) < _MAX_TRAITS else _wanted.__wrapped__  # which would fill the cache
     return {
         name: text
-        for key, name, takes_numbers in wanted(span_keys)
-        if len(encoded := attributes[key]) <= 2 * _MAX_LENGTH and (text := _text_of(encoded, takes_numbers))
+        for key, name, takes in wanted(span_keys)
+        if len(encoded := attributes[key]) <= 2 * _MAX_LENGTH and (text := _text_of(encoded, takes))
     }
 
 
 @lru_cache(maxsize=256)
 def resource_traits(resource: bytes) -> dict[str, str]:
     attributes = resource_attributes(resource).items()
-    traits = [
-        (key, text) for key, value in attributes if _is_trait(key) and (text := _short(value, _takes_numbers(key)))
-    ]
+    traits = [(key, text) for key, value in attributes if (takes := _takes(key)) and (text := _short(value, takes))]
     return dict(traits[:_MAX_TRAITS])
 
 
@@ -99,33 +108,33 @@ def names_a_person(key: str) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _wanted(span_keys: tuple[str, ...]) -> list[tuple[str, str, bool]]:
+def _wanted(span_keys: tuple[str, ...]) -> list[tuple[str, str, _Takes]]:
     """The spans of one place in an app have the same keys."""
-    return [(key, name, _takes_numbers(key)) for key in sorted(span_keys) if (name := _name_of(key))][:_MAX_TRAITS]
+    return [(key, *kept) for key in sorted(span_keys) if (kept := _kept_as(key))[1]][:_MAX_TRAITS]
 
 
 @lru_cache(maxsize=4096)
-def _name_of(key: str) -> str | None:
-    """What a span's attribute is kept as, if it is. Tags and metadata are judged without their prefixes."""
-    if len(key) > 2 * _MAX_KEY or names_a_person(key):
-        return None
+def _kept_as(key: str) -> tuple[str, _Takes]:
+    """The name under which a span's attribute is kept. Tags and metadata are judged without their prefixes."""
+    if len(key) > 2 * _MAX_KEY:
+        return "", _Takes.NOTHING
     for prefix in (*_RENAMED, *declared("metadata_prefixes")):
         if key.startswith(prefix) and not key.startswith(declared("internal_metadata")):
             name = key.removeprefix(prefix)
-            return _RENAMED.get(prefix, prefix) + name if _is_trait(name) else None
-    return key if _is_trait(key) else None
+            most = _Takes.FLAGS if names_a_person(key) else _Takes.NUMBERS
+            return _RENAMED.get(prefix, prefix) + name, min(most, _takes(name))
+    return key, _takes(key)
 
 
-def _is_trait(key: str) -> bool:
+def _takes(key: str) -> _Takes:
     if len(key) > _MAX_KEY or not key.isprintable() or key.startswith(_OURS) or _LISTED.search(key):
-        return False
+        return _Takes.NOTHING
     words = _words(key)
-    return not (may_hold_content(key) or names_a_person(key) or _SAID.fullmatch(words) or _USELESS.fullmatch(words))
-
-
-def _takes_numbers(key: str) -> bool:
-    """A number is a label under `http.status_code`, and a measurement under `queue.size`."""
-    return not _MEASURED.search(_words(key))
+    if may_hold_content(key) or _USELESS.fullmatch(words):
+        return _Takes.NOTHING
+    if names_a_person(key) or _SAID.fullmatch(words):
+        return _Takes.FLAGS
+    return _Takes.WORDS if _MEASURED.search(words) else _Takes.NUMBERS
 
 
 def _words(key: str) -> str:
@@ -133,17 +142,20 @@ def _words(key: str) -> str:
 
 
 @lru_cache(maxsize=2048)
-def _text_of(encoded: bytes, takes_numbers: bool) -> str | None:
+def _text_of(encoded: bytes, takes: _Takes) -> str | None:
     value = decode(encoded)
     # MLflow puts its attributes in JSON quotes, also on the spans of other libraries.
-    return _short(from_json(value) if isinstance(value, str) and value.startswith('"') else value, takes_numbers)
+    return _short(from_json(value) if isinstance(value, str) and value.startswith('"') else value, takes)
 
 
-def _short(value: Any, takes_numbers: bool = True) -> str | None:
+def _short(value: Any, takes: _Takes = _Takes.NUMBERS) -> str | None:
     """A name or a label. Sentences, structures and measurements are none."""
     if isinstance(value, (int, float)) and len(str(value)) <= _MAX_DIGITS:
         value = str(value).lower()
+    if takes is _Takes.FLAGS:
+        return value if value in ("true", "false") else None
     if not isinstance(value, str) or len(value) > _MAX_LENGTH or value.startswith(("{", "[")):
         return None
     is_sentence = value.count(" ") >= _MAX_WORDS or value.endswith(_SENTENCE_ENDS)
-    return value if value.isprintable() and not is_sentence and (takes_numbers or not value[:1].isdigit()) else None
+    is_measured = takes is _Takes.WORDS and value[:1].isdigit()
+    return value if value.isprintable() and not is_sentence and not is_measured else None

@@ -196,6 +196,15 @@ def test_no_library_puts_its_content_among_the_traits():
         ("tenant.id", "acme", True),
         ("queue.size", 3, False),
         ("customer.id", "c1", False),
+        ("usr.id", "u1", False),
+        ("user.external_id", "u1", False),
+        ("distinct_id", "u1", False),
+        ("mlflow.traceTag.guestId", "u1", False),
+        ("profile", "fast", True),
+        ("is_new_user", False, True),
+        ("has_context", True, True),
+        ("paying_user", "ann", False),
+        ("user", 1, False),
         ("userName", "ann", False),
         ("created_by", "ann", False),
         ("app.note", "Where is it?", False),
@@ -203,7 +212,7 @@ def test_no_library_puts_its_content_among_the_traits():
 )
 def test_labels_are_traits_and_people_sentences_and_measurements_are_not(key, value, is_kept):
     trace = Trace(split(request(turn(attributes={key: value})).SerializeToString()))
-    assert traits_of(trace) == ({key: str(value)} if is_kept else {})
+    assert traits_of(trace) == ({key: str(value).lower() if isinstance(value, bool) else str(value)} if is_kept else {})
 
 
 def test_tags_are_found_under_a_web_frameworks_root():
