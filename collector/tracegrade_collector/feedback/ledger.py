@@ -11,6 +11,7 @@ import msgspec
 from tracegrade.assessments import OTHER, as_category
 from tracegrade_collector.feedback.received import Received
 from tracegrade_collector.results import Label
+from tracegrade_collector.results.vocabulary import is_personal
 from tracegrade_collector.telemetry.metrics import Metrics
 
 _REMEMBERED = 20_000  # labels. The store of results has the older ones
@@ -53,7 +54,7 @@ class Ledger:
         if said and label.time < said.label.time:  # overtaken: it leaves, and changes no figure
             return True
         self._put(_Said(label, is_ours=True))
-        self._keep(msgspec.structs.replace(label, value=_without_free_text(label.value)))
+        self._keep(msgspec.structs.replace(label, value=_storable(label.value)))
         received.replaces = _shown(said.label.value) if said else None
         received.counts = received.replaces != _shown(label.value)
         return True
@@ -94,11 +95,13 @@ class Ledger:
             self._count -= len(self._traces.popitem(last=False)[1])
 
 
-def _without_free_text(value: Any) -> Any:
-    return OTHER if as_category(value) == OTHER else value
+def _storable(value: Any) -> Any:
+    """A form's free field can hold a comment or an address, which no store or metric may keep."""
+    category = as_category(value)
+    return OTHER if category == OTHER or (category and is_personal("", category)) else value
 
 
 def _shown(value: Any) -> str:
     if isinstance(value, str):
-        return as_category(value) or value.lower()
+        return as_category(_storable(value)) or value.lower()
     return str(value).lower() if isinstance(value, bool) else f"{value:g}"

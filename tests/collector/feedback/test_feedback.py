@@ -5,6 +5,7 @@ import json
 import os
 
 from tests.support.feedback import by_each_way, log_record, post, register_diagnosis, results_on
+from tests.support.results import stored
 from tests.support.servers import wait_until
 from tests.support.spans import ENTRY, attributes, rag, span
 
@@ -262,3 +263,13 @@ def test_a_kept_trace_is_wiped_after_its_time_and_later_feedback_gets_no_diagnos
     collector.wait_until_settled()
     assert said(backend, trace[0]) and not results_on(backend.trace(trace[0].trace_id), "CODE")
     assert collector.metric("feedback_outcomes_total", outcome="not_kept") == 1
+
+
+def test_an_address_given_as_a_value_reaches_the_backend_but_no_store_or_metric(serve, backend):
+    collector, trace = serve(backend), rag()
+    collector.send(trace)
+    post(collector, trace[0], "contact", "ada@example.com")
+    [(_, event)] = said(backend, trace[0])
+    assert event["gen_ai.evaluation.score.label"] == "ada@example.com"
+    assert [label.value for label in wait_until(lambda: stored(collector).labels)] == ["other"]
+    assert collector.metric("feedback_total", value="other") == 1
