@@ -20,16 +20,18 @@ _VALUES = {
 
 
 def shop_rows(count, seed=0):
-    """Ten attributes and three scorers that fail about 5% each, and a category."""
+    """Ten attributes and three scorers that fail about 5% each, and a category. No two rationales are alike."""
     rng = random.Random(seed)
     english = tomllib.loads(WORDINGS.read_text(encoding="utf-8"))["english"]
+    rare_words = ["".join(rng.choices("abcdefghilmnoprstu", k=rng.randint(4, 9))) for _ in range(60_000)]
     start = time.time() - DAYS * 86_400
 
     def score(name, chance, causes):
         if rng.random() >= chance:
             return Score(name, Verdict.PASSED, number=1)
         rationale = worded(rng, english, rng.choice(english["causes"][rng.choice(causes)]), boilerplate=4)
-        return Score(name, Verdict.FAILED, rationale=rationale, number=0)
+        about = f"Order {rng.getrandbits(40)} about {' '.join(rng.choices(rare_words, k=5))}"
+        return Score(name, Verdict.FAILED, rationale=f"{about}: {rationale}", number=0)
 
     for position in range(count):
         is_new = position > count / 2 and rng.random() < 0.7

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import random
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -26,6 +27,7 @@ from tracegrade_collector.settings import Settings
 
 EXAMPLES = 20
 _EXAMPLE_LENGTH = 600
+_MOST_GROUPED = 4000  # different rationales. Beyond that, the sizes of causes are estimated from as many failures
 _MOST_PERIODS = 60
 _LEAST_IN_A_PERIOD = 30  # traces, on average. With fewer, a chart shows only noise
 _STEPS = (1, 10, 60, 300, 900, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400, 7 * 86_400)
@@ -104,11 +106,22 @@ class ScorerReport:
         return find_slices(self._report.index, self.sample, without=[EVAL_PREFIX + self._name])
 
     @cached_property
+    def _explained(self) -> dict[int, str]:
+        return {row: text for row, text in self.scores.rationales.items() if text.strip()}
+
+    @cached_property
+    def _left_out(self) -> set[int]:
+        """Of the grouping, at random, so that its time has a limit."""
+        rows = sorted(self._explained)
+        if len(set(self._explained.values())) <= _MOST_GROUPED:
+            return set()
+        return set(random.Random(0).sample(rows, len(rows) - _MOST_GROUPED))
+
+    @cached_property
     def causes(self) -> list[Group]:
         """Their members are rows."""
-        rationales = self.scores.rationales
-        rows = self._report.newest((row for row, text in rationales.items() if text.strip()), len(rationales))
-        groups = group_rationales([rationales[row] for row in rows])
+        rows = self._report.newest((row for row in self._explained if row not in self._left_out), len(self._explained))
+        groups = group_rationales([self._explained[row] for row in rows])
         return [Group([rows[member] for member in each.members], each.summary, each.keywords) for each in groups]
 
     def rank(self) -> tuple[float, bool]:
@@ -136,7 +149,7 @@ class ScorerReport:
             "by": {key: self._by_value(columns[key], values) for key in by},
             "slices": [self._slice(each, rate, causes) for each in self.slices],
             "causes": [self._cause(each) for each in self.causes],
-            "without_rationale": self._failures.bit_count() - sum(map(bool, self.scores.rationales.values())),
+            "without_rationale": self._failures.bit_count() - len(self._explained),
             "trace_ids": self._report.trace_ids(self._report.newest(self.failures({}), EXAMPLES)),
         }
 
@@ -174,7 +187,6 @@ class ScorerReport:
         pooled: dict[int, Rate] = defaultdict(Rate)
         for period, rate in periods.items():
             pooled[min(last, period - (period - first) % longer)] += rate
-        commonest = Counter(filter(None, map(causes.get, failures))).most_common(1)
         return {
             "where": found.where,
             **found.verdicts.figures(),
@@ -182,21 +194,29 @@ class ScorerReport:
             "share_of_traces": found.verdicts.weight / whole.weight,
             "share_of_failures": found.verdicts.failed_weight / whole.failed_weight,
             "also": dict(found.also),
-            "cause": next(({"number": number, "share": n / len(failures)} for number, n in commonest), None),
+            "cause": self._commonest_cause(failures, causes),
             "period_seconds": longer * self._report.step,
             "over_time": self._over_time({period: rate.figures() for period, rate in pooled.items()}),
             "trace_ids": self._report.trace_ids(self._report.newest(failures, EXAMPLES)),
         }
 
+    def _commonest_cause(self, failures: Sequence[int], causes: dict[int, int]) -> Json | None:
+        explained = [row for row in failures if row in self._explained]
+        grouped = [causes.get(row) for row in explained if row not in self._left_out]
+        for number, count in Counter(filter(None, grouped)).most_common(1):
+            return {"number": number, "share": count / len(grouped) * len(explained) / len(failures)}
+        return None
+
     def _cause(self, cause: Group) -> Json:
+        count = len(cause.members) * len(self._explained) // (len(self._explained) - len(self._left_out))
         # Spread from the most typical to the least, so that they show the group's wordings and its strays.
         size = min(EXAMPLES, len(cause.members))
         examples = [cause.members[place * len(cause.members) // size] for place in range(size)]
         return {
             "summary": cause.summary,
             "keywords": cause.keywords,
-            "count": len(cause.members),
-            "share": len(cause.members) / self._failures.bit_count(),
+            "count": count,
+            "share": count / self._failures.bit_count(),
             "trace_ids": self._report.trace_ids(examples),
             "rationales": [self.scores.rationales[row][:_EXAMPLE_LENGTH] for row in examples],
         }

@@ -157,13 +157,15 @@ def _agreement(counts: Matrix, weights: Matrix) -> Json:
     cells = (True, True), (False, False), (True, False), (False, True)
     passed, caught, missed, false_alarm = (weights[cell] / sum(weights.values()) for cell in cells)
     by_chance = (passed + missed) * (passed + false_alarm) + (caught + false_alarm) * (caught + missed)
+    # Where people gave only one answer, as when they only ever click thumbs-down, kappa is 0 for any judge.
+    is_varied = caught + missed > 0 and passed + false_alarm > 0
     names = "both_passed", "both_failed", "only_people_failed", "only_judge_failed"
     return {
         "count": sum(counts.values()),
         "matrix": {name: counts[cell] for name, cell in zip(names, cells, strict=True)},
         "agreed": passed + caught,
         "caught": caught / (caught + missed) if caught + missed else None,
-        "kappa": (passed + caught - by_chance) / (1 - by_chance) if by_chance < 1 else None,
+        "kappa": (passed + caught - by_chance) / (1 - by_chance) if is_varied else None,
     }
 
 

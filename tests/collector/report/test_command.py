@@ -181,3 +181,21 @@ def test_a_live_slice_is_named_and_saved_from_jaeger(report, serve, jaeger, monk
     assert scorers(result)["helpful"]["slices"][0]["where"] == {"tier": "gold"}
     ids = {each["trace"].trace_id for each in tg.read_dataset(saved)}
     assert len(ids) == 10 and ids < wanted
+
+
+def test_the_sizes_of_causes_are_estimated_where_thousands_of_rationales_differ(report):
+    def failures(count, tier, text):
+        return [judged(0, 1, {"tier": tier}, rationale=text.format(n))[0] for n in range(count)]
+
+    rows = failures(4500, "gold", "Order {} got the wrong refund window.") + judged(4000, 0, {"tier": "free"})
+    rows += failures(1500, "free", "Citation {} names an invented source.")
+    scorer = json.loads(report("--json", rows=rows).stdout)["scorers"]["good"]
+    assert [cause["count"] for cause in scorer["causes"]] == pytest.approx([4500, 1500], abs=150)
+    assert scorer["slices"][0]["cause"] == {"number": 1, "share": 1}
+
+
+def test_thumbs_down_alone_give_no_kappa(report):
+    rows = judged(2, 8)
+    printed = report("--json", rows=rows, labels=labelled(rows, "thumbs", False)).stdout
+    [agreement] = json.loads(printed)["scorers"]["good"]["agreement"]
+    assert (agreement["caught"], agreement["kappa"]) == (0.8, None)
