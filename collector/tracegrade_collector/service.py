@@ -34,6 +34,7 @@ class Running:
     scorers: str
     metrics: Metrics
     kept_traces: str | None  # why they are kept, if they are
+    score_api: str | None
 
 
 def run(
@@ -115,8 +116,9 @@ class _Collector:
             places.append(self._store.name)
         scorers = self._scoring.active.summary() if self._scoring else "none"
         kept = self._pipeline.feedback.diagnoses.summary() if self._pipeline else None
+        score_api = self._pipeline.scores.name if self._pipeline and self._pipeline.scores else None
         try:
-            await until(Running(", through ".join(places) or None, scorers, self._metrics, kept))
+            await until(Running(", through ".join(places) or None, scorers, self._metrics, kept, score_api))
         finally:
             self._stopping = True
             if self._grpc:
@@ -134,6 +136,8 @@ class _Collector:
         pipeline = Pipeline(settings, self._store, scoring, outbox, metrics)
         self._stack.callback(pipeline.close)
         self._stack.push_async_callback(pipeline.feedback.diagnoses.close)
+        if pipeline.scores:
+            self._stack.push_async_callback(pipeline.scores.close)
         self.loops.append(pipeline.run)
         self.loops.append(partial(keep_running, "reload", scoring.active.follow))
         health.watch(outbox, pipeline)

@@ -144,6 +144,20 @@ class Settings(LibrarySettings):
         ge=0,
     )
     export_log_events: bool = setting("Export", False, "Also emit each assessment as an OTLP log event.")
+    score_api: Annotated[Literal["phoenix", "mlflow", "langfuse"] | None, _AnyCase] = setting(
+        "Export",
+        None,
+        "`phoenix`, `mlflow` or `langfuse`: also write each assessment as a score of that backend's own.",
+    )
+    score_api_url: SecretStr | None = setting(
+        "Export", None, "That backend's address. Unset: the one in the OTLP/HTTP endpoint."
+    )
+    score_api_headers: SecretStr | None = setting(
+        "Export",
+        None,
+        "For that API, as `key1=value1,key2=value2`. It gets the OTLP headers too, if it has the OTLP endpoint's "
+        "scheme, host and port.",
+    )
 
     redact: CommaList = setting(
         "Privacy", [], "Kinds to mask before anything is stored, such as `email,phone,card,secret`."
@@ -204,15 +218,20 @@ class Settings(LibrarySettings):
         setting(
             "Kafka",
             None,
-            "`plaintext`, `ssl`, `sasl_plaintext` or `sasl_ssl`. Unset: `sasl_ssl` with a user name, `ssl` with a TLS "
-            "file, else `plaintext`.",
+            "`plaintext`, `ssl`, `sasl_plaintext` or `sasl_ssl`. Unset: `sasl_ssl` with a user name or IAM, `ssl` with "
+            "a TLS file, else `plaintext`.",
         )
     )
-    kafka_sasl_mechanism: Annotated[Literal["plain", "scram-sha-256", "scram-sha-512"], _AnyCase] = setting(
-        "Kafka", "plain", "`plain`, `scram-sha-256` or `scram-sha-512`."
+    kafka_sasl_mechanism: Annotated[
+        Literal["plain", "scram-sha-256", "scram-sha-512", "oauthbearer", "aws-msk-iam"], _AnyCase
+    ] = setting("Kafka", "plain", "`plain`, `scram-sha-256`, `scram-sha-512`, `oauthbearer` or `aws-msk-iam`.")
+    kafka_sasl_username: str | None = setting("Kafka", None, "The SASL user name, or the OAuth client's id.")
+    kafka_sasl_password: SecretStr | None = setting("Kafka", None, "The SASL password, or the OAuth client's secret.")
+    kafka_oauth_token_url: SecretStr | None = setting("Kafka", None, "For `oauthbearer`: the OIDC token endpoint.")
+    kafka_oauth_scope: str | None = setting("Kafka", None, "For `oauthbearer`: the scope to ask for.")
+    kafka_oauth_extensions: CommaList = setting(
+        "Kafka", [], "For `oauthbearer`: SASL extensions, such as `logicalCluster=lkc-1,identityPoolId=pool-2`."
     )
-    kafka_sasl_username: str | None = setting("Kafka", None, "The SASL user name.")
-    kafka_sasl_password: SecretStr | None = setting("Kafka", None, "The SASL password.")
     kafka_tls_ca: FilePath | None = setting("Kafka", None, "PEM CA of the brokers. Unset: the system's.")
     kafka_tls_certificate: FilePath | None = setting("Kafka", None, "PEM client certificate, for mutual TLS.")
     kafka_tls_key: FilePath | None = setting("Kafka", None, "PEM private key of that certificate.")
@@ -248,6 +267,8 @@ class Settings(LibrarySettings):
         # Not checked as a field, whose error would show the address.
         if self.alert_webhook and not _URL.fullmatch(self.alert_webhook.get_secret_value().strip()):
             raise ValueError(f"Write {PREFIX}ALERT_WEBHOOK as a URL that starts with https:// or http://")
+        if (self.score_api_url or self.score_api_headers) and not self.score_api:
+            raise ValueError(f"{PREFIX}SCORE_API_URL and _HEADERS need {PREFIX}SCORE_API: phoenix, mlflow or langfuse")
         if self.forward == "scores" and self.keep_rate < 1:
             raise ValueError(f"{PREFIX}KEEP_RATE drops spans, and {PREFIX}FORWARD=scores forwards none. Unset one")
         return self
@@ -258,10 +279,18 @@ class Settings(LibrarySettings):
             raise ValueError(f"{PREFIX}ROLE={self.role} needs {PREFIX}KAFKA_BROKERS, where the replicas meet")
         if bool(self.kafka_tls_certificate) != bool(self.kafka_tls_key):
             raise ValueError(f"Mutual TLS needs both {PREFIX}KAFKA_TLS_CERTIFICATE and {PREFIX}KAFKA_TLS_KEY")
-        sasl, tls = self.kafka_sasl_username or self.kafka_sasl_password, self.kafka_tls_ca or self.kafka_tls_key
+        iam, oauth = self.kafka_sasl_mechanism == "aws-msk-iam", self.kafka_sasl_mechanism == "oauthbearer"
+        user, tls = self.kafka_sasl_username or self.kafka_sasl_password, self.kafka_tls_ca or self.kafka_tls_key
+        if iam and user:
+            raise ValueError(f"IAM uses AWS's own credentials. Unset {PREFIX}KAFKA_SASL_USERNAME and _SASL_PASSWORD")
+        if oauth and not (self.kafka_oauth_token_url and _URL.fullmatch(self.kafka_oauth_token_url.get_secret_value())):
+            raise ValueError(f"OAUTHBEARER needs {PREFIX}KAFKA_OAUTH_TOKEN_URL, a URL that starts with https://")
+        if not oauth and (self.kafka_oauth_token_url or self.kafka_oauth_scope or self.kafka_oauth_extensions):
+            raise ValueError(f"The {PREFIX}KAFKA_OAUTH_ variables need {PREFIX}KAFKA_SASL_MECHANISM=oauthbearer")
+        sasl = user or iam or oauth
         protocol = self.kafka_security_protocol or ("sasl_ssl" if sasl else "ssl" if tls else "plaintext")
         self.kafka_security_protocol = protocol
-        if protocol.startswith("sasl") and not (self.kafka_sasl_username and self.kafka_sasl_password):
+        if protocol.startswith("sasl") and not (iam or (self.kafka_sasl_username and self.kafka_sasl_password)):
             raise ValueError(f"SASL needs both {PREFIX}KAFKA_SASL_USERNAME and {PREFIX}KAFKA_SASL_PASSWORD")
         if (sasl and not protocol.startswith("sasl")) or (tls and not protocol.endswith("ssl")):
             unused = "SASL" if sasl and not protocol.startswith("sasl") else "TLS"

@@ -34,6 +34,8 @@ def command() -> None:
         else:
             logs.log.info("Listening on %s (OTLP/gRPC) and %s (OTLP/HTTP)", settings.grpc_address, http)
         logs.log.info("Sending to %s", running.backend or "this terminal, since OTEL_EXPORTER_OTLP_ENDPOINT is not set")
+        if running.score_api:
+            logs.log.info("Writing scores to %s", running.score_api)
         logs.log.info("Scorers: %s", running.scorers)
         if running.kept_traces:
             logs.log.info("%s", running.kept_traces)

@@ -1,5 +1,6 @@
 """Where each signal goes, from the standard `OTEL_EXPORTER_OTLP_*` variables."""
 
+import contextlib
 import os
 import re
 import ssl
@@ -67,14 +68,8 @@ def destination_of(signal: Signal) -> Destination | None:
         raise ConfigError(f"{name} is {protocol!r}. Use one of {', '.join(PROTOCOLS)}.")
     if "://" not in endpoint:
         endpoint = f"{'http' if otlp_variable(signal, 'INSECURE')[1].lower() == 'true' else 'https'}://{endpoint}"
-    try:
-        url = urlsplit(endpoint)
-        port = url.port
-        if url.scheme not in ("http", "https") or not url.hostname:
-            raise ValueError
-    except ValueError:
-        raise ConfigError(f"{variable} is not a URL. Write it like http://localhost:14317.") from None
-    protocol = otlp_protocol(protocol, str(port))
+    url = parse_url(variable, endpoint, "http://localhost:14317")
+    protocol = otlp_protocol(protocol, str(url.port))
     if variable == f"{OTLP_PREFIX}ENDPOINT":
         url = url._replace(path=f"{url.path.rstrip('/')}/v1/{signal}")
     name, compression = otlp_variable(signal, "COMPRESSION")
@@ -83,7 +78,7 @@ def destination_of(signal: Signal) -> Destination | None:
     files = [_file(signal, kind) for kind in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")]
     if bool(files[1]) != bool(files[2]):
         raise ConfigError(f"Mutual TLS needs both {OTLP_PREFIX}CLIENT_CERTIFICATE and {OTLP_PREFIX}CLIENT_KEY.")
-    headers = _headers(signal)
+    headers = parse_headers(*otlp_variable(signal, "HEADERS"))
     if url.username is not None and (protocol == "grpc" or "authorization" in headers):
         raise ConfigError(f"Remove the user and password from {variable}, and authorize with {OTLP_PREFIX}HEADERS.")
     return Destination(
@@ -97,8 +92,15 @@ def required_destination(signal: Signal) -> Destination:
     return destination
 
 
-def _headers(signal: Signal) -> dict[str, str]:
-    name, text = otlp_variable(signal, "HEADERS")
+def parse_url(name: str, text: str, example: str) -> SplitResult:
+    with contextlib.suppress(ValueError):
+        url = urlsplit(text)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url
+    raise ConfigError(f"{name} is not a URL. Write it like {example}.")
+
+
+def parse_headers(name: str, text: str) -> dict[str, str]:
     headers = {}
     for position, pair in enumerate(filter(str.strip, text.split(",")), 1):
         key, equals, value = (unquote(part.strip()) for part in pair.partition("="))

@@ -33,8 +33,10 @@ _KINDS: dict[int, type[transport.ExportError]] = {
 }
 
 
-class HttpTransport:
-    """A `Transport` on a pool of HTTP connections."""
+class HttpClient:
+    """A pool of connections to a destination, and what its replies mean."""
+
+    _what = "an API"
 
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
@@ -52,14 +54,12 @@ class HttpTransport:
             trust_env=destination.url.scheme in getproxies_environment(),
         )
 
-    async def send(self, payload: bytes) -> tuple[int, str]:
-        destination, data = self._destination, payload
-        if self._is_json:
-            data = msgspec.json.encode(json_codec.to_document(destination.signal.request.FromString(data)))
-        if destination.gzip:
-            data = igzip.compress(data, 1)
+    async def request(self, method: str, url: str, data: bytes, payload: bytes) -> tuple[aiohttp.ClientResponse, bytes]:
+        """The reply and its body. `payload` is what `data` encodes, and is kept out of errors."""
+        destination = self._destination
         try:
-            async with self._session.post(destination.url.geturl(), data=data, allow_redirects=False) as reply:
+            # A redirect could take the headers to any host.
+            async with self._session.request(method, url, data=data, allow_redirects=False) as reply:
                 body = b""
                 while len(body) < transport.MAX_REPLY and (chunk := await reply.content.readany()):
                     body += chunk
@@ -67,15 +67,15 @@ class HttpTransport:
             raise transport.Down(destination.without_secrets(str(error))) from None
         except (aiohttp.ClientError, OSError) as error:
             raise transport.Fault("connection lost", words=fit_for_log(str(error), destination, payload)) from None
-        if not 200 <= reply.status < 300:
-            raise self._classified(reply, body, payload)
-        if reply.content_type == "text/html" and b"<html" in body[:1000].lower():
-            # A UI's port answers 200 to anything, and would swallow every span.
-            raise transport.Misconfigured("it answers with a web page, so it is not an OTLP endpoint")
-        response = _decoded(destination.signal.response, reply, body) if body else None
-        return transport.partial_success(response, destination, payload) if response else (0, "")
+        return reply, body
 
-    def _classified(self, reply: aiohttp.ClientResponse, body: bytes, payload: bytes) -> transport.ExportError:
+    def error_in(self, reply: aiohttp.ClientResponse, body: bytes, payload: bytes) -> transport.ExportError | None:
+        if 200 <= reply.status < 300:
+            # A UI's port answers 200 to anything, and would swallow all that it is sent.
+            is_page = reply.content_type == "text/html" and b"<html" in body[:1000].lower()
+            return (
+                transport.Misconfigured(f"it answers with a web page, so it is not {self._what}") if is_page else None
+            )
         status = _decoded(status_pb2.Status, reply, body)
         words = (status and status.message) or body[:1000].decode(errors="replace").strip() or reply.reason or ""
         kind = _KINDS.get(reply.status, transport.Fault if reply.status >= 500 else transport.Misconfigured)
@@ -86,6 +86,24 @@ class HttpTransport:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+class HttpTransport(HttpClient):
+    """A `Transport` over HTTP."""
+
+    _what = "an OTLP endpoint"
+
+    async def send(self, payload: bytes) -> tuple[int, str]:
+        destination, data = self._destination, payload
+        if self._is_json:
+            data = msgspec.json.encode(json_codec.to_document(destination.signal.request.FromString(data)))
+        if destination.gzip:
+            data = igzip.compress(data, 1)
+        reply, body = await self.request("POST", destination.url.geturl(), data, payload)
+        if error := self.error_in(reply, body, payload):
+            raise error
+        response = _decoded(destination.signal.response, reply, body) if body else None
+        return transport.partial_success(response, destination, payload) if response else (0, "")
 
 
 def _decoded(kind: type[Message], reply: aiohttp.ClientResponse, body: bytes) -> Any:

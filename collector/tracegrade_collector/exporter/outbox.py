@@ -34,9 +34,10 @@ class Outbox:
     ) -> None:
         """Traces always have a delivery. Logs and metrics have one only if they have a destination."""
         self._parking, self._metrics = parking, metrics
+        self.destination = destinations.get(Signal.TRACES)  # of spans
         offloaded = Offloaded(transform) if transform else None
         delivery = partial(Delivery, metrics=metrics, park=self._park, transform=offloaded)
-        self._spans = delivery(Signal.TRACES, Connection(destinations.get(Signal.TRACES), wrap))
+        self._spans = delivery(Signal.TRACES, Connection(self.destination, wrap))
         self._deliveries = {Signal.TRACES: self._spans}
         for signal in destinations.keys() - {Signal.TRACES}:
             self._deliveries[signal] = delivery(signal, Connection(destinations[signal]), spans=self._spans)

@@ -138,8 +138,10 @@ class Desk:
                 for each in taken:
                     self._count(each, (root or item).origin.resource, "on_span")
                 spans[position] = item.origin, with_feedback(spans[position][1], taken)
-                events = [(item.origin, item.raw, each.event(item.end)) for each in taken if not each.is_logged]
-                export.departure.feedback = [*export.departure.feedback, *events]
+                departure = export.departure
+                for each in sorted(taken, key=lambda each: each.given):
+                    event = item.origin, item.raw, each.event(item.end)
+                    (departure.logged_feedback if each.is_logged else departure.feedback).append(event)
                 self._riding.setdefault(export, []).extend(taken)
         self.look_again(trace.trace_id)
 
@@ -204,7 +206,8 @@ class Desk:
         origin = Origin((root or received.item.origin).resource, SCOPE)
         note = received.note(SpanHead.FromString(parent).end_time_unix_nano)
         departure = Departure(late_notes=[(origin, parent, note)], identity=received.identity)
-        departure.feedback = () if received.is_logged else departure.late_notes
+        departure.root_id = root.span_id if root else b""
+        departure.feedback = [] if received.is_logged else departure.late_notes
         self._send(departure, partial(self._delivered, [received]))
 
     # Either way

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.alerts.service import Alerts
@@ -19,7 +20,7 @@ from tracegrade_collector.processors.chain import Chain
 from tracegrade_collector.results.keeper import Keeper
 from tracegrade_collector.scoring.service import ScoringService
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.store import TRACE_LOGS, TURNS, Assigned, Integrity, Read, Record, Revoked, lane_of
+from tracegrade_collector.store import SCORES, TRACE_LOGS, TURNS, Assigned, Integrity, Read, Record, Revoked, lane_of
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.formats import Gap, Loss
 from tracegrade_collector.supervision import contained, keep_running, report, spawn
@@ -28,12 +29,15 @@ from tracegrade_collector.table.table import TraceTable
 from tracegrade_collector.table.trace import Phase
 from tracegrade_collector.telemetry.metrics import Metrics
 
+if TYPE_CHECKING:
+    from tracegrade_collector.score_api.writer import ScoreWriter
+
 _TICK = 0.05
 _PAUSE = 0.005  # between looks at whether spans may be read again
 _BURST = 16 * 2**20
 _SIGNALS, _SIDE_SIGNALS = tuple(Signal), (Signal.LOGS, Signal.METRICS)
 # Of the 25 s that a shutdown may take
-_SCORE_SECONDS, _EXPORT_SECONDS = 15, 21
+_SCORE_SECONDS, _EXPORT_SECONDS, _SCORE_API_SECONDS = 15, 21, 3
 # Of a hand-over, which holds up the rebalance of the whole group
 _HANDOVER_SCORE_SECONDS, _HANDOVER_EXPORT_SECONDS = 10, 3
 
@@ -49,7 +53,12 @@ class Pipeline:
         table = self._table = TraceTable(settings, scoring, store.gap_in, metrics)
         self.results = Keeper(settings, metrics)
         self._alerts = Alerts(settings, self.results, metrics, leads=lambda: 0 in self._partitions)
-        chain = Chain(settings, outbox, self.results)
+        self.scores: ScoreWriter | None = None
+        if settings.score_api:
+            from tracegrade_collector.score_api import writer
+
+            self.scores = writer.ScoreWriter(settings, store, outbox, checkpointer.settle, metrics)
+        chain = Chain(settings, outbox, self.results, self.scores.keep if self.scores else None)
         feedback = self.feedback = FeedbackStage(
             settings, store, table, scoring, chain, checkpointer, self.results, metrics
         )
@@ -76,6 +85,8 @@ class Pipeline:
             tasks.create_task(self.feedback.run())
             tasks.create_task(keep_running("alerts", self._alerts.run))
             tasks.create_task(keep_running("sessions", self._sessions.run))
+            if self.scores:
+                tasks.create_task(keep_running("score_api", self.scores.run))
             await self._read()
 
     async def _keep_hold_times(self) -> None:
@@ -129,6 +140,8 @@ class Pipeline:
         lanes: list[str] = [signal for signal in _SIDE_SIGNALS if self._router.has_room_for(signal)]
         if self._sessions.ask_for_turns():
             lanes.append(TURNS)
+        if self.scores and self.scores.has_room:
+            lanes.append(SCORES)
         if self._pressure.may_read:
             lanes.append(Signal.TRACES)
         return lanes
@@ -156,6 +169,8 @@ class Pipeline:
             await self._router.join_logs(record)
         elif record.stream in _SIDE_SIGNALS:
             self._router.forward(record, record.payload)
+        elif self.scores and record.stream == SCORES:
+            self.scores.add(record)
         else:
             self._sessions.add(record)
 
@@ -212,6 +227,8 @@ class Pipeline:
         await self._store.set_aside(record, payload)
         if lane_of(record.stream) == TURNS:
             self._sessions.lose(record, Loss.DAMAGED)
+        elif record.stream == SCORES:
+            self._checkpointer.settle(record)
         else:
             self._give_up_scores(record, payload, then=lambda: self._checkpointer.settle(record))
 
@@ -248,6 +265,8 @@ class Pipeline:
         await _within(start + _SCORE_SECONDS, all_scored)
         self._stop_holding(Phase.OPEN, Phase.SCORING, Phase.FOLLOWING)
         await _within(start + _EXPORT_SECONDS, self._is_empty)
+        if scores := self.scores:
+            await _within(min(time.monotonic() + _SCORE_API_SECONDS, start + _EXPORT_SECONDS), lambda: scores.idle)
 
     def _stop_holding(self, *phases: Phase) -> None:
         self._ordinary.stop_holding()
@@ -276,6 +295,8 @@ class Pipeline:
         # What is on its way out arrives anyway, so the next owner must hear of it.
         await _within(time.monotonic() + _HANDOVER_EXPORT_SECONDS, lambda: self._outbox.idle)
         self._sessions.stop(partitions)
+        if self.scores:
+            self.scores.revoked(partitions)
         self._checkpointer.flush()
         self._store.release(revoked)
 

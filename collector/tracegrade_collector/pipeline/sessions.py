@@ -167,6 +167,7 @@ def _departure(last: Turn, results: Sequence[Result], identity: str) -> Departur
     trace, overall = Trace(*last.trace), trace_verdict(results)
     root = (trace.root.origin, trace.root.raw) if trace.root else None
     departure = Departure(identity=[identity, *(each.scorer for each in results)], results=results, root=root)
+    departure.root_id = trace.root.view.span_id if trace.root else b""
     notes = additions(results, overall)
     for span in trace.data.spans:
         note = notes.get(ROOT if span is trace.root else bytes.fromhex(span.span_id))

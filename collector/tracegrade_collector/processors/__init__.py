@@ -20,7 +20,9 @@ class Departure(msgspec.Struct, gc=False):
     notes: dict[int, bytes] = {}  # encoded results to add to those spans, by position
     late_notes: list[tuple[Origin, bytes, bytes]] = []  # spans that have left before, each with such a note
     identity: Sequence[str] = ()  # sets these late notes apart from others for the same span
-    feedback: Sequence[tuple[Origin, bytes, bytes]] = ()  # people's, in the form of late notes. It is placed already
+    feedback: list[tuple[Origin, bytes, bytes]] = []  # people's, in the form of late notes. It is placed already
+    logged_feedback: list[tuple[Origin, bytes, bytes]] = []  # the same, where a log record has brought it
+    root_id: bytes = b""  # if it is known
     # Only in the last departure of a trace or session that was scored, even one that `KEEP_RATE` has emptied:
     results: Sequence[Result] = ()
     root: tuple[Origin, bytes] | None = None

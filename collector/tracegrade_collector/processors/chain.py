@@ -13,12 +13,14 @@ from tracegrade_collector.settings import Settings
 from tracegrade_collector.supervision import report
 from tracegrade_collector.workers.protocol import TraceSummary
 
+KeepScores = Callable[[Departure], asyncio.Task[None] | None]
+
 
 class Chain:
     """The one way out for assembled traces and for sessions' results."""
 
-    def __init__(self, settings: Settings, outbox: Outbox, keeper: Keeper) -> None:
-        self._outbox, self._keeper = outbox, keeper
+    def __init__(self, settings: Settings, outbox: Outbox, keeper: Keeper, keep_scores: KeepScores | None) -> None:
+        self._outbox, self._keeper, self._keep_scores = outbox, keeper, keep_scores
         processors: list[Processor | None] = [
             annotate,
             partial(log_events, outbox) if settings.export_log_events else None,
@@ -33,6 +35,9 @@ class Chain:
         try:
             for process in self._processors:
                 process(departure)
+            if self._keep_scores and (stored := self._keep_scores(departure)):
+                # The spans leave meanwhile, but the journal must not forget them before it has their scores.
+                done, progress = partial(_after, stored, done), progress and partial(_after, stored, progress)
         except Exception as error:  # which costs the trace its results, and not its spans
             report("processors", error)
             departure.spans = as_they_came
@@ -52,3 +57,7 @@ class Chain:
             self._outbox.add_spans(departure.spans, done, progress)
         else:
             asyncio.get_running_loop().call_soon(done)
+
+
+def _after(task: asyncio.Task[None], callback: Callable[..., None], *arguments: object) -> None:
+    task.add_done_callback(lambda _: None if task.cancelled() else callback(*arguments))

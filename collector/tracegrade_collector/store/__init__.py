@@ -29,7 +29,9 @@ TURNS = "turns"
 SCORED_SESSIONS = "scored"
 # A copy of log records, in the lane of spans so that they join their traces in time. It is never forwarded.
 TRACE_LOGS = "trace_logs"
-LANES = (Signal.LOGS, Signal.METRICS, TURNS, Signal.TRACES)
+# Assessments that have yet to be written through a backend's API for scores, keyed by trace.
+SCORES = "scores"
+LANES = (Signal.LOGS, Signal.METRICS, TURNS, SCORES, Signal.TRACES)
 _LANE_OF: dict[str, str] = {TRACE_LOGS: Signal.TRACES, SCORED_SESSIONS: TURNS}
 
 
@@ -59,7 +61,7 @@ class Integrity(Enum):
 
 @dataclass(slots=True, eq=False)
 class Record:
-    """One export request, which was valid when it was journaled, or one turn."""
+    """One export request, which was valid when it was journaled, one turn, or the scores of one span."""
 
     id: int
     stream: str  # a `Signal`, or one of the streams above

@@ -548,7 +548,7 @@ class TraceTable:
         self.actions.append(RecordTurn(trace))
 
     def _export(self, trace: LiveTrace, leaving: list[Item], *, late_too: bool) -> None:
-        departure = Departure()
+        departure = Departure(root_id=trace.root.span_id if trace.root else b"")
         carried: dict[tuple[str, bytes], Item] = {}
         if trace.phase is Phase.LEAVING and trace.update and trace.root:
             departure.results, departure.root = trace.update.results, (trace.root.origin, trace.root.raw)

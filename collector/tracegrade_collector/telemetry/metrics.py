@@ -104,6 +104,10 @@ class Metrics:
         self.sessions_lost = Counter("Sessions that can no longer be scored, because they lack a turn.", "reason")
         self.results_lost = Counter("Scored traces whose row the store of results could not take.")
         self.alert_posts = Counter("Posts to the alert webhook: delivered or failed.", "outcome")
+        self.score_writes = Counter(
+            "Scores for the score API: written, failed and to be repeated, or given up.",
+            "outcome",
+        )
         self.internal_errors = Counter("Errors in the collector's own code that it went on from.", "part")
         self.kafka_unkeyed_spans = Counter("Spans forwarded unscored, because their record was not keyed by trace id.")
         self._gauges: list[tuple[str, str, Labels, Callable[[], Any]]] = []

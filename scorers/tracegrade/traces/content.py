@@ -48,7 +48,7 @@ _is_harmless_key = _any_of(
     r"gen_ai\.(system|tool\.(type|status)|output\.type|task\.status|(usage|token_count|cost)\..*)",
     # Ours. The reasons for skips are missing here because a scorer writes them.
     r"eval\..*|gen_ai\.evaluation\.(name|score\..*)",
-    r"tracegrade\.(verdict|source|source_id|sample_rate|scorer|scorer_version|scored_at|run_id|row)",
+    r"tracegrade\.(verdict|source|source_id|sample_rate|selected_by|scorer|scorer_version|scored_at|run_id|row)",
     r"tracegrade\.metadata\.(chunk_index|mlflow\.trace\.session|.*_tokens|.*cost|from_cache|truncated.*)",
 )
 # Their presence is a result in itself, so they stay, without their text.

@@ -20,6 +20,9 @@ from tracegrade.tracing.provider import tracer
 # The innermost and the outermost of our spans in the current context.
 _CURRENT = otel_context.create_key("tracegrade.current")
 _OUTERMOST = otel_context.create_key("tracegrade.outermost")
+# Phoenix knows a span's kind only by OpenInference's attribute.
+_KINDS = {name: name for name in ("LLM", "CHAIN", "AGENT", "TOOL", "RETRIEVER", "EMBEDDING", "RERANKER")}
+_KINDS |= {"GUARDRAIL": "GUARDRAIL", "EVALUATOR": "EVALUATOR", "CHAT_MODEL": "LLM", "WORKFLOW": "CHAIN"}
 _UNSET, _OK = otel.Status(), otel.Status(otel.StatusCode.OK)
 
 
@@ -60,7 +63,7 @@ class LiveSpan:
         self.set_attribute(mlflow.OUTPUTS, outputs)
 
     def set_span_type(self, span_type: str) -> None:
-        self.set_attribute(mlflow.TYPE, span_type)
+        self._span.set_attributes(_typed(span_type))
 
     def set_attribute(self, key: str, value: Any) -> None:
         if self._span.is_recording():
@@ -110,7 +113,7 @@ class Scope:
 
     def __init__(self, name: str, span_type: str, attributes: Mapping[str, Any] | None) -> None:
         outer = otel_context.get_current()
-        span = tracer().start_span(name, outer, attributes={mlflow.TYPE: to_json(str(span_type))})
+        span = tracer().start_span(name, outer, attributes=_typed(span_type))
         self.span = LiveSpan(span)
         if attributes:
             self.span.set_attributes(attributes)
@@ -126,6 +129,11 @@ class Scope:
         # A generator may pause inside a span of its own, which must be current again when it resumes.
         self._context = otel_context.get_current()
         _detach(self._token)
+
+
+def _typed(span_type: str) -> dict[str, str]:
+    attributes = {mlflow.TYPE: to_json(name := str(span_type))}
+    return attributes | {"openinference.span.kind": _KINDS[name]} if name in _KINDS else attributes
 
 
 def _detach(token: Any) -> None:

@@ -12,17 +12,16 @@ from confluent_kafka.admin import AdminClient, ConfigResource, NewPartitions, Ne
 
 from tracegrade.errors import ConfigError
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.store import TURNS
+from tracegrade_collector.store import SCORES, TURNS
 from tracegrade_collector.store.kafka.records import key_of, partition_of
+from tracegrade_collector.store.kafka.sasl import Sasl
 from tracegrade_collector.telemetry.logs import log
 
 Place = tuple[str, int]  # a topic and a partition
 _PATIENCE = 10
 _FRAMING = 512  # of a record and its batch, with the key and our header
 _BROKER = re.compile(r"((sasl_)?(plaintext|ssl)://)?[^/@\s]+", re.IGNORECASE)
-_SASL_FIX = "Check TRACEGRADE_KAFKA_SASL_USERNAME, _SASL_PASSWORD and _SASL_MECHANISM."
 _TLS_FIX = "Check TRACEGRADE_KAFKA_TLS_CA, _TLS_CERTIFICATE, _TLS_KEY and _SECURITY_PROTOCOL."
-_FIXES = {KafkaError._AUTHENTICATION: _SASL_FIX, KafkaError._SSL: _TLS_FIX}
 
 
 class Topics(NamedTuple):
@@ -34,11 +33,17 @@ class Topics(NamedTuple):
     turns: str
     state: str  # what is settled beyond the committed offsets
     parked: str
+    scores: str | None  # only under TRACEGRADE_SCORE_API
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self if name]
 
     @property
     def by_stream(self) -> dict[str, str]:
         """Those that a partition's owner reads all the time."""
-        return {"traces": self.spans, "logs": self.logs, "metrics": self.metrics, TURNS: self.turns}
+        always = {"traces": self.spans, "logs": self.logs, "metrics": self.metrics, TURNS: self.turns}
+        return always | ({SCORES: self.scores} if self.scores else {})
 
 
 class Cluster:
@@ -48,9 +53,11 @@ class Cluster:
         self._settings = settings
         self.name, self.group = _checked_brokers(settings.kafka_brokers), _group_of(settings)
         spans, own = settings.kafka_topic, f"{settings.kafka_topic}.{settings.kafka_group}"
+        scores = f"{own}.scores" if settings.score_api else None
         self.topics = Topics(
-            spans, f"{spans}.logs", f"{spans}.metrics", f"{own}.turns", f"{own}.state", f"{own}.parked"
+            spans, f"{spans}.logs", f"{spans}.metrics", f"{own}.turns", f"{own}.state", f"{own}.parked", scores
         )
+        self._sasl = Sasl(settings)
         self.ordinary_seconds = settings.hold_seconds + settings.settle_seconds  # how far back a new owner needs them
         self.partitions: dict[str, int] = {}  # how many each topic has
         self.retention = math.inf  # of spans, in seconds
@@ -65,8 +72,8 @@ class Cluster:
             self.refresh()
         except KafkaException as error:
             raise ConfigError(
-                f"Cannot set up the topics on Kafka at {self.name}: {cause_of(error)}. Create {', '.join(self.topics)}"
-                ", or allow this user to."
+                f"Cannot set up the topics on Kafka at {self.name}: {cause_of(error)}. Create "
+                f"{', '.join(self.topics.names)}, or allow this user to."
             ) from None
         # Fixed for the run, since a producer cannot change it.
         self.max_value = self.max_message - _FRAMING
@@ -84,9 +91,7 @@ class Cluster:
             "ssl.ca.location": settings.kafka_tls_ca and str(settings.kafka_tls_ca),
             "ssl.certificate.location": settings.kafka_tls_certificate and str(settings.kafka_tls_certificate),
             "ssl.key.location": settings.kafka_tls_key and str(settings.kafka_tls_key),
-            "sasl.mechanism": settings.kafka_sasl_username and settings.kafka_sasl_mechanism.upper(),
-            "sasl.username": settings.kafka_sasl_username,
-            "sasl.password": settings.kafka_sasl_password and settings.kafka_sasl_password.get_secret_value(),
+            **self._sasl.config,
             "socket.keepalive.enable": True,
             "reconnect.backoff.max.ms": 500,
             "topic.metadata.refresh.interval.ms": 1000,  # so that all replicas soon agree on added partitions
@@ -102,6 +107,7 @@ class Cluster:
         """One that commits nothing by itself. It joins the group only if it subscribes."""
         config = {
             "group.id": self.group,
+            "group.protocol": "classic",  # the newer one, which is to become the default, refuses a member's settings
             "enable.auto.commit": False,
             "enable.auto.offset.store": False,
             "enable.partition.eof": True,
@@ -134,10 +140,11 @@ class Cluster:
 
     def _note(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:  # which only repeats the one before, without its cause
-            self.last_error = error
+            self.last_error = KafkaError(error.code(), self._sasl.fit_for_log(error.str()))
 
     def _reach(self) -> None:
         deadline = time.monotonic() + _PATIENCE
+        fixes = {KafkaError._AUTHENTICATION: self._sasl.fix, KafkaError._SSL: _TLS_FIX}
         while True:
             try:
                 self.id = self._admin.list_topics(self.topics.spans, timeout=1).cluster_id or ""
@@ -145,8 +152,8 @@ class Cluster:
             except KafkaException as error:
                 self._admin.poll(0)
                 last = self.last_error or error.args[0]
-                if last.code() in _FIXES or time.monotonic() > deadline:
-                    fix = _FIXES.get(last.code()) or (
+                if last.code() in fixes or time.monotonic() > deadline:
+                    fix = fixes.get(last.code()) or (
                         "Check that a broker runs there, and TRACEGRADE_KAFKA_BROKERS and _SECURITY_PROTOCOL."
                     )
                     raise ConfigError(f"Cannot connect to Kafka at {self.name}: {last.str()}. {fix}") from None
@@ -171,17 +178,18 @@ class Cluster:
                 topics.turns: (count, alike | ({"retention.ms": str(for_turns)} if spans else {})),
                 topics.parked: (1, alike | {"cleanup.policy": "compact", "retention.ms": "-1"}),
             }
+            | ({topics.scores: (count, alike)} if topics.scores else {})
         )
         if counts[topics.state] < count:  # the topic of spans has grown
             with _unless(KafkaError.INVALID_PARTITIONS):  # another replica was first
                 self._admin.create_partitions([NewPartitions(topics.state, count)])[topics.state].result()
-        for topic in topics.logs, topics.metrics, topics.turns:
+        for topic in topics.by_stream.values():
             if counts[topic] > count:
                 raise ConfigError(
                     f"The topic {topic} has {counts[topic]} partitions and {topics.spans} has {count}, so some would "
                     f"never be read. Give {topics.spans} as many."
                 )
-        configs = self._configs([*topics])
+        configs = self._configs(topics.names)
         if "compact" in configs.get(topics.spans, {}).get("cleanup.policy", ""):
             raise ConfigError(
                 f"The topic {topics.spans} is compacted, so Kafka would keep only the last record of each trace. Set "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tracegrade.otlp.signals import Signal
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.store import TURNS, Record
+from tracegrade_collector.store import SCORES, TURNS, Record
 from tracegrade_collector.store.formats import ClosedRow, Gap, GapRow, SavedResult
 from tracegrade_collector.store.gaps import Gaps
 from tracegrade_collector.store.kafka.clock import Clock
@@ -63,7 +63,7 @@ class Cursor:
     @property
     def floor(self) -> int:
         """Everything before this offset is settled."""
-        if self.stream == TURNS:
+        if self.stream in (TURNS, SCORES):
             return min([self.position, *self.open, *self.joiner.offsets])
         return next(iter(self.open), self.position)
 

@@ -17,7 +17,7 @@ from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import BadRequest, Checked, TooDense, check, trace_ids_of
 from tracegrade.traces.logs import may_hold_genai_log
 from tracegrade_collector.offload import Offloaded
-from tracegrade_collector.store import SCORED, SCORED_SESSIONS, TRACE_LOGS, TURNS, Integrity
+from tracegrade_collector.store import SCORED, SCORED_SESSIONS, SCORES, TRACE_LOGS, TURNS, Integrity
 from tracegrade_collector.store.formats import Gap
 from tracegrade_collector.store.kafka.cluster import Cluster, Place, stamp_of
 from tracegrade_collector.store.kafka.partition import Cursor, JoinedRecord
@@ -124,6 +124,15 @@ class Reader:
                 elif whole := cursor.joiner.add(message.key(), value, offset, stamp):
                     ready.append(record := _open_record(cursor, label.stream, whole.offset, stamp, whole.value))
                     record.integrity = Integrity.UNCHECKED
+                continue
+            if cursor.stream == SCORES:
+                if not (label and label.stream == SCORES):
+                    self._skip(message, "it holds no scores")
+                elif (whole := cursor.joiner.add(message.key(), value, offset, stamp)) and (
+                    cursor.prior.take(whole.offset) is not None
+                ):
+                    ready.append(record := _open_record(cursor, SCORES, whole.offset, stamp, whole.value))
+                    record.offsets.append(whole.offset)
                 continue
             if label and not label.items and label.stream in _GAPS and (trace_id := trace_id_in(message.key())):
                 self.gaps[_GAPS[label.stream]].append(trace_id)

@@ -75,7 +75,7 @@ class KafkaSessions(Sessions):
     async def scored(self, session: Idle, brought_back: bytes | None = None) -> None:
         mark = msgspec.msgpack.encode((session.key, session.version, brought_back))
         # The next owner must hear of it, even if the partition is lost while the brokers are down.
-        await asyncio.shield(spawn(until_taken(lambda: self._writer.put_turn(SCORED_SESSIONS, mark, session.key))))
+        await asyncio.shield(spawn(until_taken(lambda: self._writer.put_keyed(SCORED_SESSIONS, mark, session.key))))
         await super().scored(session, brought_back)
 
     async def _expire(self) -> None:

@@ -17,7 +17,7 @@ from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import MIB, Settings
-from tracegrade_collector.store import LANES, TURNS, Assigned, Checkpoint, Read, Revoked, Unavailable, until_taken
+from tracegrade_collector.store import TURNS, Assigned, Checkpoint, Read, Revoked, Unavailable, until_taken
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.disk.database import Database
 from tracegrade_collector.store.formats import Gap, SavedResult
@@ -95,7 +95,7 @@ class KafkaStore(Store):
         if key is None:
             await self._writer.append(Signal(stream), payload, trace_ids)
         else:
-            await self._writer.put_turn(stream, payload, key)
+            await self._writer.put_keyed(stream, payload, key)
 
     async def read(self, timeout: float, lanes: Collection[str], assembled: float) -> list[Read]:
         self.assembled = assembled
@@ -111,7 +111,7 @@ class KafkaStore(Store):
         if sum(record.size for record in self._relaying()) > _RELAYING_BYTES:
             await asyncio.sleep(timeout)
             return []
-        member.blocked = frozenset(self._topics[lane] for lane in LANES if lane not in lanes and lane != Signal.TRACES)
+        member.blocked = frozenset(topic for lane, topic in self._topics.items() if lane not in (*lanes, Signal.TRACES))
         inboxes = [member.inbox[self._topics[lane]] for lane in lanes]
         if not any(inboxes):
             await self._wait_for_arrival(timeout)

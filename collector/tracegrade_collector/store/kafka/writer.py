@@ -12,7 +12,7 @@ from tracegrade.otlp.groups import count_items, fitted, split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
 from tracegrade.otlp.views_pb2 import SpanHead
-from tracegrade_collector.store import TooLarge, Unavailable
+from tracegrade_collector.store import TooLarge, Unavailable, lane_of
 from tracegrade_collector.store.formats import Gap
 from tracegrade_collector.store.kafka import records
 from tracegrade_collector.store.kafka.cluster import Cluster, cause_of
@@ -111,9 +111,10 @@ class Writer:
         # A retry that the broker took for a repeat may be reported without its offset.
         return max((message and message.offset()) or 0, 0)
 
-    async def put_turn(self, stream: str, value: bytes, session_key: bytes) -> None:
-        topic = self._cluster.topics.turns
-        await self.put(topic, self._cluster.partition_of(session_key, topic), value, stream)
+    async def put_keyed(self, stream: str, value: bytes, key: bytes) -> None:
+        """In the partition of a session's key or a trace's id."""
+        topic = self._cluster.topics.by_stream[lane_of(stream)]
+        await self.put(topic, self._cluster.partition_of(key, topic), value, stream)
 
     def _fit(
         self,

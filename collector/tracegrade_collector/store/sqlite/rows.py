@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tracegrade.otlp.groups import pack, split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
-from tracegrade_collector.store import SETTLED, TURNS
+from tracegrade_collector.store import SCORES, SETTLED, TURNS
 from tracegrade_collector.store.disk.database import MAX_UPTIME
 from tracegrade_collector.store.disk.file import checksum
 from tracegrade_collector.store.sqlite.lane import READ_BYTES, Lane
@@ -18,7 +18,8 @@ from tracegrade_collector.store.sqlite.lane import READ_BYTES, Lane
 OVERHEAD = 100  # the bytes of a row beyond its payload
 _ROWS_AT_ONCE = 1024  # of any lane, since a read runs on the event loop
 # `lane_of`, in SQL. A stream whose name is damaged falls to the spans, so some reader meets every row.
-_LANE = f"CASE WHEN stream IN ('{Signal.LOGS}', '{Signal.METRICS}', '{TURNS}') THEN stream ELSE '{Signal.TRACES}' END"
+_LANE = f"""CASE WHEN stream IN ('{Signal.LOGS}', '{Signal.METRICS}', '{TURNS}', '{SCORES}') THEN stream
+            ELSE '{Signal.TRACES}' END"""
 _pack_time = struct.Struct("<d").pack
 
 

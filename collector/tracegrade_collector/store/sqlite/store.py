@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import sqlite3
 import time
 from collections import OrderedDict, deque
@@ -15,6 +16,7 @@ from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store import (
     LANES,
+    SCORES,
     SETTLED,
     TRACE_LOGS,
     TURNS,
@@ -43,7 +45,7 @@ _FRESH_BYTES, _SIDE_FRESH_BYTES = 8 * 2**20, 2 * 2**20
 _SIDE_SHARE = 0.25
 # Each of them has this much whatever else has filled the journal, so that it flows while its own backend is up.
 _SIDE_RESERVE = 0.02
-_TURNS_SHARE = 0.1
+_TURNS_SHARE, _SCORES_SHARE = 0.1, 0.1
 _SAVED_SECONDS, _SAVED_BYTES = 86_400, 256 * 2**20
 _MAX_GAPS = 200_000
 # A record is trimmed once it has stood still for longer than a trace takes to close, or sooner if room is short.
@@ -81,7 +83,8 @@ class SqliteStore(Store):
         self._max_bytes, self._for_backend = settings.journal_mb * MIB, for_backend
         self._lanes = {name: Lane(name, _FRESH_BYTES if name == Signal.TRACES else _SIDE_FRESH_BYTES) for name in LANES}
         self._spans = self._lanes[Signal.TRACES]
-        self._open: dict[int, float] = {}  # the arrival of each record that is read and unsettled
+        # The arrival of each record that is read and unsettled. Scores do not age: nothing waits for them.
+        self._open: dict[int, float] = {}
         self._unwritten: _Marks | None = None  # what a step that has yet to run will write
         self._trimmable: OrderedDict[int, _Trimmable] = OrderedDict()  # the longest unchanged first
         self._kept: dict[int, list[int]] = {}  # of each trimmed record, the indexes of the items that are on disk
@@ -119,7 +122,9 @@ class SqliteStore(Store):
         last_arrival = 0.0
         for name, ours, first_id, last_id, count, size, first, last in rows.summary(self._for_backend, db):
             self._last_id, last_arrival = max(self._last_id, last_id), max(last_arrival, last)
-            if ours:
+            if name == SCORES and not self._settings.score_api:
+                log.warning("%.1f MB of scores wait in the journal until TRACEGRADE_SCORE_API is set.", size / 1e6)
+            elif ours:
                 lane = self._lanes[name]
                 lane.next_id, lane.last_id, lane.backlog_from = first_id, last_id, first
                 lane.backlog_count = count
@@ -157,6 +162,10 @@ class SqliteStore(Store):
             raise Unavailable(f"the journal cannot be written: {error}")
 
     def _check_room(self, lane: Lane, size: int) -> None:
+        if lane.name == SCORES:
+            if lane.size + size > self._max_bytes * _SCORES_SHARE:
+                raise Unavailable("the scores that wait have filled their tenth of TRACEGRADE_JOURNAL_MB")
+            return
         full = self._size and self._size + size > self._room()
         if lane is self._spans:
             if full and lane.first_unread is not None:
@@ -213,7 +222,7 @@ class SqliteStore(Store):
                 except sqlite3.Error:  # which the database has logged
                     await asyncio.sleep(timeout)
         for record in records:
-            self._open[record.id] = record.arrival
+            self._open[record.id] = math.inf if record.stream == SCORES else record.arrival
         return [*records]
 
     async def _read_backlog(self, lane: Lane) -> list[Record]:
@@ -388,7 +397,9 @@ class SqliteStore(Store):
 
     def oldest_age(self) -> float:
         now = self._now()
-        return max(now - min(self._open.values(), default=now), *map(self.lag_of, LANES))
+        return max(
+            now - min(self._open.values(), default=now), *(self.lag_of(lane) for lane in LANES if lane != SCORES)
+        )
 
     async def close(self) -> None:
         if self._size:

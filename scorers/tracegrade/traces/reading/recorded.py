@@ -18,7 +18,7 @@ EXPECTATION_MARK = EXPECTATION_PREFIX.encode()
 
 
 def recorded_assessments(graph: SpanGraph) -> list[Assessment]:
-    found: list[Assessment] = [_feedback(span, span_id, event) for span, span_id, event in _results(graph)]
+    found: list[Assessment] = [feedback_of(span, span_id, event) for span, span_id, event in _results(graph)]
     expectations: dict[str, Expectation] = {}
     for span in graph.spans:
         for name, text in span.under(EXPECTATION_PREFIX).items():
@@ -47,7 +47,7 @@ def _results(graph: SpanGraph) -> Iterator[tuple[Span, str | None, SpanEvent]]:
                     yield span, about, event
 
 
-def _feedback(holder: Span, span_id: str | None, event: SpanEvent) -> Feedback:
+def feedback_of(holder: Span, span_id: str | None, event: SpanEvent) -> Feedback:
     fields = event.attributes
     error = None
     if keys.ERROR_TYPE in fields:
