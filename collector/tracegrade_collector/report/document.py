@@ -75,7 +75,8 @@ class Report:
         for key in by if self.results else ():
             _require(key, self.index.columns, "key")
         people = People(self.results, self.index, self._reviews)
-        services = self.index.columns.get(SERVICE, ([], []))[0]
+        names, codes = self.index.columns.get(SERVICE, ([], []))
+        services = [names[code - 1] for code in set(codes) if code]
         order = sorted(self.scorers.items(), key=lambda item: item[1].rank())
         document = {
             "service": services[0] if len(services) == 1 else None,

@@ -16,6 +16,7 @@ from tracegrade_collector.results import SERVICE
 MIN_TRACES = 5
 # Of the traces whose value in that column is not shared. One customer among hundreds stays below it.
 _MIN_SHARE = 0.02
+_MANY_TRACES = 20  # which are enough at any share, in a column with no more values than can be kept, such as tenants
 _MAX_TEXTS, _MAX_SERVICES, _MAX_COLUMNS, _MAX_SCORERS = 200, 1000, 150, 100
 _MAX_WAITING = 20_000
 _SECONDS = 86_400  # after which the limits start again, so that old releases make room for new ones
@@ -26,6 +27,11 @@ class _Column:
     shared: set[str] = field(default_factory=set)
     waiting: Counter[str] = field(default_factory=Counter)
     waiting_traces: int = 0
+    is_endless: bool = False  # it has had more values than can be kept, as ids do
+
+    def is_common(self, text: str) -> bool:
+        count = self.waiting[text]
+        return count >= _MIN_SHARE * self.waiting_traces or (count >= _MANY_TRACES and not self.is_endless)
 
 
 class Vocabulary:
@@ -58,14 +64,14 @@ class Vocabulary:
         self._waiting -= len(column.waiting)
         column.waiting.update(new)
         column.waiting_traces += sum(new.values())
+        column.is_endless |= len(column.shared) + len(column.waiting) > _MAX_TEXTS
         least = 1 if is_service else MIN_TRACES
         for text in sorted((each for each in new if column.waiting[each] >= least), key=new.__getitem__, reverse=True):
             if is_service:
                 may_share = len(column.shared) < _MAX_SERVICES
             else:
-                is_common = column.waiting[text] >= _MIN_SHARE * column.waiting_traces
                 has_room = len(column.shared) < _MAX_TEXTS and (column.shared or len(self._in_use) < _MAX_COLUMNS)
-                may_share = bool(is_common and has_room) and not is_personal(name[1], text)
+                may_share = bool(has_room and column.is_common(text)) and not is_personal(name[1], text)
             if may_share:
                 column.shared.add(text)
                 column.waiting_traces -= column.waiting.pop(text)

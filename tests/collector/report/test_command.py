@@ -199,3 +199,9 @@ def test_thumbs_down_alone_give_no_kappa(report):
     printed = report("--json", rows=rows, labels=labelled(rows, "thumbs", False)).stdout
     [agreement] = json.loads(printed)["scorers"]["good"]["agreement"]
     assert (agreement["caught"], agreement["kappa"]) == (0.8, None)
+
+
+def test_a_report_on_one_of_several_services_names_it(report):
+    rows = judged(9, 1) + judged(5, 5, {"service.name": "search"})
+    document = json.loads(report("--json", "--service", "search", rows=rows).stdout)
+    assert (document["service"], document["traces"]) == ("search", 10)

@@ -86,6 +86,15 @@ def test_one_customer_among_hundreds_is_not_kept_however_many_traces_they_have()
     assert "who" not in results.attributes and all(results.attributes["topic"].codes)
 
 
+def test_each_of_a_hundred_tenants_is_kept_from_its_first_trace():
+    vocabulary, batches = Vocabulary(), []
+    for start in range(0, 3000, 50):
+        batches += batches_of(
+            [row(n, attributes={"tenant": f"t{n % 100}"}) for n in range(start, start + 50)], vocabulary
+        )
+    assert all(Results.of(batches).attributes["tenant"].codes)
+
+
 def test_sealing_keeps_every_row_and_root_and_forgets_what_stayed_rare():
     rows = [row(n, attributes={"tier": "gold" if n < MIN_TRACES else f"rare-{n}"}) for n in range(300)]
     roots = [Root(each.trace_id, b"12345678", 1, 2, b"") for each in rows]
