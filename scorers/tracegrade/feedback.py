@@ -18,6 +18,7 @@ SCOPE = "tracegrade.feedback"
 # In characters. Its senders may be browsers, so the limits are tighter than a scorer's.
 MAX_NAME, MAX_VALUE, MAX_RATIONALE = 100, 200, 8_000
 MAX_METADATA = 16  # keys
+_MAX_NUMBER = 9e18  # OTLP's largest integer, with room to be rounded as a float
 
 
 def checked_trace_id(given: object) -> bytes:
@@ -46,7 +47,7 @@ def check_feedback(feedback: Feedback) -> None:
     if isinstance(value, str):
         if not value.strip() or len(value) > MAX_VALUE:
             raise ConfigError(f"`value` must have 1 to {MAX_VALUE} characters. Put a comment in `rationale`.")
-    elif not isinstance(value, int | float) or not abs(value) < 2**63:  # which NaN fails too
+    elif not isinstance(value, int | float) or not abs(value) <= _MAX_NUMBER:  # which NaN fails too
         raise ConfigError("`value` must be true, false, a finite number or a short text.")
     if not isinstance(feedback.rationale, str | None):
         raise ConfigError("`rationale` must be text.")

@@ -1,10 +1,10 @@
 """Turns feedback that comes as JSON or as a log record into the span that `log_feedback` sends."""
 
+import json
 import os
 import time
 from typing import Any
 
-import msgspec
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
@@ -28,6 +28,7 @@ from tracegrade_collector.receiver.refusals import Refusal, Status
 
 FROM_LOG = attribute(9, "tracegrade.from_log", True)
 _FIELDS = ("trace_id", "name", "value", "rationale", "span_id", "source_id")
+_SHAPE = "the body must be one JSON object with `trace_id`, `name` and `value`"
 _ORIGIN = encode_origin({"service.name": "tracegrade-feedback"}, SCOPE)
 _EVENT, _SOURCE = keys.EVENT.encode(), keys.SOURCE.encode()
 _MAX_BODY, _BODIES = 64 * 2**10, 64
@@ -70,9 +71,12 @@ def feedback_in_json(body: bytes) -> bytes:
 
 def _fields_of(body: bytes) -> dict[str, Any]:
     try:
-        fields = msgspec.json.decode(body, type=dict[str, Any])
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise ConfigError(f"the body must be one JSON object with `trace_id`, `name` and `value` ({error})") from None
+        # Not msgspec, which refuses the half of an emoji that a page leaves when it cuts a comment short.
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{_SHAPE} ({error})") from None
+    if not isinstance(fields, dict):
+        raise ConfigError(_SHAPE)
     for key in fields:
         if key not in _FIELDS:
             raise ConfigError(

@@ -183,7 +183,7 @@ def test_the_endpoint_has_its_own_token_and_names_what_is_wrong(serve, backend):
         "trace_id": [None, 7, "abc", "0" * 32, "g" * 32],
         "span_id": ["", "ab", "0" * 16, 1],
         "name": ["", " ", "a\nb", "n" * 101, 3, []],
-        "value": [None, "", "v" * 201, [1], {}, 10**30],
+        "value": [None, "", "v" * 201, [1], {}, 10**30, 2**63 - 1, float("inf")],
         "rationale": [1, {}],
         "source_id": ["", 5],
         "traceId": ["ab"],
@@ -273,3 +273,10 @@ def test_an_address_given_as_a_value_reaches_the_backend_but_no_store_or_metric(
     assert event["gen_ai.evaluation.score.label"] == "ada@example.com"
     assert [label.value for label in wait_until(lambda: stored(collector).labels)] == ["other"]
     assert collector.metric("feedback_total", value="other") == 1
+
+
+def test_a_comment_that_was_cut_within_an_emoji_is_taken(serve, backend):
+    collector, trace = serve(backend), rag()
+    collector.send(trace)
+    post(collector, trace[0], rationale="Useless \ud83d")
+    assert said(backend, trace[0])[0][1][WHY].startswith("Useless")
