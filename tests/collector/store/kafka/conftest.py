@@ -14,7 +14,7 @@ pytest.importorskip("confluent_kafka")
 
 @pytest.fixture(scope="session")
 def broker(tmp_path_factory):
-    """Besides plain text, it has a listener with TLS and SASL, and one with mutual TLS."""
+    """Besides plain text, it has listeners with TLS and a password, with TLS and tokens, and with mutual TLS."""
     from tests.support.kafka import Broker
 
     folder, authority = tmp_path_factory.mktemp("kafka"), trustme.CA()
@@ -33,8 +33,13 @@ def broker(tmp_path_factory):
         listener.name.secure.sasl.enabled.mechanisms=PLAIN
         listener.name.secure.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule \\
             required user_grader="{PASSWORD}";
+        listener.name.oauth.sasl.enabled.mechanisms=OAUTHBEARER
+        listener.name.oauth.oauthbearer.connections.max.reauth.ms=3600000
+        listener.name.oauth.oauthbearer.sasl.jaas.config=\\
+            org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule \\
+            required unsecuredLoginStringClaim_sub="broker";
     """
-    server = Broker(folder, {"SECURE": "SASL_SSL", "MUTUAL": "SSL"}, textwrap.dedent(properties))
+    server = Broker(folder, {"SECURE": "SASL_SSL", "OAUTH": "SASL_SSL", "MUTUAL": "SSL"}, textwrap.dedent(properties))
     server.folder = folder
     yield server
     server.kill()
