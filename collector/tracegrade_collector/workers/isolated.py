@@ -41,8 +41,11 @@ class IsolatedWorkers(WorkerGroup[T]):
         return self.lines[scorer]
 
     def thin(self, now: float) -> None:
-        """Give up the calls that would not start in time."""
+        """Give up the calls that would not start in time, and serve first the samples that wait for a model."""
+        needs = {name: {name, *self._pool.scorers[name].models} for name in self.lines}
+        short = {need for name, line in self.lines.items() if line.sample_has_waited(now) for need in needs[name]}
         for name, line in list(self.lines.items()):
+            line.gives_way = not short.isdisjoint(needs[name])
             is_served = any(worker.available and self._pool.can_run(worker, name) for worker in self.workers)
             self._pool.give_up(line.overflow(now, excused=name in self._pool.patient or not is_served))
 
@@ -58,7 +61,7 @@ class IsolatedWorkers(WorkerGroup[T]):
         jobs, now = [], time.monotonic()
         queued = [(name, line) for name, line in self.lines.items() if line.calls and self._pool.can_run(worker, name)]
         for name, line in sorted(queued, key=lambda pair: pair[1].used):
-            while len(worker.jobs) < self.width and line.is_ready(now):
+            while len(worker.jobs) < self.width and line.is_ready(now) and line.advance():
                 if line.in_flight and len(line.calls) <= SHORTEST and self._submitter.is_crowding(name):
                     break  # calls in flight cannot be given up, so the memory is bounded only if some stay
                 for call in self._with_company(line.take(), queued):

@@ -18,6 +18,7 @@ _FIRST_WINDOW = 8
 _GRACE_SECONDS = 2  # before a line's pace means anything
 _LASTING_SECONDS = 5  # once calls have been given up for this long, the overload is no burst
 _LASTING_WAIT = 8  # seconds that a call may then wait: a longer line gives later verdicts, not more
+_SAMPLE_WAIT = 1  # seconds, after which a call of the random sample goes before those of rules and suspects
 _MOST_RETURNS = 3
 _MOST_HELD_SECONDS = 5
 _MEMORY_SECONDS = 60
@@ -34,6 +35,11 @@ class Call(Generic[T]):
     share: float = 1.0
     returns: int = 0  # how often it has come back from a worker without a result
 
+    @property
+    def is_sampled(self) -> bool:
+        """The draws of rules and suspects are higher, so that those calls are lost first."""
+        return self.draw < 1
+
 
 class Line(Generic[T]):
     """The calls that wait, and what is known of their scorer's pace."""
@@ -44,6 +50,7 @@ class Line(Generic[T]):
         self.calls: deque[Call[T]] = deque()
         self.in_flight = 0
         self.share = 1.0  # the mean `share` of recent calls
+        self.gives_way = False  # whether its calls outside the random sample are held back
         self.used = 0.0  # the seconds of a worker's time that it has lately had
         self._window = min(_FIRST_WINDOW, ceiling)
         self._held = 0.0  # for how long a call keeps others from the interpreter
@@ -62,6 +69,21 @@ class Line(Generic[T]):
     def is_ready(self, now: float) -> bool:
         fair = min(self._timeout / 4, _MOST_HELD_SECONDS) / self._held if self._held else math.inf
         return bool(self.calls) and now >= self._rest_until and self.in_flight + 1 <= max(min(self._window, fair), 1)
+
+    def sample_has_waited(self, now: float) -> bool:
+        oldest = next((call.since for call in self.calls if call.is_sampled), now)
+        return now - oldest > _SAMPLE_WAIT
+
+    def advance(self) -> bool:
+        """Put first the call whose turn it is, if any has one."""
+        if not self.gives_way:
+            return True
+        for index, call in enumerate(self.calls):
+            if call.is_sampled:
+                del self.calls[index]
+                self.calls.appendleft(call)
+                return True
+        return False
 
     def take(self) -> Call[T]:
         call = self.calls.popleft()
@@ -101,6 +123,19 @@ class Line(Generic[T]):
 
     def overflow(self, now: float, *, excused: bool) -> list[Call[T]]:
         """Take out the calls that would not start in time. Waiting does not count while the line is `excused`."""
+        if not self.gives_way:
+            return self._beyond_pace(now, excused=excused)
+        # The pace says nothing of calls that are held back. They stay until they have waited too long.
+        held = [call for call in self.calls if not call.is_sampled]
+        self.calls = deque(call for call in self.calls if call.is_sampled)
+        lost = self._beyond_pace(now, excused=excused)
+        for call in held:
+            is_late = now - max(call.since, self._excused_until) > self._patience / 2
+            (lost if is_late else self.calls).append(call)
+        self.calls = deque(sorted(self.calls, key=lambda call: call.since))
+        return lost
+
+    def _beyond_pace(self, now: float, *, excused: bool) -> list[Call[T]]:
         elapsed, self._looked_at = min(max(now - self._looked_at, 0), 1), now
         fading = math.exp(-elapsed / _MEMORY_SECONDS)
         self.used *= fading
