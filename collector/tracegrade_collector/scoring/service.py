@@ -186,11 +186,7 @@ class ScoringService:
             return None
         info, selection, trace_id = task.pool.scorers[scorer], task.rates[scorer], task.request.trace_id
         covered = self.is_budgeted(info)
-        if (
-            selection == "rule"
-            and self._spending
-            and sample_point(b"rule" + trace_id) >= self._spending.want(info, "rule", 1)
-        ):
+        if selection == "rule" and self._spending and not self._spending.allows_rule(info, trace_id, task.size):
             task.pool.answer(task, Outcome(scorer, skip=_SAMPLE_FIRST))
             return None
         if covered and self._spending and not self._spending.reserve(scorer):

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tracegrade.scoring.sampling import SelectedBy, Targeted
+from tracegrade.scoring.sampling import SelectedBy, Targeted, sample_point
 from tracegrade.scoring.usage import ModelCall
-from tracegrade_collector.budget import Budget, is_paid, parse_budget, parse_prices
+from tracegrade_collector.budget import UNKNOWN_CALL, Budget, is_paid, parse_budget, parse_prices
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.telemetry.logs import log
 from tracegrade_collector.telemetry.metrics import Metrics
 from tracegrade_collector.workers.protocol import ScorerInfo
+
+_BYTES_A_TOKEN = 4
 
 
 class Spending:
@@ -55,6 +57,15 @@ class Spending:
     def want(self, info: ScorerInfo, way: Targeted, calls: float) -> float:
         """The share of these calls, outside the random sample, that the budget has room for."""
         return self.budget.want(info.name, way, calls, time.time()) if self.covers(info) else 1.0
+
+    def allows_rule(self, info: ScorerInfo, trace_id: bytes, size: int) -> bool:
+        """Whether a trace of this size, which matches the scorer's rule, gets a call.
+
+        Until a first call has shown its cost, the whole trace counts as its prompt. Otherwise a burst of long traces
+        could spend what the samples need for the rest of the period.
+        """
+        calls = 1 if self.budget.spends(info.name) else max(size / _BYTES_A_TOKEN / UNKNOWN_CALL.input_tokens, 1)
+        return sample_point(b"rule" + trace_id) < self.want(info, "rule", calls)
 
     def reserve(self, scorer: str) -> bool:
         if self.budget.exhausted(time.time()):
