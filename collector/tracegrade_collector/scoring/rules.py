@@ -30,6 +30,8 @@ class Rules:
         self._named = {name for names in needs.values() for name in names}
         self.human_names = frozenset(name for rule in self._rules.values() for name in rule.human_names)
         self.after_feedback: set[str] = set()  # the scorers that a person's feedback may start
+        # Whether a rule names a result that is no scorer's own, which any scorer may then return
+        self.is_open_ended = not self._named.issubset(infos)
         order, open_ended = [], set[str]()
         for name in filter(infos.__contains__, TopologicalSorter(dict.fromkeys(infos, ()) | needs).static_order()):
             order.append(infos[name])
@@ -38,7 +40,7 @@ class Rules:
                     self.after_feedback.add(name)
                 if rule.feedback_names - self._live or rule.feedback_names & open_ended:
                     open_ended.add(name)
-        # Each comes after those that its rule names. Any scorer may return a name that is no scorer's own.
+        # Each comes after those that its rule names, and those that may wait for any scorer come last.
         self.order = sorted(order, key=lambda info: info.name in open_ended)
 
     def values_in(self, results: Iterable[Result]) -> dict[str, list[Any]]:

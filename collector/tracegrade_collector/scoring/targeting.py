@@ -23,7 +23,7 @@ from tracegrade_collector.settings import Settings
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.telemetry.logs import warn_rarely
 from tracegrade_collector.telemetry.metrics import Metrics
-from tracegrade_collector.workers.features import Features, add_results
+from tracegrade_collector.workers.features import add_results
 from tracegrade_collector.workers.protocol import ScorerInfo, Survey
 
 # How near the collector may come to shedding all scoring, before traces are no longer read for each way.
@@ -104,29 +104,21 @@ class Targeting:
             choices.undecided = []
             return {}
         self._hear(choices, results)
-        if survey.features is None:
+        if not survey.features:
             choices.learners = {}
         elif choices.vectors is None and not any(self._is_cheap(choices.scorers[name]) for name in running):
-            self._observe(choices, survey.features, survey.readings, results)
+            self._observe(choices, survey, results)
         if choices.vectors:
             self._learn(choices, choices.vectors, results)
 
-        chosen, undecided = dict[str, Targeted](), []
-        owing, answered = set(running), {result.scorer for result in results}
-        for info in choices.undecided:
-            if info.name in survey.too_slow:
-                report_slow_rule(info.name)
-            if info.name in answered or info.name not in survey.readings:
-                continue
-            if (way := self._way(choices, info, survey, owing)) is None:
-                undecided.append(info)
-            elif way:
-                chosen[info.name] = way
-            else:
-                continue
-            owing.add(info.name)
-        choices.undecided = undecided
-        return chosen
+        for name in survey.too_slow:
+            report_slow_rule(name)
+        unanswered = survey.readings.keys() - {result.scorer for result in results}
+        choices.undecided = [info for info in choices.undecided if info.name in unanswered]
+        chosen: dict[str, Targeted] = {}
+        if choices.rules.is_open_ended:  # so that no rule gives up on a result whose scorer is about to be chosen
+            chosen = self._decide(choices, survey, {*running, *(info.name for info in choices.undecided)})
+        return chosen | self._decide(choices, survey, {*running, *chosen})
 
     def cancel(self, choices: Choices) -> None:
         for name in list(choices.suspected):
@@ -148,6 +140,20 @@ class Targeting:
             for info in self._targeted
             if info.suspect_rate
         }
+
+    def _decide(self, choices: Choices, survey: Survey, owing: set[str]) -> dict[str, Targeted]:
+        """One pass over the undecided scorers. `owing` are those that may still give a result."""
+        chosen, undecided = dict[str, Targeted](), []
+        for info in choices.undecided:
+            if (way := self._way(choices, info, survey, owing)) is False:
+                continue
+            owing.add(info.name)
+            if way:
+                chosen[info.name] = way
+            else:
+                undecided.append(info)
+        choices.undecided = undecided
+        return chosen
 
     def _way(
         self, choices: Choices, info: ScorerInfo, survey: Survey, owing: set[str]
@@ -189,15 +195,14 @@ class Targeting:
         """Whether learners wait for its result, and read it."""
         return not (info.calls_model or info.suspect_rate or (self._spending and self._spending.covers(info)))
 
-    def _observe(
-        self, choices: Choices, features: Features, applying: Collection[str], results: Sequence[Result]
-    ) -> None:
+    def _observe(self, choices: Choices, survey: Survey, results: Sequence[Result]) -> None:
         cheap = [each for each in results if (info := choices.scorers.get(each.scorer)) and self._is_cheap(info)]
-        add_results(features, cheap)
+        for features in survey.features.values():
+            add_results(features, cheap)
         choices.vectors = {}
         for name, learner in choices.learners.items():
-            if name in applying:
-                choices.vectors[name] = learner.model.observe(features)
+            if name in survey.readings:
+                choices.vectors[name] = learner.model.observe(survey.features[choices.scorers[name].on_spans or ""])
 
     def _learn(self, choices: Choices, vectors: dict[str, Vector], results: Sequence[Result]) -> None:
         for result in results:

@@ -4,7 +4,7 @@ Many words share each slot, and their order is lost. Only the start of a long te
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import islice
 from zlib import crc32
@@ -23,6 +23,7 @@ SIGNS = range(FACTS.stop, FACTS.stop + 2**9)  # errors, and other scorers' resul
 NUMBERS = range(SIGNS.stop, SIGNS.stop + 2**9)
 
 _ANSWER_WORDS, _QUESTION_WORDS, _DOCUMENT_CHARACTERS, _MOST_NUMBERS = 80, 40, 8000, 16
+_MOST_PARTS = 4
 _SPACED = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256)).lower()
 _UNSPACED_BYTES = 30  # a longer "word" is a sentence, in a script that has no spaces
 _LARGEST = 1e15  # whose square still fits the learner's tables
@@ -50,10 +51,15 @@ _ECHOED = slot_of(NUMBERS, "echoed")  # the share of the question's words that t
 _SIZES = [slot_of(NUMBERS, name) for name in ("answer", "question", "spans", "tools", "documents", "duration")]
 
 
-def features_of(trace: Trace) -> Features:
+def features_of(trace: Trace, parts: Sequence[Trace] = ()) -> Features:
+    """For a scorer with `on_spans`, the words are those of the `parts` that it would judge."""
     spans, root = trace.data.spans, trace.root
-    answer, question = trace.answer or "", trace.question or ""
-    answered, asked = _words(answer, _ANSWER_WORDS), _words(question, _QUESTION_WORDS)
+    subjects = parts[:_MOST_PARTS] or [trace]
+    answer, question, answered, asked = "", "", [], []
+    for subject in subjects:
+        answer, question = answer + (subject.answer or ""), question + (subject.question or "")
+        answered += _words(subject.answer or "", _ANSWER_WORDS // len(subjects))
+        asked += _words(subject.question or "", _QUESTION_WORDS // len(subjects))
     said, wanted = set(answered), set(asked)
     kinds = [span.span_type for span in spans]
     documents = trace.documents if "RETRIEVER" in kinds else []

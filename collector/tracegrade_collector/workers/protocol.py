@@ -152,7 +152,7 @@ class Survey(msgspec.Struct, array_like=True, gc=False):
 
     readings: dict[str, Reading | None]  # for each candidate that applies to the trace: what its rule needs
     too_slow: list[str]  # the candidates whose patterns took too long
-    features: Features | None = None
+    features: dict[str, Features] = {}  # by the `on_spans` of the learners' scorers, or "" for the whole trace
 
 
 class Reply(msgspec.Struct, array_like=True, gc=False):

@@ -1,5 +1,8 @@
 """`also_when` in a running collector."""
 
+import pytest
+
+from tests.support.provider import MODEL
 from tests.support.servers import wait_until
 from tests.support.spans import assessments, attributes, rag
 
@@ -68,6 +71,52 @@ def test_one_scorers_result_starts_another_and_only_the_sample_is_in_the_rates(s
     [warning] = [line for line in collector.log.splitlines() if "The filter of" in line]
     assert "'blind'" in warning
     assert "also_when" in warning
+
+
+RENAMED = """
+def gives(name, result):
+    return scorer(lambda outputs: Feedback(result, "bad"), name=name)
+
+gives("first", "tone").register().start(sampling_config=ScorerSamplingConfig(1))
+for name, result, follows in ("third", "fix", "cause"), ("second", "cause", "tone"), ("fourth", "cost", "fix"):
+    gives(name, result).register().start(sampling_config=ScorerSamplingConfig(also_when=f"feedback.{follows} = 'bad'"))
+"""
+
+
+def test_a_chain_holds_where_results_are_not_named_after_their_scorers(serve, backend):
+    collector, trace = serve(backend, code=RENAMED), rag()
+    collector.send(trace)
+    assert ways(backend.wait_for(trace[0])) == {"tone": "sample", "cause": "rule", "fix": "rule", "cost": "rule"}
+
+
+def test_a_first_burst_of_long_matches_leaves_the_budget_to_the_sample(serve, backend, provider):
+    code = """
+        Safety().register().start(sampling_config=ScorerSamplingConfig(1, filter_string="service = 'bank'"))
+        NoRefusal().register().start(sampling_config=ScorerSamplingConfig(also_when="service = 'shop'"))
+    """
+    settings = {"budget": "500000 tokens/month", "judge_model": MODEL}
+    collector, sampled = serve(backend, code=code, environment=provider.env(), **settings), rag()
+    collector.send([span for number in range(40) for span in rag(f"{number} " + "word " * 12_000)])
+    collector.wait_until_settled()
+    collector.send(sampled, service="bank")
+    assert assessments(backend.wait_for(sampled[0]))["safety"]["tracegrade.sample_rate"] == 1
+    assert collector.metric("targeted_results_total", verdict="pass") > 0
+
+
+@pytest.mark.slow
+def test_a_sample_that_waits_for_its_model_goes_before_another_judges_rule(serve, backend, provider):
+    code = """
+        Safety().register().start(sampling_config=ScorerSamplingConfig(1))
+        brief = Guidelines(guidelines="No waffle.")
+        brief.register().start(sampling_config=ScorerSamplingConfig(also_when="service = 'shop'"))
+    """
+    provider.delay = 0.15
+    collector = serve(backend, code=code, environment=provider.env(), judge_concurrency=1, hold_seconds=600)
+    collector.send([span for number in range(25) for span in rag(f"Answer {number}.")])
+    collector.wait_until_settled(120)
+    is_rule = ["No waffle." in call.system + call.prompt for call in provider.calls]
+    assert (len(is_rule), sum(is_rule)) == (50, 25)
+    assert all(is_rule[-12:])
 
 
 GATED = """

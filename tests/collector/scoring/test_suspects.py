@@ -11,6 +11,7 @@ import pytest
 from tests.support.provider import MODEL
 from tests.support.servers import wait_until
 from tests.support.spans import assessments, request, span, typed
+from tests.support.team import CHECKS, team
 from tracegrade.annotation import Result
 from tracegrade.otlp.groups import split
 from tracegrade.scoring.sampling import sample_point
@@ -149,6 +150,14 @@ def test_the_pass_rate_stays_true_and_the_learning_lasts_as_long_as_the_version(
     collector.start()
     send(collector, probes)
     assert sum(suspected(backend, probes)[19::20]) <= 7
+
+
+def test_a_scorer_of_a_sub_agent_learns_from_what_that_agent_said(serve, backend):
+    collector, rng = serve(backend, code=CHECKS, scorers="checks.py:billing_is_polite@0.05+0.1"), random.Random(4)
+    for _ in range(4):
+        openings = rng.choices(["Sorry for it", "Pay up, fool"], [9, 1], k=200)
+        send(collector, [team(said=" ".join([opening, *rng.choices(VOCABULARY, k=5)])) for opening in openings])
+    assert collector.metric("failures_per_call", selected_by="suspect") > 0.3
 
 
 def test_a_short_budget_stops_the_suspects_and_leaves_the_sample_whole(serve, backend, provider):

@@ -6,11 +6,12 @@ from functools import partial
 
 from tracegrade.filters.rules import Reading, compile_rule
 from tracegrade.scoring.case import Case
+from tracegrade.scoring.parts import parts_of
 from tracegrade.traces import Trace
 from tracegrade_collector.system.cpu_limit import Overrun, within
 from tracegrade_collector.workers.applicability import has_pattern
 from tracegrade_collector.workers.child.runtime import WorkerRuntime
-from tracegrade_collector.workers.features import features_of
+from tracegrade_collector.workers.features import Features, features_of
 from tracegrade_collector.workers.protocol import Job, Survey
 
 _PATTERN_SECONDS = 0.2
@@ -24,10 +25,16 @@ def survey(runtime: WorkerRuntime, job: Job, case: Case, trace: Trace) -> Survey
                 found.readings[name] = _reading(runtime.infos[name].also_when, trace)
         except Overrun:
             found.too_slow.append(name)
-    if job.wants_features and any(runtime.infos[name].suspect_rate for name in found.readings):
+    if job.wants_features:
+        subjects = {runtime.infos[name].on_spans for name in found.readings if runtime.infos[name].suspect_rate}
         with contextlib.suppress(Exception):  # a user's dialect may raise, which the scorers that read it report
-            found.features = features_of(trace)
+            found.features = {on_spans or "": _features(on_spans, case, trace) for on_spans in subjects}
     return found
+
+
+def _features(on_spans: str | None, case: Case, trace: Trace) -> Features:
+    parts = parts_of(on_spans, case)
+    return features_of(trace, [part.trace for part in parts.cases.values() if part.trace] if parts else ())
 
 
 def _reading(also_when: str | None, trace: Trace) -> Reading | None:

@@ -42,3 +42,30 @@ def test_three_replicas_sample_and_follow_rules_as_one_would_and_share_the_suspe
             suspects.append(answer)
     assert len(suspects) == pytest.approx(0.3 * len(traces), rel=0.15)
     assert all(replica.metric("targeted_results_total", selected_by="suspect") for replica in group)
+
+
+CASCADE = """
+for number in range(8):
+    quick = Guidelines(name=f"rule{number}", guidelines=f"It keeps rule {number}.", model_api="decisions")
+    quick.register().start(sampling_config=ScorerSamplingConfig(1))
+Safety().register().start(sampling_config=ScorerSamplingConfig(also_when="feedback.rule7 = 'no'"))
+"""
+
+
+@pytest.mark.slow
+def test_three_replicas_ask_a_decision_model_once_a_trace_and_a_chat_model_where_it_fails(replicas, backend, provider):
+    provider.decide = lambda question, call: "no" if "rude" in call.prompt else None
+    group = replicas.start(3, backend, code=CASCADE, environment=provider.env(), hold_seconds=120)
+    answers = [f"A {'kind' if number % 5 else 'rude'} one, number {number}." for number in range(30)]
+    traces = list(map(rag, answers))
+    for number, replica in enumerate(group):
+        replica.send(flat(traces[number::3]))
+    replicas.wait_until_settled()
+
+    for trace, answer in zip(traces, answers, strict=True):
+        found = assessments(backend.wait_for(trace[0]))
+        assert len(found) == 8 + ("rude" in answer)
+        assert "rude" not in answer or found["safety"]["tracegrade.selected_by"] == "rule"
+        [asked] = [call for call in provider.calls if call.path.endswith("/decisions") and answer in call.prompt]
+        assert (len(asked.body["questions"]), asked.prompt.count(answer)) == (8, 1)
+    assert len(provider.calls) == 30 + 6
