@@ -12,7 +12,12 @@ groups:
           description: Run `tracegrade report` to see for whom and why, or open an exemplar of tracegrade_results_total.
 
       - record: tracegrade:attempts:recent
-        expr: sum by (job, namespace, scorer) (increase(tracegrade_results_total{verdict!="skip"}[15m]))
+        # tracegrade_errors_total also counts the calls that rules and suspects chose.
+        expr: |
+          sum by (job, namespace, scorer) (
+            increase(tracegrade_results_total{verdict!="skip"}[15m])
+            or increase(tracegrade_targeted_results_total{verdict!="skip"}[15m])
+          )
       - alert: TracegradeJudgeFailing
         expr: |
           (sum by (job, namespace, scorer) (increase(tracegrade_errors_total{reason=~"JUDGE_.*"}[15m])) >= 5)

@@ -34,6 +34,14 @@ def fragile(outputs: str):
     if "bad" in outputs:
         raise Skip("not worth a look")
     return 0.5
+
+@scorer
+def diagnosis(outputs: str):
+    return 1 / ("odd" not in outputs)
+
+for check in helpful, fragile:
+    check.register().start(sampling_config=ScorerSamplingConfig(1))
+diagnosis.register().start(sampling_config=ScorerSamplingConfig(also_when="service = 'other'"))
 """
 
 
@@ -169,7 +177,7 @@ def test_alerts_are_silent_when_all_is_well_and_each_fires_for_its_fault(network
         dropped = {("shop", "helpful", "2"), ("shop", "helpful", None), ("quiet", "helpful", None)}
         wait_until(lambda: culprits("TracegradeQualityDropped", "service", "scorer", "service_version") == dropped)
         assert culprits("TracegradeJudgeFailing", "scorer") == {("safety",)}
-        assert culprits("TracegradeScorerFailing", "scorer") == {("fragile",)}
+        wait_until(lambda: culprits("TracegradeScorerFailing", "scorer") == {("fragile",), ("diagnosis",)})
         check_queries(prometheus, tmp_path)
         check_metrics_page(fleet.collectors.values())
 
