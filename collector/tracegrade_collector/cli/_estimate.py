@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from tracegrade.annotation import encode
 from tracegrade.errors import Skip
 from tracegrade.filters import applies
 from tracegrade.filters.rules import compile_rule
@@ -29,6 +30,7 @@ from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.usage import ModelCall
 from tracegrade.traces import Trace
 from tracegrade_collector.budget import Price, is_paid
+from tracegrade_collector.scoring.rules import values_on_root
 from tracegrade_collector.workers.applicability import is_our_own
 
 NO_MODEL = "a judge with no model"
@@ -199,8 +201,9 @@ class _Choice:
 
     def _values_of(self, name: str) -> list[Any]:
         if name not in self._values:
-            feedbacks = Runner(self._due[name].scorer).score(self._case).feedbacks
-            self._values[name] = [one.value for one in feedbacks if one.name == name and one.value is not None]
+            scorer = self._due[name].scorer
+            result = encode(Runner(scorer).score(self._case), self._case.need("trace"), scorer)
+            self._values[name] = values_on_root([result], [name]).get(name, [])
         return self._values[name]
 
 

@@ -44,13 +44,8 @@ class Rules:
         self.order = sorted(order, key=lambda info: info.name in open_ended)
 
     def values_in(self, results: Iterable[Result]) -> dict[str, list[Any]]:
-        """The values that rules ask for, as they are rolled up on the root."""
-        values: dict[str, list[Any]] = {}
-        for result in results if self._named else ():
-            if names := [name for name, _ in result.values if name in self._named]:
-                on_root = decode_pairs(SpanPairs.FromString(result.additions[ROOT]).attributes)
-                values |= {name: [on_root[key]] for name in names if (key := keys.EVAL_PREFIX + name) in on_root}
-        return values
+        """The values that rules ask for."""
+        return values_on_root(results, self._named) if self._named else {}
 
     def decide(
         self, scorer: str, reading: Reading, values: Mapping[str, Any], human: Values, owing: Collection[str]
@@ -68,6 +63,16 @@ class Rules:
         except Overrun:
             report_slow_rule(scorer)
             return False
+
+
+def values_on_root(results: Iterable[Result], wanted: Collection[str]) -> dict[str, list[Any]]:
+    """What a rule sees of each `wanted` name: its roll-up on the root."""
+    values: dict[str, list[Any]] = {}
+    for result in results:
+        if names := [name for name, _ in result.values if name in wanted]:
+            on_root = decode_pairs(SpanPairs.FromString(result.additions[ROOT]).attributes)
+            values |= {name: [on_root[key]] for name in names if (key := keys.EVAL_PREFIX + name) in on_root}
+    return values
 
 
 def report_slow_rule(scorer: str) -> None:

@@ -151,3 +151,11 @@ def test_without_scorers_it_takes_those_that_a_collector_would_run(ten, monkeypa
 def test_a_mistake_gets_one_message(ten, arguments, words):
     result = run(ten, *arguments)
     assert result.exit_code == 2 and words in result.output
+
+
+def test_a_rule_sees_the_roll_up_of_a_check_on_spans_as_in_the_collector(ten, scorers):
+    spec = scorers("""
+        start(tg.NoToolErrors(on_spans="span.type = 'TOOL'"), 1)
+        start(tg.Safety(), also_when="feedback.no_tool_errors = 'true'")
+    """)
+    assert calls(estimate(ten, spec))["safety"] == [700, 700]

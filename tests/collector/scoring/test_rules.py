@@ -157,6 +157,24 @@ def test_a_cascade_that_a_restart_cuts_short_goes_on_from_its_saved_result(serve
     assert (tmp_path / "calls").read_text() == "."
 
 
+def test_a_trace_keeps_its_rule_when_the_scorers_change_while_it_waits(serve, backend, tmp_path):
+    third = """
+@scorer
+def third(outputs):
+    return True
+
+third.register().start(sampling_config=ScorerSamplingConfig(also_when="feedback.second = 'no'"))
+"""
+    collector, traces = serve(backend, code=GATED + third, hold_seconds=600), [rag() for _ in range(20)]
+    collector.send([span for trace in traces for span in trace])
+    wait_until(lambda: collector.metric("results_total", scorer="first") == 20)
+    (tmp_path / "checks.py").write_text("from tracegrade import *\nleaks = PIIDetection()")
+    collector.wait_for_log("Scorers changed")
+    (tmp_path / "open").touch()
+    for trace in traces:
+        assert ways(backend.wait_for(trace[0])) == {"first": "sample", "second": "rule", "third": "rule"}
+
+
 def test_a_rule_from_the_command_line_is_followed_and_its_result_is_found_in_jaeger(serve, jaeger, tmp_path):
     environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": jaeger.http_url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
     code = "@scorer\ndef diagnosis(outputs):\n    return 'leak'"

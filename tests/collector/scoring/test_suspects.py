@@ -175,7 +175,7 @@ def test_a_short_budget_stops_the_suspects_and_leaves_the_sample_whole(serve, ba
     assert collector.metric("scorer_suspect_rate", scorer="safety") < 0.9
 
 
-CROWDED = """
+STUCK = """
 import asyncio, os
 
 @scorer
@@ -184,8 +184,8 @@ async def judge(outputs):
         await asyncio.sleep(0.05)
     return True
 
-judge.register().start(sampling_config=ScorerSamplingConfig(0.05, also_when="status = 'OK'"))
 """
+CROWDED = STUCK + """judge.register().start(sampling_config=ScorerSamplingConfig(0.05, also_when="status = 'OK'"))"""
 
 
 def test_a_line_with_no_room_loses_chosen_calls_and_none_of_the_sample(serve, backend, tmp_path):
@@ -201,3 +201,15 @@ def test_a_line_with_no_room_loses_chosen_calls_and_none_of_the_sample(serve, ba
     assert sample
     for root in sample:
         assert assessments(*backend.trace(root.trace_id))["judge"]["tracegrade.sample_rate"] == 0.05
+
+
+def test_traces_that_wait_for_a_young_learner_are_let_go_when_the_scorers_change(serve, backend, tmp_path):
+    code = STUCK + "judge.register().start(sampling_config=ScorerSamplingConfig(0.01, suspect_rate=0.3))"
+    collector, rng = serve(backend, code=code, hold_seconds=600), random.Random(5)
+    traces = [turn(rng) for _ in range(100)]
+    collector.send([each for trace in traces for each in trace])
+    wait_until(lambda: collector.metric("scorer_suspect_rate"))
+    (tmp_path / "checks.py").write_text("from tracegrade import *\nleaks = PIIDetection()")
+    collector.wait_for_log("Scorers changed")
+    (tmp_path / "open").touch()
+    assert 20 <= sum(suspected(backend, traces)) <= 40
