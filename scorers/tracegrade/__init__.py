@@ -8,7 +8,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 # Cheapest first. Each lists its public names in `__all__`.
-_MODULES = ("errors", "assessments", "traces", "scoring", "tracing", "judges", "builtin", "registry", "evaluation")
+_MODULES = (
+    "errors",
+    "assessments",
+    "traces",
+    "scoring",
+    "tracing",
+    "judges",
+    "builtin",
+    "registry",
+    "saving",
+    "evaluation",
+)
 # Not public, but release 0.1.0 exported them, so a scorer in its registry may use them.
 _UNLISTED = ("is_genai_log", "traces_from_groups", "is_judge_call", "parse_rate_limits", "set_rate_share")
 
@@ -19,6 +30,7 @@ if TYPE_CHECKING:
     from tracegrade.evaluation import *
     from tracegrade.judges import *
     from tracegrade.registry import *
+    from tracegrade.saving import *
     from tracegrade.scoring import *
     from tracegrade.traces import *
     from tracegrade.tracing import *

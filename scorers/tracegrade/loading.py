@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from tracegrade.errors import ConfigError
-from tracegrade.registry.files import ScorerFile
+from tracegrade.registry.files import ScorerFile, version_of
 from tracegrade.registry.lifecycle import check_choices
 from tracegrade.registry.registration import Registration
 from tracegrade.registry.spec import Source, read_sources
@@ -88,6 +88,13 @@ def _scorers_of(source: Source, files: dict[tuple[str, str], ScorerFile]) -> lis
         from importlib.metadata import version
 
         return [live(_built_in(source.name or ""), version("tracegrade"))]
+    if source.path.lower().endswith(".json"):
+        from tracegrade.saving import judge_from
+
+        judge = judge_from(source.text, source.path)
+        if source.name not in (None, judge.name):
+            raise ConfigError(f"{source.path} has no scorer named {source.name!r}. Its judge is {judge.name!r}.")
+        return [live(judge, version_of(source.text))]
     key = source.path, source.text
     file = files[key] = files.get(key) or ScorerFile(*key)
     found = []
@@ -110,7 +117,7 @@ def _built_in(name: str) -> Scorer:
         close = did_you_mean(plain(name), names, show=lambda match: repr(names[match]))
         raise ConfigError(
             f"No built-in scorer is named {name!r}.{close} Choose from {', '.join(sorted(BY_NAME))}, or give your "
-            "own as checks.py or checks.py:name."
+            "own as checks.py, checks.py:name or judge.json."
         )
     cls = BY_NAME[names[plain(name)]]
     try:

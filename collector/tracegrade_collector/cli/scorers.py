@@ -1,5 +1,6 @@
 """`tracegrade scorers`: manages live scorers through the registry in the data directory."""
 
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -78,7 +79,7 @@ def start(
     """
     store = ScorerStore(data_dir())
     share = suspects = None
-    if store.get(scorer) is None and "@" in scorer and ".py" not in scorer.rpartition("@")[2]:
+    if store.get(scorer) is None and "@" in scorer and not re.search(r"\.(py|json)", scorer.rpartition("@")[2]):
         share, suspects = parse_rates(scorer.rpartition("@")[2], scorer)
         scorer = scorer.rpartition("@")[0]
     if rate is not None:

@@ -14,6 +14,7 @@ from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets import files, grids, layouts
 from tracegrade.evaluation.datasets.cells import structured
 from tracegrade.evaluation.datasets.columns import INPUT_NAMES, STEP_FIELDS, Columns
+from tracegrade.scoring.foreign import converted
 from tracegrade.text import as_text
 from tracegrade.traces import Trace, parse_traces, read_traces
 from tracegrade.traces.files import JSON_SUFFIXES
@@ -50,7 +51,7 @@ def data_rows(data: Any, predict_fn: Callable[..., Any] | None) -> list[DataRow]
         data = read_dataset(data, predict_fn=predict_fn)
     elif is_table:
         data = _table_records(data)
-    elif isinstance(data, Trace):
+    elif isinstance(data := converted(data), Trace):
         data = [data]
     elif isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise ConfigError(
@@ -105,12 +106,12 @@ def _rows(record: Any, number: int, columns: Columns, *, from_text: bool) -> lis
 
 
 def _data_row(record: Any) -> DataRow:
-    if isinstance(record, Trace):
-        return DataRow(trace=record)
     if not isinstance(record, dict | Mapping):
+        if isinstance(record := converted(record), Trace):
+            return DataRow(trace=record)
         raise ValueError(f"it is a {type(record).__name__}, and a row is a dict with `inputs`, or a Trace")
     get = record.get
-    if (trace := get("trace")) is not None and not isinstance(trace, Trace):
+    if (trace := get("trace")) is not None and not isinstance(trace := converted(trace), Trace):
         trace = Trace.from_json(trace) if isinstance(trace, str | bytes) else Trace.from_dict(trace)
     if trace is None and get("inputs") is None:
         raise ValueError('it has neither `inputs` nor a `trace`. Write it as {"inputs": {"question": ...}, ...}')

@@ -7,17 +7,20 @@ import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tracegrade.adapters.mlflow_values import active_span
 from tracegrade.assessments import DEFAULT_NAME, Assessment, AssessmentError, AssessmentSource, Expectation, Feedback
 from tracegrade.errors import ConfigError, TracegradeError
 from tracegrade.evaluation.datasets import files
 from tracegrade.evaluation.runs.store import RunStore
 from tracegrade.evaluation.search import get_trace
 from tracegrade.feedback import checked_trace_id
+from tracegrade.scoring.foreign import converted
 from tracegrade.scoring.outcome import as_feedbacks
 from tracegrade.text import bare_trace_id
 from tracegrade.traces import Trace
+from tracegrade.traces.dialects.mlflow import EXPECTATION_PREFIX
 from tracegrade.traces.values import as_dict
-from tracegrade.tracing import get_active_trace_id, get_last_active_trace_id
+from tracegrade.tracing import get_active_trace_id, get_last_active_trace_id, update_current_trace
 from tracegrade.tracing.feedback import send_feedback
 from tracegrade.tracing.provider import may_export
 
@@ -27,16 +30,31 @@ A = TypeVar("A", bound=Assessment)
 def log_assessment(trace_id: str, assessment: A) -> A:
     """Attach a Feedback or an Expectation to a trace, and give it back with its `assessment_id`.
 
-    Feedback on a trace that no stored run has is also sent to the OTLP endpoint, if there is one.
+    Feedback on a trace that no stored run has is also sent to the OTLP endpoint, if there is one. An Expectation on
+    the trace that is open is written on its spans.
     """
+    assessment = converted(assessment)
     if not isinstance(assessment, Assessment):
         raise ConfigError(f"log_assessment takes a Feedback or an Expectation, not a {type(assessment).__name__}.")
     store, assessment_id = RunStore(), f"a-{uuid.uuid4().hex}"
     if isinstance(assessment, Feedback) and may_export() and not _is_in_a_run(store, trace_id):
         _log_live(store, trace_id, assessment, assessment_id)
+    elif isinstance(assessment, Expectation) and _written_on_open_trace(bare_trace_id(str(trace_id)), assessment):
+        assessment.assessment_id = assessment_id
     else:
         store.add_labels([_attached(assessment, _known(trace_id), assessment_id)])
     return assessment
+
+
+def _written_on_open_trace(trace_id: str, expectation: Expectation) -> bool:
+    if trace_id == get_active_trace_id():
+        update_current_trace(expectations={expectation.name: expectation.value})
+    elif span := active_span(trace_id):
+        span.set_attribute(EXPECTATION_PREFIX + expectation.name, expectation.value)  # MLflow writes it as JSON
+    else:
+        return False
+    expectation.trace_id = trace_id
+    return True
 
 
 def _is_in_a_run(store: RunStore, trace_id: str) -> bool:
@@ -91,7 +109,7 @@ def log_expectation(
     metadata: dict[str, Any] | None = None,
     span_id: str | None = None,
 ) -> Expectation:
-    """Add ground truth to a stored trace. Scorers get it in `expectations` when the trace is evaluated."""
+    """Add ground truth to a stored trace, or to the one that is open. Scorers get it in `expectations`."""
     return log_assessment(trace_id, Expectation(name, value, source, metadata=metadata, span_id=span_id))
 
 
@@ -147,7 +165,7 @@ def _known(trace_id: str) -> Trace:
         raise ConfigError(
             f"No stored run has the trace {trace_id!r}. Evaluate it first, bring its run here with "
             "`tracegrade runs import`, or set TRACEGRADE_JAEGER_URL for a trace that is in Jaeger. To send feedback "
-            "on a live trace, set OTEL_EXPORTER_OTLP_ENDPOINT."
+            "on a live trace, set OTEL_EXPORTER_OTLP_ENDPOINT. An expectation can be logged while its trace is open."
         )
     return trace
 

@@ -27,6 +27,7 @@ from tracegrade.evaluation.runs.records import Row, Run
 from tracegrade.evaluation.runs.store import RunStore
 from tracegrade.scoring import Scorer
 from tracegrade.scoring.base import Aggregation
+from tracegrade.scoring.foreign import adapted
 from tracegrade.text import console
 
 CONCURRENCY = 32
@@ -36,7 +37,7 @@ _SAVE_SECONDS = 0.25
 
 def evaluate(
     data: Any,
-    scorers: Sequence[Scorer],
+    scorers: Sequence[Any],
     predict_fn: Callable[..., Any] | None = None,
     model_id: str | None = None,
     quality_criteria: str | None = None,
@@ -52,7 +53,8 @@ def evaluate(
     Args:
         data: Dicts or a DataFrame with `inputs` and optionally `outputs`, `expectations`, `documents`,
             `tool_calls` and `tags`; traces; what `search_traces` gives; or the path of a data set or trace file.
-        scorers: Scorer instances with distinct names.
+        scorers: Scorer instances with distinct names: ours, or those of MLflow, Ragas, DeepEval or autoevals. With
+            none, the run only records its rows.
         predict_fn: The application, sync or async. It is called as `predict_fn(**inputs)`, and traced. The rows
             of a session run in order, and it gets `session_id` or `history` if it has such a parameter.
         model_id: A note of what was evaluated.
@@ -172,9 +174,10 @@ class _Execution:
             self._over.set()
 
 
-def _checked(scorers: Sequence[Scorer]) -> list[Scorer]:
-    if not isinstance(scorers, list | tuple) or not scorers:
-        raise ConfigError("`scorers` is a list of one or more scorers, such as [Safety(), my_scorer].")
+def _checked(scorers: Sequence[Any]) -> list[Scorer]:
+    if not isinstance(scorers, list | tuple):
+        raise ConfigError("`scorers` is a list of scorers, such as [Safety(), my_scorer].")
+    scorers = list(map(adapted, scorers))
     names = set()
     scorer: object
     for scorer in scorers:

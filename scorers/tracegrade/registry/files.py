@@ -1,15 +1,19 @@
 """Runs a scorer file, and finds its scorers."""
 
 import ast
+import contextlib
 import hashlib
 import linecache
 import os
+import re
 import sys
 from types import ModuleType
+from typing import Any, cast
 
 from tracegrade.errors import ConfigError
 from tracegrade.registry.user_code import explained, loading
 from tracegrade.scoring import Scorer
+from tracegrade.scoring.foreign import adapted, adapter, is_foreign_scorer
 from tracegrade.text import did_you_mean
 
 
@@ -18,7 +22,7 @@ class ScorerFile:
 
     def __init__(self, path: str, text: str) -> None:
         self.path = path
-        self.version = hashlib.sha256(text.encode()).hexdigest()[:8]
+        self.version = version_of(text)
         # Not the file's own name: json.py must not replace the real module, nor one checks.py another.
         self.module = ModuleType(f"_tracegrade_file_{hashlib.sha256(path.encode()).hexdigest()[:8]}")
         self.module.__file__ = path
@@ -28,6 +32,7 @@ class ScorerFile:
         try:
             self._tree = ast.parse(text, path)
             with loading(list(folders), fresh=True) as self._recorded:
+                _prepare_for_mlflow(text)
                 exec(compile(self._tree, path, "exec", dont_inherit=True), vars(self.module))
         except (Exception, SystemExit) as error:
             raise explained(error, path) from None
@@ -40,7 +45,7 @@ class ScorerFile:
         imported = self._imported_names()
         own = [scorer for variable, scorer in public if variable not in imported]
         replaced = set(map(id, self._recorded.originals))
-        found = [scorer for scorer in own if id(scorer) not in replaced and scorer.scorer_version is None]
+        found = [scorer for scorer in own if id(scorer) not in replaced and not _is_registered(scorer)]
         found += self._recorded.scorers.values()
         # A file of nothing but imports is a list of the scorers to run.
         found = found or [scorer for _, scorer in public]
@@ -49,32 +54,60 @@ class ScorerFile:
                 f"{self.path} has no scorer. Put @scorer on a function, or assign an instance of a scorer class "
                 "to a variable, at the file's top level."
             )
-        return list({id(scorer): scorer for scorer in found}.values())
+        return list(map(self._ours, {id(scorer): scorer for scorer in found}.values()))
 
     def select(self, name: str) -> Scorer:
         """The scorer with this name, or else in the variable or of the class with this name."""
         variables = self._variables()
-        choices = dict(variables) | {scorer.name: scorer for _, scorer in variables} | self._recorded.scorers
+        choices = dict(variables) | {self._name_of(scorer): scorer for _, scorer in variables} | self._recorded.scorers
         if name in choices:
-            return self._recorded.scorers.get(choices[name].name, choices[name])
+            return self._recorded.scorers.get(self._name_of(choices[name])) or self._ours(choices[name])
         value = vars(self.module).get(name)
-        if isinstance(value, type) and issubclass(value, Scorer):
+        if isinstance(value, type) and _is_scorer(value):
             try:
-                return value()  # type: ignore[call-arg,unused-ignore]
+                return cast(Scorer, adapted(value()))
             except Exception as error:
                 raise explained(error, f"{self.path}:{name}") from None
         if callable(value):
             raise ConfigError(f"{name} in {self.path} is not a scorer. Put @scorer on it.")
         close = did_you_mean(name, choices)
-        listed = ", ".join(sorted({scorer.name for scorer in choices.values()})) or "none"
+        listed = ", ".join(sorted(set(map(self._name_of, choices.values())))) or "none"
         raise ConfigError(f"{self.path} has no scorer named {name!r}.{close} Its scorers: {listed}.")
 
-    def _variables(self) -> list[tuple[str, Scorer]]:
+    def _ours(self, scorer: Any) -> Scorer:
+        try:
+            return cast(Scorer, adapted(scorer))
+        except ConfigError as error:
+            raise ConfigError(f"Cannot load {self.path}: line {self._line_of(scorer)}: {error}") from None
+
+    def _name_of(self, scorer: Any) -> str:
+        try:
+            return str(adapted(scorer).name)
+        except ConfigError:  # it is refused only if it is chosen
+            return str(getattr(scorer, "name", type(scorer).__name__))
+
+    def _line_of(self, scorer: Any) -> int:
+        """Where the first variable that holds it is set."""
+        variable = next(variable for variable, item in self._variables() if item is scorer)
+        for node in ast.walk(self._tree):
+            match node:
+                case ast.Assign(targets=[ast.Name(id=name)], value=ast.List(elts=items) | ast.Tuple(elts=items)):
+                    if name == variable and len(items) == len(held := vars(self.module)[name]):
+                        return next(item.lineno for item, one in zip(items, held, strict=True) if one is scorer)
+                case ast.FunctionDef(name=name, decorator_list=[first, *_]) if name == variable:
+                    return first.lineno
+                case ast.Name(ctx=ast.Store()) if node.id == variable:
+                    return node.lineno
+                case ast.alias() if variable == (node.asname or node.name):
+                    return node.lineno
+        return 1
+
+    def _variables(self) -> list[tuple[str, Any]]:
         return [
             (variable, item)
             for variable, value in vars(self.module).items()
             for item in (value if type(value) in (list, tuple) else [value])
-            if isinstance(item, Scorer)
+            if _is_scorer(type(item))
         ]
 
     def _imported_names(self) -> set[str]:
@@ -87,3 +120,22 @@ class ScorerFile:
                         if vars(self.module).get(alias.asname or name) is exported.get(name):
                             names.add(alias.asname or name)
         return names
+
+
+def version_of(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _is_scorer(kind: type) -> bool:
+    return Scorer in kind.__mro__ or is_foreign_scorer(kind)
+
+
+def _is_registered(scorer: Any) -> bool:
+    return isinstance(scorer, Scorer) and scorer.scorer_version is not None
+
+
+def _prepare_for_mlflow(text: str) -> None:
+    """Before the file runs, or its `.register()` and `.start()` would go to MLflow's server."""
+    if "mlflow.genai" in sys.modules or re.search(r"^[ \t]*(from|import) mlflow\b", text, re.MULTILINE):
+        with contextlib.suppress(ImportError):  # the file's own import says so, with its line
+            adapter("mlflow").divert()

@@ -23,6 +23,7 @@ import msgspec
 import tracegrade.pii as pii
 from tracegrade.errors import ConfigError
 from tracegrade.introspection import annotations_as_text
+from tracegrade.registry.key_finder import KeyFinder
 from tracegrade.registry.spec import Source
 from tracegrade.registry.user_code import explained, is_installed, loading
 from tracegrade.scoring import Scorer
@@ -30,7 +31,6 @@ from tracegrade.scoring.decorator import FunctionScorer
 from tracegrade.scoring.runner import Runner
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-_SECRET_VARIABLE = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 # Under a name such as api_key, these are no key: where to find one, or a pattern that looks for one.
 _ABOUT_A_KEY = re.compile(r"\A[A-Z]+(?:_[A-Z0-9]+)+\Z|[\\\[{(|]")
 
@@ -119,9 +119,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.folders: dict[str, None] = {}
         self.by_value: set[ModuleType] = set()
         self.has_code = False
-        self._keys = {
-            value: name for name, value in os.environ.items() if _SECRET_VARIABLE.search(name) and len(value) >= 8
-        }
+        self._keys = KeyFinder()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, FunctionType | type | ModuleType):
@@ -156,9 +154,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.has_code = True
 
     def _refuse_key(self, text: str, label: str = "") -> None:
-        variable = next((name for value, name in self._keys.items() if value in text), None)
-        if variable or pii.find(text, ["secret"], label):
-            what = f"the value of {variable}" if variable else f"a key in {label!r}" if label else "a key"
+        if what := self._keys.describe(text, label):
+            variable = self._keys.variable_in(text)
             raise ConfigError(
                 f"Cannot register {self.scorer!r}: it would store {what}. Read it from the environment inside the "
                 f"scorer, as os.environ[{variable or 'MY_API_KEY'!r}], and set that variable where the collector runs."

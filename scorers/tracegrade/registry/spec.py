@@ -14,8 +14,8 @@ from tracegrade.registry.registration import Registration, ScorerSamplingConfig
 from tracegrade.registry.store import Entry, ScorerStore
 
 EXAMPLE = "safety,checks.py:word_count@0.5,more.py"
-_ENTRY = re.compile(r"(?P<target>.*?)(?:\s*@(?P<rate>(?:(?!\.py)[^@/\\])*))?", re.DOTALL)
-_FILE = re.compile(r"(?P<path>.+\.py)(?:\s*::?\s*(?P<name>[^\\]*))?", re.IGNORECASE)
+_ENTRY = re.compile(r"(?P<target>.*?)(?:\s*@(?P<rate>(?:(?!\.py|\.json)[^@/\\])*))?", re.DOTALL)
+_FILE = re.compile(r"(?P<path>.+\.(?:py|json))(?:\s*::?\s*(?P<name>[^\\]*))?", re.IGNORECASE)
 
 
 class Source(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -93,7 +93,7 @@ def _parse(entry: str) -> Source:
     path = os.path.abspath(os.path.expanduser(file["path"]))
     if file["name"] == "":
         raise ConfigError(f"The entry {entry!r} has no name after its colon. Give one, or remove the colon.")
-    return Source("file", file["name"], rate, suspect_rate=suspect_rate, path=path, text=_read(path))
+    return Source("file", file["name"], rate, suspect_rate=suspect_rate, path=path, text=read_file(path))
 
 
 def parse_rates(text: str, entry: str) -> tuple[float, float | None]:
@@ -112,7 +112,7 @@ def parse_rate(text: str, entry: str, kind: str = "sample") -> float:
     return rate
 
 
-def _read(path: str) -> str:
+def read_file(path: str) -> str:
     try:
         return decode_source(Path(path).read_bytes())
     except FileNotFoundError:

@@ -4,6 +4,7 @@ from typing import Any, TypedDict
 
 from tracegrade.assessments import Expectation
 from tracegrade.errors import Skip
+from tracegrade.scoring.foreign import converted
 from tracegrade.traces import Span, Trace
 from tracegrade.traces.part import Part
 from tracegrade.traces.reading.answer import row_answer
@@ -39,11 +40,13 @@ class Case:
     ) -> None:
         if span is not None:
             trace = Part(span)
+        elif trace is not None and not isinstance(trace, Trace):
+            trace = converted(trace)
         self.trace = trace
         self._inputs = inputs
         self._outputs = outputs
         self._expectations = expectations
-        self.session = session and sorted(session, key=_start_time)
+        self.session = session and sorted(map(converted, session), key=_start_time)
         # The trace that the results go on: of a session, its last turn.
         self.subject = self.session[-1] if self.session else trace
 

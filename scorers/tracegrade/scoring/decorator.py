@@ -7,6 +7,7 @@ from pydantic import BaseModel, PrivateAttr
 
 from tracegrade.errors import ConfigError
 from tracegrade.scoring.base import Aggregation, Scorer
+from tracegrade.scoring.foreign import adapted, is_foreign_scorer
 
 
 class FunctionScorer(Scorer):
@@ -53,22 +54,31 @@ def scorer(
     timeout: float | None = None,
     on_spans: str | None = None,
 ) -> Any:
-    """Make a scorer from a function, sync or async, of any of inputs, outputs, expectations, trace, session, span."""
+    """Make a scorer from a function, sync or async, of any of inputs, outputs, expectations, trace, session, span.
+
+    Given another library's metric, it sets these options on that.
+    """
+    options: dict[str, Any] = {"name": name, "description": description, "aggregations": aggregations}
+    options |= {"pass_if": pass_if, "timeout": timeout, "on_spans": on_spans}
+    options = {key: value for key, value in options.items() if value is not None}
 
     def make(function: Callable[..., Any]) -> Scorer:
+        if is_foreign_scorer(type(function)):
+            return _with_options(adapted(function), options)
         if not callable(function) or isinstance(function, type):
             raise ConfigError(
                 f"@scorer takes a function, not {function!r}. Name it with @scorer(name=...); for a class, "
                 "subclass Scorer."
             )
         return FunctionScorer(
-            function,
-            name=name or getattr(function, "__name__", type(function).__name__),
-            description=description,
-            aggregations=aggregations,
-            pass_if=pass_if,
-            timeout=timeout,
-            on_spans=on_spans,
+            function, **options | {"name": name or getattr(function, "__name__", type(function).__name__)}
         )
 
     return make if func is None else make(func)
+
+
+def _with_options(original: Scorer, options: dict[str, Any]) -> Scorer:
+    checked = Scorer(**{"name": original.name} | options)
+    copy = original.model_copy(update={key: getattr(checked, key) for key in options})
+    copy._check_arguments()
+    return copy

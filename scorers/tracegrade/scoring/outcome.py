@@ -9,6 +9,7 @@ import msgspec
 from tracegrade import keys
 from tracegrade.assessments import DEFAULT_NAME, AssessmentError, AssessmentSource, Feedback
 from tracegrade.errors import Skip
+from tracegrade.scoring.foreign import converted
 from tracegrade.scoring.usage import ModelCall
 
 SCORER_ERROR = "SCORER_ERROR"
@@ -81,8 +82,9 @@ def as_feedbacks(returned: Any, scorer: str) -> list[Feedback]:
         return []
     if isinstance(returned, _PLAIN) or _is_numpy_scalar(returned):
         return [_with_value(Feedback(scorer, source=AssessmentSource("CODE", scorer)), returned)]
-    if isinstance(returned, list) and all(isinstance(item, Feedback) for item in returned):
-        feedbacks = [_checked(item, scorer) for item in returned]
+    items = list(map(converted, returned if isinstance(returned, list) else [returned]))
+    if all(isinstance(item, Feedback) for item in items):
+        feedbacks = [_checked(item, scorer) for item in items]
         _refuse_repeats(feedbacks)
         return feedbacks
     if isinstance(returned, dict):

@@ -113,7 +113,7 @@ def test_a_scorer_that_skips_every_row_is_warned_of_before_any_model_call(provid
         ([{"outputs": "a"}], [given], "row 1.*neither `inputs` nor a `trace`"),
         ([*sheet("a"), {"inputs": {}, "expectations": "x"}], [given], "row 2.*`expectations` is a str"),
         ({"inputs": {}}, [given], "`data` is a dict"),
-        (sheet("a"), [], "one or more"),
+        (sheet("a"), None, "a list of scorers"),
         (sheet("a"), [Safety], r"Safety\(\)"),
         (sheet("a"), [len], "@scorer"),
         (sheet("a"), [given, given], "Two scorers"),

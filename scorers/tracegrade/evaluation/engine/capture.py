@@ -14,6 +14,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from tracegrade import keys
+from tracegrade.adapters.mlflow_spans import ROW, OpenRow, follow_mlflow
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.experiments import service_name
 from tracegrade.otlp.groups import Origin, regroup, split
@@ -25,7 +26,6 @@ from tracegrade.traces.span_types import SIDE_STEPS
 from tracegrade.tracing.provider import has_endpoint, tracer_provider
 from tracegrade.tracing.spans import LiveSpan, ending
 
-_IN_ROW = otel_context.create_key("tracegrade.evaluating")
 _OWN_KEYS = (mlflow.TYPE, mlflow.INPUTS, mlflow.OUTPUTS)
 _RARE_FIELDS = ("links", "trace_state", "dropped_attributes_count", "dropped_events_count", "dropped_links_count")
 _FLAGS = Span(flags=SpanFlags.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK).SerializeToString()  # the parent is not remote
@@ -64,7 +64,7 @@ class _StandInTracer(otel.Tracer):
         provider = otel.get_tracer_provider()
         if not isinstance(provider, otel.ProxyTracerProvider):
             return self._of(provider)
-        return self._of(tracer_provider()) if otel_context.get_value(_IN_ROW) else otel.NoOpTracer()
+        return self._of(tracer_provider()) if otel_context.get_value(ROW) else otel.NoOpTracer()
 
     def start_span(self, *arguments: Any, **options: Any) -> Any:
         return self._current().start_span(*arguments, **options)
@@ -81,6 +81,7 @@ class Recorder:
 
     def __init__(self, run_id: str, name: str) -> None:
         with _lock:
+            follow_mlflow()
             # Not set_tracer_provider(), which works once: the app must still be able to call it.
             if type(otel.get_tracer_provider()) is otel.ProxyTracerProvider:
                 otel._TRACER_PROVIDER = _StandIn()
@@ -99,12 +100,13 @@ class Recorder:
     @contextmanager
     def row(self, inputs: Any) -> Iterator[tuple[LiveSpan, list[ReadableSpan]]]:
         """A span around the call, and the list that holds the whole trace once the block is left."""
-        context = otel_context.set_value(_IN_ROW, True, otel.set_span_in_context(otel.INVALID_SPAN))
+        context = otel.set_span_in_context(otel.INVALID_SPAN)
         span = self._tracer.start_span(self._name, context, attributes=self._attributes)
         trace_id = span.get_span_context().trace_id
         spans = self._sink.open[trace_id] = []
         live = LiveSpan(span)
         live.set_inputs(inputs)
+        context = otel_context.set_value(ROW, OpenRow(span, spans, self._attributes[keys.RUN_ID]), context)
         token = otel_context.attach(otel.set_span_in_context(span, context))
         try:
             with ending(live):
