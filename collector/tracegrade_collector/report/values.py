@@ -71,4 +71,6 @@ class Values:
 
 
 def _mean(numbers: Iterable[float], weights: Sequence[float]) -> float:
-    return sum(map(mul, numbers, weights)) / sum(weights)
+    total = sum(weights)
+    scale = 2.0 ** -math.frexp(total)[1]  # so that huge numbers cannot overflow. A power of two rounds nothing
+    return sum(map(mul, numbers, map(scale.__mul__, weights))) / (total * scale)

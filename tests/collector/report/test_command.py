@@ -205,3 +205,8 @@ def test_a_report_on_one_of_several_services_names_it(report):
     rows = judged(9, 1) + judged(5, 5, {"service.name": "search"})
     document = json.loads(report("--json", "--service", "search", rows=rows).stdout)
     assert (document["service"], document["traces"]) == ("search", 10)
+
+
+def test_numbers_near_the_largest_float_have_a_mean(report):
+    rows = [row(Score("distance", Verdict.NEUTRAL, number=1e308), hours_ago=hours) for hours in (1, 1, 9, 9)]
+    assert "mean 1e+308" in report(rows=rows).stdout
