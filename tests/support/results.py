@@ -10,6 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tests.support.servers import wait_until
 from tests.support.spans import pairs, rag
 from tracegrade_collector.results.access import read_results
+from tracegrade_collector.results.batch import batches_of
+from tracegrade_collector.results.table import Results
+from tracegrade_collector.results.vocabulary import Vocabulary
 from tracegrade_collector.settings import Settings
 
 CHECKS = """
@@ -41,6 +44,11 @@ def stored(collector, **options):
     """As a command with this collector's data directory and Kafka settings reads it."""
     given = {name: value for name, value in collector.settings.items() if name.startswith(("data_dir", "kafka_"))}
     return read_results(Settings(**given), **options)
+
+
+def results_of(rows):
+    """As they would be read after they were stored."""
+    return Results.of(batches_of(rows, Vocabulary()))
 
 
 def wait_for_rows(collector, count):

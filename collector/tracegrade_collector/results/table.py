@@ -2,14 +2,13 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tracegrade_collector.results import Draw, Label, Row, Verdict
-from tracegrade_collector.results.batch import Batch, batches_of
+from tracegrade_collector.results import Draw, Label, Verdict
+from tracegrade_collector.results.batch import Batch
 from tracegrade_collector.results.frame import Field, Frame
-from tracegrade_collector.results.vocabulary import Vocabulary
 
 
 class Column(NamedTuple):
@@ -59,11 +58,6 @@ class Results:
 
     def attributes_of(self, row: int) -> dict[str, str]:
         return {key: text for key, column in self.attributes.items() if (text := column.at(row))}
-
-    @classmethod
-    def of_rows(cls, rows: Sequence[Row]) -> "Results":
-        """As they would be read after they were stored."""
-        return cls.of(batches_of(rows, Vocabulary()))
 
     @classmethod
     def of(

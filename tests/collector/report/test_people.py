@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks.answers.intervals import corrected
 from tests.collector.report.rows import NOW, judged, labelled
+from tests.support.results import results_of
 from tracegrade_collector.report.document import Report
 from tracegrade_collector.results import Draw
-from tracegrade_collector.results.table import Results
 
 
 def review(passed, failed, wrong_passes=0, wrong_failures=0, *, hours_ago=0, version=None):
@@ -18,7 +18,7 @@ def review(passed, failed, wrong_passes=0, wrong_failures=0, *, hours_ago=0, ver
 
 
 def figures(rows, *reviews, labels=()):
-    results = Results.of_rows(rows)
+    results = results_of(rows)
     results.labels += labels
     return Report(results, reviews=reviews).document()["scorers"]["good"]
 

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from tests.support import spans
 from tests.support.provider import Provider, verdict
+from tests.support.results import results_of
 from tests.support.servers import wait_until
 from tracegrade import list_runs, load_labels, make_judge
 from tracegrade.traces import Trace
@@ -17,7 +18,6 @@ from tracegrade_collector.cli import main
 from tracegrade_collector.report.drawing import draw_review
 from tracegrade_collector.results import Row, Score, Verdict
 from tracegrade_collector.results.access import write_results
-from tracegrade_collector.results.table import Results
 from tracegrade_collector.settings import load_settings
 
 REVIEW = "review", "--service", "shop", "--scorer", "polite"
@@ -38,9 +38,7 @@ def any_trace(trace_id):
 
 
 def drawn(scores, count, source=any_trace, seed=0):
-    draw, run, rows = draw_review(
-        Results.of_rows(rows_of(scores)), "shop", "polite", count, source, random.Random(seed)
-    )
+    draw, run, rows = draw_review(results_of(rows_of(scores)), "shop", "polite", count, source, random.Random(seed))
     return draw, run, [int(row.trace_id, 16) - 1 for row in rows]
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.corpus import ROOT
-from tests.support.results import turn
+from tests.support.results import results_of, turn
 from tests.support.spans import request, span, typed
 from tracegrade.errors import ConfigError
 from tracegrade.otlp.groups import split
@@ -74,7 +74,7 @@ def test_rows_come_back_whatever_their_batches_and_repeats(rng, service, since):
 def test_a_later_result_replaces_neither_a_sampled_one_nor_a_score_with_a_skip():
     first = [row(number, Verdict.PASSED) for number in range(3)]
     later = [row(0), row(1, sampled=False), row(2, Verdict.SKIPPED)]
-    assert list(Results.of_rows(first + later).scorers["helpful"].verdicts) == [2, 1, 1]
+    assert list(results_of(first + later).scorers["helpful"].verdicts) == [2, 1, 1]
 
 
 def test_one_customer_among_hundreds_is_not_kept_however_many_traces_they_have():
