@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tracegrade_collector.exporter.transport import Down, ExportError, Refused
+from tracegrade_collector.exporter.transport import Down, ExportError, Misconfigured, Refused, Unavailable
 from tracegrade_collector.score_api.product import Missing
 from tracegrade_collector.score_api.scores import Score
 from tracegrade_collector.store import Record
@@ -115,12 +115,15 @@ class Backlog:
                     return self._finish(waiting, score)
                 waiting.alone = True
             return 0
-        self._failing_since = min(self._failing_since, now)
-        pause = max(_wait(now - self._failing_since, _LONGEST_PAUSE), min(error.after, PATIENCE))
-        self._paused_until = max(self._paused_until, now + pause)
-        if isinstance(error, Down):
+        is_outage = isinstance(error, Down | Unavailable) and not isinstance(error, Misconfigured)
+        if is_outage or not any(self._written_at > waiting.failed_at for waiting, _ in batch):
+            self._failing_since = min(self._failing_since, now)
+            pause = max(_wait(now - self._failing_since, _LONGEST_PAUSE), min(error.after, PATIENCE))
+            self._paused_until = max(self._paused_until, now + pause)
+        if is_outage:
             return 0
-        # Either the product is broken or one of these breaks it. Whether others get through tells which.
+        # Either the product is broken or one of these breaks it, as when a firewall answers 403 to its rationale.
+        # Whether others get through tells which.
         given_up = 0
         for waiting, score in batch:
             waiting.strikes += self._written_at > waiting.failed_at

@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from tracegrade_collector.exporter.transport import Denied, Fault, Throttled
 from tracegrade_collector.score_api.backlog import CROWDED_PATIENCE, PATIENCE, Backlog
 from tracegrade_collector.score_api.product import Missing
@@ -35,10 +37,11 @@ def test_an_outage_gives_up_nothing_and_is_probed_slowly():
         assert given_up == [] and len(backlog) == 1 and requests < 3 * PATIENCE / 9
 
 
-def test_a_score_that_breaks_the_product_is_given_up_alone():
+@pytest.mark.parametrize("error", [Fault("HTTP 500"), Denied("HTTP 403")])
+def test_a_score_that_breaks_the_product_is_given_up_alone(error):
     add(backlog := Backlog(100), "bad")
     feed = lambda now: now < PATIENCE + 200 and add(backlog, now, now)  # noqa: E731
-    given_up, _ = run(backlog, PATIENCE + 400, lambda ids: "bad" in ids and Fault("HTTP 500"), feed)
+    given_up, _ = run(backlog, PATIENCE + 400, lambda ids: "bad" in ids and error, feed)
     assert len(given_up) == 1 and len(backlog) == 0
 
 

@@ -124,6 +124,13 @@ def test_a_server_that_takes_no_lists_gets_each_score_and_a_bad_one_costs_only_i
     assert collector.metric("score_writes_total", outcome="refused") == 2
 
 
+def test_without_the_setting_none_of_it_is_imported(serve, backend):
+    collector = serve(backend, code=WORDS, environment={"PYTHONPROFILEIMPORTTIME": "1"})
+    collector.send(trace := rag())
+    backend.wait_for_all(trace)
+    assert "tracegrade_collector.pipeline.loop" in collector.log and "collector.score_api" not in collector.log
+
+
 @pytest.mark.parametrize(
     ("endpoint", "settings", "named"),
     [

@@ -10,8 +10,13 @@ from tracegrade.remote import without_secrets
 from tracegrade_collector.settings import Settings
 
 _MSK_REGION = re.compile(r"\.kafka(?:-serverless)?\.([a-z0-9-]+)\.amazonaws\.com")
-# What follows these words is the token endpoint's own reply, which may quote the credentials in any encoding.
-_TOKEN_REPLY = re.compile(r"(Failed to acquire SASL OAUTHBEARER token).*", re.DOTALL)
+# These words may be followed by the token endpoint's own reply, which may quote the credentials in any encoding.
+# So only a known cause is kept: one of OAuth's error codes, or curl's or librdkafka's words.
+_NO_TOKEN = "Failed to acquire SASL OAUTHBEARER token"
+_TOKEN_CAUSE = re.compile(
+    r"invalid_(request|client|grant|scope)|unauthorized_client|unsupported_grant_type"
+    r"|Failed to connect|Could not resolve host|SSL certificate|timed out|Response is not JSON"
+)
 
 
 class Sasl:
@@ -42,7 +47,9 @@ class Sasl:
             self.config = {"sasl.mechanism": mechanism.upper(), "sasl.username": user, "sasl.password": self._password}
 
     def fit_for_log(self, error: str) -> str:
-        return without_secrets(_TOKEN_REPLY.sub(r"\1", error), [self._password])
+        if _NO_TOKEN not in error:
+            return without_secrets(error, [self._password])
+        return f"{_NO_TOKEN} ({cause[0]})" if (cause := _TOKEN_CAUSE.search(error)) else _NO_TOKEN
 
 
 def _region(brokers: list[str]) -> str:

@@ -13,14 +13,15 @@ import pytest
 from tests.collector.store.kafka.support import PASSWORD, scores
 from tests.support.score_api import ScriptedApi
 from tests.support.servers import free_port, wait_until
-from tests.support.spans import rag
+from tests.support.spans import rag, request
 from tracegrade.errors import ConfigError
 from tracegrade_collector.settings import load_settings
 from tracegrade_collector.store import kafka
 from tracegrade_collector.store.kafka.sasl import Sasl
 
 BASIC = "Basic " + base64.b64encode(f"grader:{PASSWORD}".encode()).decode()
-LIFETIME = 10
+JSON = "Content-Type", "application/json"
+LIFETIME = 15
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def provider():
             return 401, json.dumps({"error": "invalid_client", "got": call.headers["authorization"]})
         claims = {"sub": "grader", "iat": int(time.time()) - 1, "exp": int(time.time()) + LIFETIME}
         parts = [base64.urlsafe_b64encode(json.dumps(part).encode()).decode() for part in ({"alg": "none"}, claims)]
-        return 200, json.dumps({"access_token": ".".join([*parts, ""]).replace("=", "")})
+        return 200, json.dumps({"access_token": ".".join([*parts, ""]).replace("=", "")}), JSON
 
     server = ScriptedApi(answer)
     yield server
@@ -56,8 +57,8 @@ def test_spans_flow_after_the_first_tokens_have_expired(replicas, backend, broke
     [collector] = replicas.start(1, backend, **oidc(broker, provider, kafka_oauth_extensions="pool=a"))
     expired = time.time() + LIFETIME + 1
     wait_until(lambda: time.time() > expired)
-    wait_until(lambda: collector.call("GET", "/readyz").status == 200, what=replicas.logs)
-    collector.send(trace := rag())
+    trace = rag()
+    wait_until(lambda: collector.post(request(trace)).status == 200, 60, replicas.logs)
     backend.wait_for_all(trace)
     wait_until(lambda: scores(backend, trace) == [3])
     assert parse_qs(provider.calls[0].body.decode()) == {"grant_type": ["client_credentials"], "scope": ["kafka"]}
@@ -65,11 +66,10 @@ def test_spans_flow_after_the_first_tokens_have_expired(replicas, backend, broke
 
 
 def test_a_refused_client_is_named_and_its_secret_not_shown(broker, provider):
-    with pytest.raises(ConfigError, match=r"OAUTHBEARER token.*_OAUTH_TOKEN_URL") as caught:
+    with pytest.raises(ConfigError, match=r"OAUTHBEARER token \(invalid_client\).*_OAUTH_TOKEN_URL") as caught:
         kafka.connect(load_settings(**oidc(broker, provider, kafka_sasl_password="wrong-secret")))
-    assert "wrong-secret" not in str(caught.value) and provider.calls[0].headers["authorization"][6:] not in str(
-        caught.value
-    )
+    sent = provider.calls[0].headers["authorization"].removeprefix("Basic ")
+    assert "wrong-secret" not in str(caught.value) and sent not in str(caught.value)
 
 
 @pytest.fixture
