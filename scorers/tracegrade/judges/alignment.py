@@ -17,6 +17,7 @@ from tracegrade.judges.prompts.layout import Question, bullets, numbered
 from tracegrade.judges.prompts.results import result_type
 from tracegrade.judges.providers import LOCAL, required_model
 from tracegrade.scoring.case import Case
+from tracegrade.scoring.foreign import converted
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.parts import parts_of
 from tracegrade.scoring.runner import Runner
@@ -110,7 +111,7 @@ def align(judge: Judge, traces: Any, optimizer: AlignmentOptimizer | None) -> Ju
 def _as_traces(traces: Any) -> list[Trace]:
     if "trace" in getattr(traces, "columns", ()):  # what search_traces returns
         traces = [Trace.from_json(trace) if isinstance(trace, str) else trace for trace in traces["trace"]]
-    traces = list(traces)
+    traces = list(map(converted, traces))
     if not all(isinstance(trace, Trace) for trace in traces):
         raise ConfigError("align() takes a list of Traces, or what search_traces() returns.")
     return list({trace.trace_id: trace for trace in traces}.values())

@@ -16,6 +16,7 @@ from tracegrade.judges.previews import prompts_of
 from tracegrade.judges.prompts.results import as_bool
 from tracegrade.scoring.base import Aggregation, BuiltInScorer, Scorer
 from tracegrade.scoring.case import Arguments, Case
+from tracegrade.scoring.foreign import MEETS_THRESHOLD, adapted, converted
 from tracegrade.scoring.outcome import SCORER_ERROR, Outcome
 from tracegrade.scoring.parts import parts_of
 from tracegrade.scoring.runner import Runner
@@ -104,7 +105,7 @@ class Ensemble(BuiltInScorer):
         if skips and (self.ensemble_fn in _BUILT_IN.values() or len(skips) == len(outcomes)):
             name, skip = skips[0]
             raise skip.of_member(name)
-        result = await self._combined(feedbacks)
+        result = converted(await self._combined(feedbacks))
         if isinstance(result, Feedback):
             feedback.value, feedback.rationale, feedback.error = result.value, result.rationale, result.error
             feedback.metadata = (result.metadata or {}) | {SUB_FEEDBACKS: members}
@@ -115,6 +116,8 @@ class Ensemble(BuiltInScorer):
     async def _combined(self, feedbacks: list[Feedback]) -> Any:
         takes_feedbacks = next(iter(signature_of(self.ensemble_fn).parameters), None) == "feedbacks"
         arguments = feedbacks if takes_feedbacks else [member.value for member in feedbacks]
+        if self.ensemble_fn in (agg_all, agg_any, majority_vote):
+            arguments = list(map(_vote, feedbacks))
         if self.ensemble_fn in _BUILT_IN.values():
             return self.ensemble_fn(arguments)
         # The user's function may block, and other scorers share this loop.
@@ -128,7 +131,7 @@ class _JudgeEnsemble(Ensemble):
 def make_scorer_ensemble(
     *,
     name: str,
-    scorers: Sequence[Scorer],
+    scorers: Sequence[Any],
     ensemble_fn: str | Callable[..., Any],
     description: str | None = None,
     aggregations: list[Aggregation] | None = None,
@@ -136,7 +139,7 @@ def make_scorer_ensemble(
     on_spans: str | None = None,
 ) -> Scorer:
     """A scorer that runs `scorers` side by side, and combines their values with `ensemble_fn`."""
-    members = list(scorers)
+    members: list[Scorer] = list(map(adapted, scorers))
     if not members or not all(isinstance(member, Scorer) for member in members):
         raise ConfigError(f"The ensemble {name!r} needs a list of Scorer instances, such as [Safety(), Fluency()].")
     if len({member.is_session_level_scorer for member in members}) > 1:
@@ -182,6 +185,12 @@ def _described(feedback: Feedback) -> dict[str, Any]:
     described = feedback.to_dict()
     described["feedback"].get("error", {}).pop("stack_trace", None)
     return {key: value for key, value in described.items() if not key.endswith("_time")}
+
+
+def _vote(feedback: Feedback) -> Any:
+    """A metric with a threshold votes with its verdict, not with its number."""
+    verdict = (feedback.metadata or {}).get(MEETS_THRESHOLD)
+    return feedback.value if verdict is None else verdict == "true"
 
 
 def _ballot(value: Any) -> str:
