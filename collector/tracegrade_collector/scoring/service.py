@@ -109,6 +109,7 @@ class ScoringService:
 
     def tick(self) -> None:
         self.targeting.tick()  # first, since it may give calls to a pool that would otherwise be closed as idle
+        self._spare_the_workers()
         self.active.tick(self._store.share)
         if self._spending:
             self._spending.budget.share = self._store.share
@@ -119,6 +120,15 @@ class ScoringService:
             self._spending.save()
         self.targeting.close()
         self.active.close()
+
+    def _spare_the_workers(self) -> None:
+        """Under strain, rules and suspects also give up the traces that are queued, which the samples wait behind."""
+        if self.targeting.has_time_for("suspect"):
+            return
+        keeps_rules = self.targeting.has_time_for("rule")
+        for job in self._jobs.values():
+            if job.summary is None and job.request.earlier is None:
+                job.candidates, job.wants_features = job.candidates if keeps_rules else (), False
 
     # Sampling
 

@@ -85,11 +85,9 @@ class Targeting:
         if request.earlier is not None:
             judged = {result.scorer for result in request.earlier if not (result.skip or result.error)}
             undecided, learners = [info for info in undecided if info.name in rules.after_feedback - judged], {}
-        elif self.strain > _MOST_STRAIN["rule"]:
-            warn_rarely("rules cut", "No rule is tested and no suspect is chosen for now: the workers cannot keep up.")
+        elif not self.has_time_for("rule"):
             return None
-        elif learners and self.strain > _MOST_STRAIN["suspect"]:
-            warn_rarely("suspects cut", "No suspect is chosen for now: the workers cannot keep up.")
+        elif learners and not self.has_time_for("suspect"):
             undecided, learners = [info for info in undecided if info.also_when], {}
         if not (undecided or learners):
             return None
@@ -120,11 +118,18 @@ class Targeting:
             chosen = self._decide(choices, survey, {*running, *(info.name for info in choices.undecided)})
         return chosen | self._decide(choices, survey, {*running, *chosen})
 
+    def has_time_for(self, way: Targeted) -> bool:
+        return self.strain <= _MOST_STRAIN[way]
+
     def cancel(self, choices: Choices) -> None:
         for name in list(choices.suspected):
             self._answered(choices, name)
 
     def tick(self) -> None:
+        if self._targeted and not self.has_time_for("rule"):
+            warn_rarely("rules cut", "No rule is tested and no suspect is chosen for now: the workers cannot keep up.")
+        elif self._learners and not self.has_time_for("suspect"):
+            warn_rarely("suspects cut", "No suspect is chosen for now: the workers cannot keep up.")
         self._turns.release(everything=len(self._active.pools) > 1)
         self._stored.save()
 
@@ -222,5 +227,5 @@ class Targeting:
         return info.suspect_rate * (self._spending.want(info, "suspect", info.suspect_rate) if self._spending else 1)
 
     def _rates_in_force(self) -> dict[str, float]:
-        is_on = self.strain <= _MOST_STRAIN["suspect"]
+        is_on = self.has_time_for("suspect")
         return {name: float(f"{learner.quota.rate * is_on:.4g}") for name, learner in self._learners.items()}
