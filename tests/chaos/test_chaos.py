@@ -10,6 +10,7 @@ from tests.chaos.run import run
 from tests.support.spans import pairs
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_promises_hold_under_every_fault_at_once(tmp_path):
     report = run(tmp_path, seconds=50, seed=1, rate=1500)

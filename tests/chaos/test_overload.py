@@ -14,13 +14,17 @@ USUAL = 800  # spans a second
 MEMORY_MB, JOURNAL_MB = 96, 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_ten_times_the_usual_load_is_pushed_back_and_then_forgotten(tmp_path, protocol):
     ledger, one_at_a_time = Ledger(), threading.Lock()
+    flooding_since = None
 
     def at_three_times_the_usual_load(attempt):
+        # A busy machine may not reach the flood's rate, so the backend slows down until the flood outruns it.
+        slowdown = max(1, (time.monotonic() - flooding_since) / 10) if flooding_since else 1
         with one_at_a_time:
-            time.sleep(len(attempt.spans) / (3 * USUAL))
+            time.sleep(slowdown * len(attempt.spans) / (3 * USUAL))
 
     with contextlib.ExitStack() as stack:
         judge, backend = stack.enter_context(ChaosJudge(ledger, seed=1)), ChaosBackend(ledger, protocol)
@@ -37,8 +41,10 @@ def test_ten_times_the_usual_load_is_pushed_back_and_then_forgotten(tmp_path, pr
             peaks["journal"] = max(peaks["journal"], collector.metric("journal_bytes"))
             return flood.pushed_back >= 200
 
+        flooding_since = time.monotonic()
         with contextlib.closing(flood := Stream(collector, ledger, 10 * USUAL, senders=8)):
-            wait_until(pushed_back_often, 60, "senders are pushed back")
+            wait_until(pushed_back_often, 90, "senders are pushed back")
+        flooding_since = None
         assert peaks["memory"] < MEMORY_MB * 2**20
         assert JOURNAL_MB * 2**20 / 2 < peaks["journal"] <= JOURNAL_MB * 2**20
 

@@ -44,6 +44,7 @@ def test_results_are_events_and_attributes_on_the_root(serve, backend):
         "tracegrade.source": "CODE",
         "tracegrade.source_id": "default",
         "tracegrade.sample_rate": 1.0,
+        "tracegrade.selected_by": "sample",
         "tracegrade.metadata.looked_for": "days",
     }
     assert events["word_count"]["gen_ai.evaluation.score.value"] == 4.0
