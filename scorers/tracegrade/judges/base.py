@@ -17,6 +17,7 @@ from tracegrade.judges.client import background
 from tracegrade.judges.client.apis import DecisionsApi
 from tracegrade.judges.client.call import Target, ask
 from tracegrade.judges.client.decisions import ask_alone, ask_in_company
+from tracegrade.judges.client.sign_in import sign_in
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.lessons import AlignmentReport, Lessons
 from tracegrade.judges.prompts import decisions
@@ -182,7 +183,9 @@ class Judge(BuiltInScorer):
         name = named_model(self.model)
         if name and name.provider == LOCAL:
             return [local.shown(question) for question in self.plan(case).questions]
-        return (decisions.shown if self.shares_calls() else shown)(self.questions_about(case), max_chars(name))
+        if self.shares_calls():
+            return decisions.shown(self.questions_about(case), max_chars(name))
+        return [text for one in self.questions_about(case) for text in shown([one], max_chars(name, one))]
 
     # Setting up
 
@@ -195,7 +198,10 @@ class Judge(BuiltInScorer):
             local.check_ready(name)
         else:
             self._check_api()
-            rate_limit(self._target("chat").name)
+            target = self._target("chat")
+            rate_limit(target.name)
+            if target.endpoint.signs_in:
+                sign_in(target.endpoint).check_ready()
 
     def _check_api(self) -> None:
         if self._members() or not (self.model_api == "decisions" or self.shares_calls()):

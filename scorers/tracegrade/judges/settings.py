@@ -4,13 +4,15 @@ import math
 
 from tracegrade.environment import current_settings
 from tracegrade.errors import ConfigError
+from tracegrade.judges.prompts.layout import Question, narrowed
 from tracegrade.judges.providers import PROVIDERS, ModelName
 
 
-def max_chars(name: ModelName | None) -> int:
+def max_chars(name: ModelName | None, question: Question | None = None) -> int:
     """The most trace content in one prompt."""
     provider = PROVIDERS.get(name.provider if name else "", PROVIDERS["openai"])
-    return current_settings().judge_max_chars or provider.max_chars
+    most = current_settings().judge_max_chars or provider.max_chars
+    return narrowed(question, most) if question and provider.cuts_silently else most
 
 
 def rate_limit(name: ModelName) -> float | None:

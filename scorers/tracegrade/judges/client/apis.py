@@ -1,38 +1,36 @@
-"""The models' APIs: one HTTP request each, with no retries, and what their replies and refusals mean.
+"""The models' APIs: one HTTP request each, with no retries, and what their replies mean.
 
 Requests go through each SDK's `post`, which skips its parameter transform and response models, and over aiohttp,
 whose pool stays cheap with hundreds of connections.
 """
 
+import asyncio
 import contextlib
-import logging
 import os
-import re
+import time
 from collections.abc import Mapping
 from hashlib import blake2s
 from importlib import import_module
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 
 from tracegrade.judges import failures
 from tracegrade.judges.client import background
+from tracegrade.judges.client.prefixes import caching_of
+from tracegrade.judges.client.refusals import Rejected, refusal
+from tracegrade.judges.client.sign_in import sign_in
 from tracegrade.judges.failures import JudgeError
 from tracegrade.judges.prompts import decisions
 from tracegrade.judges.prompts.layout import SYSTEM, Prompt
 from tracegrade.judges.prompts.results import ResultType
-from tracegrade.judges.providers import OPENAI_URL, Endpoint, ModelApi
-from tracegrade.remote import retry_after_seconds, without_secrets
+from tracegrade.judges.providers import OPENAI_URL, Endpoint, ModelApi, model_version
+from tracegrade.remote import without_secrets
 from tracegrade.scoring.usage import ModelCall
 
-CACHEABLE_CHARS = 4096  # about 1,024 tokens, below which providers cache nothing
 CONNECT_SECONDS = 10
-_TOO_LONG = re.compile(
-    r"context.(length|window|size)|prompt is too long|input is too long|too many tokens|maximum number of tokens"
-    r"|maximum (model|prompt) length|reduce the length|string_above_max_length",
-    re.IGNORECASE,
-)
-_OUT_OF_QUOTA = re.compile(r"insufficient_quota|credit.balance|billing_error", re.IGNORECASE)
+CLAUDE_TOKENS = 16_000  # for a reply and the thinking before it
 
 
 class Completion(NamedTuple):
@@ -41,16 +39,6 @@ class Completion(NamedTuple):
     text: str
     stop: str | None  # None if the model finished
     usage: ModelCall
-
-
-class Rejected(JudgeError):
-    """One request failed."""
-
-    status = 0  # 0 if there was no response
-    said = ""  # the provider's own words
-    parameter = ""  # the parameter that the provider blames
-    retry = False
-    retry_after: float | None = None
 
 
 class ChatApi:
@@ -64,7 +52,7 @@ class ChatApi:
         self._sdk: Any = import_module(self.sdk_name)
         self._client = getattr(self._sdk, self.client_class)(
             api_key=endpoint.key,
-            base_url=endpoint.url,
+            base_url=endpoint.url.replace("{", "").replace("}", ""),  # a sign-in fills in the blanks of each request
             max_retries=0,
             # A redirect would take the trace to an address that nobody named.
             http_client=self._sdk.DefaultAioHttpClient(follow_redirects=False),
@@ -72,7 +60,7 @@ class ChatApi:
         background.close_at_exit(self._client.close)
         self._headers = self._own_headers()
         # At debug level the SDKs log whole requests, with the trace's content and any key in extra_headers.
-        logging.getLogger(f"{self.sdk_name}._base_client").addFilter(_is_not_ours)
+        background.mute(f"{self.sdk_name}._base_client")
 
     def _own_headers(self) -> dict[str, Any]:
         if self._endpoint.provider == "openai":
@@ -91,14 +79,26 @@ class ChatApi:
             "temperature": 0,
             "response_format": {"type": "json_schema", "json_schema": schema},
         }
+        if model_version("gemini", model) >= (3, 0):
+            del body["temperature"]  # Google warns that these loop below their default
+        if mark_cache and (mark := caching_of(self._endpoint.provider, model).mark):
+            body["messages"][1]["content"] = _parts(self._endpoint.provider, model, prompt, mark_cache)
+            if mark == "prompt_cache_breakpoint":
+                # Left alone, OpenAI charges extra to keep the whole prompt, which no other judge sends.
+                body["prompt_cache_options"] = {"mode": "explicit"}
         if mark_cache and self._endpoint.url == OPENAI_URL and prompt.blocks:
             body["prompt_cache_key"] = blake2s(prompt.blocks[0].encode(), digest_size=12).hexdigest()
         return body
 
+    def _request(self, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The path, and the body as it is sent."""
+        return self.path, body
+
     def _completion(self, uri: str, reply: dict[str, Any]) -> Completion:
         choice, usage = reply["choices"][0], reply.get("usage") or {}
-        message, finish = choice["message"], choice.get("finish_reason")
+        finish = str(choice.get("finish_reason")).partition(":")[0]  # Gemini adds the filter's name
         stop = finish if finish in ("length", "model_length", "content_filter", "error") else None
+        message = choice.get("message") or {} if stop else choice["message"]
         sent, details = _count(usage, "prompt_tokens"), usage.get("prompt_tokens_details")
         read = _count(details, "cached_tokens")
         # Gateways in front of Claude pass on Anthropic's name for it.
@@ -106,21 +106,38 @@ class ChatApi:
         if read + written > sent:  # then the prompt was counted without them
             sent += read + written
         spent = ModelCall(uri, sent, _output_tokens(usage, sent), cached_tokens=read, cache_write_tokens=written)
-        refusal = message.get("refusal")
-        return Completion(_text(message.get("content") or refusal or ""), "refusal" if refusal else stop, spent)
+        refused = message.get("refusal")
+        return Completion(_text(message.get("content") or refused or ""), "refusal" if refused else stop, spent)
 
     async def send(self, uri: str, body: dict[str, Any], headers: Mapping[str, str], seconds: float) -> Completion:
         """Raises `Rejected`. SDK exceptions hold the request and its key, so none is ever chained to it."""
+        path, body = self._request(body)
+        if not self._endpoint.signs_in:
+            return await self._post(uri, path, headers, seconds, body=body)
+        credentials, content, signed_at = sign_in(self._endpoint), msgspec.json.encode(body), time.monotonic()
+        try:
+            url, proof = await asyncio.wrap_future(credentials.signed(self._endpoint.url + path, content))
+        except JudgeError as error:
+            problem = Rejected(str(error), error.code)
+            problem.retry = error.code == failures.UNAVAILABLE
+            raise problem from None
+        try:
+            return await self._post(uri, url, {**headers, **proof}, seconds, content=content)
+        except Rejected as refused:
+            refused.retry |= refused.code == failures.AUTH and credentials.renew(signed_at)
+            raise
+
+    async def _post(self, uri: str, path: str, headers: Mapping[str, str], seconds: float, **sent: Any) -> Completion:
         timeout = self._sdk.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
         theirs = {name.lower() for name in headers}
         ours = {name: value for name, value in self._headers.items() if name.lower() not in theirs}
         options = {"headers": {**ours, **headers}, "timeout": timeout}
         secrets = [self._endpoint.key, *headers.values(), *(value.rpartition(" ")[2] for value in headers.values())]
         try:
-            raw = await self._client.post(self.path, cast_to=bytes, body=body, options=options)
+            raw = await self._client.post(path, cast_to=bytes, options=options, **sent)
         except self._sdk.APIStatusError as error:
             said = without_secrets(error.response.text, secrets)
-            problem = _refusal(uri, error.status_code, said, error.response.headers)
+            problem = refusal(uri, error.status_code, said, error.response.headers)
         except Exception as error:  # the SDK lets some of aiohttp's own errors through
             problem = self._unreachable(uri, error, secrets)
         else:
@@ -128,7 +145,7 @@ class ChatApi:
             text = without_secrets(raw.decode(errors="replace"), secrets, shortest=12)
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
                 return self._completion(uri, msgspec.json.decode(text))
-            problem = _refusal(uri, 200, without_secrets(text, secrets), {})
+            problem = refusal(uri, 200, without_secrets(text, secrets), {})
         raise problem
 
     def _unreachable(self, uri: str, error: BaseException, secrets: list[str]) -> Rejected:
@@ -145,28 +162,18 @@ class ChatApi:
         return problem
 
 
-class MessagesApi(ChatApi):
-    """Anthropic's messages."""
+class _ClaudeApi(ChatApi):
+    """The body and the reply of Anthropic's messages, wherever they are served."""
 
-    sdk_name, client_class, path = "anthropic", "AsyncAnthropic", "/v1/messages"
     format_field = "output_config"
 
-    def _own_headers(self) -> dict[str, Any]:
-        # The version that `body` and `_completion` are written for, whichever one the installed SDK prefers.
-        return {"anthropic-version": "2023-06-01", "X-Api-Key": self._endpoint.key, "Authorization": self._sdk.Omit()}
-
     def body(self, model: str, prompt: Prompt, result: ResultType, *, mark_cache: bool) -> dict[str, Any]:
-        content: list[dict[str, Any]] = [{"type": "text", "text": text} for text in (*prompt.blocks, prompt.task)]
-        if mark_cache:
-            # Mark where other judges' prompts may end: after the response, the request or the last block.
-            ends = cacheable_ends(prompt)
-            for index in {*(end for end in ends if end < 2), *ends[-1:]}:
-                content[index]["cache_control"] = {"type": "ephemeral"}
+        most_of_old = 8192 if result.per_block else 4096
         body: dict[str, Any] = {
             "model": model,
             "system": SYSTEM,
-            "messages": [{"role": "user", "content": content}],
-            "max_tokens": 8192 if result.per_block else 4096,
+            "messages": [{"role": "user", "content": _parts(self._endpoint.provider, model, prompt, mark_cache)}],
+            "max_tokens": most_of_old if "claude-3" in model else CLAUDE_TOKENS,
             "temperature": 0,
         }
         if result.strict:
@@ -179,6 +186,84 @@ class MessagesApi(ChatApi):
         sent = _count(usage, "input_tokens") + read + written
         spent = ModelCall(uri, sent, _count(usage, "output_tokens"), cached_tokens=read, cache_write_tokens=written)
         return Completion(_text(reply["content"]), None if stop in ("end_turn", "stop_sequence") else stop, spent)
+
+
+class MessagesApi(_ClaudeApi):
+    """Claude at Anthropic."""
+
+    sdk_name, client_class, path = "anthropic", "AsyncAnthropic", "/v1/messages"
+
+    def _own_headers(self) -> dict[str, Any]:
+        # The version that `body` and `_completion` are written for, whichever one the installed SDK prefers.
+        return {"anthropic-version": "2023-06-01", "X-Api-Key": self._endpoint.key, "Authorization": self._sdk.Omit()}
+
+
+class VertexMessagesApi(_ClaudeApi):
+    """Claude on Vertex AI."""
+
+    def _request(self, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        sent = {"anthropic_version": "vertex-2023-10-16", **body}
+        model = quote(sent.pop("model").removeprefix("anthropic/"), safe="@")
+        return f"/publishers/anthropic/models/{model}:rawPredict", sent
+
+
+class VertexChatApi(ChatApi):
+    """Gemini and open models on Vertex AI."""
+
+    def _request(self, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        model = body["model"] if "/" in body["model"] else f"google/{body['model']}"
+        return f"/endpoints/openapi{self.path}", body | {"model": model}
+
+
+class ConverseApi(_ClaudeApi):
+    """Bedrock's Converse. Parameters keep Anthropic's names until they are sent, so one way of dropping them serves."""
+
+    _INFERENCE = {
+        "max_tokens": "maxTokens",
+        "max_completion_tokens": "maxTokens",
+        "temperature": "temperature",
+        "top_p": "topP",
+        "stop_sequences": "stopSequences",
+    }
+    _OWN = ("guardrailConfig", "performanceConfig", "requestMetadata", "serviceTier")
+
+    def body(self, model: str, prompt: Prompt, result: ResultType, *, mark_cache: bool) -> dict[str, Any]:
+        body = super().body(model, prompt, result, mark_cache=mark_cache)
+        if "claude" not in model:
+            del body["max_tokens"]  # each has its own most, which is also its default
+        return body
+
+    def _request(self, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        rest, content = dict(body), []
+        # The colon stays as it is: the HTTP client would undo its escape, after the path was signed.
+        path = f"/model/{quote(rest.pop('model'), safe=':')}/converse"
+        for part in rest.pop("messages")[0]["content"]:
+            content.append({"text": part["text"]})
+            if "cache_control" in part:
+                content.append({"cachePoint": {"type": "default"}})
+        output = dict(rest.pop("output_config", {}))
+        if "format" in output:
+            schema = {"name": "verdict", "schema": msgspec.json.encode(output.pop("format").get("schema")).decode()}
+            output["textFormat"] = {"type": "json_schema", "structure": {"jsonSchema": schema}}
+        inference = {theirs: rest.pop(ours) for ours, theirs in self._INFERENCE.items() if ours in rest}
+        sent = {
+            "system": [{"text": rest.pop("system")}],
+            "messages": [{"role": "user", "content": content}],
+            "inferenceConfig": inference | rest.pop("inferenceConfig", {}),
+            "outputConfig": output | rest.pop("outputConfig", {}),
+            **{name: rest.pop(name) for name in self._OWN if name in rest},
+            "additionalModelRequestFields": rest.pop("additionalModelRequestFields", {}) | rest,
+        }
+        return path, {name: value for name, value in sent.items() if value}
+
+    def _completion(self, uri: str, reply: dict[str, Any]) -> Completion:
+        usage, stop = reply.get("usage") or {}, reply["stopReason"]
+        read, written = (_count(usage, f"cache{kind}InputTokens") for kind in ("Read", "Write"))
+        sent = _count(usage, "inputTokens") + read + written
+        spent = ModelCall(uri, sent, _count(usage, "outputTokens"), cached_tokens=read, cache_write_tokens=written)
+        text = "".join(part.get("text", "") for part in reply["output"].get("message", {}).get("content", ()))
+        stop = "content_filter" if stop in ("content_filtered", "guardrail_intervened") else stop
+        return Completion(text, None if stop in ("end_turn", "stop_sequence") else stop, spent)
 
 
 class DecisionsApi(ChatApi):
@@ -205,19 +290,27 @@ class DecisionsApi(ChatApi):
         return Completion(msgspec.json.encode(answers).decode(), None, spent)
 
 
+_BY_WIRE = {
+    "chat": ChatApi,
+    "converse": ConverseApi,
+    "messages": MessagesApi,
+    "vertex_chat": VertexChatApi,
+    "vertex_messages": VertexMessagesApi,
+}
+
+
 def api_for(endpoint: Endpoint, model_api: ModelApi) -> ChatApi:
-    if model_api == "decisions":
-        return background.shared(DecisionsApi, endpoint)
-    return background.shared(MessagesApi if endpoint.provider == "anthropic" else ChatApi, endpoint)
+    return background.shared(DecisionsApi if model_api == "decisions" else _BY_WIRE[endpoint.wire], endpoint)
 
 
-def cacheable_ends(prompt: Prompt) -> list[int]:
-    """The indexes of the blocks that end a prefix long enough for a provider to cache."""
-    size, ends = len(SYSTEM), []
-    for index, block in enumerate(prompt.blocks):
-        if (size := size + len(block)) >= CACHEABLE_CHARS:
-            ends.append(index)
-    return ends
+def _parts(provider: str, model: str, prompt: Prompt, mark_cache: bool) -> list[dict[str, Any]]:
+    """The prompt as blocks of text, with a mark on those that end a prefix for the provider to keep."""
+    parts: list[dict[str, Any]] = [{"type": "text", "text": text} for text in (*prompt.blocks, prompt.task)]
+    if mark_cache and (caching := caching_of(provider, model)).mark:
+        mark = {"type": "ephemeral"} if caching.mark == "cache_control" else {"mode": "explicit"}
+        for index in caching.ends(prompt):
+            parts[index][caching.mark] = mark
+    return parts
 
 
 def _count(usage: Mapping[str, Any] | None, name: str) -> int:
@@ -231,62 +324,5 @@ def _output_tokens(usage: Mapping[str, Any], sent: int) -> int:
     return max(answered + thought if thought > answered else answered, _count(usage, "total_tokens") - sent)
 
 
-def _is_not_ours(record: logging.LogRecord) -> bool:
-    return record.threadName != background.THREAD
-
-
 def _text(content: Any) -> str:
     return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
-
-
-def _refusal(uri: str, status: int, text: str, headers: Mapping[str, str]) -> Rejected:
-    error = _error_object(text)
-    if status == 200 and isinstance(error.get("code"), int):  # some gateways send the real status in the body
-        status = error["code"]
-    said = str(error.get("message") or error.get("detail") or text)[:2000]
-    if isinstance(details := error.get("metadata"), dict) and details.get("raw"):
-        said = f"{said}: {str(details['raw'])[:2000]}"  # OpenRouter puts the words of the model's host here
-    kind = f"{error.get('type')} {error.get('code')}"
-    code, advice = _meaning(status, kind, said)
-    what = "with something other than a completion" if status == 200 else f"HTTP {status}"
-    # What stands in for a completion may quote the trace, so only an error's own message is shown.
-    shown = " ".join(said.split())[:300].rstrip(".") if status != 200 or "message" in error else ""
-    problem = Rejected(f"{uri} answered {what}{shown and ': '}{shown}.{advice}", code)
-    problem.status, problem.said, problem.parameter = status, said, str(error.get("param") or "")
-    problem.retry = code in (failures.RATE_LIMITED, failures.UNAVAILABLE) and headers.get("x-should-retry") != "false"
-    problem.retry_after = _retry_after(headers)
-    return problem
-
-
-def _meaning(status: int, kind: str, said: str) -> tuple[str, str]:
-    if status == 402 or _OUT_OF_QUOTA.search(kind) or (status == 400 and "credit balance is too low" in said):
-        return failures.QUOTA, " Check the account's credit and limits."
-    if status in (401, 403):
-        return failures.AUTH, " Check the provider's key."
-    is_over_a_window = status == 429 and "request too large" in said.lower()  # larger than a minute's tokens
-    if status == 429 and not is_over_a_window:
-        return failures.RATE_LIMITED, " Lower the sample rate, or set TRACEGRADE_JUDGE_RATE_LIMITS."
-    if status == 413 or is_over_a_window or (status in (400, 422, 500) and _TOO_LONG.search(f"{kind} {said}")):
-        return failures.TOO_LONG, " Use a model with a larger window."
-    if status in (408, 409) or status >= 500:
-        return failures.UNAVAILABLE, ""
-    if "content_filter" in kind or "content_policy" in kind:
-        return failures.REFUSED, ""
-    advice = "" if status in (400, 422) else " Check the model's name and the base URL."
-    return failures.BAD_REPLY if status == 200 else failures.BAD_REQUEST, advice
-
-
-def _error_object(text: str) -> dict[str, Any]:
-    try:
-        body = msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        return {}
-    body = body[0] if isinstance(body, list) and body else body  # Gemini wraps it in a list
-    error = body.get("error", body) if isinstance(body, dict) else {}
-    return error if isinstance(error, dict) else {"message": error}
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    if (milliseconds := retry_after_seconds(headers.get("retry-after-ms", ""))) is not None:
-        return milliseconds / 1000
-    return retry_after_seconds(headers.get("retry-after", ""))

@@ -7,6 +7,7 @@ calls a judge. Users' code never runs on it.
 import asyncio
 import atexit
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -62,6 +63,15 @@ def shared(make: Callable[..., T], *arguments: Any) -> T:
         made[key] = make(*arguments)
     found: T = made[key]
     return found
+
+
+def mute(logger: str) -> None:
+    """Drop what a library logs on the judges' threads. The application's own use of it is logged as before."""
+    logging.getLogger(logger).addFilter(_is_not_ours)
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not (record.threadName or "").startswith(THREAD)
 
 
 def close_at_exit(close: Callable[[], Awaitable[None]]) -> None:

@@ -1,20 +1,15 @@
-"""Two ways to pay less: verdicts on disk, and long prefixes in the provider's cache.
+"""Verdicts on disk.
 
 The file answers an identical call, such as a replay after a crash. It holds hashes of prompts and the models' replies,
 never a prompt, and trouble with it costs only the saving.
 """
 
-import asyncio
-import contextlib
 import logging
 import sqlite3
 import time
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 from tracegrade.errors import ConfigError
-from tracegrade.judges.client.apis import cacheable_ends
-from tracegrade.judges.prompts.layout import Prompt
 from tracegrade.paths import make_private
 from tracegrade.sqlite import open_store
 
@@ -24,9 +19,6 @@ FILE = "judge-cache.db"
 MAX_BYTES = 128 * 2**20
 PRUNE_AFTER_BYTES = 2**20
 PRUNE_AFTER_SECONDS = 600
-WARM_SECONDS = 240  # providers keep a prefix for five minutes or more
-LONGEST_WAIT = 15
-MOST_REMEMBERED = 20_000
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS verdicts (key BLOB NOT NULL UNIQUE, stored REAL NOT NULL, verdict BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS by_age ON verdicts (stored)
@@ -83,43 +75,3 @@ class VerdictCache:
         oldest = "DELETE FROM verdicts WHERE rowid IN (SELECT rowid FROM verdicts ORDER BY stored LIMIT 100)"
         while db.execute(used).fetchone()[0] > MAX_BYTES and db.execute(oldest).rowcount:
             pass
-
-
-class PrefixCache:
-    """Lets one call put a long prefix into one model's cache before the others that share it are sent."""
-
-    def __init__(self) -> None:
-        self._warming: dict[int, asyncio.Event] = {}
-        self._warm_until: dict[int, float] = {}
-
-    @contextlib.asynccontextmanager
-    async def turn(self, prompt: Prompt, schema: bytes) -> AsyncIterator[None]:
-        prefixes = _prefixes(prompt, schema)
-        now = time.monotonic()
-        cold = [prefix for prefix in prefixes if self._warm_until.get(prefix, 0) < now]
-        ahead = next((self._warming[prefix] for prefix in reversed(cold) if prefix in self._warming), None)
-        # A call that waits for another warms no prefix itself, so waits never form a chain.
-        mine = [] if ahead else cold
-        done = asyncio.Event()
-        self._warming.update(dict.fromkeys(mine, done))
-        try:
-            if ahead:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(ahead.wait(), LONGEST_WAIT)
-            yield
-            if len(self._warm_until) > MOST_REMEMBERED:
-                self._warm_until.clear()
-            self._warm_until.update(dict.fromkeys(prefixes, time.monotonic() + WARM_SECONDS))
-        finally:
-            for prefix in mine:
-                del self._warming[prefix]
-            done.set()
-
-
-def _prefixes(prompt: Prompt, schema: bytes) -> list[int]:
-    if not (ends := cacheable_ends(prompt)):
-        return []
-    chain = [hash(schema)]
-    for block in prompt.blocks:
-        chain.append(hash((chain[-1], block)))
-    return [chain[end + 1] for end in ends]

@@ -18,12 +18,14 @@ import msgspec
 
 from tracegrade.environment import current_settings
 from tracegrade.judges import failures
-from tracegrade.judges.client.apis import Completion, Rejected, api_for
+from tracegrade.judges.client.apis import Completion, api_for
 from tracegrade.judges.client.background import shared
-from tracegrade.judges.client.cache import PrefixCache, VerdictCache
+from tracegrade.judges.client.cache import VerdictCache
 from tracegrade.judges.client.concurrency import Ceiling, Concurrency
 from tracegrade.judges.client.health import Health
-from tracegrade.judges.client.quirks import CACHE_MARKS, Quirks, without
+from tracegrade.judges.client.prefixes import PrefixCache, caching_of, prefix_hashes
+from tracegrade.judges.client.quirks import CACHE_MARKS, Quirks, with_params, without
+from tracegrade.judges.client.refusals import Rejected
 from tracegrade.judges.failures import JudgeError, NoRoom
 from tracegrade.judges.prompts import decisions
 from tracegrade.judges.prompts.layout import SYSTEM, Prompt, Question, content_size, render
@@ -79,7 +81,7 @@ class _Model:
     def __init__(self, endpoint: Endpoint, name: ModelName, api: ModelApi) -> None:
         self.health = Health(str(name))
         self.quirks = Quirks()
-        self.prefixes = PrefixCache()
+        self.prefixes = PrefixCache(name.provider)
         self.pending: dict[bytes, asyncio.Future[Verdict | JudgeError | None]] = {}
 
 
@@ -101,7 +103,7 @@ class Call:
         self.health = self.model.health
         ceiling = current_settings().judge_concurrency
         self.slots = shared(_concurrency, target.name, target.api, target.endpoint.url, ceiling)
-        self.max_chars = max_chars(target.name)
+        self.max_chars = max_chars(target.name, question)
         self.prompt: Prompt = render(question, self.max_chars)
         self.schema = msgspec.json.encode(question.result.schema)
         for caller in callers:
@@ -142,7 +144,7 @@ class Call:
         outcome: Verdict | JudgeError | None = None
         self.model.pending[key] = asyncio.get_running_loop().create_future()
         try:
-            async with self.model.prefixes.turn(self.prompt, self.schema):
+            async with self.model.prefixes.turn(self._cached_prefixes(), self.limit / 3, self.paid):
                 outcome = await self.from_model()
             if self.is_cached:
                 cache.put(key, outcome.stored())
@@ -152,6 +154,12 @@ class Call:
             raise
         finally:
             self.model.pending.pop(key).set_result(outcome)
+
+    def _cached_prefixes(self) -> list[int]:
+        caching = caching_of(*self.target.name)
+        if self.target.api == "decisions" or (caching.mark and not self.model.quirks.takes_marks):
+            return []
+        return prefix_hashes(self.prompt, self.schema, caching.ends(self.prompt))
 
     def _out_of_time(self) -> Exception:
         if self.stage == "paced" and self.last_problem is None:
@@ -184,11 +192,12 @@ class Call:
 
     async def completion(self) -> Completion:
         api, quirks, result = api_for(self.target.endpoint, self.target.api), self.model.quirks, self.question.result
-        refused = quirks.refused(result, api.format_field)
+        known = quirks.refused(result, api.format_field)
+        refused = set(known)
         attempt, refusals, failed_at = 0, 0, math.inf
         while True:
             body = api.body(self.target.name.model, self.prompt, result, mark_cache=CACHE_MARKS not in refused)
-            body = without(body | dict(self.target.params), refused)
+            body = without(with_params(body, self.target.params), refused)
             try:
                 completion = await self._attempt(body)
             except Rejected as problem:
@@ -208,7 +217,7 @@ class Call:
                 with self._queueing() if _is_overload(problem) else contextlib.nullcontext():
                     await asyncio.sleep(delay)
             else:
-                quirks.learn(refused, result, api.format_field)
+                quirks.learn(known, refused, result, api.format_field)
                 return completion
 
     @contextlib.asynccontextmanager

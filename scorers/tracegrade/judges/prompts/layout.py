@@ -25,6 +25,7 @@ _FENCE = re.compile(r"<(?=\s{0,8}/?\s{0,8}trace[_ -]?data)", re.IGNORECASE)
 _SMALLEST_BLOCK = 200
 _FENCE_CHARS = 50
 _SMALLEST_STEP = 20
+_USUAL_TASK = 1500  # characters
 _STEP_PADDING = re.compile(r'\{?"(?:name|arguments|outputs)":|"|, at \d+ ms for \d+ ms')
 
 
@@ -76,6 +77,20 @@ def render(question: Question, max_chars: int) -> Prompt:
     fenced = [f'<trace_data name="{label}">\n{_inside(text)}' for label, text in blocks]
     task = f"{_CUT_NOTE if cut else ''}Task: {question.task}\n\n{question.result.instruction}"
     return Prompt(fenced, encodable(task), cut)
+
+
+def narrowed(question: Question, max_chars: int) -> int:
+    """The `max_chars` at which a prompt takes no more tokens than that much English would."""
+    chars, room = min(max_chars, content_size(question)), max_chars + _USUAL_TASK
+    while chars > _SMALLEST_BLOCK and (weight := _as_english(render(question, chars).text)) > room:
+        chars = int(chars * min(room / weight, 0.95))
+    return max(chars, _SMALLEST_BLOCK)
+
+
+def _as_english(text: str) -> float:
+    """English has four characters to a token. A digit may take a whole one, and a Chinese character more."""
+    plain = len(text.encode("ascii", "ignore"))
+    return plain + 3 * sum(map(text.count, "0123456789")) + 1.5 * (len(text.encode()) - plain)
 
 
 def shown(questions: Sequence[Question], max_chars: int) -> list[str]:

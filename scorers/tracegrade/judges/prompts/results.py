@@ -43,7 +43,7 @@ class _Value(NamedTuple):
 
 def result_type(annotation: Any, *, rationale_first: bool = True) -> ResultType:
     value = _value(annotation)
-    fields = [("rationale", {"type": "string"}, "your reasoning"), ("result", value.schema, value.words)]
+    fields = [("rationale", {"type": "string"}, "a short explanation"), ("result", value.schema, value.words)]
     if not rationale_first:
         fields.reverse()
     shape = ", ".join(f'"{name}": <{words}>' for name, _, words in fields)
@@ -68,7 +68,7 @@ def per_document(count: int) -> ResultType:
         return [[one.read(item.get("result")), str(item.get("rationale") or "")] for item in items]
 
     instruction = (
-        f'Reply as {{"result": {{"1": {{"rationale": <your reasoning>, "result": <"yes" or "no">}}, ...}}}}, with '
+        f'Reply as {{"result": {{"1": {{"rationale": <a short explanation>, "result": <"yes" or "no">}}, ...}}}}, with '
         f"one entry for each document number from 1 to {count}."
     )
     schema = _object({"result": _object(dict.fromkeys(numbers, one.schema))})
@@ -170,7 +170,7 @@ def _word(value: Any) -> str:
 
 # One schema for every built-in yes/no judge, since the schema is part of the cached prefix.
 YES_NO_OR_SKIP = result_type(Literal["yes", "no", "skip"])._replace(
-    instruction='Reply as {"rationale": <your reasoning>, "result": <"yes" or "no">}. '
+    instruction='Reply as {"rationale": <a short explanation>, "result": <"yes" or "no">}. '
     'Give "skip" only if there is nothing to judge.'
 )
 # A decision model is offered "skip" only by a question that says when to give it.
