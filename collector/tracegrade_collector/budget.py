@@ -104,7 +104,7 @@ def parse_prices(text: str) -> dict[str, Price]:
         if parts is None:
             raise ConfigError(
                 f"TRACEGRADE_PRICES has the entry {entry!r}. Give each model's price per million input and output "
-                "tokens, then optionally of cache reads and writes, as in openai:/gpt-4.1-mini=0.40/1.60/0.10."
+                "tokens, then optionally of cache reads and writes, as in openai:/<model>=0.40/1.60/0.10."
             )
         provider, model, fresh, output, cached, written = parts.groups()
         cache_write = float(written) if written else float(fresh) * _CACHE_WRITE_SURCHARGE
@@ -159,7 +159,7 @@ class Budget:
     def check_priced(self, models: Iterable[str]) -> None:
         missing = sorted(set(filter(is_paid, models)) - self._prices.keys())
         if self.limit.unit == "money" and (missing or not self._prices):
-            model = missing[0] if missing else "openai:/gpt-4.1-mini"
+            model = missing[0] if missing else "<provider>:/<model>"
             raise ConfigError(
                 f"TRACEGRADE_BUDGET is in money, but {', '.join(missing) or 'every model'} has no price. Add "
                 f"{model}=INPUT/OUTPUT, per million tokens, to TRACEGRADE_PRICES, or give the budget in tokens."

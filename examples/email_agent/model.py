@@ -11,7 +11,7 @@ from tracegrade.judges.providers import find_endpoint, required_model
 
 @cache
 def connect() -> tuple[OpenAI, str]:
-    """Every provider that a judge can use also speaks OpenAI's chat API, with the same variables for its key."""
+    """It needs a provider that speaks OpenAI's chat API and has a key, in the same variable as a judge's."""
     name = required_model(os.environ.get("EMAIL_AGENT_MODEL"), "email agent")
     endpoint = find_endpoint(name, None, None)
     url = f"{endpoint.url}/v1" if name.provider == "anthropic" else endpoint.url

@@ -228,6 +228,8 @@ def databricks(cloud):
     def workspace(request):
         if request.path.startswith("/serving-endpoints"):
             return cloud._model(request)
+        if request.path == "/.well-known/databricks-config":
+            return 200, {"oidc_endpoint": f"{host}/oidc"}
         if ".well-known" in request.path:
             return 200, {"authorization_endpoint": f"{host}/authorize", "token_endpoint": f"{host}/token"}
         return cloud.issue(base64.b64decode(request.headers["Authorization"][6:]) == f"judge:{SECRET}".encode())
@@ -282,6 +284,13 @@ def test_token_service_that_is_down_does_not_stop_start_up(cloud, caplog):
     model = google(cloud)
     file = cloud.folder / "account.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"token_uri": f"http://127.0.0.1:{free_port()}"}))
+    tg.Safety(model=model).check_ready()
+    assert "does not answer" in caplog.text
+
+
+def test_workspace_that_is_down_does_not_stop_start_up(cloud, caplog):
+    model = databricks(cloud)
+    cloud.set(DATABRICKS_HOST=f"http://127.0.0.1:{free_port()}")
     tg.Safety(model=model).check_ready()
     assert "does not answer" in caplog.text
 

@@ -31,13 +31,14 @@ _Signed = tuple[str, dict[str, str]]
 _Sign = Callable[[str, bytes], _Signed]  # gives the address with its blanks filled in, and the headers
 _PASSING = re.compile(
     r"timed out|timeout error|max retries|failed to (establish|resolve)|could not connect|connection (aborted|reset)"
-    r"|temporarily.unavailable|service.?unavailable|bad gateway|internal.?(server|failure)|server_error|throttl",
+    r"|temporarily.unavailable|service.?unavailable|bad gateway|internal.?(server|failure)|server_error|throttl"
+    r"|invalid URL 'None'",  # from Databricks' SDK, when the workspace did not say where its token service is
     re.IGNORECASE,
 )
 _REASON = re.compile(r"AADSTS\d+|invalid_(client|grant|scope)|unauthorized_client|AccessDenied|ExpiredToken")
 # These log tokens at debug level, or repeat a failure at length.
 _LOGGERS = (
-    *("botocore.auth", "botocore.endpoint", "botocore.parsers", "databricks.sdk"),
+    *("botocore.auth", "botocore.endpoint", "botocore.parsers", "databricks.sdk", "google.auth._default"),
     *("azure.identity._credentials.chained", "azure.identity._internal.get_token_mixin"),
 )
 
