@@ -36,7 +36,7 @@ def refusal(uri: str, status: int, text: str, headers: Mapping[str, str]) -> Rej
     if status == 200 and isinstance(error.get("code"), int):  # some gateways send the real status in the body
         status = error["code"]
     said = str(error.get("message") or error.get("Message") or error.get("detail") or text)[:2000]
-    metadata, details = (error[name] if isinstance(error.get(name), dict) else {} for name in ("metadata", "details"))
+    metadata, details = _part(error, "metadata"), _part(error, "details")
     if metadata.get("raw"):
         said = f"{said}: {str(metadata['raw'])[:2000]}"  # OpenRouter puts the words of the model's host here
     kind = f"{error.get('type')} {error.get('code')} {details.get('error_code')} {metadata.get('limit_source')}"
@@ -86,6 +86,10 @@ def _error_object(text: str) -> dict[str, Any]:
     body = body[0] if isinstance(body, list) and body else body  # Gemini wraps it in a list
     error = body.get("error", body) if isinstance(body, dict) else {}
     return error if isinstance(error, dict) else {"message": error}
+
+
+def _part(error: dict[str, Any], name: str) -> dict[str, Any]:
+    return part if isinstance(part := error.get(name), dict) else {}
 
 
 def _retry_after(headers: Mapping[str, str], text: str) -> float | None:
