@@ -1,4 +1,4 @@
-"""Runs the Python examples of README.md and of every page in docs/.
+"""Runs the Python examples of README.md and of every page in docs/, and follows their links.
 
 A page's ```python blocks run in order, as one script in a process of its own. It starts in an empty folder that has
 a copy of examples/, with its own data directory and the scripted provider, whose judges pass everything.
@@ -87,3 +87,46 @@ def test_examples_run_and_print_what_the_page_shows(page, tmp_path, request):
 def test_a_wrong_example_is_caught(page, tmp_path):
     with pytest.raises(AssertionError):
         run_page(page, tmp_path, os.environ)
+
+
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```|<!--.*?-->", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """The anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    return [link for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in link]
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    pages = [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("examples/*/README.md")]
+    assert [f"{page.name}: {link}" for page in pages for link in links(page) if not leads_somewhere(link, page)] == []
+
+
+def test_a_broken_link_is_caught(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# A `title`, here\n```\n# code\n```\n[a](#a-title-here) [b](#code) [c](gone.md)", encoding="utf-8")
+    assert [leads_somewhere(link, page) for link in links(page)] == [True, False, False]
+
+
+def test_pages_that_the_source_names_exist():
+    sources = [*ROOT.glob("scorers/**/*.py"), *ROOT.glob("collector/**/*.py")]
+    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text(encoding="utf-8"))}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    assert {page.name for page in PAGES} - {index.name} - set(links(index)) == set()
