@@ -132,6 +132,7 @@ def expanded(query):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_alerts_are_silent_when_all_is_well_and_each_fires_for_its_fault(network, serve, tmp_path):
     with contextlib.ExitStack() as stack:
         fleet = Fleet(network, serve, stack)
@@ -179,7 +180,8 @@ def test_alerts_are_silent_when_all_is_well_and_each_fires_for_its_fault(network
         assert culprits("TracegradeJudgeFailing", "scorer") == {("safety",)}
         wait_until(lambda: culprits("TracegradeScorerFailing", "scorer") == {("fragile",), ("diagnosis",)})
         check_queries(prometheus, tmp_path)
-        check_metrics_page(fleet.collectors.values())
+        writes_scores = serve(fleet.picky, score_api="phoenix", data_dir=tmp_path / "idle")
+        check_metrics_page([*fleet.collectors.values(), writes_scores])
 
         fleet.stop_sending()
         fleet.collectors["small"].kill()

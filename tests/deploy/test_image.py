@@ -33,6 +33,7 @@ def make_base(folder):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_what_the_image_installs_serves_with_the_image_s_variables(tmp_path, network, backend):
     build, final = map(dict, dockerfile())
     paths = {"/opt/tracegrade": tmp_path / "opt", "/var/lib/tracegrade": tmp_path / "volume"}

@@ -12,6 +12,8 @@ from tests.support.servers import wait_until
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.wire import field
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 LIMIT = 64 * MIB
 WAYS = ["http", "http gzip", "json", "json gzip", "grpc", "grpc gzip"]

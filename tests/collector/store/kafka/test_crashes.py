@@ -7,9 +7,13 @@ import threading
 import time
 from collections import Counter
 
+import pytest
+
 from tests.collector.store.kafka.support import PARTITIONS, SESSION_CHECKS, flat, scores, trace_on
 from tests.support.servers import wait_until
 from tests.support.spans import rag, request, span
+
+pytestmark = pytest.mark.slow
 
 
 def jaeger_scores(spans):

@@ -12,7 +12,7 @@ from confluent_kafka.admin import AdminClient, NewPartitions
 from tests.collector.store.kafka.support import record
 from tests.support.spans import rag, request, span
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.store import LANES, SENT, SETTLED, TURNS, Checkpoint, Record, Revoked, TooLarge
+from tracegrade_collector.store import LANES, SCORES, SENT, SETTLED, TURNS, Checkpoint, Record, Revoked, TooLarge
 from tracegrade_collector.store.formats import Gap, Loss, Turn
 from tracegrade_collector.store.kafka.records import key_of, partition_of
 from tracegrade_collector.store.opening import open_store
@@ -27,7 +27,7 @@ class Replica:
 
     async def read(self):
         while True:
-            for value in await self.store.read(0.02, LANES, self.assembled):
+            for value in await self.store.read(0.02, [lane for lane in LANES if lane != SCORES], self.assembled):
                 if isinstance(value, Record):
                     self.records.append(value)
                 elif isinstance(value, Revoked):

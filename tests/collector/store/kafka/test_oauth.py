@@ -19,6 +19,8 @@ from tracegrade_collector.settings import load_settings
 from tracegrade_collector.store import kafka
 from tracegrade_collector.store.kafka.sasl import Sasl
 
+pytestmark = pytest.mark.slow
+
 BASIC = "Basic " + base64.b64encode(f"grader:{PASSWORD}".encode()).decode()
 JSON = "Content-Type", "application/json"
 LIFETIME = 15
@@ -52,7 +54,6 @@ def oidc(broker, provider, **changes):
     } | changes
 
 
-@pytest.mark.slow
 def test_spans_flow_after_the_first_tokens_have_expired(replicas, backend, broker, provider):
     [collector] = replicas.start(1, backend, **oidc(broker, provider, kafka_oauth_extensions="pool=a"))
     expired = time.time() + LIFETIME + 1

@@ -16,6 +16,8 @@ from tests.support.spans import attributes, rag, request, span
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.signals import Signal
 
+pytestmark = pytest.mark.slow
+
 
 def export(address, spans):
     with grpc.insecure_channel(address) as channel:

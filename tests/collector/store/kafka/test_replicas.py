@@ -4,12 +4,16 @@ import itertools
 import os
 import time
 
+import pytest
+
 from tests.collector.store.kafka.support import CHECKS, PARTITIONS, flat, record, scores, trace_on
 from tests.support.backend import Answer
 from tests.support.servers import wait_until
 from tests.support.spans import attributes, rag, request, span
 from tracegrade.otlp.signals import Signal
 from tracegrade.scoring.sampling import sample_point
+
+pytestmark = pytest.mark.slow
 
 SLOW_JUDGE = """
 import asyncio, pathlib
