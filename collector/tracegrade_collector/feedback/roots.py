@@ -93,18 +93,14 @@ class RootFinder:
 
 
 def root_of(item: Item) -> Root:
-    return _root(SpanHead.FromString(item.raw), item.origin.resource, is_entry=not item.is_root)
-
-
-def _root(head: SpanHead, resource: bytes, *, is_entry: bool = False) -> Root:
-    return Root(head.trace_id, head.span_id, head.start_time_unix_nano, head.end_time_unix_nano, resource, is_entry)
+    return Root.of(SpanHead.FromString(item.raw), item.origin.resource, is_entry=not item.is_root)
 
 
 def _usual_roots(groups: list[Group], among: set[bytes]) -> dict[bytes, Root]:
     roots = {}
     for (resource, _), spans in groups:
         for head in map(SpanHead.FromString, [span for span in spans if span[_AFTER_IDS] != _PARENT_FIELD]):
-            if not head.parent_span_id and (root := _root(head, resource)).end and root.trace_id in among:
+            if not head.parent_span_id and (root := Root.of(head, resource)).end and root.trace_id in among:
                 roots[root.trace_id] = root
     return roots
 

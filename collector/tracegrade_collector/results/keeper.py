@@ -10,15 +10,16 @@ from typing import Protocol, TypeVar
 
 from tracegrade.annotation import Result
 from tracegrade.otlp.groups import Origin
-from tracegrade_collector.results import Label, Root, Row
+from tracegrade.otlp.views_pb2 import SpanHead
+from tracegrade_collector.results import Label, Root
 from tracegrade_collector.results.batch import Batch, Notice, batches_of
 from tracegrade_collector.results.file import DAY, ResultFile
-from tracegrade_collector.results.rows import row_of
+from tracegrade_collector.results.rows import Scored, row_of
 from tracegrade_collector.results.vocabulary import Vocabulary
 from tracegrade_collector.results.writer import Writer
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import Unavailable
-from tracegrade_collector.supervision import contained
+from tracegrade_collector.supervision import contained, report
 from tracegrade_collector.telemetry.metrics import Counter, Labels, Metrics
 from tracegrade_collector.workers.protocol import TraceSummary
 
@@ -33,7 +34,7 @@ _MAX_ROWS, _MAX_NOTES = 20_000, 200_000  # that wait for a store that hangs
 
 @dataclass(slots=True)
 class _Pending:
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Scored] = field(default_factory=list)
     roots: list[Root] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
@@ -89,7 +90,8 @@ class Keeper:
         if self._is_stalled and len(self._pending.rows) >= _MAX_ROWS:
             self._metrics.results_lost[()] += 1
         else:
-            self._pending.rows.append(row_of(results, root, summary, self._settings.metric_labels, self._seconds))
+            place = Root.of(SpanHead.FromString(root[1]), root[0].resource)
+            self._pending.rows.append(Scored(place, tuple(results), summary))
             self._has_work.set()
 
     def note_roots(self, roots: Iterable[Root]) -> None:
@@ -191,7 +193,13 @@ class Keeper:
 
     def _store(self, pending: _Pending, state: bytes | None) -> list[Batch]:
         """On the thread."""
+        rows = []
+        for scored in pending.rows:
+            try:
+                rows.append(row_of(scored, self._settings.metric_labels, self._seconds))
+            except Exception as error:  # which costs only its own row
+                self._loop.call_soon_threadsafe(report, "results", error)
         batches = batches_of(
-            pending.rows, self._vocabulary, roots=pending.roots, labels=pending.labels, notices=pending.notices
+            rows, self._vocabulary, roots=pending.roots, labels=pending.labels, notices=pending.notices
         )
         return self._writer.write(list(batches), state)

@@ -2,28 +2,34 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tracegrade import keys
 from tracegrade.annotation import Result
-from tracegrade.otlp.groups import Origin
-from tracegrade.otlp.views_pb2 import SpanHead
-from tracegrade.traces.values import decode_pairs
+from tracegrade.traces.values import decode
 from tracegrade.traces.views_pb2 import EventView, SpanView
-from tracegrade_collector.results import SERVICE, Row, Score, Verdict
+from tracegrade_collector.results import SERVICE, Root, Row, Score, Verdict
 from tracegrade_collector.workers.protocol import TraceSummary
 from tracegrade_collector.workers.traits import resource_traits
 
 _MAX_NAMES = 20  # of one scorer's assessments
 _MAX_NAME = 200
+_EXPLANATION, _VALUE = keys.EXPLANATION.encode(), keys.VALUE.encode()
 _VERDICTS = {True: Verdict.PASSED, False: Verdict.FAILED, None: Verdict.NEUTRAL}
 
 
-def row_of(
-    results: Sequence[Result], root: tuple[Origin, bytes], summary: TraceSummary, labels: Sequence[str], seconds: float
-) -> Row:
+class Scored(NamedTuple):
+    """What a row is made of. Rows are made in batches, since that is cheaper than making each as it comes."""
+
+    root: Root
+    results: Sequence[Result]
+    summary: TraceSummary
+
+
+def row_of(scored: Scored, labels: Sequence[str], seconds: float) -> Row:
     """`labels` names those of the summary, and `seconds` is how long rows are kept."""
-    head, now = SpanHead.FromString(root[1]), time.time()
-    attributes = resource_traits(root[0].resource) | (summary.traits or {})
+    (root, results, summary), now = scored, time.time()
+    attributes = resource_traits(root.resource) | (summary.traits or {})
     if labels:
         attributes.update(pair for pair in zip(labels, summary.labels, strict=False) if 0 < len(pair[1]) <= _MAX_NAME)
     attributes[SERVICE] = summary.service[:_MAX_NAME]
@@ -38,9 +44,9 @@ def row_of(
             score.number = result.values[0][1]
         elif result.values:
             scores += _by_name(result, score)
-    ended = head.end_time_unix_nano / 1e9
+    ended = root.end / 1e9
     # The app's clock may be wrong by any amount.
-    return Row(head.trace_id, ended if now - seconds < ended < now else now, attributes, scores, head.span_id)
+    return Row(root.trace_id, ended if now - seconds < ended < now else now, attributes, scores, root.span_id)
 
 
 def _unscored(result: Result) -> Verdict:
@@ -64,9 +70,9 @@ def _by_name(result: Result, own: Score) -> Iterator[Score]:
 
 def _rationale(result: Result) -> str | None:
     """Of the assessment with the lowest value, where a scorer gave several."""
-    notes = (note for note in result.additions.values() if note.find(keys.EXPLANATION.encode()) >= 0)
-    events = [
-        decode_pairs(EventView.FromString(raw).attributes) for note in notes for raw in SpanView.FromString(note).events
-    ]
-    explained = [event for event in events if keys.EXPLANATION in event]
-    return min(explained, key=lambda event: event.get(keys.VALUE, 0.5))[keys.EXPLANATION] if explained else None
+    notes = (note for note in result.additions.values() if _EXPLANATION in note)
+    views = (EventView.FromString(raw) for note in notes for raw in SpanView.FromString(note).events)
+    events = ({pair.key: pair.value for pair in view.attributes} for view in views)
+    explained = [event for event in events if _EXPLANATION in event]
+    worst = min(explained, key=lambda event: decode(event[_VALUE]) if _VALUE in event else 0.5, default=None)
+    return str(decode(worst[_EXPLANATION])) if worst else None

@@ -52,7 +52,11 @@ class BatchLoop:
 
     def _run(self, jobs: list[Job], wants_session: bool) -> None:
         calls: defaultdict[str, list[_Call]] = defaultdict(list)
-        replies = {job.id: self._read(job, wants_session, calls) for job in jobs}
+        read = [self._read(job, calls) for job in jobs]
+        for job, (reply, trace) in zip(jobs, read, strict=True):  # in a row, like each scorer's calls
+            self._begin(job, READING)
+            reply.summary = self._runtime.summary_of(trace, wants_session)
+        replies = {job.id: reply for job, (reply, _) in zip(jobs, read, strict=True)}
         for name, its_calls in calls.items():
             for call in its_calls:
                 if name in self._slow:
@@ -61,8 +65,8 @@ class BatchLoop:
                     self._score(name, call)
         self._replies += replies.values()
 
-    def _read(self, job: Job, wants_session: bool, calls: defaultdict[str, list[_Call]]) -> Reply:
-        """Add the job's calls to `calls`, and give the reply that they will complete."""
+    def _read(self, job: Job, calls: defaultdict[str, list[_Call]]) -> tuple[Reply, Trace]:
+        """Add the job's calls to `calls`, and give the reply that they will complete, with its trace."""
         runtime = self._runtime
         self._begin(job, READING)
         case, trace = runtime.case_of(job)
@@ -77,9 +81,8 @@ class BatchLoop:
                     filtered.append(name)
             except Overrun:
                 results.append(encode(Outcome.failed(name, SLOW_FILTER), trace))
-        summary = runtime.summary_of(trace, wants_session and not is_ours)
         found = survey(runtime, job, case, trace) if job.candidates and not is_ours else None
-        return Reply(job.id, results, summary, filtered, found)
+        return Reply(job.id, results, None, filtered, found), trace
 
     def _score(self, name: str, call: _Call) -> None:
         runtime, (job, position, case, trace, results) = self._runtime, call
