@@ -9,8 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from tracegrade.feedback import SCOPE as FEEDBACK_SCOPE
 from tracegrade.otlp.groups import Group
 from tracegrade.otlp.views_pb2 import SpanHead
+from tracegrade.traces.values import scope_name
 from tracegrade_collector.results import Root
 from tracegrade_collector.table.trace import Item
 
@@ -98,7 +100,9 @@ def root_of(item: Item) -> Root:
 
 def _usual_roots(groups: list[Group], among: set[bytes]) -> dict[bytes, Root]:
     roots = {}
-    for (resource, _), spans in groups:
+    for (resource, scope), spans in groups:
+        if scope_name(scope) == FEEDBACK_SCOPE:  # such a span may have no parent, and is no part of its trace
+            continue
         for head in map(SpanHead.FromString, [span for span in spans if span[_AFTER_IDS] != _PARENT_FIELD]):
             if not head.parent_span_id and (root := Root.of(head, resource)).end and root.trace_id in among:
                 roots[root.trace_id] = root

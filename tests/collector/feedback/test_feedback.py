@@ -7,7 +7,8 @@ import os
 from tests.support.feedback import by_each_way, log_record, post, register_diagnosis, results_on
 from tests.support.results import stored
 from tests.support.servers import wait_until
-from tests.support.spans import ENTRY, attributes, rag, span
+from tests.support.spans import ENTRY, attributes, rag, request, span
+from tracegrade_collector.receiver.feedback import feedback_in_json
 
 NAME, LABEL, WHY = "gen_ai.evaluation.name", "gen_ai.evaluation.score.label", "gen_ai.evaluation.explanation"
 PASSES = """
@@ -280,3 +281,11 @@ def test_a_comment_that_was_cut_within_an_emoji_is_taken(serve, backend):
     collector.send(trace)
     post(collector, trace[0], rationale="Useless \ud83d")
     assert said(backend, trace[0])[0][1][WHY].startswith("Useless")
+
+
+def test_feedback_in_the_request_of_its_unsampled_trace_is_not_taken_for_the_root(serve, backend):
+    collector, (root, *children) = serve(backend), rag()
+    thumbs = json.dumps({"trace_id": root.trace_id.hex(), "name": "thumbs", "value": False}).encode()
+    assert collector.post(request([root, *children]).SerializeToString() + feedback_in_json(thumbs)).status == 200
+    [(holder, _)] = wait_until(lambda: results_on(backend.trace(root.trace_id), "HUMAN"))
+    assert holder.parent_span_id == root.span_id
