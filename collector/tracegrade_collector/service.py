@@ -18,7 +18,7 @@ from tracegrade_collector.offload import Offloaded, Transform
 from tracegrade_collector.pipeline.loop import Pipeline
 from tracegrade_collector.receiver.intake import Intake
 from tracegrade_collector.scoring.service import ScoringService
-from tracegrade_collector.settings import MIB, Settings
+from tracegrade_collector.settings import Settings
 from tracegrade_collector.store.disk.data_dir import exclusive
 from tracegrade_collector.store.opening import open_store
 from tracegrade_collector.supervision import Supervisor, keep_running
@@ -155,7 +155,7 @@ class _Collector:
     def _blocker(self) -> str | None:
         if self._stopping:
             return "the collector is shutting down"
-        if self._store.parking.size >= self._settings.parked_mb * MIB:
+        if self._store.has_parked_too_much:
             return "the backend has refused TRACEGRADE_PARKED_MB of spans: fix that, and run `tracegrade resend`"
         return None
 

@@ -95,6 +95,7 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
         "requests pushed back": stream.pushed_back,
         "repeated spans and verdicts": ledger.repeats(),
         "outcomes": {" ".join(key): count for key, count in sorted(outcomes.items())},
+        "sessions skipped": dict(ledger.sessions.skips),
         "backend calls": dict(backend.met),
         "judge calls": dict(judge.met),
         "MB idle, at peak and at rest": (round(idle), round(max(size for _, size in memory)), round(at_rest)),

@@ -10,6 +10,7 @@ SCORER = "story"
 class SessionLedger:
     def __init__(self, broken):
         self.outcomes = Counter()  # first ones, by kind
+        self.skips = Counter()  # by reason
         self._broken = broken
         self._answered, self._exposed = set(), set()
 
@@ -22,7 +23,10 @@ class SessionLedger:
 
     def note(self, number, kind, detail):
         session = stream.session_of(number)
-        self.outcomes[kind] += session not in self._answered
+        if session not in self._answered:
+            self.outcomes[kind] += 1
+            if kind == "skip":
+                self.skips[detail] += 1
         if not self._is_right(session, kind, detail):
             self._broken(f"{SCORER} has an outcome that it should not", f"session {session}: {kind} {detail!r}")
         self._answered.add(session)

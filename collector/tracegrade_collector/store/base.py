@@ -144,9 +144,9 @@ class Store(ABC):
     def release(self, revoked: Revoked) -> None:  # noqa: B027
         """The reader has finished with these partitions, and committed."""
 
+    @abstractmethod
     async def leave(self) -> bool:
         """At shutdown, while the reader still reads. True if what is unfinished has gone to other replicas."""
-        return False
 
     # What stays on this collector's disk
 
@@ -212,6 +212,15 @@ class Store(ABC):
     def fullness(self) -> float:
         """How near senders are to being refused, from 0 to 1."""
         return 0.0
+
+    @property
+    def has_parked_too_much(self) -> bool:
+        return self.parking.size >= self._settings.parked_mb * MIB
+
+    @property
+    def is_refusing(self) -> bool:
+        """Whether spans cannot get in. They may be the rest of a trace or a session, so this time is not quiet."""
+        return False
 
     @property
     def crowded_by_turns(self) -> bool:

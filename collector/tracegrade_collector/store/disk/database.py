@@ -40,13 +40,19 @@ class Uptime:
     """A clock that goes on from a stored reading, so that neither downtime nor a step of the wall clock moves it."""
 
     def __init__(self, start: object) -> None:
+        self._is_paused = False
         self.set(start if isinstance(start, float) and 0 < start < MAX_UPTIME else 0.0)
 
     def set(self, reading: float) -> None:
-        self._offset = reading - time.monotonic()
+        self._reading, self._set_at = reading, time.monotonic()
+
+    def pause_while(self, condition: bool) -> None:
+        if condition != self._is_paused:
+            self.set(self())
+            self._is_paused = condition
 
     def __call__(self) -> float:
-        return time.monotonic() + self._offset
+        return self._reading if self._is_paused else self._reading + time.monotonic() - self._set_at
 
 
 class Database:

@@ -34,6 +34,9 @@ class Delays(Protocol):
 
     def oldest_age(self) -> float: ...
 
+    @property
+    def is_refusing(self) -> bool: ...
+
 
 class Sessions:
     """Stores turns, and says which sessions have gone idle. While the file cannot be written, its coroutines wait."""
@@ -77,6 +80,7 @@ class Sessions:
         return []
 
     async def _idle(self) -> list[Idle]:
+        self._file.now.pause_while(self._delays.is_refusing)
         latest = self._file.now() - self._settings.session_idle_seconds
         return [] if self._behind else await self._file.idle([(0, latest, math.inf)])
 

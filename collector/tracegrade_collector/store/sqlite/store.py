@@ -94,7 +94,7 @@ class SqliteStore(Store):
         self._last_id = 0
         self._has_turns = False
         self._now = Uptime(self._find_backlog(database.connection))
-        self._last_arrival = self._now()
+        self._refused_last = self._is_leaving = False
         self._open_tables()
         self.parking = DiskParking(settings.data_dir, metrics)
         self.sessions = Sessions(settings.data_dir / "sessions.db", settings, database, self, metrics)
@@ -145,7 +145,7 @@ class SqliteStore(Store):
         self._has_turns |= stream == TURNS
         for each in streams:
             self._check_room(self._lanes[lane_of(each)], size)
-        arrival = self._last_arrival = self._now()
+        arrival = self._now()
         owners = b"".join(set(trace_ids)) if trace_ids else key or b""
         if (insert := self._next_insert) is None:
             insert = self._next_insert = _Insert([], [], [])
@@ -168,9 +168,7 @@ class SqliteStore(Store):
             return
         full = self._size and self._size + size > self._room()
         if lane is self._spans:
-            if full and lane.first_unread is not None:
-                # The rest of a trace may be what we are refusing, so this time must not count as quiet.
-                self._now.set(self._last_arrival)
+            self._refused_last = self._refused_last or bool(full)
         elif lane.name == TURNS or lane.size < self._max_bytes * _SIDE_RESERVE:
             return
         else:
@@ -189,6 +187,8 @@ class SqliteStore(Store):
         if insert is self._next_insert:  # the commit failed before its step ran
             self._next_insert = None
         for record in insert.records:
+            if record.stream == Signal.TRACES:
+                self._refused_last = error is not None
             if error:
                 self._resize(record.stream, -record.size)
             else:
@@ -265,7 +265,18 @@ class SqliteStore(Store):
             return arrival
         return lane.backlog_from
 
+    @property
+    def is_refusing(self) -> bool:
+        # A journal that is full of open traces gets room only as they close, so that takes a running clock.
+        is_blocked = self._spans.first_unread is not None or self.trouble is not None
+        return (self._refused_last and is_blocked) or self._is_leaving or self.has_parked_too_much
+
+    async def leave(self) -> bool:
+        self._is_leaving = True
+        return False
+
     def clock(self, partition: int) -> float:
+        self._now.pause_while(self.is_refusing)
         if (unread := self._spans.first_unread) is not None:
             return unread
         return self._inserts[0].records[0].arrival if self._inserts else self._now()
