@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import platform
-import resource
 import sys
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
@@ -28,6 +27,8 @@ def release_memory() -> None:
 
 def raise_file_limit() -> int:
     """Gives the new limit on open files. The usual 1,024 is there for programs that use `select`."""
+    import resource  # Windows has none, and `evaluate --export` imports this module
+
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     files = _ENOUGH_FILES if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_FILES)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))

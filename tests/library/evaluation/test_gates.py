@@ -1,8 +1,9 @@
 import json
+import os
 
 import pytest
 
-from tests.library.evaluation.helpers import given, run_of, sheet
+from tests.library.evaluation.helpers import given, python, run_of, sheet
 from tracegrade import ConfigError, Feedback, evaluate, list_runs, scorer
 
 CHECKS = "from tests.library.evaluation.helpers import given\n"
@@ -123,3 +124,15 @@ def test_an_application_that_raises_fails_a_gate(run, tmp_path):
 )
 def test_a_gate_on_a_count_never_passes_if_nothing_was_scored(outputs, condition, status):
     assert [gate.status.name for gate in run_of(*outputs).gates(condition)] == [status]
+
+
+def test_export_needs_no_module_that_windows_lacks(backend, tmp_path):
+    (tmp_path / "data.json").write_text(json.dumps(sheet("a")))
+    program = """
+        import sys
+        sys.modules.update(dict.fromkeys(["resource", "fcntl", "uvloop"]))
+        from tracegrade_collector.cli import main
+        sys.stderr = sys.stdout
+        main(["evaluate", "data.json", "--scorers", "pii_detection", "--export"])
+    """
+    assert "Exported 1 spans" in python(program, cwd=tmp_path, env=os.environ | backend.environment)
