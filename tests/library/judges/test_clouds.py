@@ -239,6 +239,11 @@ def databricks(cloud):
     return "databricks:/judge"
 
 
+@pytest.fixture(autouse=True)
+def patient_start_up(monkeypatch):
+    monkeypatch.setattr(sign_in, "SET_UP_SECONDS", 60)
+
+
 @pytest.fixture(params=[aws, google, azure, databricks])
 def judge(request, cloud):
     return tg.Safety(model=request.param(cloud))
@@ -273,7 +278,8 @@ def test_token_service_that_hangs_holds_up_neither_start_up_nor_another_provider
     model = databricks(cloud)
     cloud.open.clear()
     tg.Safety(model=model).check_ready()
-    assert "does not answer" in caplog.text
+    tg.Fluency(model=model).check_ready()
+    assert caplog.text.count("does not answer") == 1
     assert error_code(score(tg.Safety(model=model, timeout=2), outputs="a")) == "JUDGE_TIMEOUT"
     assert tg.Safety()(outputs="a").value == "yes"
     cloud.open.set()

@@ -1,7 +1,6 @@
 """Signs requests with a cloud's usual credentials, which its own library finds and refreshes.
 
-Those libraries block, so each sign-in has one thread, on which it also imports them. Their errors may quote a secret,
-so none is shown or chained.
+Those libraries block, so each sign-in has one thread. Their errors may quote a secret, so none is shown or chained.
 """
 
 import logging
@@ -11,8 +10,10 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from functools import cache, partial
+from importlib import import_module
 from urllib.parse import urlsplit
 
 from tracegrade.errors import ConfigError
@@ -24,7 +25,7 @@ from tracegrade.judges.providers import NO_PROJECT, NO_REGION, PROVIDERS, Endpoi
 log = logging.getLogger("tracegrade.judges")
 
 TIMEOUT = 10  # seconds, for one request for a token
-SET_UP_SECONDS = 30
+SET_UP_SECONDS = 2  # for which start-up waits to hear that the credentials are wrong
 FAILURE_SECONDS = 1.0  # for this long, a failure answers for the calls queued behind it
 RENEW_SECONDS = 30.0
 _Signed = tuple[str, dict[str, str]]
@@ -119,6 +120,12 @@ _CLOUDS: dict[str, tuple[str, Callable[[str], _Sign], str]] = {
         "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS",
     ),
 }
+_LIBRARIES = {
+    "azure": "azure.identity",
+    "bedrock": "botocore.session",
+    "databricks": "databricks.sdk.config",
+    "vertex_ai": "google.auth.transport.requests",
+}
 
 
 class SignIn:
@@ -128,6 +135,7 @@ class SignIn:
         self._endpoint = endpoint
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=background.THREAD)
         self._sign: _Sign | None = None
+        self._check: Future[_Signed] | None = None
         self._failure: JudgeError | None = None
         self._failed_at = self._renewed_at = -math.inf
         for name in _LOGGERS:
@@ -138,13 +146,18 @@ class SignIn:
         return self._thread.submit(copy_context().run, self._signed, url, body)
 
     def check_ready(self) -> None:
-        """A token service that is down does not stop start-up, since spans must flow."""
+        """A token service that is down or slow does not hold up start-up, since spans must flow."""
+        if self._check and not self._check.done():  # another judge has waited for it
+            return
+        with suppress(ImportError):  # `_signed` names the extra
+            import_module(_LIBRARIES[self._endpoint.provider])  # it can take longer than the wait
+        self._check = self.signed(self._endpoint.url, b"")
         try:
-            self.signed(self._endpoint.url, b"").result(SET_UP_SECONDS)
+            self._check.result(SET_UP_SECONDS)
         except (JudgeError, TimeoutError) as error:
             if isinstance(error, JudgeError) and error.code == failures.AUTH:
                 raise ConfigError(str(error)) from None
-            log.warning("The sign-in service of %s does not answer. Calls will try again.", self._endpoint.provider)
+            log.warning("The sign-in service of %s does not answer yet. Calls will try again.", self._endpoint.provider)
 
     def renew(self, signed_at: float) -> bool:
         """After a refusal, look for credentials afresh: a token can be revoked, and a file of keys rewritten.
