@@ -58,6 +58,20 @@ def test_rate_limit_in_another_form_is_waited_for(provider, reply):
     assert provider.calls[1].started - provider.calls[0].started >= 0.59
 
 
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Input is too long for requested model.",
+        "The model returned the following errors: too many total text bytes",
+        "Too many input tokens. Max input tokens: 8192, request input token count: 9279",
+        "Input Tokens Exceeded: Number of input tokens exceeds maximum length.",
+    ],
+)
+def test_prompt_that_bedrock_finds_too_long_is_cut(provider, said):
+    provider.script(Reply(status=400, body={"message": said}))
+    assert "truncated" in tg.RelevanceToQuery()(inputs="q", outputs=LONG * 4).metadata
+
+
 def test_schema_is_tried_again_after_an_unexplained_refusal(provider, monkeypatch):
     monkeypatch.setattr(quirks, "SCHEMA_SECONDS", 0)
     provider.script(failure(400, "Bad request"))
@@ -132,6 +146,14 @@ def test_newer_openai_model_caches_the_shared_blocks_and_never_the_task(provider
     assert [
         part.get("prompt_cache_breakpoint") == {"mode": "explicit"} for part in call.messages[1]["content"]
     ] == marked
+
+
+@pytest.mark.parametrize(("model", "keyed"), [("azure:/gpt-6-luna", True), ("openrouter:/openai/gpt-6-luna", False)])
+def test_newer_openai_model_gets_its_marks_at_other_hosts(provider, model, keyed):
+    tg.RelevanceToQuery(model=model, base_url=provider.url)(inputs="q", outputs=LONG)
+    [call] = provider.calls
+    assert "prompt_cache_breakpoint" in call.messages[1]["content"][0]
+    assert (call.body["prompt_cache_options"], "prompt_cache_key" in call.body) == ({"mode": "explicit"}, keyed)
 
 
 @pytest.mark.parametrize("model", ["gpt-5.5", "gpt-4o", "gpt-35-turbo", "gpt-oss-120b", "gpt-5-2025-08-07"])

@@ -28,6 +28,7 @@ def chat(prompt, completion, **more):
         (chat(50, 6, total_tokens=None, prompt_tokens_details=None), (50, 6, 0, 0)),
         (chat(50, 6, prompt_tokens_details={"cached_tokens": 10, "cache_write_tokens": 30}), (50, 6, 10, 30)),
         (chat(5, 6, total_tokens=41, cache_creation_input_tokens=30), (35, 6, 0, 30)),
+        (chat(50, 6, cache_read_input_tokens=30, cache_creation_input_tokens=10), (50, 6, 30, 10)),
         (CLAUDE, (125, 7, 100, 20)),
     ],
 )

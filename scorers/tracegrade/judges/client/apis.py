@@ -86,7 +86,10 @@ class ChatApi:
             if mark == "prompt_cache_breakpoint":
                 # Left alone, OpenAI charges extra to keep the whole prompt, which no other judge sends.
                 body["prompt_cache_options"] = {"mode": "explicit"}
-        if mark_cache and self._endpoint.url == OPENAI_URL and prompt.blocks:
+        takes_key = self._endpoint.url == OPENAI_URL or (
+            self._endpoint.provider == "azure" and "prompt_cache_options" in body
+        )
+        if mark_cache and takes_key and prompt.blocks:
             body["prompt_cache_key"] = blake2s(prompt.blocks[0].encode(), digest_size=12).hexdigest()
         return body
 
@@ -100,8 +103,8 @@ class ChatApi:
         stop = finish if finish in ("length", "model_length", "content_filter", "error") else None
         message = choice.get("message") or {} if stop else choice["message"]
         sent, details = _count(usage, "prompt_tokens"), usage.get("prompt_tokens_details")
-        read = _count(details, "cached_tokens")
-        # Gateways in front of Claude pass on Anthropic's name for it.
+        # Gateways in front of Claude, such as Databricks, pass on Anthropic's names.
+        read = _count(details, "cached_tokens") or _count(usage, "cache_read_input_tokens")
         written = _count(details, "cache_write_tokens") or _count(usage, "cache_creation_input_tokens")
         if read + written > sent:  # then the prompt was counted without them
             sent += read + written

@@ -18,6 +18,7 @@ LONGEST_WAIT = 15
 MOST_REMEMBERED = 20_000
 MISSES = 5  # in a row, of prefixes that should have been cached, after which no call waits
 DOUBT_SECONDS = 600
+_MARK_GPT = ("azure", "openai", "openrouter")
 _SILENT = ("llamacpp", "ollama", "vllm")  # they cache, and may not report it
 
 
@@ -46,7 +47,7 @@ def caching_of(provider: str, model: str) -> Caching:
         return Caching(4096 if is_large else 2048 if re.search(r"3([-.]5)?-haiku", model) else 1024, "cache_control")
     if provider == "bedrock" and "openai." not in model:
         return Caching(1024, "cache_control") if "amazon.nova" in model else Caching(None)
-    if provider in ("openai", "azure") and (5, 6) <= model_version("gpt", model) < (35, 0):  # Azure's 35 is 3.5
+    if provider in _MARK_GPT and (5, 6) <= model_version("gpt", model) < (35, 0):  # Azure's 35 is 3.5
         return Caching(1024, "prompt_cache_breakpoint")
     if "gemini" in model:
         return Caching(2048 if model_version("gemini", model) == (2, 5) else 4096)

@@ -11,7 +11,8 @@ from tracegrade.judges.failures import JudgeError
 from tracegrade.remote import retry_after_seconds
 
 _TOO_LONG = re.compile(
-    r"context.(length|window|size|limit)|(prompt|input) is too long|too many tokens|maximum number of tokens"
+    r"context.(length|window|size|limit)|(prompt|input) is too long|maximum number of tokens"
+    r"|too many (tokens|input tokens|total text bytes)|input tokens exceed|exceed model maximum"
     r"|maximum (model|prompt) length|reduce the length|string_above_max_length",
     re.IGNORECASE,
 )
