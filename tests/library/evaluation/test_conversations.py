@@ -28,6 +28,13 @@ def values(result, name):
     return [(found[0].skip or found[0].scores[0].value) if found else None for found in grades]
 
 
+def test_rows_fall_into_the_same_sessions_with_and_without_a_predict_fn():
+    asked = [{"inputs": {"question": text, "session_id": text[0]}} for text in ("a1", "b1", "a2")]
+    predicted = evaluate(asked, [story], lambda question, session_id: question)
+    answered = evaluate([row | {"outputs": row["inputs"]["question"]} for row in asked], [story])
+    assert values(predicted, "story") == values(answered, "story") == [None, "b1", "a1 | a2"]
+
+
 def with_history(question, history):
     return "+".join([*(message["content"] for message in history if message["role"] == "user"), question])
 

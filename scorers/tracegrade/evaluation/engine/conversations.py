@@ -1,4 +1,4 @@
-"""Groups the rows of a `predict_fn` into conversations, and gives each turn what came before it."""
+"""Groups rows into conversations, and gives each turn of a `predict_fn` what came before it."""
 
 import uuid
 from collections.abc import Mapping, Sequence

@@ -59,23 +59,24 @@ class RowGrader:
             self._conversations = {position: each for each in conversations for position in each.positions}
             self._unstarted = iter([each.positions for each in conversations])
         elif any(by_session for _, by_session in self._runners):
-            self._group_sessions()
+            self._prepare_sessions()
 
     def positions(self) -> Iterator[int]:
         """The rows for one of the tasks that share the run. Each takes a whole conversation, to run it in order."""
         for positions in self._unstarted:
             yield from positions
 
-    def _group_sessions(self) -> None:
-        turns: dict[tuple[str | None, str], dict[Trace, int]] = {}  # two services may use one session id
-        for position in range(len(self._given_rows)):
-            _, trace, _ = self._prepared[position] = self._as_given(position, self._given_rows[position])
-            if trace.session_id:
-                turns.setdefault((trace.service, trace.session_id), {})[trace] = position
-        for positions in turns.values():
-            case = Case(session=list(positions))
-            if case.subject:
-                self._sessions[positions[case.subject]] = case
+    def _prepare_sessions(self) -> None:
+        self._prepared = {position: self._as_given(position, given) for position, given in enumerate(self._given_rows)}
+        for conversation in conversations_of(self._given_rows):
+            if conversation.session_id:
+                positions = {}
+                for position in conversation.positions:
+                    row, trace, _ = self._prepared[position]
+                    row.session_id = trace.session_id = conversation.session_id
+                    positions[trace] = position
+                if (case := Case(session=list(positions))).subject:
+                    self._sessions[positions[case.subject]] = case
 
     async def grade(self, position: int, scheduler: Scheduler) -> Row:
         case: Case | Skip
