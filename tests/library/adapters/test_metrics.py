@@ -5,7 +5,9 @@ from unittest.mock import ANY
 
 import pytest
 
-from tests.library.adapters.helpers import findings
+from tests.library.adapters.helpers import ENVIRONMENT, findings, python_of
+from tests.support import collector as collectors
+from tests.support import spans
 from tests.support.provider import Provider, Reply, failure
 
 pytestmark = pytest.mark.slow
@@ -112,3 +114,28 @@ def test_metrics_serve_in_ensembles_and_scorer_files(found):
         "pattern_match": [[1, True], [0, False], [0, False]],
         "chosen": ["levenshtein", "pattern_match"],
     }
+
+
+LIVE = """
+import autoevals, openai
+from deepeval.metrics import FaithfulnessMetric
+from deepeval.models import GPTModel
+from ragas.llms import llm_factory
+from ragas.metrics.collections import Faithfulness
+
+of_ragas = scorer(Faithfulness(llm=llm_factory("scripted", client=openai.AsyncOpenAI())), name="of_ragas")
+of_deepeval = FaithfulnessMetric(model=GPTModel(model="gpt-4.1"))
+of_autoevals = autoevals.ValidJSON()
+"""
+
+
+def test_a_collector_runs_a_metric_of_each_library(serve, backend, monkeypatch):
+    monkeypatch.setattr(collectors, "COMMAND", [python_of("metrics"), *collectors.COMMAND[1:]])
+    with Provider(answer=answer) as provider:
+        collector = serve(backend, environment=ENVIRONMENT | provider.env(), code=LIVE)
+        for _ in range(2):  # the second finds the clients' connections open
+            collector.send(trace := spans.rag())
+            collector.wait_until_settled(120)
+            found = spans.assessments(backend.wait_for(trace[0]), *backend.evaluations(trace[0]))
+            values = {name: one.get("gen_ai.evaluation.score.value") for name, one in found.items()}
+            assert values == {"of_ragas": 0.5, "faithfulness": 1, "valid_json": 0}, (found, collector.log)
