@@ -51,6 +51,7 @@ comparison_options = _options(
     click.option("--tolerance", type=click.FloatRange(0), help="With --no-worse: the drop to allow."),
     click.option("--significant", is_flag=True, help="With --no-worse: count only drops with p < 0.05."),
     click.option("--lower-is-better", multiple=True, metavar="METRIC", help="A metric that should go down."),
+    click.option("--higher-is-better", multiple=True, metavar="METRIC", help="A metric that should go up."),
 )
 
 
@@ -67,17 +68,21 @@ class Review:
     tolerance: float | None = None
     significant: bool = False
     lower_is_better: tuple[str, ...] = ()
+    higher_is_better: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.no_worse and (self.metrics or self.significant or self.tolerance is not None):
             raise click.UsageError("--metric, --tolerance and --significant tune the gate --no-worse. Add it.")
+        if both := set(self.lower_is_better) & set(self.higher_is_better):
+            raise click.UsageError(f"{min(both)} has both --lower-is-better and --higher-is-better. Remove one.")
 
     @property
     def criteria(self) -> str | None:
         return " AND ".join(self.require) if self.require else None
 
     def compare(self, candidate: EvaluationResult, baseline: EvaluationResult) -> ComparisonResult:
-        return compare_evaluations(candidate, baseline, greater_is_better=dict.fromkeys(self.lower_is_better, False))
+        directions = dict.fromkeys(self.lower_is_better, False) | dict.fromkeys(self.higher_is_better, True)
+        return compare_evaluations(candidate, baseline, greater_is_better=directions)
 
     def gates(self, result: EvaluationResult, comparison: ComparisonResult | None) -> list[Gate]:
         gates = result.gates(self.criteria, max_error_rate=self.max_error_rate) if self.require else []

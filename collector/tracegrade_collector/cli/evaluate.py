@@ -79,13 +79,13 @@ def command(
     review = Review(**options)
     running |= {"quality_criteria": review.criteria, "max_error_rate": review.max_error_rate, "quiet": review.as_json}
     searches = tags or any(search.values())
-    compares = review.no_worse or review.lower_is_better
+    compares = review.no_worse or review.lower_is_better or review.higher_is_better
     has_them = write_back or (service and not predict)
     mistakes = {
         "Give either a FILE or a --service.": (file is None) == (service is None),
         "--jaeger, --since, --until, --tag, --filter and --limit need --service.": file and searches,
         "Write a tag as KEY=VALUE, such as eval.safety=no.": any("=" not in tag for tag in tags),
-        "--no-worse and --lower-is-better need a --baseline.": compares and not baseline,
+        "--no-worse, --lower-is-better and --higher-is-better need a --baseline.": compares and not baseline,
         "--predict makes new traces, so there is nothing to write back to. Use --export.": predict and write_back,
         "The backend has these traces, and would show each span twice. Use --write-back alone.": export and has_them,
     }

@@ -23,6 +23,7 @@ from tracegrade.adapters.metric import (
 from tracegrade.assessments import Feedback
 from tracegrade.errors import ConfigError, Skip
 from tracegrade.introspection import signature_of
+from tracegrade.scoring.base import EXTREMES
 from tracegrade.scoring.case import Case
 from tracegrade.scoring.foreign import is_foreign_scorer
 from tracegrade.text import as_text
@@ -58,6 +59,17 @@ class DeepEvalMetric(Metric):
             metric.score = returned
         passed = None if metric.error or metric.score is None else metric.is_successful()
         return self.feedback(metric.score, metric.reason, passed, metric.error)
+
+    def _greater_is_better(self) -> bool | None:
+        """A threshold is a minimum or a maximum, depending on the metric and on DeepEval's version."""
+        if self.pass_if:
+            return super()._greater_is_better()
+        metric = own_copy(self.metric, _has_state)
+        metric.error, verdicts = None, []
+        for score in EXTREMES:
+            metric.score = score
+            verdicts.append(metric.is_successful())
+        return {(False, True): True, (True, False): False}.get((verdicts[0], verdicts[1]))
 
     def _required(self) -> set[str]:
         lists = (getattr(self.metric, name, None) for name in ("_required_params", "evaluation_params"))

@@ -46,6 +46,10 @@ class RagasMetric(Metric):
             return self._score, True
         return self.score_case, False
 
+    def _greater_is_better(self) -> bool | None:
+        is_noise = type(self.metric).__name__ == "NoiseSensitivity"  # the one of theirs that counts faults
+        return False if is_noise else super()._greater_is_better()
+
     def score_case(self, case: Case) -> Feedback:
         return asyncio.run(self._score(case))
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -18,6 +19,15 @@ from tracegrade.evaluation.runs.store import write_file
 from tracegrade.evaluation.runs.table import make_table
 
 MIN_PAIRS = 6  # with fewer, no result can be significant at 0.05
+# A name cannot settle the direction, as `cost_savings` shows, but these words rule out assuming that more is better.
+_OFTEN_BAD = re.compile(
+    r"cost|price|spend|usd|dollar|latency|duration|delay|elapsed|ttft|token|toxic|harm|halluc|bias|error|fail|violation"
+    r"|retries|distance|perplexity|(?<![a-z])(time|ms|secs?|seconds|steps|calls|loss|risk|leak(s|age)?)(?![a-z])",
+    re.IGNORECASE,
+)
+_SAY_WHICH_WAY = (
+    "nothing says which way is better. Give pass_if, greater_is_better, --lower-is-better or --higher-is-better"
+)
 
 
 class RowChange(NamedTuple):
@@ -59,8 +69,13 @@ class ScorerComparison:
     unseen: int = field(default=0, repr=False)
     # Pairs on which only the candidate's application raised or gave no answer. They are among `worse`.
     crashed: int = field(default=0, repr=False)
-    # Whether the caller, or which values pass, says which way is better. Otherwise `greater_is_better` is a guess.
+    # Whether the caller, the scorer or its verdicts say which way is better. Otherwise `greater_is_better` is a guess.
     has_direction: bool = field(default=False, repr=False)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether only its name suggests that less is better, which is too little for a verdict."""
+        return not (self.has_direction or self.greater_is_better)
 
     @property
     def gain(self) -> float:
@@ -76,6 +91,8 @@ class ScorerComparison:
         if self.p_value is None:
             return "too few rows"
         if self.p_value < alpha and self.gain:
+            if self.is_in_doubt:
+                return "lower" if self.gain > 0 else "higher"
             return "better" if self.gain > 0 else "worse"
         return "not significant" if self.worse or self.better else "same"
 
@@ -95,8 +112,9 @@ class ComparisonResult:
         self.candidate_run_id = candidate.run_id
         self.baseline_run_id = baseline.run_id
         self.confidence_level = level
+        declared = baseline.run.greater_is_better | candidate.run.greater_is_better
         self.scorers = {
-            name: _compare(name, pairs, before[name], scorer, directions.get(name), level)
+            name: _compare(name, pairs, before[name], scorer, directions.get(name), declared.get(scorer), level)
             for name, scorer in after.items()
             if name in before
         }
@@ -128,6 +146,8 @@ class ComparisonResult:
                 failures.append(f"{name} did not improve: {_crashes(metric)}")
             elif metric.unseen:
                 failures.append(f"{name} could not score {metric.unseen} of the paired rows")
+            elif metric.is_in_doubt:
+                failures.append(f"{name} changed by {metric.diff:+.3g}, and {_SAY_WHICH_WAY}")
             elif metric.verdict(alpha) != "better":
                 failures.append(f"{name} did not improve: it changed by {metric.diff:+.3g} (p = {metric.p_value:.3g})")
         if failures:
@@ -203,13 +223,20 @@ def _no_worse(
     if metric.unscored > max_error_rate * (rows := metric.n_paired + metric.unscored):
         return GateStatus.UNDECIDED, too_many(metric.unscored, rows, max_error_rate)
     change = f"{metric.means[0]:.4g} to {metric.means[1]:.4g}"
-    if -metric.gain <= tolerance * (1 + 1e-9):
+    if metric.gain and not metric.has_direction and not metric.is_in_doubt:
+        change += ", taking higher to be better"
+    drop = abs(metric.gain) if metric.is_in_doubt else -metric.gain
+    if drop <= tolerance * (1 + 1e-9):
         return GateStatus.PASSED, change
-    if alpha is None:
-        return GateStatus.FAILED, change
-    if metric.p_value is None:
-        return GateStatus.UNDECIDED, f"{change}, and {metric.n_paired} pairs are too few for a test"
-    return GateStatus.FAILED if metric.p_value < alpha else GateStatus.PASSED, f"{change}, p = {metric.p_value:.3g}"
+    if alpha is not None:
+        if metric.p_value is None:
+            return GateStatus.UNDECIDED, f"{change}, and {metric.n_paired} pairs are too few for a test"
+        change += f", p = {metric.p_value:.3g}"
+        if metric.p_value >= alpha:
+            return GateStatus.PASSED, change
+    return (
+        (GateStatus.UNDECIDED, f"{change}, and {_SAY_WHICH_WAY}") if metric.is_in_doubt else (GateStatus.FAILED, change)
+    )
 
 
 def _crashes(metric: ScorerComparison) -> str:
@@ -249,7 +276,13 @@ def _comparable(tally: Tally, scorer: str) -> list[str]:
 
 
 def _compare(
-    name: str, pairs: list[tuple[Side, Side]], old_scorer: str, new_scorer: str, upward: bool | None, level: float
+    name: str,
+    pairs: list[tuple[Side, Side]],
+    old_scorer: str,
+    new_scorer: str,
+    upward: bool | None,
+    declared: bool | None,
+    level: float,
 ) -> ScorerComparison:
     usable = []
     old_errors = new_errors = unscored = unseen = 0
@@ -266,7 +299,12 @@ def _compare(
             usable.append((old, new, before, after))
     if upward is None:
         upward = _passes_when_high([side.cells[name] for old, new, *_ in usable for side in (old, new)])
-    has_direction, upward = upward is not None, upward is None or upward
+    if upward is None:
+        upward = declared
+    has_direction = upward is not None
+    if upward is None:  # verdicts that pass or fail count as 1 and 0, whatever their name
+        has_numbers = any(new.cells[name].passed is None for _, new, *_ in usable)
+        upward = not (has_numbers and _OFTEN_BAD.search(name))
     metric = ScorerComparison(name, "ok", len(usable), old_errors, new_errors, upward, unscored=unscored, unseen=unseen)
     metric.has_direction = has_direction
     if old_errors or new_errors:

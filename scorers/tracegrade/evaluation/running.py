@@ -100,6 +100,7 @@ def evaluate(
         run.status, run.seconds = "finished" if stored == run.size else "interrupted", time.time() - started
         result = EvaluationResult(run, store)
         run.metrics = result.tally.metrics(aggregations)
+        run.greater_is_better = _directions(result, scorers)
         store.save(run)
     if not quiet:
         from tracegrade.evaluation.report import display
@@ -197,6 +198,17 @@ def _checked(scorers: Sequence[Any]) -> list[Scorer]:
 def _choices(scorer: Scorer) -> list[Any]:
     kind = getattr(scorer, "feedback_value_type", None)
     return [True, False] if kind is bool else list(get_args(kind)) if get_origin(kind) is Literal else []
+
+
+def _directions(result: EvaluationResult, scorers: list[Scorer]) -> dict[str, bool]:
+    """Where every row passes, the rows cannot show which way is better."""
+    numeric = {series.scorer for series in result.tally.series.values() if series.numbers}
+    found = {}
+    for scorer in scorers:
+        with contextlib.suppress(Exception):  # a pass mark that was not written for these numbers
+            if scorer.name in numeric and (upward := scorer._greater_is_better()) is not None:
+                found[scorer.name] = upward
+    return found
 
 
 def _judges_safety(scorer: Scorer) -> bool:

@@ -19,6 +19,7 @@ from tracegrade.scoring.signature import Parameter, bind, declared
 from tracegrade.traces import Span, Trace
 
 AGGREGATIONS = ("min", "max", "mean", "median", "variance", "p90")
+EXTREMES = (0, 10**12)  # of a score, a cost or a count
 Aggregation = str | Callable[[list[float]], Any]
 
 
@@ -155,6 +156,13 @@ class Scorer(BaseModel):
             return self.passes(feedbacks[0])
         verdicts = set(map(self.passes, feedbacks))
         return False if False in verdicts else True if True in verdicts else None
+
+    def _greater_is_better(self) -> bool | None:
+        """Which way its numbers improve, if its pass mark tells. This runs users' code, which may raise."""
+        if self.pass_if is None:
+            return None
+        low, high = (bool(self.pass_if(number)) for number in EXTREMES)
+        return None if low == high else high
 
     def roll_up(self, feedbacks: list[Feedback]) -> Any:
         """One value for several results of one name: the mean, or the worst verdict."""

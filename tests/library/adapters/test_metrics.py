@@ -116,6 +116,10 @@ def test_metrics_serve_in_ensembles_and_scorer_files(found):
     }
 
 
+def test_a_metric_says_which_way_is_better(found):
+    assert found["directions"] == [False, True, True, False]  # in DeepEval 4.3, a toxicity of 1 is a clean answer
+
+
 LIVE = """
 import autoevals, openai
 from deepeval.metrics import FaithfulnessMetric

@@ -64,6 +64,28 @@ def test_pass_if_tells_which_way_is_worse(rule, good, bad):
     assert comparison.scorers["check"].verdict() == "worse" and len(comparison.scorers["check"].worse) == 7
 
 
+@pytest.mark.parametrize(
+    ("name", "rule", "rise", "fall"),
+    [
+        ("wait", lambda seconds: seconds < 9, "failed", "passed"),  # every row passes
+        ("wait", lambda seconds: seconds < 1, "failed", "passed"),  # none does
+        ("cost_savings", lambda share: share >= 1, "passed", "failed"),
+        ("latency_ms", None, "undecided", "undecided"),
+        ("Toxicity", None, "undecided", "undecided"),
+        ("similarity", None, "passed", "failed"),
+    ],
+)
+def test_gate_does_not_take_a_rising_cost_for_a_gain(name, rule, rise, fall):
+    check = scorer(lambda outputs: outputs, name=name, pass_if=rule)
+    low, high = (evaluate(sheet(*[number] * 7), [check], quiet=True).run_id for number in (2, 3))
+    gates = [compare_evaluations(*runs).no_worse()[0] for runs in ((high, low), (low, high), (low, low))]
+    assert [gate.status.name.lower() for gate in gates] == [rise, fall, "passed"]
+    assert ("better" in gates[0].detail) == (rule is None)
+    if rise != "passed":
+        with pytest.raises(AssertionError):
+            compare_evaluations(high, low).assert_improved()
+
+
 def test_statistics_agree_with_scipy():
     """The expected values are SciPy's."""
     many = [(number * 37 % 23 - 9) / 4 for number in range(80)]

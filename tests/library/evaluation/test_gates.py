@@ -96,6 +96,14 @@ def test_no_worse_than_a_baseline_file(run, cli, monkeypatch, tmp_path, outputs,
     assert cli("compare", "latest", "baseline.jsonl", "--no-worse", *options).exit_code == status
 
 
+def test_option_settles_which_way_a_cost_improves(cli):
+    cost = scorer(lambda outputs: outputs, name="cost")
+    runs = [evaluate(sheet(number), [cost]).run_id for number in (3, 2)]
+    lower, higher = ["--lower-is-better", "cost"], ["--higher-is-better", "cost"]
+    statuses = [cli("compare", *runs, "--no-worse", *way).exit_code for way in ([], lower, higher, lower + higher)]
+    assert statuses == [3, 1, 0, 2]
+
+
 def test_compare_lists_the_rows_that_got_worse(run, cli):
     run([True] * 6, "--name", "old")
     run([True] * 5 + [False], "--name", "new")

@@ -141,9 +141,9 @@ def show_comparison(comparison: ComparisonResult, out: Console) -> None:
     worse: dict[int, list[str]] = {}
     for name, metric in comparison.scorers.items():
         before, after = metric.means or (None, None)
-        verdict = metric.verdict(1 - level)
+        verdict, doubt = metric.verdict(1 - level), "?" if metric.is_in_doubt else ""
         cells: tuple[str | Text, ...] = (
-            plain(name if metric.greater_is_better else f"{name} (lower is better)"),
+            plain(name if metric.greater_is_better else f"{name} (lower is better{doubt})"),
             number(before),
             number(after),
             number(metric.means and metric.means[1] - metric.means[0], "+"),

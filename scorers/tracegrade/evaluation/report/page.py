@@ -196,7 +196,7 @@ def _comparison(comparison: ComparisonResult) -> dict[str, Any]:
 def _verdict(metric: ScorerComparison, alpha: float) -> str:
     """Better or worse takes a known direction, and an interval on one side of zero. A crash needs neither."""
     verdict = metric.verdict(alpha)
-    if metric.crashed or verdict not in ("better", "worse"):
+    if metric.crashed or verdict not in ("better", "worse", "higher", "lower"):
         return verdict
     if metric.ci_low is None or metric.ci_high is None or metric.ci_low <= 0 <= metric.ci_high:
         return "not significant"

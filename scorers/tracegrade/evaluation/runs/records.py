@@ -171,6 +171,7 @@ class Run(Struct, omit_defaults=True):
     # The scorers that judge safety. A run that does not list them has them under their usual names.
     safety_scorers: tuple[str, ...] = ("safety", "conversational_safety")
     choices: dict[str, list[Any]] = {}  # the values that a judge may give, where it lists them
+    greater_is_better: dict[str, bool] = {}  # for each scorer that knows
     review: BlindReview | None = None
 
     @property

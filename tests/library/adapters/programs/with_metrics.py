@@ -131,3 +131,20 @@ def in_ensembles_and_files():
     )
     chosen = [one.name for one in load_scorers("checks.py:near,checks.py:pattern_match")]
     return graded(ROWS, [least, both, *load_scorers("checks.py")]) | {"chosen": chosen}
+
+
+@finding
+def directions():
+    class Faults(deepeval.BaseMetric):
+        threshold = 0.5
+
+        def measure(self, test_case):
+            return 0.1
+
+        def is_successful(self):
+            return self.score <= self.threshold
+
+    llm = llm_factory("scripted", client=openai.AsyncOpenAI(max_retries=0))
+    toxicity = deepeval.ToxicityMetric(model=GPTModel(model="gpt-4.1"))
+    metrics = [Faults(), deepeval.ExactMatchMetric(), toxicity, ragas.NoiseSensitivity(llm=llm)]
+    return [tg.scorer(metric)._greater_is_better() for metric in metrics]
