@@ -20,7 +20,8 @@ from tracegrade.evaluation.analysis.metrics import AGGREGATE
 from tracegrade.evaluation.data import data_rows
 from tracegrade.evaluation.engine.admission import calls_at_once
 from tracegrade.evaluation.engine.grading import RowGrader
-from tracegrade.evaluation.engine.scheduler import Scheduler, drop_loop_if_stuck, event_loop
+from tracegrade.evaluation.engine.loops import THREAD, engine_loop, give_up_if_blocked
+from tracegrade.evaluation.engine.scheduler import Scheduler
 from tracegrade.evaluation.experiments import current_experiment
 from tracegrade.evaluation.result import EvaluationResult
 from tracegrade.evaluation.runs.records import Row, Run
@@ -129,7 +130,7 @@ class _Execution:
 
             bar = progress_bar(self._run.size)
         with bar as show:
-            work = asyncio.run_coroutine_threadsafe(self._grade_all(grader, concurrency, window), event_loop())
+            work = asyncio.run_coroutine_threadsafe(self._grade_all(grader, concurrency, window), engine_loop())
             try:
                 while not self._over.wait(_SAVE_SECONDS):
                     show(self._save())
@@ -139,7 +140,7 @@ class _Execution:
                 work.cancel()
                 show(self._save())
         if self._cause is not None:
-            drop_loop_if_stuck()
+            asyncio.run_coroutine_threadsafe(give_up_if_blocked(), engine_loop()).result()
         if self._cause is not None and not isinstance(self._cause, KeyboardInterrupt):
             raise self._cause
         return self._stored
@@ -190,7 +191,7 @@ def _checked(scorers: Sequence[Any]) -> list[Scorer]:
         if scorer.name in names:
             raise ConfigError(f"Two scorers are named {scorer.name!r}. Give one of them another `name`.")
         names.add(scorer.name)
-    if threading.current_thread().name == "tracegrade-evaluate":
+    if threading.current_thread().name == THREAD:
         raise ConfigError("evaluate() cannot run inside an async scorer or predict_fn. Use asyncio.to_thread.")
     return list(scorers)
 

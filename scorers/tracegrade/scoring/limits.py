@@ -13,6 +13,8 @@ from tracegrade.scoring.threads import in_thread
 T = TypeVar("T")
 
 timekeeper: ContextVar[Timekeeper | None] = ContextVar("tracegrade_timekeeper", default=None)
+# Told, on the timekeeper's thread, of a call that is out of time and still holds its event loop.
+on_blocking: ContextVar[Callable[[Stopwatch], object] | None] = ContextVar("tracegrade_on_blocking", default=None)
 _stopwatch: ContextVar[Stopwatch | None] = ContextVar("tracegrade_stopwatch", default=None)
 
 
@@ -73,10 +75,11 @@ class _OwnTimeLimit(TimeLimit):
         return watch.expired or bool(watch.limit and watch.cpu() > watch.limit)
 
     def on_loop(self, call: Awaitable[T]) -> Awaitable[T]:
+        self._watch.on_blocking = on_blocking.get()
         return _in_steps(call.__await__(), self._watch)
 
     def on_thread(self, function: Callable[[], T]) -> Awaitable[T]:
-        self._has_thread = True
+        self._has_thread, self._watch.on_blocking = True, None
         return super().on_thread(partial(self._keeper.watch, self._watch, function))
 
 

@@ -23,6 +23,7 @@ _COMPUTING = 0.002  # seconds of CPU in a tick, which is more than polling takes
 _LATELY = 0.5  # seconds for which a call that has computed still counts as computing
 _LEAST_SHARE = 0.1  # of its fair share of a tick, so that a call that polls for ever runs out of time too
 _GRACE = 0.05  # seconds of CPU that a call may use once it is out of time
+_BLOCKING = 1.0  # seconds for which a call may hold its loop once it is out of time
 _HAS_THREAD_CLOCKS = hasattr(time, "pthread_getcpuclockid")  # without them, calls get equal shares of a busy tick
 
 
@@ -36,6 +37,7 @@ class Stopwatch:
     def __init__(self, loop: asyncio.AbstractEventLoop | None = None, outer: "Stopwatch | None" = None) -> None:
         self.loop, self.outer = loop, outer
         self.on_expiry: Callable[[], object] = lambda: None
+        self.on_blocking: Callable[[Stopwatch], object] | None = None
         self.restart(None)
         self.expired = False
         self.cpu_seen = self.cpu_at_expiry = 0.0  # its CPU time at the last tick, and when it ran out
@@ -172,6 +174,9 @@ class Timekeeper:
             # Only a call that computes is interrupted. One that waits might wake with a lock, and never release it.
             if watch.cpu_seen - watch.cpu_at_expiry > _GRACE:
                 watch.interrupt()
+            elif (tell := watch.on_blocking) and watch.thread and watch.seconds > (watch.limit or 0) + _BLOCKING:
+                watch.on_blocking = None
+                tell(watch)
         elif watch.limit and watch.seconds > watch.limit:
             watch.expired, watch.cpu_at_expiry = True, watch.cpu_seen
             with contextlib.suppress(RuntimeError):  # its loop is closed

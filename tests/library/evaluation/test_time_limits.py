@@ -91,3 +91,30 @@ def test_a_call_that_overruns_times_out_alone_and_one_that_spins_is_stopped():
         wait_until(lambda: len(stopped) == 2)
     finally:
         over.set()
+
+
+def test_an_async_scorer_that_blocks_costs_only_its_own_results():
+    over = threading.Event()
+
+    async def blocks(outputs):
+        return outputs not in ("1", "3") or over.wait()
+
+    async def waits():
+        return await asyncio.sleep(0.05, 1)
+
+    try:
+        assert errors([limited(blocks), scorer(waits)], rows=6) == {"blocks": 2}
+        assert errors([scorer(waits)]) == {}
+    finally:
+        over.set()
+
+
+def test_async_scorers_and_apps_have_one_loop_in_every_run():
+    loops = set()
+
+    async def note():
+        return loops.add(asyncio.get_running_loop()) or "yes"
+
+    for _ in range(2):
+        assert errors([scorer(note)], rows=2, predict_fn=lambda row: note()) == {}
+    assert len(loops) == 1

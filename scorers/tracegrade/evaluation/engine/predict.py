@@ -4,12 +4,14 @@ import asyncio
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from tracegrade.errors import ConfigError
 from tracegrade.evaluation.datasets.columns import HISTORY, SESSION_ID
 from tracegrade.evaluation.engine.capture import Recorder
+from tracegrade.evaluation.engine.loops import on_shared_loop
 from tracegrade.introspection import signature_of
 from tracegrade.scoring.threads import in_thread
 from tracegrade.traces import Trace
@@ -137,9 +139,15 @@ class Predictor:
         returned, error = call() if self._is_async else await self.threads.run(call)
         if error is not None:
             raise error
-        if inspect.isawaitable(returned):
-            returned = await returned
-        return _joined([chunk async for chunk in returned]) if inspect.isasyncgen(returned) else returned
+        if inspect.isawaitable(returned) or inspect.isasyncgen(returned):
+            return await on_shared_loop(partial(_finished, returned))
+        return returned
+
+
+async def _finished(returned: Any) -> Any:
+    if inspect.isawaitable(returned):
+        returned = await returned
+    return _joined([chunk async for chunk in returned]) if inspect.isasyncgen(returned) else returned
 
 
 def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -6,18 +6,18 @@ are on a call's own time, which `Timekeeper` tells apart from the time that othe
 """
 
 import asyncio
-import os
-import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from time import monotonic, thread_time
 from typing import Any
 
 from tracegrade.evaluation.engine.admission import Cores, Slots, only_queued
+from tracegrade.evaluation.engine.loops import LoopBlocked, on_shared_loop, shared_loop
 from tracegrade.scoring.case import Case
-from tracegrade.scoring.limits import timekeeper
+from tracegrade.scoring.limits import on_blocking, timekeeper
 from tracegrade.scoring.outcome import Outcome
 from tracegrade.scoring.runner import Runner
 from tracegrade.scoring.stopwatch import Stopwatch, Timekeeper
@@ -25,27 +25,6 @@ from tracegrade.scoring.threads import in_thread
 
 _QUICK = 0.001  # seconds a call, as a moving average
 _PATIENCE = 0.02  # seconds for which a batch may run
-
-
-def event_loop() -> asyncio.AbstractEventLoop:
-    """The loop that runs evaluations. It is not the caller's, which in a notebook is already running."""
-    return _loop_of(os.getpid())
-
-
-def drop_loop_if_stuck() -> None:
-    """Async code that blocks for good holds the loop. The next run must not wait behind it."""
-    answered = threading.Event()
-    event_loop().call_soon_threadsafe(answered.set)
-    if not answered.wait(1):
-        _loop_of.cache_clear()
-
-
-@cache
-def _loop_of(_pid: int) -> asyncio.AbstractEventLoop:
-    # It outlives a run, because an application's async client keeps connections that belong to one loop.
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="tracegrade-evaluate", daemon=True).start()
-    return loop
 
 
 @dataclass(slots=True)
@@ -126,9 +105,33 @@ class Scheduler:
         """Calls that share one request take one slot, and start together."""
         async with self._slots.one_for(calls[0].deliver):  # each row has one `deliver`, which so stands for the row
             while waiting := [call for call in calls if call.outcome is None]:
-                await (_attempt(waiting[0]) if len(waiting) == 1 else asyncio.gather(*map(_attempt, waiting)))
+                with suppress(LoopBlocked):  # the calls that it held up are made again
+                    outcomes = await on_shared_loop(partial(self._attempt_together, waiting))
+                    for call, outcome in zip(waiting, outcomes, strict=True):
+                        call.outcome = outcome
         for call in calls:
             self._deliver(call)
+
+    async def _attempt_together(self, calls: list[_Call]) -> list[Outcome | BaseException | None]:
+        return [await self._attempt(calls[0])] if len(calls) == 1 else await asyncio.gather(*map(self._attempt, calls))
+
+    async def _attempt(self, call: _Call) -> Outcome | BaseException | None:
+        """None for a call that only queued."""
+        on_blocking.set(lambda watch: self._loop.call_soon_threadsafe(self._unblock, call, watch))
+        try:
+            outcome = await call.runner.ascore(call.case)
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
+            return error
+        return None if only_queued(outcome) else outcome
+
+    def _unblock(self, call: _Call, watch: Stopwatch) -> None:
+        """This call is out of time and holds its loop. Its scorer's other calls get threads, like a sync scorer's."""
+        runner, shared = call.runner, shared_loop()
+        if watch.loop is shared.loop:
+            call.outcome, runner.is_async = Outcome.timed_out(runner.name, watch.limit), False
+            shared.give_up(f"the async scorer {runner.name!r} blocked the event loop. Define it with a plain `def`")
 
     def _start_held(self, call: _Call) -> Stopwatch:
         watch = Stopwatch()
@@ -215,17 +218,6 @@ class Scheduler:
             call.deliver(Outcome.failed(runner.name, outcome))
         else:
             call.deliver(outcome or Outcome.timed_out(runner.name, runner.timeout))
-
-
-async def _attempt(call: _Call) -> None:
-    """A call that only queued is left without an outcome."""
-    try:
-        outcome = await call.runner.ascore(call.case)
-        call.outcome = None if only_queued(outcome) else outcome
-    except asyncio.CancelledError:
-        raise
-    except BaseException as error:
-        call.outcome = error
 
 
 def _drain(take: Callable[[], _Call]) -> Iterator[_Call]:
