@@ -155,6 +155,7 @@ class StoreFile:
                 _insert(db, table, wreck.rows_of(table))
                 if table == self.layout.main_table:
                     _insert(db, table, wreck.stray_rows())
+                _insert(db, table, wreck.scraps())
             db.execute("COMMIT")
         db.executescript(f"{self.layout.after_rebuild}; PRAGMA journal_mode = WAL")
         [(count,)] = db.execute(f"SELECT count(*) FROM {self.layout.main_table}")

@@ -60,7 +60,9 @@ class Wreck:
         self._seen: set[int] = set()
         self._nameless = [frame.offset for frame in frames if not frame.page]  # pages of the log with no number
         self._cut_off = False  # the last walk met a page that may have had others below it
-        self._roots = {row.values[1]: row.values[3] for row in self._walk(1) if len(row.values) == 5}
+        self._unsound: list[bytes] = []  # pages that have yet to be searched for `scraps`
+        tables = [*self._walk(1), *self.scraps()]
+        self._roots = {row.values[1]: row.values[3] for row in tables if len(row.values) == 5}
 
     def rows_of(self, table: str) -> Iterator[Row]:
         root = self._roots.get(table)
@@ -78,6 +80,15 @@ class Wreck:
                 yield from self._read_page(page, 0, [])
         for offset in self._nameless:
             yield from self._read_page(_read(self._log, self._size, offset), 0, [])
+
+    def scraps(self) -> Iterator[Row]:
+        """What is left on the damaged pages met so far. It may be an old, spoilt copy of a row that was read whole."""
+        while self._unsound:
+            page = self._unsound.pop(0)
+            # The list of cells is at the start of a page, and the cells at its end, so they may have survived it.
+            for found in _CELL_START.finditer(page):
+                with contextlib.suppress(*_UNREADABLE):
+                    yield self._cell(page, found.start(), has_rowid=True)
 
     def _page(self, number: int) -> bytes:
         """What is missing reads as zeros."""
@@ -126,10 +137,7 @@ class Wreck:
             children.append(int.from_bytes(page[start + 8 : start + 12]))
         if not sound:
             self._cut_off = True
-            # The list of cells is at the start of a page, and the cells at its end, so they may have survived it.
-            for at in sorted({found.start() for found in _CELL_START.finditer(page)}.difference(pointers)):
-                with contextlib.suppress(*_UNREADABLE):
-                    yield self._cell(page, at, has_rowid=True)
+            self._unsound.append(page)
 
     def _cell(self, page: bytes, at: int, *, has_rowid: bool) -> Row:
         size, at = _varint(page, at)
