@@ -89,7 +89,7 @@ class KeptTraces:
                 await self._database().read(lambda db: db.execute("PRAGMA wal_checkpoint(TRUNCATE)").close())
 
     def _database(self) -> Database:
-        self._db = self._db or Database(StoreFile(self._path, _LAYOUT, self._metrics), on_open=_overwrite_deleted)
+        self._db = self._db or Database(StoreFile(self._path, _LAYOUT, self._metrics))
         return self._db
 
     async def close(self) -> None:
@@ -108,7 +108,3 @@ class KeptTraces:
 def _row(kept: KeptTrace, encoded: bytes) -> dict[str, object]:
     ids = {"trace_id": kept.trace_id, "root_id": kept.root_id}
     return ids | {"at": time.time(), "checksum": checksum(encoded), "trace": encoded}
-
-
-def _overwrite_deleted(db: sqlite3.Connection) -> None:
-    db.execute("PRAGMA secure_delete = ON")

@@ -87,7 +87,7 @@ def parked_on_disk(data_dir: Path) -> Iterator[Parked]:
     except Damaged as damage:
         with exclusive(data_dir, f"{file.path} is damaged ({damage}). Restart the collector, which repairs it."):
             db = file.rebuild(str(damage))
-    db.execute("PRAGMA synchronous = FULL")
+    db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
     query = "SELECT signal, CAST(payload AS BLOB), cause, checksum FROM parked WHERE id = ?"
     for (number,) in db.execute("SELECT id FROM parked ORDER BY id").fetchall():
         remove = partial(db.execute, "DELETE FROM parked WHERE id = ?", [number])

@@ -2,6 +2,9 @@
 
 Statements run on the event loop, where they only touch the page cache. The commit, which waits for the
 disk, runs on a thread, and covers every write that was asked for meanwhile.
+
+Deleted rows live on in free pages and in the log. So a file is wiped once it is quiet, now and then while it is busy,
+and as it closes.
 """
 
 import asyncio
@@ -29,6 +32,8 @@ _REOPEN_SECONDS = 2  # between attempts to open or rebuild the file
 _TROUBLE_SECONDS = 2  # after a failure: on a nearly full disk, small writes succeed between those that fail
 _SLOW_SECONDS = 10  # SDKs give up on a request after this long
 _LOCK_WAIT_MS = 20  # for another process, on the event loop
+_QUIET_SECONDS, _WIPE_SECONDS = 10, 120
+_WIPE_BYTES = 32 * 2**20  # a wipe copies the rows that are left through memory, while writes wait
 MAX_UPTIME = 1e10  # a stored reading beyond this is damaged, and would leave a clock too coarse to move
 
 
@@ -58,8 +63,11 @@ class Uptime:
 class Database:
     """Runs steps of SQL on a file, which it opens at first use and after damage. A step may run more than once."""
 
-    def __init__(self, file: StoreFile, cache_mb: int = 2, on_open: Step[None] | None = None) -> None:
-        self.file, self._cache_mb, self._on_open = file, cache_mb, on_open
+    def __init__(
+        self, file: StoreFile, cache_mb: int = 2, on_open: Step[None] | None = None, *, overwrites: bool = True
+    ) -> None:
+        """A file that `overwrites` each row as it is deleted may stay too large to be wiped."""
+        self.file, self._cache_mb, self._on_open, self._overwrites = file, cache_mb, on_open, overwrites
         self._connection: sqlite3.Connection | None = None
         self._damage: str | None = None  # why the file must be rebuilt before it is used again
         self._failure, self._failed_at = "", -math.inf
@@ -73,6 +81,10 @@ class Database:
         self._wake = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._closing = False
+        self._is_wipe_due, self._wiped_at = False, time.monotonic()
+        self._changes_wiped: object = None  # so what an earlier run left is wiped too
+        self._changes_seen: object = None
+        self._wipe_timer = self._loop.call_later(_QUIET_SECONDS, self._consider_wiping)
         self._task = spawn(self._run())
 
     def open_now(self) -> None:
@@ -113,6 +125,7 @@ class Database:
 
     async def close(self) -> None:
         self._closing = True
+        self._wipe_timer.cancel()
         self._wake.set()
         await asyncio.wait([self._task])
         self._thread.shutdown()
@@ -140,6 +153,33 @@ class Database:
                 except sqlite3.Error as error:
                     self._note_failure("read", error)
                     _resolve(future, error)
+            if (self._is_wipe_due or last) and self._connection:
+                self._is_wipe_due = False
+                with contextlib.suppress(sqlite3.Error):  # the next write or read reports what is wrong
+                    await self._on_thread(partial(self._wipe, self._connection, at_once=last))
+
+    def _consider_wiping(self) -> None:
+        self._is_wipe_due = True
+        self._wake.set()
+        self._wipe_timer = self._loop.call_later(_QUIET_SECONDS, self._consider_wiping)
+
+    def _wipe(self, db: sqlite3.Connection, *, at_once: bool) -> None:
+        changes = db, db.total_changes, db.execute("PRAGMA data_version").fetchall()  # the last counts others' writes
+        is_quiet, self._changes_seen = changes == self._changes_seen, changes
+        [(size,)] = db.execute(
+            "SELECT (page_count - freelist_count) * page_size"
+            " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        )
+        wait = _WIPE_SECONDS * (min(size / _WIPE_BYTES, 1) if is_quiet else 1)
+        if changes == self._changes_wiped or not (at_once or time.monotonic() - self._wiped_at > wait):
+            return
+        self._wiped_at = time.monotonic()
+        try:
+            if size <= _WIPE_BYTES:
+                db.executescript("PRAGMA temp_store = MEMORY; VACUUM")
+        finally:  # also on a full disk, to which this gives back the log's space
+            [(is_blocked, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        self._changes_wiped = None if is_blocked else changes
 
     async def _transact(self) -> None:
         writes, deferred = self._writes, self._deferred
@@ -210,8 +250,9 @@ class Database:
         return db
 
     def _adopt(self, db: sqlite3.Connection) -> None:
-        for pragma in ("synchronous = FULL", "secure_delete = OFF", f"cache_size = {-1024 * self._cache_mb}"):
+        for pragma in ("synchronous = FULL", f"secure_delete = {self._overwrites}"):
             db.execute(f"PRAGMA {pragma}")
+        db.execute(f"PRAGMA cache_size = {-1024 * self._cache_mb}")
         db.execute(f"PRAGMA journal_size_limit = {128 * 2**20}")
         db.execute(f"PRAGMA busy_timeout = {_LOCK_WAIT_MS}")
         if self._on_open:

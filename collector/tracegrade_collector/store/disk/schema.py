@@ -56,7 +56,8 @@ _LAYOUT = Layout("journal", FORMAT, _SCHEMA, "records", 65536, {1: _FROM_1}, _AF
 
 
 def open_journal_database(data_dir: Path, metrics: Metrics) -> Database:
-    database = Database(StoreFile(data_dir / "journal.db", _LAYOUT, metrics), cache_mb=12)
+    # Every span is deleted from here, so overwriting would double the writes.
+    database = Database(StoreFile(data_dir / "journal.db", _LAYOUT, metrics), cache_mb=12, overwrites=False)
     database.open_now()
     return database
 
