@@ -16,6 +16,8 @@ from tracegrade_collector.telemetry.metrics import Metrics
 _RESUME = 0.8
 _OVERSHOOT = 1.1
 _JOURNAL_LIMIT = 0.8
+# Shedding spares a random share of new traces, or no weight could make up for that time. It halves as shedding lasts.
+_MOST_SPARED, _MOST_HALVINGS = 1 / 16, 6
 _AHEAD = 16  # queued calls that keep a scorer busy while more of a backlog is read
 
 
@@ -37,6 +39,7 @@ class Pressure:
         self._patience = max(settings.hold_seconds / 2, 5)
         self.delay = 0.0  # how long scoring has kept the next record waiting
         self._lag, self._updated = 0.0, time.monotonic()
+        self._shedding_since = self._updated
         self._catch_up = CatchUp(settings.hold_seconds, settings.settle_seconds, inherited=store.unread_bytes > 0)
         metrics.gauge("shedding", "1 while traces are forwarded unscored.", lambda: int(table.shedding))
         metrics.gauge("journal_lag_seconds", "How long the oldest unread record has waited.", lambda: store.lag)
@@ -63,7 +66,11 @@ class Pressure:
 
     @property
     def _workers_behind(self) -> bool:
-        return sum(pool.queued_bytes for pool in self._scoring.active.pools) > self._queue_room
+        return self._queued_bytes > self._queue_room
+
+    @property
+    def _queued_bytes(self) -> int:
+        return sum(pool.queued_bytes for pool in self._scoring.active.pools)
 
     def update(self) -> None:
         table, lag, workers_behind = self._table, self._store.lag, self._workers_behind
@@ -95,10 +102,14 @@ class Pressure:
         cause = max(loads, key=loads.__getitem__)
         shedding = loads[cause] > (_RESUME if table.shedding else 1)
         if shedding and not table.shedding:
-            warn_rarely("shedding", "New traces are forwarded unscored, because %s.", cause)
+            self._shedding_since = now
+            warn_rarely("shedding", "Most new traces are forwarded unscored, because %s.", cause)
         elif table.shedding and not shedding:
             log.debug("Scoring has resumed.")
         table.shedding = shedding
+        halvings = min((now - self._shedding_since) // self._patience, _MOST_HALVINGS)
+        has_room = max((table.open_weight + self._queued_bytes) / self._open_room, pinned) < _OVERSHOOT
+        table.spared = _MOST_SPARED / 2**halvings if has_room else 0
 
     def _pace_backlog(self, now: float, *, backend_behind: bool) -> None:
         store, pool, catch_up = self._store, self._scoring.active.pool, self._catch_up

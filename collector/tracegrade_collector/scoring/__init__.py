@@ -22,6 +22,7 @@ class Request(msgspec.Struct, gc=False, eq=False, kw_only=True):
     size: int  # in memory
     point: float  # it is sampled at every rate above this
     quiet: float  # seconds since its last span came
+    share: float = 1.0  # the chance that it had of not being shed
     session: bool = False
     skip: Skip | None = None  # if it is not whole: what its scorers say instead
     is_genai: bool = False  # known from a part that is not here

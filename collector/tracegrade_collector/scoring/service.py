@@ -159,7 +159,7 @@ class ScoringService:
             rate = self._rate_of(info)
             counts[info.name, "seen"] += 1
             if request.point < rate:
-                rates[info.name] = rate
+                rates[info.name] = rate * request.share
             else:
                 counts[info.name, "sampled_out"] += 1
         return rates
@@ -210,7 +210,7 @@ class ScoringService:
         if isinstance(selection, str):
             return _LOWEST_DRAW[selection] + task.request.point
         # By the point that sampled the trace, so that a lower rate in force keeps samples nested.
-        return sample_point(trace_id) if task.session else task.request.point / selection
+        return sample_point(trace_id) if task.session else task.request.point * task.request.share / selection
 
     def on_spent(self, task: _Job, scorer: str, calls: Sequence[ModelCall]) -> None:
         if calls and self._spending and scorer in task.slow_calls:

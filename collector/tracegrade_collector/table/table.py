@@ -82,6 +82,7 @@ class TraceTable:
         self._settings, self._scorers, self._gap_in, self._metrics = settings, scorers, gap_in, metrics
         self.actions: deque[Action] = deque()
         self.shedding = False  # while set, new traces are forwarded with a skip
+        self.spared = 0.0  # but for this random share of them
         self._holding = True
         self._hold_seconds = settings.hold_seconds - min(0.25, settings.hold_seconds / 10)  # leaves time to export
         self._now = 0.0
@@ -151,9 +152,11 @@ class TraceTable:
             self._give_up(trace, CloseReason.TOO_LARGE)
         elif arrival.time - trace.first_seen > self._settings.max_trace_age_seconds:
             self._give_up(trace, CloseReason.TOO_OLD)
-        elif self.shedding and is_new:
+        elif self.shedding and is_new and sample_point(b"spared" + trace_id) >= self.spared:
             self._give_up(trace, CloseReason.OVERLOADED)
         else:
+            if self.shedding and is_new:
+                trace.share = self.spared
             open_traces.put(trace)
             self._advance(trace)
 
@@ -343,7 +346,7 @@ class TraceTable:
         for entry, (spans, logs) in zip(entries, trace.take_branches(entries), strict=True):
             job = self._new_trace(trace.trace_id, trace.partition, trace.earlier)
             self._add(job, spans, logs)
-            job.last_seen = trace.last_seen
+            job.last_seen, job.share = trace.last_seen, trace.share
             if awaits_root:
                 trace.add([item.copy() for item in job.spans.values()], [log.copy() for log in logs])
             self._close(job, CloseReason.ENTRY_SPAN, entry, time)
@@ -421,6 +424,7 @@ class TraceTable:
             traces=[trace.packed()],
             size=trace.weight,
             point=trace.point,
+            share=trace.share,
             quiet=time - trace.last_seen,
             skip=skip,
             is_genai=memory.genai,

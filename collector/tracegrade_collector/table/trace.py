@@ -101,6 +101,7 @@ class LiveTrace(msgspec.Struct, eq=False):
     earlier: Closed | None  # what is remembered of the parts that closed before this one
     is_whole: bool  # it has the spans of those parts too, so a root that comes may be scored
     phase: Phase = Phase.OPEN
+    share: float = 1.0  # the chance that it had of not being shed
 
     spans: dict[bytes, Item] = {}  # by id
     twins: dict[bytes, Item] = {}  # by their bytes: spans that differ from the one that has their id in `spans`

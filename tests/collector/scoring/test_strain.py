@@ -1,9 +1,11 @@
 """What the scoring service gives up when its workers fall behind. The strain is set by hand, so no test races it."""
 
 import asyncio
+import random
 
 import pytest
 
+from tests.collector.table.test_table import World
 from tests.support.spans import rag, request
 from tracegrade.otlp.groups import split
 from tracegrade_collector.scoring import Request
@@ -29,29 +31,43 @@ def unsampled():
     return Request(key=trace_id, trace_id=trace_id, traces=[packed], size=len(payload), point=0.5, quiet=0)
 
 
-async def ways_under(strain, settings):
-    metrics = Metrics()
+async def results_under(strain, requests, folder):
+    (folder / "checks.py").write_text(CHECKS)
+    (folder / "data").mkdir()
+    settings, metrics = Settings(scorers=str(folder / "checks.py"), data_dir=folder / "data"), Metrics()
     store = open_store(settings, metrics, lambda salt: None, for_backend=False)
     service, finals = ScoringService(settings, store, metrics), []
     try:
         await service.active.load()
-        for _ in range(10):
-            service.submit(unsampled())
+        for each in requests:
+            service.submit(each)
         service.targeting.strain = strain
         service.tick()
-        while len(finals) < 10:
+        while len(finals) < len(requests):
             finals += [update for update in await service.updates() if update.is_final]
     finally:
         service.close()
         await store.close()
-    return {result.selected_by for update in finals for result in update.results}
+    return [result for update in finals for result in update.results]
 
 
 @pytest.mark.parametrize(
     ("strain", "ways"), [(0, {"sample", "rule", "suspect"}), (0.5, {"sample", "rule"}), (0.9, {"sample"})]
 )
 def test_queued_traces_lose_their_suspects_and_then_their_rules(strain, ways, tmp_path):
-    (tmp_path / "checks.py").write_text(CHECKS)
-    (tmp_path / "data").mkdir()
-    settings = Settings(scorers=str(tmp_path / "checks.py"), data_dir=tmp_path / "data")
-    assert asyncio.run(ways_under(strain, settings)) == ways
+    results = asyncio.run(results_under(strain, [unsampled() for _ in range(10)], tmp_path))
+    assert {result.selected_by for result in results} == ways
+
+
+def test_weighing_by_the_recorded_rates_counts_the_traces_that_were_shed(tmp_path):
+    world, rng = World(), random.Random(1)
+    for shedding, count in (False, 100), (True, 800):
+        world.table.shedding, world.table.spared = shedding, 1 / 4
+        for root in (rag()[0] for _ in range(count)):
+            root.trace_id = rng.randbytes(16)
+            world.send(root)
+    world.wait(10)
+    results = [each for each in asyncio.run(results_under(1, world.requests, tmp_path)) if each.scorer == "sampled"]
+    rates = [each.sample_rate for each in results if not each.skip]
+    assert len(results) == 900 and set(rates) == {1, 1 / 4} and rates.count(1) == 100
+    assert sum(1 / rate for rate in rates) == pytest.approx(900, abs=150)  # three standard errors
