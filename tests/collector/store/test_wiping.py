@@ -5,8 +5,10 @@ import asyncio
 import pytest
 
 from tests.collector.scorer_files import SHAPE
+from tests.collector.store.test_trimming import opened
 from tests.support.servers import wait_until
 from tests.support.spans import rag
+from tracegrade_collector.store import LANES, SCORES
 from tracegrade_collector.store.disk import database
 from tracegrade_collector.store.disk.file import Layout, StoreFile
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -47,5 +49,21 @@ def test_an_open_file_loses_its_deleted_rows_and_keeps_the_others(tmp_path, monk
         await wiped
         assert await db.read(lambda db: db.execute("SELECT note FROM notes").fetchall()) == [("kept",)]
         await db.close()
+
+    asyncio.run(run())
+
+
+def test_scores_that_no_api_is_set_for_do_not_stay_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setattr("tracegrade_collector.store.sqlite.store._UNWANTED_SECONDS", 0)
+
+    async def run():
+        async with opened(tmp_path) as store:
+            await store.append(SCORES, SECRET.encode())
+            await store.append("traces", b"unsent")
+        assert files_that_tell(tmp_path) == ["journal.db"]
+        async with opened(tmp_path) as store:
+            assert [record.payload for record in await store.read(0, LANES, 1)] == [b"unsent"]
+            await store.append("traces", b"later")
+        assert files_that_tell(tmp_path) == []
 
     asyncio.run(run())

@@ -47,6 +47,7 @@ _SIDE_SHARE = 0.25
 _SIDE_RESERVE = 0.02
 _TURNS_SHARE, _SCORES_SHARE = 0.1, 0.1
 _SAVED_SECONDS, _SAVED_BYTES = 86_400, 256 * 2**20
+_UNWANTED_SECONDS = 3600  # for scores that have no API: time to put right a start that lacks the setting
 _MAX_GAPS = 200_000
 # A record is trimmed once it has stood still for longer than a trace takes to close, or sooner if room is short.
 _TRIM_SECONDS, _TRIM_SOON_FULLNESS = 1, 0.25
@@ -123,7 +124,9 @@ class SqliteStore(Store):
         for name, ours, first_id, last_id, count, size, first, last in rows.summary(self._for_backend, db):
             self._last_id, last_arrival = max(self._last_id, last_id), max(last_arrival, last)
             if name == SCORES and not self._settings.score_api:
-                log.warning("%.1f MB of scores wait in the journal until TRACEGRADE_SCORE_API is set.", size / 1e6)
+                message = "%.1f MB of scores wait in the journal until TRACEGRADE_SCORE_API is set, for %d minutes."
+                log.warning(message, size / 1e6, _UNWANTED_SECONDS / 60)
+                self._loop.call_later(_UNWANTED_SECONDS, self._db.later, _forget_scores)
             elif ours:
                 lane = self._lanes[name]
                 lane.next_id, lane.last_id, lane.backlog_from = first_id, last_id, first
@@ -418,3 +421,8 @@ class SqliteStore(Store):
                 "%s bytes are unsent or unscored. They stay in the journal for the next start.", f"{self._size:,}"
             )
         await super().close()
+
+
+def _forget_scores(db: sqlite3.Connection) -> None:
+    db.execute("DELETE FROM marks WHERE record IN (SELECT id FROM records WHERE stream = ?)", [SCORES])
+    db.execute("DELETE FROM records WHERE stream = ?", [SCORES])
