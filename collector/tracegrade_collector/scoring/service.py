@@ -67,6 +67,7 @@ class ScoringService:
         self._slow_bytes = 0  # of the traces that wait for slow scorers
         self._slow_bytes_of: Counter[str] = Counter()  # the same, for each scorer
         self.admitted: Counter[str] = Counter()  # slow calls, by scorer
+        self._tried: set[str] = set()  # the scorers that have finished a slow call, or broken
         metrics.gauge("scorer_sample_rate", "The rate in force.", self._rates_in_force, "scorer")
         found = partial(failures_per_call, metrics)
         metrics.gauge("failures_per_call", "The share of verdicts that failed.", found, "scorer", "selected_by")
@@ -212,6 +213,18 @@ class ScoringService:
         # By the point that sampled the trace, so that a lower rate in force keeps samples nested.
         return sample_point(trace_id) if task.session else task.request.point * task.request.share / selection
 
+    def on_start(self, task: _Job, scorer: str) -> None:
+        """The call may have been queued before its scorer was seen to spend."""
+        if self._spending and task.slow_calls.get(scorer) is False and self.is_budgeted(task.pool.scorers[scorer]):
+            task.slow_calls[scorer] = self._spending.reserve(scorer)
+            if not task.slow_calls[scorer]:
+                task.pool.answer(task, Outcome(scorer, skip=_OVER_BUDGET))
+
+    def is_on_trial(self, scorer: str) -> bool:
+        if self._spending is None or scorer in self._tried or (info := self.active.pool.scorers.get(scorer)) is None:
+            return False
+        return not (info.ours or self.is_budgeted(info))
+
     def on_spent(self, task: _Job, scorer: str, calls: Sequence[ModelCall]) -> None:
         if calls and self._spending and scorer in task.slow_calls:
             self._spending.settle(scorer, calls, selected_by(task.rates.get(scorer)))
@@ -221,6 +234,8 @@ class ScoringService:
         self, task: _Job, results: Sequence[Result], filtered: Sequence[str] = (), *, paid: bool = False
     ) -> None:
         for result in results:
+            if paid or result.error:
+                self._tried.add(result.scorer)
             if self._close_call(task, result.scorer, result):
                 self._take(task, result, paid)
         for scorer in filtered:

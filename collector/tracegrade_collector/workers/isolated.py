@@ -47,7 +47,8 @@ class IsolatedWorkers(WorkerGroup[T]):
         for name, line in list(self.lines.items()):
             line.gives_way = not short.isdisjoint(needs[name])
             is_served = any(worker.available and self._pool.can_run(worker, name) for worker in self.workers)
-            self._pool.give_up(line.overflow(now, excused=name in self._pool.patient or not is_served))
+            excused = name in self._pool.patient or not is_served or self._submitter.is_on_trial(name)
+            self._pool.give_up(line.overflow(now, excused=excused))
 
     @property
     def _has_queue(self) -> bool:
@@ -64,8 +65,11 @@ class IsolatedWorkers(WorkerGroup[T]):
             while len(worker.jobs) < self.width and line.is_ready(now) and line.advance():
                 if line.in_flight and len(line.calls) <= SHORTEST and self._submitter.is_crowding(name):
                     break  # calls in flight cannot be given up, so the memory is bounded only if some stay
+                if line.in_flight and self._submitter.is_on_trial(name):
+                    break
                 for call in self._with_company(line.take(), queued):
-                    if (rate := call.task.rates.get(call.scorer)) is None:  # the task was cancelled
+                    self._submitter.on_start(call.task, call.scorer)
+                    if (rate := call.task.rates.get(call.scorer)) is None:  # it was cancelled or answered
                         self.lines[call.scorer].in_flight -= 1
                         continue
                     if call.share < 1 and isinstance(rate, float):

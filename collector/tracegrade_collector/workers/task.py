@@ -50,6 +50,12 @@ class Submitter(Protocol[T_contra]):
     def admit(self, task: T_contra, scorer: str) -> float | None:
         """The draw of a slow call that may be queued, or None if the submitter has answered for the scorer."""
 
+    def on_start(self, task: T_contra, scorer: str) -> None:
+        """A slow call is about to leave its line. The submitter may still answer for the scorer."""
+
+    def is_on_trial(self, scorer: str) -> bool:
+        """Whether its calls must go one at a time, because what they cost is not known yet."""
+
     def is_budgeted(self, info: ScorerInfo) -> bool:
         """Whether each of the scorer's calls must be admitted."""
 

@@ -4,6 +4,8 @@ import itertools
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from tests.support import spans as build
 from tests.support.provider import MODEL, Reply
 from tests.support.servers import wait_until
@@ -80,6 +82,22 @@ def test_judges_on_a_scorers_own_threads_are_charged_and_stay_stopped_after_a_re
     [root] = roots_after(collector.start(), backend, 1)
     assert build.attributes(root)["tracegrade.skipped.both"].startswith("over budget")
     assert len(provider.calls) == 2
+
+
+@pytest.mark.parametrize(("kind", "most"), [("async def", 1), ("def", 2)])
+def test_a_burst_does_not_pass_the_budget_before_code_is_seen_to_call_a_judge(serve, backend, provider, kind, most):
+    code = f"""
+        import time
+
+        @scorer
+        {kind} wrapped(outputs):
+            time.sleep({0.7 * (most - 1)})  # so that it leaves the quick scorers' worker, where its first call runs on
+            return Safety()(outputs=outputs)
+    """
+    collector = serve(backend, environment=provider.env(), code=code, budget="100 tokens/month", workers=1)
+    skips = [build.attributes(root).get("tracegrade.skipped.wrapped") for root in roots_after(collector, backend, 30)]
+    assert 1 <= len(provider.calls) == skips.count(None) <= most
+    assert all(skip.startswith("over budget") for skip in filter(None, skips))
 
 
 def test_a_damaged_record_of_spending_does_not_stop_start_up(serve, backend, tmp_path):
