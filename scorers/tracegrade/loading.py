@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from tracegrade.errors import ConfigError
-from tracegrade.registry.files import ScorerFile, version_of
+from tracegrade.registry.files import ScorerFile
 from tracegrade.registry.lifecycle import check_choices
 from tracegrade.registry.registration import Registration
 from tracegrade.registry.spec import Source, read_sources
 from tracegrade.registry.user_code import cause_of
+from tracegrade.registry.versions import version_of
 from tracegrade.scoring import Scorer
 from tracegrade.text import did_you_mean
 
@@ -97,12 +98,12 @@ def _scorers_of(source: Source, files: dict[tuple[str, str], ScorerFile]) -> lis
         return [live(judge, version_of(source.text))]
     key = source.path, source.text
     file = files[key] = files.get(key) or ScorerFile(*key)
-    found = []
-    for scorer in [file.select(source.name)] if source.name else file.scorers():
+    scorers, found = [file.select(source.name)] if source.name else file.scorers(), []
+    for scorer, its_version in zip(scorers, file.versions(scorers), strict=True):
         own = scorer._registration or source.registration
         if not own.is_started:
             own = own._replace(sample_rate=source.rate, suspect_rate=source.suspect_rate)
-        found.append(live(scorer, file.version, own))
+        found.append(live(scorer, its_version, own))
     return found
 
 

@@ -4,14 +4,14 @@ import ast
 import contextlib
 import hashlib
 import linecache
-import os
 import re
 import sys
 from types import ModuleType
 from typing import Any, cast
 
 from tracegrade.errors import ConfigError
-from tracegrade.registry.user_code import explained, loading
+from tracegrade.registry.user_code import explained, folders_of, loading
+from tracegrade.registry.versions import version_of, version_of_scorer
 from tracegrade.scoring import Scorer
 from tracegrade.scoring.foreign import adapted, adapter, is_foreign_scorer
 from tracegrade.text import did_you_mean
@@ -21,17 +21,15 @@ class ScorerFile:
     """The result of running `text` as the file at `path`."""
 
     def __init__(self, path: str, text: str) -> None:
-        self.path = path
-        self.version = version_of(text)
+        self.path, self._text = path, text
         # Not the file's own name: json.py must not replace the real module, nor one checks.py another.
         self.module = ModuleType(f"_tracegrade_file_{hashlib.sha256(path.encode()).hexdigest()[:8]}")
         self.module.__file__ = path
         sys.modules[self.module.__name__] = self.module
         linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
-        folders = dict.fromkeys(map(os.path.dirname, (path, os.path.realpath(path))))
         try:
             self._tree = ast.parse(text, path)
-            with loading(list(folders), fresh=True) as self._recorded:
+            with loading(folders_of(path), fresh=True) as self._recorded:
                 _prepare_for_mlflow(text)
                 exec(compile(self._tree, path, "exec", dont_inherit=True), vars(self.module))
         except (Exception, SystemExit) as error:
@@ -73,6 +71,14 @@ class ScorerFile:
         close = did_you_mean(name, choices)
         listed = ", ".join(sorted(set(map(self._name_of, choices.values())))) or "none"
         raise ConfigError(f"{self.path} has no scorer named {name!r}.{close} Its scorers: {listed}.")
+
+    def versions(self, scorers: list[Scorer]) -> list[str]:
+        names = [(variable, self._name_of(item)) for variable, item in self._variables()]
+        holders = ({variable for variable, name in names if name == scorer.name} for scorer in scorers)
+        try:
+            return [version_of_scorer(self._tree, self.path, own, dict(names)) for own in holders]
+        except RecursionError:  # Python compiles deeper expressions than `ast` can write
+            return [version_of(self._text)] * len(scorers)
 
     def _ours(self, scorer: Any) -> Scorer:
         try:
@@ -120,10 +126,6 @@ class ScorerFile:
                         if vars(self.module).get(alias.asname or name) is exported.get(name):
                             names.add(alias.asname or name)
         return names
-
-
-def version_of(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def _is_scorer(kind: type) -> bool:

@@ -12,6 +12,7 @@ import msgspec
 from tracegrade.errors import ConfigError
 from tracegrade.registry.registration import Registration, ScorerSamplingConfig
 from tracegrade.registry.store import Entry, ScorerStore
+from tracegrade.registry.versions import version_of_neighbours
 
 EXAMPLE = "safety,checks.py:word_count@0.5,more.py"
 _ENTRY = re.compile(r"(?P<target>.*?)(?:\s*@(?P<rate>(?:(?!\.py|\.json)[^@/\\])*))?", re.DOTALL)
@@ -30,6 +31,7 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     suspect_rate: float = 0.0
     path: str = ""
     text: str = ""
+    neighbours: str = ""  # changes with the user's modules that the file imports
     payload: bytes = b""
     version: int = 0
     damage: str | None = None  # why a registered one cannot be loaded
@@ -93,7 +95,8 @@ def _parse(entry: str) -> Source:
     path = os.path.abspath(os.path.expanduser(file["path"]))
     if file["name"] == "":
         raise ConfigError(f"The entry {entry!r} has no name after its colon. Give one, or remove the colon.")
-    return Source("file", file["name"], rate, suspect_rate=suspect_rate, path=path, text=read_file(path))
+    text, neighbours = read_file(path), version_of_neighbours(path)
+    return Source("file", file["name"], rate, suspect_rate=suspect_rate, path=path, text=text, neighbours=neighbours)
 
 
 def parse_rates(text: str, entry: str) -> tuple[float, float | None]:

@@ -47,12 +47,17 @@ def is_installed(path: str) -> bool:
     return os.path.join(path, "").startswith(_installed_folders()) or "tracegrade_collector" in path.split(os.sep)
 
 
+def folders_of(path: str) -> tuple[str, ...]:
+    """Where a scorer file's neighbours are."""
+    return tuple(dict.fromkeys(map(os.path.dirname, (path, os.path.realpath(path)))))
+
+
 @contextmanager
 def loading(folders: Sequence[str], *, fresh: bool = False) -> Iterator[Recording]:
     """Let code import from `folders`, as they are now. With `fresh`, unchanged modules run again too."""
     global _last_folders
     with _lock:
-        if fresh or tuple(folders) != _last_folders or any(_stamp(file) != was for file, was in _imported.values()):
+        if fresh or tuple(folders) != _last_folders or any(stamp(file) != was for file, was in _imported.values()):
             for name in _imported:
                 sys.modules.pop(name, None)
             _imported.clear()
@@ -80,10 +85,10 @@ def _track(names: set[str], folders: tuple[str, ...]) -> None:
     for name in names:
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
         if file.endswith(".py") and file.startswith(folders) and not is_installed(file):
-            _imported[name] = file, _stamp(file)
+            _imported[name] = file, stamp(file)
 
 
-def _stamp(file: str) -> object:
+def stamp(file: str) -> object:
     try:
         stat = os.stat(file)
     except OSError:

@@ -139,6 +139,12 @@ def test_a_file_reloads_and_a_broken_edit_keeps_the_last_good_version(serve, bac
     file.write_text(CONSTANT.format(3))
     wait_until(lambda: value_now(collector, backend) == 3)
 
+    (tmp_path / "limits.py").write_text("MOST = 4")
+    file.write_text("import limits\n" + CONSTANT.format("limits.MOST"))
+    wait_until(lambda: value_now(collector, backend) == 4)
+    (tmp_path / "limits.py").write_text("MOST = 50")
+    wait_until(lambda: value_now(collector, backend) == 50)
+
 
 def test_a_config_map_is_followed_through_its_links(serve, backend, tmp_path):
     mount = tmp_path / "mount"

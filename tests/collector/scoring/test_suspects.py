@@ -147,7 +147,7 @@ def test_the_pass_rate_stays_true_and_the_learning_lasts_as_long_as_the_version(
     assert sum(suspected(backend, probes)[19::20]) >= 12
     assert collector.stop() == 0
 
-    (tmp_path / "checks.py").write_text((tmp_path / "checks.py").read_text() + "# another version\n")
+    (tmp_path / "checks.py").write_text((tmp_path / "checks.py").read_text().replace("ValueError", "KeyError"))
     probes = [turn(rng, "words" if number % 20 == 19 else None) for number in range(400)]
     collector.start()
     send(collector, probes)
