@@ -399,6 +399,7 @@ class TraceTable:
         if counts and (trace.spans or trace.logs):
             self._metrics.traces_closed[reason,] += 1
         trace.reason, trace.root = reason, root
+        is_again = trace.earlier and root and root.span_id in self._closed.index_of(trace.trace_id)
         memory = self._remember(trace, reason, root)
         skip = None
         if reason in _GIVEN_UP:
@@ -417,7 +418,7 @@ class TraceTable:
             return
         trace.phase = Phase.SCORING
         # The key is the same after a restart. It tells a finished root from the unfinished one with its id.
-        key = trace.trace_id + root.span_id + (root.digest if trace.earlier else b"")
+        key = trace.trace_id + root.span_id + (root.digest if is_again else b"")
         request = trace.request = Request(
             key=key,
             trace_id=trace.trace_id,
@@ -451,10 +452,10 @@ class TraceTable:
             if memory.reason is CloseReason.ENTRY_SPAN:  # a partition's next owner does not have the copy
                 trace.digests += _lost_children(trace)
         trace.memory = memory
-        ended = [item for item in trace.all_spans() if item.end]
+        # A copy does not vouch for a span that may not have left: after a restart, that must be read as new.
+        ended = [item for item in trace.all_spans() if item.end and (item.record or item.was_delivered)]
         trace.span_ids += b"".join([item.span_id for item in ended])
-        # A span that may not have left must not be taken for a repeat of its copy, so that has a blank digest.
-        trace.digests += b"".join([item.digest if item.record or item.was_delivered else bytes(4) for item in ended])
+        trace.digests += b"".join([item.digest for item in ended])
         self._closed.extend(trace.trace_id, trace.span_ids, trace.digests)
         return memory
 

@@ -34,6 +34,18 @@ def test_a_damaged_record_is_set_aside_and_what_it_was_part_of_is_not_scored(ser
     assert collector.metric("damaged_total") == collector.metric("discarded_total", reason="damaged_record") == 1
 
 
+def test_a_restart_remembers_which_traces_lost_a_part(serve, backend):
+    collector = serve(backend, code=SHAPE, settle_seconds=600, hold_seconds=600)
+    root, retriever, llm = rag()
+    collector.send([retriever])
+    collector.kill()
+    replace_text(collector.settings["data_dir"] / "journal.db", retriever.span_id, bytes(8))
+    collector.start(settle_seconds=0.2).wait_until_settled()
+    assert collector.stop() == 0
+    collector.start().send([root, llm])
+    assert attributes(backend.wait_for(root))["tracegrade.skipped.shape"].startswith("damaged")
+
+
 def test_damage_to_the_records_of_progress_loses_no_span(serve, backend):
     collector = serve(backend, code=SHAPE, scorers="checks.py@0.5", settle_seconds=600, hold_seconds=600, redact="all")
     traces = [rag() for _ in range(40)]

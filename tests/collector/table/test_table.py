@@ -442,6 +442,33 @@ def test_a_job_that_lost_spans_to_the_timeout_is_not_scored_without_them():
     assert world.scores() == [("answer", "answer:3"), ("job", "skip"), ("next", "next:2")]
 
 
+def test_a_job_is_scored_whole_after_a_kill_although_its_request_finished_with_a_copy_of_it():
+    world, web = World(), span("web")
+    for each in *job(web, "first")[::-1], *job(web, "second")[::-1]:
+        world.send(each)
+    world.wait(2 * SETTLE)
+    world.send(web)
+    world.wait(2 * SETTLE)
+    world.answer(world.requests[-1])
+    world.acknowledge(world.exports[-1])
+    world.requests, world.exports = [], []
+    world.start(world.new_table())
+    world.run(2 * SETTLE)
+    assert sorted(score for _, score in world.scores()) == ["first:2", "second:2", "web:5"]
+
+
+def test_a_job_whose_result_has_left_is_not_scored_again_after_a_kill():
+    world, web = World(hold_seconds=20), span("web")
+    world.send(*job(web, "first"), *job(web, "second"))
+    world.wait(20)
+    held_up = world.exports.pop()
+    world.run()
+    assert held_up.items and len(world.scores()) == 2
+    world.start(world.new_table())
+    world.run(2 * SETTLE)
+    assert sorted(score for _, score in world.scores()) == ["first:2", "second:2"]
+
+
 def test_a_trace_with_several_jobs_is_one_turn():
     world, web = World(), span("web")
     world.session_rate = 1

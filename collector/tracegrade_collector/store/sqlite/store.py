@@ -96,8 +96,8 @@ class SqliteStore(Store):
         self._has_turns = False
         self._now = Uptime(self._find_backlog(database.connection))
         self._refused_last = self._is_leaving = False
-        self._open_tables()
         self.parking = DiskParking(settings.data_dir, metrics)
+        self._open_tables()
         self.sessions = Sessions(settings.data_dir / "sessions.db", settings, database, self, metrics)
         metrics.gauge("journal_bytes", "Size of what is acknowledged and not yet settled.", lambda: self._size)
         metrics.gauge("journal_capacity_bytes", "The journal's cap.", lambda: self._max_bytes)
