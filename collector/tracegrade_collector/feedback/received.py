@@ -15,7 +15,7 @@ from tracegrade.feedback import MAX_NAME, MAX_VALUE, check_feedback, event_attri
 from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade.otlp.wire import attribute, field, fixed64
 from tracegrade.traces import Trace
-from tracegrade_collector.receiver.feedback import FROM_LOG
+from tracegrade_collector.logged_feedback import FROM_LOG
 from tracegrade_collector.results import Root
 from tracegrade_collector.table.trace import Item
 

@@ -8,9 +8,9 @@ from pydantic import SecretStr
 
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import BadRequest, TooDense, check
+from tracegrade_collector.logged_feedback import feedback_in_logs
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.receiver.bodies import Room
-from tracegrade_collector.receiver.feedback import feedback_in_logs
 from tracegrade_collector.receiver.refusals import Refusal, Status
 from tracegrade_collector.settings import MIB, Settings
 from tracegrade_collector.store import TooLarge, Unavailable

@@ -15,9 +15,10 @@ from confluent_kafka import TopicPartition
 from tracegrade.otlp.groups import Packed
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
+from tracegrade_collector.logged_feedback import feedback_in_logs
 from tracegrade_collector.offload import Offloaded
 from tracegrade_collector.settings import MIB, Settings
-from tracegrade_collector.store import TURNS, Assigned, Checkpoint, Read, Revoked, Unavailable, until_taken
+from tracegrade_collector.store import TURNS, Assigned, Checkpoint, Read, Revoked, TooLarge, Unavailable, until_taken
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.disk.database import Database
 from tracegrade_collector.store.formats import Gap, SavedResult
@@ -145,6 +146,9 @@ class KafkaStore(Store):
     async def _relay(self, records: list[JoinedRecord]) -> None:
         for signal in Signal.TRACES, Signal.LOGS:
             if payload := b"".join([record.payload for record in records if record.stream is signal]):
+                if signal is Signal.LOGS and (feedback := feedback_in_logs(payload)):  # no receiver has seen these
+                    with contextlib.suppress(TooLarge):
+                        await until_taken(partial(self._writer.append, Signal.TRACES, feedback))
                 await until_taken(partial(self._writer.append, signal, payload, relayed=True))
         for record in records:
             record.marks = bytearray()

@@ -9,6 +9,7 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
 from tests.collector.store.kafka.support import CHECKS, PARTITIONS, flat, record, scores, trace_on
 from tests.support.backend import Answer, Backend
+from tests.support.feedback import log_record, results_on
 from tests.support.kafka import otelcol
 from tests.support.logs import ANSWER, chat_with_its_answer_in_a_log, logs
 from tests.support.servers import wait_until
@@ -119,6 +120,19 @@ def test_genai_logs_follow_their_trace_and_a_stuck_signal_holds_up_no_span(repli
 
     backend.answer = lambda attempt: None
     wait_until(lambda: [each.request for each in backend.accepted if each.signal is Signal.METRICS] == [metrics])
+
+
+@pytest.mark.slow
+def test_feedback_that_another_writer_puts_in_the_topic_of_logs_reaches_its_trace(replicas, backend):
+    [replica] = replicas.start(1, backend)
+    replica.send(trace := rag())
+    backend.wait_for_all(trace)
+    replicas.broker.write(f"{replicas.topic}.logs", [{"value": log_record(trace[0]).SerializeToString()}])
+    wait_until(lambda: results_on(backend.spans) and backend.logs)
+    replicas.wait_until_settled()
+    [(holder, event)] = results_on(backend.spans)
+    assert (holder.parent_span_id, event["gen_ai.evaluation.name"]) == (trace[0].span_id, "thumbs")
+    assert len(backend.logs) == 1
 
 
 def test_a_fragment_over_the_message_limit_is_split_and_a_span_over_it_rejected(replicas, backend):
