@@ -98,6 +98,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps {{ $value | humanize1024 }}B that the backend refused for good"
           description: The log names the cause. Fix it, then run `tracegrade resend` with the collector's variables.
+      - alert: TracegradeScoreWritesFailing
+        expr: sum without (outcome) (rate(tracegrade_score_writes_total{outcome=~"failed|refused|no_room"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps failing to write scores to TRACEGRADE_SCORE_API"
+          description: They are still on their spans. The log names the cause.
       - alert: TracegradeShedding
         expr: |
           max_over_time(tracegrade_shedding[5m]) > 0

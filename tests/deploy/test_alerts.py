@@ -16,6 +16,7 @@ import yaml
 from tests.deploy.support import DEPLOY, ROOT, compose, rendered
 from tests.support.backend import Answer, Backend
 from tests.support.provider import Provider, failure
+from tests.support.score_api import ScriptedApi
 from tests.support.servers import wait_until
 from tests.support.spans import rag, request
 
@@ -65,9 +66,11 @@ class Fleet:
         self.provider, self.picky, self.fickle = stack.enter_context(Provider()), Backend(), Backend()
         stack.callback(self.picky.stop)
         stack.callback(self.fickle.stop)
+        self.api = ScriptedApi()
+        stack.callback(self.api.stop)
         judged = {"scorers": "checks.py,safety@0.1", "budget": "1000000000000 tokens/day", "judge_cache_days": 0}
         options = {
-            "prod": (self.fickle, {"kafka_brokers": brokers}),
+            "prod": (self.fickle, {"kafka_brokers": brokers, **self.api.settings}),
             "apps": (self.picky, {"environment": self.provider.env(), "metric_labels": "service.version", **judged}),
             "blocked": (self.fickle, {"journal_mb": 30}),
             "small": (self.picky, {"memory_mb": 2}),
@@ -89,6 +92,7 @@ class Fleet:
         producer.produce("tracegrade.spans", b"not OTLP")
         producer.flush(30)
         self.provider.answer = lambda call: failure(401)
+        self.api.script = lambda call: (400, "{}")
         # The rules' windows are seconds here, so tries must come more often than the longest backoff.
         self.fickle.answer = lambda attempt: Answer(503, retry_after=1)
         self.picky.answer = lambda attempt: Answer(400) if any(one.name == "poison" for one in attempt.spans) else None
@@ -166,6 +170,7 @@ def test_alerts_are_silent_when_all_is_well_and_each_fires_for_its_fault(network
             ("TracegradeBacklogGrowing", "blocked"),
             ("TracegradeJournalNearlyFull", "blocked"),
             ("TracegradeRefusingRequests", "blocked"),
+            ("TracegradeScoreWritesFailing", "prod"),
             ("TracegradeShedding", "small"),
             ("TracegradeKafkaLagNearRetention", "prod"),
         }
@@ -180,8 +185,7 @@ def test_alerts_are_silent_when_all_is_well_and_each_fires_for_its_fault(network
         assert culprits("TracegradeJudgeFailing", "scorer") == {("safety",)}
         wait_until(lambda: culprits("TracegradeScorerFailing", "scorer") == {("fragile",), ("diagnosis",)})
         check_queries(prometheus, tmp_path)
-        writes_scores = serve(fleet.picky, score_api="phoenix", data_dir=tmp_path / "idle")
-        check_metrics_page([*fleet.collectors.values(), writes_scores])
+        check_metrics_page(fleet.collectors.values())
 
         fleet.stop_sending()
         fleet.collectors["small"].kill()
