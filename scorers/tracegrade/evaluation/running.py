@@ -94,8 +94,7 @@ def evaluate(
     store = RunStore()
     # Few rows are open at once where each costs a prediction, since Ctrl-C loses those.
     window = 2 * concurrency if predictor else max(2 * concurrency, _ROWS_AT_ONCE)
-    # While one connection stays open, SQLite does not write its whole log back after each save.
-    with store.connected(), contextlib.closing(predictor.threads) if predictor else contextlib.nullcontext():
+    with store.held_open(), contextlib.closing(predictor.threads) if predictor else contextlib.nullcontext():
         store.save(run)
         stored = _Execution(run, store).follow(grader, calls_at_once(scorers, concurrency), window, quiet)
         run.status, run.seconds = "finished" if stored == run.size else "interrupted", time.time() - started

@@ -4,7 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from types import MappingProxyType
+from typing import Any, cast
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace as otel
@@ -121,7 +122,7 @@ class Recorder:
         tops = [span for span in spans if span.parent and span.parent.span_id == ours.context.span_id]
         if len(tops) == 1 and (ours.status.is_ok or not tops[0].status.is_ok):
             # The new root takes over the run's id, and any labels that the function put on our span.
-            moved = {key: value for key, value in (ours.attributes or {}).items() if key not in _OWN_KEYS}
+            moved = {key: value for key, value in _attributes(ours).items() if key not in _OWN_KEYS}
             theirs = [span for span in spans if span is not ours]
             trace = self._trace(theirs, tops[0], moved)
             if trace.root and trace.root.span_type not in SIDE_STEPS:
@@ -146,6 +147,11 @@ class Recorder:
         return self._origins[key][0]
 
 
+def _attributes(span: ReadableSpan) -> dict[str, Any]:
+    """The SDK's mapping is slow to read key by key."""
+    return cast("MappingProxyType[str, Any]", span.attributes).copy()
+
+
 def _encoded(span: ReadableSpan, as_root: dict[str, Any] | None) -> bytes:
     """With `as_root`, it has no parent, and gets those attributes unless it has its own."""
     context, parent = span.context, span.parent if as_root is None else None
@@ -157,7 +163,7 @@ def _encoded(span: ReadableSpan, as_root: dict[str, Any] | None) -> bytes:
         kind=span.kind.value + 1,  # OTLP keeps 0 for "unspecified"
         start=span.start_time or 0,
         end=span.end_time or 0,
-        attributes={**(as_root or {}), **(span.attributes or {})},
+        attributes=(as_root or {}) | _attributes(span),
         events=[(event.timestamp, event.name, event.attributes or {}) for event in span.events],
         status=span.status.status_code.value,
         status_message=span.status.description or "",

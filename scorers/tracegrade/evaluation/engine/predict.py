@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from functools import partial
@@ -35,19 +36,21 @@ class _Threads:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._started = self._busy = 0
-        self._is_growing = False
+        self._finished: deque[tuple[asyncio.Future[Any], Any]] = deque()
+        self._is_growing = self._is_due = False
 
     async def run(self, function: Callable[[], T]) -> T:
         """`function` must not raise."""
         loop, context = asyncio.get_running_loop(), copy_context()
         done: asyncio.Future[T] = loop.create_future()
 
-        def deliver(result: T) -> None:
-            self._busy -= 1
-            if not done.cancelled():
-                done.set_result(result)
+        def job() -> None:
+            self._finished.append((done, context.run(function)))
+            if not self._is_due:  # waking the loop costs a switch of threads, so results share one
+                self._is_due = True
+                loop.call_soon_threadsafe(self._deliver)
 
-        self._jobs.put(lambda: loop.call_soon_threadsafe(deliver, context.run(function)))
+        self._jobs.put(job)
         self._busy += 1
         if not self._is_growing:
             self._grow()
@@ -55,6 +58,14 @@ class _Threads:
 
     def close(self) -> None:
         self._jobs.put(None)
+
+    def _deliver(self) -> None:
+        self._is_due = False
+        while self._finished:
+            done, result = self._finished.popleft()
+            self._busy -= 1
+            if not done.cancelled():
+                done.set_result(result)
 
     def _grow(self) -> None:
         """Double the threads for as long as calls queue. An application that never waits is served by a few."""

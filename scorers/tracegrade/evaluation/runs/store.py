@@ -37,11 +37,24 @@ class RunStore:
 
     def __init__(self) -> None:
         self.path: Path = data_dir().absolute() / "runs.db"
+        self._held: sqlite3.Connection | None = None
+
+    @contextmanager
+    def held_open(self) -> Iterator[None]:
+        """One connection for every use in the block. SQLite writes its whole log back when the last one closes."""
+        with self.connected() as self._held:
+            try:
+                yield
+            finally:
+                self._held = None
 
     @contextmanager
     def connected(self) -> Iterator[sqlite3.Connection]:
         make_private(self.path.parent)
         try:
+            if self._held:
+                yield self._held
+                return
             with closing(open_store(self.path, _SCHEMA, FORMAT_VERSION, page_size=16384)) as db:
                 yield db
         except sqlite3.Error as error:
