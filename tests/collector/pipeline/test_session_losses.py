@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.collector.scorer_files import STORY
-from tests.support.damage import replace_text, zero_root_page
+from tests.support.damage import overwrite, replace_text, zero_root_page
 from tests.support.servers import wait_until
 from tests.support.spans import attributes, rag
 
@@ -84,6 +84,22 @@ def test_a_damaged_store_costs_the_sessions_that_it_held_and_heals(serve, backen
     assert "damaged" in outcome(backend, turns["hit"]) and outcome(backend, turns["new"]) == "two"
     assert (beside or "damaged") in outcome(backend, turns["beside"])
     assert collector.metric("damaged_total", store="sessions") >= 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda path: overwrite(path, 0, bytes(4096)), lambda path: zero_root_page(path, "sessions")],
+    ids=["schema", "root"],
+)
+def test_a_damaged_page_that_leads_to_all_sessions_costs_only_those_on_it(serve, backend, damage):
+    collector = serve(backend, code=STORY, session_idle_seconds=NOT_YET)
+    turns = send_turns(collector, "one", [f"chat {number}" for number in range(150)])
+    collector.stop()
+    damage(collector.settings["data_dir"] / "sessions.db")
+
+    collector.start(session_idle_seconds=0.1)
+    outcomes = [outcome(backend, turn) for turn in turns.values()]
+    assert outcomes.count("one") >= 145 and all(each == "one" or "damaged" in each for each in outcomes)
 
 
 def test_spans_flow_while_the_store_cannot_be_opened_and_its_turns_do_not_fill_the_journal(serve, backend, tmp_path):

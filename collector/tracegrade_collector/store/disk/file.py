@@ -37,6 +37,7 @@ class Layout:
     upgrades: Mapping[int, str] = field(default_factory=dict)  # from each earlier version to the next
     after_rebuild: str = ""
     checked_at_start: bool = True  # which reads all of it
+    keyed_table: str = ""  # one WITHOUT ROWID, whose rows are recognised anywhere too
 
 
 def checksum(content: bytes, context: bytes = b"") -> int:
@@ -153,8 +154,8 @@ class StoreFile:
             db.execute("BEGIN")
             for (table,) in db.execute(_TABLES).fetchall():
                 _insert(db, table, wreck.rows_of(table))
-                if table == self.layout.main_table:
-                    _insert(db, table, wreck.stray_rows())
+                if table in (self.layout.main_table, self.layout.keyed_table):
+                    _insert(db, table, wreck.stray_rows(has_rowid=table == self.layout.main_table))
                 _insert(db, table, wreck.scraps())
             db.execute("COMMIT")
         db.executescript(f"{self.layout.after_rebuild}; PRAGMA journal_mode = WAL")

@@ -70,13 +70,14 @@ class Wreck:
         if isinstance(root, int):
             yield from self._walk(root)
 
-    def stray_rows(self) -> Iterator[Row]:
+    def stray_rows(self, *, has_rowid: bool) -> Iterator[Row]:
         """Rows that may belong to the table that was read last, although its tree no longer leads to them."""
         if not self._cut_off:
             return
         skipped = self._seen | set(self._free_pages())
+        kinds = (_TABLE_LEAF,) if has_rowid else (_INDEX_LEAF, _INDEX_INTERIOR)
         for number in sorted({*range(2, self._in_file + 1), *self._in_log} - skipped):
-            if (page := self._page(number))[0] == _TABLE_LEAF:
+            if (page := self._page(number))[0] in kinds:
                 yield from self._read_page(page, 0, [])
         for offset in self._nameless:
             yield from self._read_page(_read(self._log, self._size, offset), 0, [])

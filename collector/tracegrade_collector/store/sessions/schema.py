@@ -49,5 +49,12 @@ INSERT OR IGNORE INTO sessions (key, version, due, seen, touched, part, first)
 """
 # Reading all of it at each start would take minutes, so damage is repaired when a statement meets it.
 LAYOUT = Layout(
-    "sessions", FORMAT, _SCHEMA, "turns", upgrades={1: _FROM_1}, after_rebuild=_AFTER_REBUILD, checked_at_start=False
+    "sessions",
+    FORMAT,
+    _SCHEMA,
+    "turns",
+    upgrades={1: _FROM_1},
+    after_rebuild=_AFTER_REBUILD,
+    checked_at_start=False,
+    keyed_table="sessions",
 )
