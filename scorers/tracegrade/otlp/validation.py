@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric
-from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, TracesData
 
 from tracegrade.otlp import json_codec
 from tracegrade.otlp.groups import Origin, count_items, join, split
@@ -25,6 +28,22 @@ _NOWHERE = Origin(b"", b"")
 _MAX_ITEMS, _MAX_TINY_FIELDS, _MAX_JSON_CONTAINERS, _MAX_REJECTED = 1_000_000, 8_000_000, 4_000_000, 50_000
 # A tiny field is a length-delimited tag ("t") and then a length of at most 8 ("s"; the byte 2 is no valid tag).
 _BYTE_CLASSES = bytes(ord("s") if byte <= 8 else ord("t") if byte & 7 == 2 else 0 for byte in range(256))
+
+
+def _merged_spans() -> Any:
+    """OTLP's own schema, with all spans merged into one whose ids are lists. One parse checks them and gives those."""
+    pool, schema = DescriptorPool(), TracesData.DESCRIPTOR
+    for file in *schema.file.dependencies, schema.file:
+        copy = FileDescriptorProto.FromString(file.serialized_pb)
+        for message in copy.message_type:
+            for each in message.field:
+                is_id = message.name == "Span" and each.name.endswith("_id")
+                each.label = each.LABEL_REPEATED if is_id else each.LABEL_OPTIONAL
+        pool.Add(copy)
+    return GetMessageClass(pool.FindMessageTypeByName(schema.full_name))
+
+
+_WHOLE = _REQUEST | {Signal.TRACES: _merged_spans()}
 
 
 class TooDense(ValueError):
@@ -90,12 +109,12 @@ def _all_valid(signal: Signal, checked: Checked) -> bool:
     if checked.count > _MAX_ITEMS:
         raise TooDense
     try:
-        _REQUEST[signal].FromString(checked.payload)
+        request = _WHOLE[signal].FromString(checked.payload)
     except DecodeError:
         return False
     if signal is not Signal.TRACES:
         return True
-    ids = SpanIds.FromString(checked.payload).resources.scopes.spans
+    ids = request.resource_spans.scope_spans.spans
     checked.trace_ids, span_ids = ids.trace_id[:], ids.span_id[:]
     return (
         len(checked.trace_ids) == len(span_ids) == checked.count
