@@ -77,12 +77,12 @@ class WorkerGroup(ABC, Generic[T]):
         retired = [worker for worker in self.workers if worker.retired and worker.jobs]
         for worker in retired[:-_MOST_RETIRED]:
             self._dismiss(worker)
+        self.dispatch()  # first, since what a worker has room for is no sign of being behind
         working = [worker for worker in self.workers if not worker.retired]
         is_loaded = all(worker.loaded for worker in working)
         if working and is_loaded:
             self._renew(working, now)
         self._grow(len(working), now, behind=self._elastic and is_loaded and self._has_queue)
-        self.dispatch()
 
     def _renew(self, working: list[Worker], now: float) -> None:
         """Replace workers whose scorers are no longer the group's. They serve until the new one has loaded."""
