@@ -5,14 +5,13 @@ the two comes first is remembered for a while. This runs on every span that is n
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Generic, TypeVar
 
-from tracegrade.feedback import SCOPE as FEEDBACK_SCOPE
 from tracegrade.otlp.groups import Group
-from tracegrade.otlp.views_pb2 import SpanHead
-from tracegrade.traces.values import scope_name
+from tracegrade.otlp.views_pb2 import SpanColumns, SpanHead
 from tracegrade_collector.results import Root
 from tracegrade_collector.table.trace import Item
 
@@ -99,14 +98,22 @@ def root_of(item: Item) -> Root:
 
 
 def _usual_roots(groups: list[Group], among: set[bytes]) -> dict[bytes, Root]:
-    roots = {}
-    for (resource, scope), spans in groups:
-        if scope_name(scope) == FEEDBACK_SCOPE:  # such a span may have no parent, and is no part of its trace
-            continue
-        for head in map(SpanHead.FromString, [span for span in spans if span[_AFTER_IDS] != _PARENT_FIELD]):
-            if not head.parent_span_id and (root := Root.of(head, resource)).end and root.trace_id in among:
-                roots[root.trace_id] = root
-    return roots
+    return {
+        root.trace_id: root
+        for origin, spans in groups
+        if (likely := [span for span in spans if span[_AFTER_IDS] != _PARENT_FIELD])
+        for root in _parentless(likely, origin.resource)
+        if root.end and root.trace_id in among
+    }
+
+
+def _parentless(spans: list[bytes], resource: bytes) -> Iterable[Root]:
+    """Usually they all are, and then one parse does for all."""
+    view = SpanColumns.FromString(b"".join(spans))
+    columns = view.trace_id[:], view.span_id[:], view.start[:], view.end[:]
+    if set(map(len, columns)) == {len(spans)} and not any(view.parent_span_id[:]):
+        return map(Root, *columns, repeat(resource))
+    return [Root.of(head, resource) for head in map(SpanHead.FromString, spans) if not head.parent_span_id]
 
 
 def _other_roots(groups: list[Group], trace_ids: Sequence[bytes], wanted: set[bytes]) -> list[Root]:

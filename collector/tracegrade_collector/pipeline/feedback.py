@@ -1,10 +1,9 @@
 """Joins the parts of `feedback/` to the table, the journal and the store of results."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import partial
 
-from tracegrade.otlp.groups import Group
 from tracegrade.traces import Trace
 from tracegrade_collector.feedback.desk import Desk
 from tracegrade_collector.feedback.diagnoses import Diagnoses
@@ -42,15 +41,10 @@ class FeedbackStage:
         self.diagnoses = Diagnoses(
             settings, store, table, scoring, chain, self.desk.ledger.values, self._settle, metrics
         )
-        self._finder = RootFinder(self.desk.note_roots)
+        self.finder = RootFinder(self.desk.note_roots) if results.keeps else None
 
     async def run(self) -> None:
         await asyncio.gather(keep_running("feedback", self.desk.run), keep_running("feedback", self.diagnoses.run))
-
-    def passed(self, payload: bytes, groups: list[Group], trace_ids: Sequence[bytes], unsampled: set[bytes]) -> None:
-        if self._results.keeps:
-            genai = self._scoring.active.clues.find(payload, groups, trace_ids, unsampled)
-            self._finder.see(groups, len(payload), trace_ids, unsampled, genai)
 
     def finished(self, trace: LiveTrace) -> None:
         is_wanted = trace.keep is not False or self.diagnoses.names

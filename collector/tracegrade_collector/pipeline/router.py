@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tracegrade.feedback import SCOPE as FEEDBACK_SCOPE
-from tracegrade.otlp.groups import Group, pack, split
+from tracegrade.otlp.groups import Group, Origin, pack, split
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
 from tracegrade.otlp.views_pb2 import LogHead
@@ -32,7 +32,7 @@ from tracegrade_collector.table.table import Arrival, TraceTable
 from tracegrade_collector.table.trace import Item
 from tracegrade_collector.telemetry.metrics import Metrics
 
-_TAKEN = b""  # in place of a trace id
+_Placed = tuple[int, bytes, tuple[Origin, bytes]]  # a span, after its index in its record and its trace id
 _MAX_FORWARDING = 2048
 _ID_BYTES = 130  # of a trace id in a set
 
@@ -68,76 +68,65 @@ class Router:
     async def route_spans(self, record: Record, held_since: float) -> None:
         payload, record.payload = record.payload, b""
         trace_ids, record.trace_ids = record.trace_ids or trace_ids_of(payload), None
-        groups = split(payload)
-        if any(scope_name(origin.scope) == FEEDBACK_SCOPE for origin, _ in groups):
-            trace_ids = self._take_feedback(record, groups, trace_ids)
+        groups, count = split(payload), len(trace_ids)
+        indexes: Sequence[int] = range(count)  # of the spans of `groups`, in the record
+        if feedback := {origin for origin, _ in groups if scope_name(origin.scope) == FEEDBACK_SCOPE}:
+            indexes = self._take_feedback(record, _items_of(groups), feedback)
+            groups, trace_ids = [each for each in groups if each[0] not in feedback], [trace_ids[i] for i in indexes]
         distinct = set(trace_ids)
-        distinct.discard(_TAKEN)
         known = self._table.known(distinct, record.partition)
-        sampled = self._sample(distinct - known)
-        if len(known) + len(sampled) < len(distinct):
-            with contained("feedback"):
-                self._feedback.passed(payload, groups, trace_ids, distinct - known - sampled)
+        new, ordinary = self._sort(distinct - known, payload, groups, trace_ids)
         is_fresh = record.marks is None
-        if is_fresh and not known and not sampled:
-            self.forward(record, payload, len(trace_ids))
+        if is_fresh and not (known or new or ordinary):
+            self.forward(record, payload, count)
             return
-        new = self._wanted(sampled, payload, groups, trace_ids)
-        ordinary = sampled - new
-        marks = record.marks = _marks_of(record, len(trace_ids))
+        marks = record.marks = _marks_of(record, count)
         if self._settings.forward != "all":
-            marks[:] = bytes(mark | SENT if trace_id else mark for trace_id, mark in zip(trace_ids, marks, strict=True))
-        elif is_fresh and len(ordinary) == len(distinct) and len(marks) <= BATCH_SPANS:
-            batch = Batch(record, range(len(marks)), payload, ordinary, record.arrival, held_since)
-            self.ordinary.add(record.partition, batch)
+            for index in indexes:
+                marks[index] |= SENT
+        elif is_fresh and len(ordinary) == len(distinct) and count <= BATCH_SPANS:
+            self.ordinary.add(record.partition, Batch(record, indexes, payload, ordinary, record.arrival, held_since))
             return
 
-        spans = [(origin, span) for origin, group in groups for span in group]
         assembled: dict[bytes, list[Item]] = {trace_id: [] for trace_id in known | new}
-        waiting: tuple[list[int], list[int]] = [], []  # those that have yet to be sent, and the others
-        onward: list[int] = []
-        for index, (trace_id, mark) in enumerate(zip(trace_ids, marks, strict=True)):
-            if trace_id == _TAKEN:
-                continue
-            if trace_id in ordinary and not mark & SCORED:
-                waiting[mark].append(index)
-            elif trace_id in assembled and not mark & SCORED:
-                origin, span = spans[index]
-                assembled[trace_id].append(Item.span(span, origin, record, index, mark == SENT, held_since))
+        waiting: tuple[list[_Placed], list[_Placed]] = [], []  # those that have yet to be sent, and the others
+        onward, onward_at = [], []
+        for index, trace_id, span in zip(indexes, trace_ids, _items_of(groups), strict=True):
+            mark = marks[index]
+            if trace_id in assembled and not mark & SCORED:
+                assembled[trace_id].append(Item.span(span[1], span[0], record, index, mark == SENT, held_since))
+            elif trace_id in ordinary and not mark & SCORED:
+                waiting[mark].append((index, trace_id, span))
             elif mark & SENT:
                 marks[index] = SETTLED
             else:
-                onward.append(index)
+                onward.append(span)
+                onward_at.append(index)
         if onward:
-            done = partial(self._checkpointer.mark_indexes, record, onward, SETTLED)
-            self._outbox.add_spans([spans[index] for index in onward], done, partial(self._settle, record, onward))
+            done = partial(self._checkpointer.mark_indexes, record, onward_at, SETTLED)
+            self._outbox.add_spans(onward, done, partial(self._settle, record, onward_at))
         elif record.settled:
             self._checkpointer.settle(record)
-        for was_sent, indexes in enumerate(waiting):
-            for start in range(0, len(indexes), BATCH_SPANS):
-                part = indexes[start : start + BATCH_SPANS]
-                payload, ids = pack([spans[index] for index in part]), {trace_ids[index] for index in part}
-                batch = Batch(record, part, payload, ids, record.arrival, held_since, bool(was_sent))
+        for was_sent, placed in enumerate(waiting):
+            for start in range(0, len(placed), BATCH_SPANS):
+                part, ids, spans = zip(*placed[start : start + BATCH_SPANS], strict=True)
+                batch = Batch(record, part, pack(spans), set(ids), record.arrival, held_since, bool(was_sent))
                 self.ordinary.add(record.partition, batch)
         await self._assemble(record, {trace_id: items for trace_id, items in assembled.items() if items}, {})
 
-    def _take_feedback(self, record: Record, groups: list[Group], trace_ids: Sequence[bytes]) -> list[bytes]:
-        """Gives the trace ids, with `_TAKEN` for each span that brings feedback."""
-        marks = record.marks = _marks_of(record, len(trace_ids))
-        rest = list(trace_ids)
-        for index, (origin, span) in enumerate((origin, span) for origin, group in groups for span in group):
-            if scope_name(origin.scope) == FEEDBACK_SCOPE:
-                rest[index] = _TAKEN
-                if marks[index] != SETTLED:
-                    item = Item.span(span, origin, record, index, marks[index] == SENT, 0)
-                    self._feedback.desk.arrived(item, record.partition, record.arrival)
-        return rest
+    def _take_feedback(self, record: Record, spans: list[tuple[Origin, bytes]], origins: set[Origin]) -> list[int]:
+        """Hands the spans of these origins to the desk, and gives the indexes of the others."""
+        marks = record.marks = _marks_of(record, len(spans))
+        for index, (origin, span) in enumerate(spans):
+            if origin in origins and marks[index] != SETTLED:
+                item = Item.span(span, origin, record, index, marks[index] == SENT, 0)
+                self._feedback.desk.arrived(item, record.partition, record.arrival)
+        return [index for index, (origin, _) in enumerate(spans) if origin not in origins]
 
     async def join_logs(self, record: Record) -> None:
         """Each GenAI log record joins its trace. These are copies: the logs themselves are forwarded in their lane."""
         payload, record.payload = record.payload, b""
-        groups = split(payload) if self._scoring.active.pool.scorers else []
-        logs = [(origin, raw) for origin, group in groups for raw in group]
+        logs = _items_of(split(payload)) if self._scoring.active.pool.scorers else []
         earlier = _marks_of(record, len(logs))
         by_trace: dict[bytes, list[Item]] = defaultdict(list)
         for index, (origin, raw) in enumerate(logs):
@@ -169,6 +158,20 @@ class Router:
                 Arrival(trace_id, record.partition, record.arrival, items, logs.get(trace_id, []), copy)
             )
 
+    def _sort(
+        self, unknown: set[bytes], payload: bytes, groups: list[Group], trace_ids: Sequence[bytes]
+    ) -> tuple[set[bytes], set[bytes]]:
+        """Of the traces that the table does not know, those that go to it and the ordinary ones. The rest pass."""
+        clues, finder = self._scoring.active.clues, self._feedback.finder
+        sampled = self._sample(unknown)
+        blind = _below(1 if self._settings.keep_rate < 1 else clues.blind_rate, sampled)
+        unsure = (unknown if finder else sampled) - blind
+        genai = clues.find(payload, groups, trace_ids, unsure) if unsure else set()
+        if finder and len(sampled) < len(unknown):
+            with contained("feedback"):
+                finder.see(groups, len(payload), trace_ids, unknown - sampled, genai - sampled)
+        return blind | (genai & sampled), sampled - blind - genai
+
     def _sample(self, trace_ids: set[bytes]) -> set[bytes]:
         """Those that a scorer samples. A trace is sampled whole or not at all."""
         ordinary = self.ordinary.known(trace_ids)
@@ -184,14 +187,6 @@ class Router:
 
     def _unseen(self, trace_ids: set[bytes]) -> set[bytes]:
         return trace_ids - self._unsampled - self._unsampled_before
-
-    def _wanted(
-        self, sampled: set[bytes], payload: bytes, groups: list[Group], trace_ids: Sequence[bytes]
-    ) -> set[bytes]:
-        if self._settings.keep_rate < 1 or not sampled:
-            return sampled
-        clues = self._scoring.active.clues
-        return _below(clues.blind_rate, sampled) | clues.find(payload, groups, trace_ids, sampled)
 
     def has_room_for(self, signal: Signal) -> bool:
         """For logs or metrics. A small request takes much more memory than its size, so their number is bounded too."""
@@ -216,6 +211,10 @@ class Router:
     def _forwarded(self, record: Record) -> None:
         self._forwarding[record.stream] -= 1
         self._checkpointer.settle(record)
+
+
+def _items_of(groups: list[Group]) -> list[tuple[Origin, bytes]]:
+    return [(origin, item) for origin, items in groups for item in items]
 
 
 def _below(rate: float, trace_ids: set[bytes]) -> set[bytes]:

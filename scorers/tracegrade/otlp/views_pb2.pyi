@@ -84,6 +84,20 @@ class SpanHead(_message.Message):
     flags: int
     def __init__(self, trace_id: _Optional[bytes] = ..., span_id: _Optional[bytes] = ..., parent_span_id: _Optional[bytes] = ..., kind: _Optional[int] = ..., start_time_unix_nano: _Optional[int] = ..., end_time_unix_nano: _Optional[int] = ..., status: _Optional[_Union[SpanHead.Status, _Mapping]] = ..., flags: _Optional[int] = ...) -> None: ...
 
+class SpanColumns(_message.Message):
+    __slots__ = ("trace_id", "span_id", "parent_span_id", "start", "end")
+    TRACE_ID_FIELD_NUMBER: _ClassVar[int]
+    SPAN_ID_FIELD_NUMBER: _ClassVar[int]
+    PARENT_SPAN_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    trace_id: _containers.RepeatedScalarFieldContainer[bytes]
+    span_id: _containers.RepeatedScalarFieldContainer[bytes]
+    parent_span_id: _containers.RepeatedScalarFieldContainer[bytes]
+    start: _containers.RepeatedScalarFieldContainer[int]
+    end: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, trace_id: _Optional[_Iterable[bytes]] = ..., span_id: _Optional[_Iterable[bytes]] = ..., parent_span_id: _Optional[_Iterable[bytes]] = ..., start: _Optional[_Iterable[int]] = ..., end: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class LogHead(_message.Message):
     __slots__ = ("trace_id", "span_id")
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]
