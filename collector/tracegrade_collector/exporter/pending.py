@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from tracegrade.otlp.groups import Item, Origin, split
+from tracegrade.otlp.groups import Item, Origin, items_of, split
 
 Done = Callable[[], None]
 Progress = Callable[[range], None]
@@ -59,7 +59,7 @@ class PendingExport:
 
     def _unpacked(self) -> list[int]:
         if self.payload:
-            self.items = [(origin, item) for origin, items in split(self.payload) for item in items]
+            self.items = items_of(split(self.payload))
             self.payload, self._offsets = b"", _offsets_of(self.items)
         return self._offsets
 

@@ -7,10 +7,10 @@ the two comes first is remembered for a while. This runs on every span that is n
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import count, repeat
 from typing import Generic, TypeVar
 
-from tracegrade.otlp.groups import Group
+from tracegrade.otlp.groups import LazyGroup, with_ids
 from tracegrade.otlp.views_pb2 import SpanColumns, SpanHead
 from tracegrade_collector.results import Root
 from tracegrade_collector.table.trace import Item
@@ -46,8 +46,9 @@ class _Recent(Generic[T]):
 class _Unread:
     """A request of ordinary spans, whose roots are parsed only if one of its traces turns out to be GenAI."""
 
-    groups: list[Group]
-    trace_ids: set[bytes]
+    groups: list[LazyGroup]
+    trace_ids: Sequence[bytes]  # of each span
+    distinct: set[bytes]
     size: int
 
 
@@ -62,14 +63,14 @@ class RootFinder:
         self._unread_bytes = 0
 
     def see(
-        self, groups: list[Group], size: int, trace_ids: Sequence[bytes], among: set[bytes], genai: set[bytes]
+        self, groups: list[LazyGroup], size: int, trace_ids: Sequence[bytes], among: set[bytes], genai: set[bytes]
     ) -> None:
         """`among` are the traces to look at, and `genai` those of them that have a GenAI span here."""
         genai = genai | self._rootless.among(among)
         if not genai and len(among) >= _MANY_TRACES and among.issuperset(trace_ids):
-            self._set_aside(_Unread(groups, among, size))
+            self._set_aside(_Unread(groups, trace_ids, among, size))
             return
-        roots = _usual_roots(groups, among)
+        roots = _usual_roots(groups, trace_ids, among)
         found = [roots.pop(trace_id) for trace_id in roots.keys() & genai]
         self._ordinary.add(roots)
         if rootless := genai.difference([root.trace_id for root in found]):
@@ -87,42 +88,48 @@ class RootFinder:
             self._unread_bytes -= self._unread.popleft().size
 
     def _read_those_with(self, trace_ids: set[bytes]) -> None:
-        for request in [each for each in self._unread if not trace_ids.isdisjoint(each.trace_ids)]:
+        for request in [each for each in self._unread if not trace_ids.isdisjoint(each.distinct)]:
             self._unread.remove(request)
             self._unread_bytes -= request.size
-            self._ordinary.add(_usual_roots(request.groups, request.trace_ids))
+            self._ordinary.add(_usual_roots(request.groups, request.trace_ids, request.distinct))
 
 
 def root_of(item: Item) -> Root:
     return Root.of(SpanHead.FromString(item.raw), item.origin.resource, is_entry=not item.is_root)
 
 
-def _usual_roots(groups: list[Group], among: set[bytes]) -> dict[bytes, Root]:
-    return {
-        root.trace_id: root
-        for origin, spans in groups
-        if (likely := [span for span in spans if span[_AFTER_IDS] != _PARENT_FIELD])
-        for root in _parentless(likely, origin.resource)
-        if root.end and root.trace_id in among
-    }
+def _usual_roots(groups: list[LazyGroup], trace_ids: Sequence[bytes], among: set[bytes]) -> dict[bytes, Root]:
+    """A root ends last, so a trace's other spans are read only if its last one is not the root."""
+    roots: dict[bytes, Root] = {}
+    for (resource, _), spans, ids in with_ids(groups, trace_ids):
+        last = dict(zip(ids, count()))
+        wanted = last.keys() & among
+        found = _parentless([spans[last[trace_id]] for trace_id in wanted], resource)
+        if wanted := wanted.difference(found):
+            found |= _parentless([spans[at] for at, trace_id in enumerate(ids) if trace_id in wanted], resource)
+        roots |= found
+    return roots
 
 
-def _parentless(spans: list[bytes], resource: bytes) -> Iterable[Root]:
-    """Usually they all are, and then one parse does for all."""
+def _parentless(spans: list[bytes], resource: bytes) -> dict[bytes, Root]:
+    """Those that have ended, by trace id. Usually one parse does for all that may be."""
+    if not (spans := [span for span in spans if span[_AFTER_IDS] != _PARENT_FIELD]):
+        return {}
     view = SpanColumns.FromString(b"".join(spans))
     columns = view.trace_id[:], view.span_id[:], view.start[:], view.end[:]
-    if set(map(len, columns)) == {len(spans)} and not any(view.parent_span_id[:]):
-        return map(Root, *columns, repeat(resource))
-    return [Root.of(head, resource) for head in map(SpanHead.FromString, spans) if not head.parent_span_id]
+    if all(len(column) == len(spans) for column in columns) and not any(view.parent_span_id[:]):
+        roots: Iterable[Root] = map(Root, *columns, repeat(resource))
+    else:
+        roots = (Root.of(head, resource) for head in map(SpanHead.FromString, spans) if not head.parent_span_id)
+    return {root.trace_id: root for root in roots if root.end}
 
 
-def _other_roots(groups: list[Group], trace_ids: Sequence[bytes], wanted: set[bytes]) -> list[Root]:
+def _other_roots(groups: list[LazyGroup], trace_ids: Sequence[bytes], wanted: set[bytes]) -> list[Root]:
     """A parent id of zeros marks a root too. Behind a load balancer, the span where the request entered stands in."""
-    ids = iter(trace_ids)
     items = [
-        Item.span(span, origin, None, 0, True, 0)
-        for origin, spans in (groups if wanted else ())
-        for span, trace_id in zip(spans, ids, strict=False)
+        Item.span(spans[at], origin, None, 0, True, 0)
+        for origin, spans, ids in with_ids(groups if wanted else (), trace_ids)
+        for at, trace_id in enumerate(ids)
         if trace_id in wanted
     ]
     roots = [root_of(item) for item in items if item.end and (item.is_root or item.is_entry)]

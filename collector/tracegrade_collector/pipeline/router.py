@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tracegrade.feedback import SCOPE as FEEDBACK_SCOPE
-from tracegrade.otlp.groups import Group, Origin, pack, split
+from tracegrade.otlp.groups import LazyGroup, Origin, items_of, pack, split_lazily
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
 from tracegrade.otlp.views_pb2 import LogHead
@@ -68,10 +68,10 @@ class Router:
     async def route_spans(self, record: Record, held_since: float) -> None:
         payload, record.payload = record.payload, b""
         trace_ids, record.trace_ids = record.trace_ids or trace_ids_of(payload), None
-        groups, count = split(payload), len(trace_ids)
+        groups, count = split_lazily(payload), len(trace_ids)
         indexes: Sequence[int] = range(count)  # of the spans of `groups`, in the record
         if feedback := {origin for origin, _ in groups if scope_name(origin.scope) == FEEDBACK_SCOPE}:
-            indexes = self._take_feedback(record, _items_of(groups), feedback)
+            indexes = self._take_feedback(record, items_of(groups), feedback)
             groups, trace_ids = [each for each in groups if each[0] not in feedback], [trace_ids[i] for i in indexes]
         distinct = set(trace_ids)
         known = self._table.known(distinct, record.partition)
@@ -91,7 +91,7 @@ class Router:
         assembled: dict[bytes, list[Item]] = {trace_id: [] for trace_id in known | new}
         waiting: tuple[list[_Placed], list[_Placed]] = [], []  # those that have yet to be sent, and the others
         onward, onward_at = [], []
-        for index, trace_id, span in zip(indexes, trace_ids, _items_of(groups), strict=True):
+        for index, trace_id, span in zip(indexes, trace_ids, items_of(groups), strict=True):
             mark = marks[index]
             if trace_id in assembled and not mark & SCORED:
                 assembled[trace_id].append(Item.span(span[1], span[0], record, index, mark == SENT, held_since))
@@ -126,7 +126,7 @@ class Router:
     async def join_logs(self, record: Record) -> None:
         """Each GenAI log record joins its trace. These are copies: the logs themselves are forwarded in their lane."""
         payload, record.payload = record.payload, b""
-        logs = _items_of(split(payload)) if self._scoring.active.pool.scorers else []
+        logs = items_of(split_lazily(payload)) if self._scoring.active.pool.scorers else []
         earlier = _marks_of(record, len(logs))
         by_trace: dict[bytes, list[Item]] = defaultdict(list)
         for index, (origin, raw) in enumerate(logs):
@@ -159,7 +159,7 @@ class Router:
             )
 
     def _sort(
-        self, unknown: set[bytes], payload: bytes, groups: list[Group], trace_ids: Sequence[bytes]
+        self, unknown: set[bytes], payload: bytes, groups: list[LazyGroup], trace_ids: Sequence[bytes]
     ) -> tuple[set[bytes], set[bytes]]:
         """Of the traces that the table does not know, those that go to it and the ordinary ones. The rest pass."""
         clues, finder = self._scoring.active.clues, self._feedback.finder
@@ -211,10 +211,6 @@ class Router:
     def _forwarded(self, record: Record) -> None:
         self._forwarding[record.stream] -= 1
         self._checkpointer.settle(record)
-
-
-def _items_of(groups: list[Group]) -> list[tuple[Origin, bytes]]:
-    return [(origin, item) for origin, items in groups for item in items]
 
 
 def _below(rate: float, trace_ids: set[bytes]) -> set[bytes]:

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from itertools import chain
 from typing import Any
 
 from tracegrade.filters import compile_filter
-from tracegrade.otlp.groups import Group
+from tracegrade.otlp.groups import LazyGroup, items_of, with_ids
 from tracegrade.otlp.wire import varint
 from tracegrade.traces import Trace
 from tracegrade.traces.dialects import Dialect, registered
@@ -36,20 +35,21 @@ class Clues:
         self._file_dialects = [(fields["markers"], tuple(fields["scopes"])) for fields in file_dialects]
         self._marker_search = lru_cache(maxsize=256)(self._compile)
 
-    def find(self, payload: bytes, groups: list[Group], trace_ids: Sequence[bytes], among: set[bytes]) -> set[bytes]:
+    def find(
+        self, payload: bytes, groups: Sequence[LazyGroup], trace_ids: Sequence[bytes], among: set[bytes]
+    ) -> set[bytes]:
         """Those traces `among` these that have a clue in a request, given also its groups and each span's trace id."""
-        end, clueless = 0, set(among)
-        for origin, spans in groups:
-            has_marker, end = self._marker_search(origin.scope), end + len(spans)
-            if not (has_marker(spans[-1]) or has_marker(b"".join(spans))):  # one search costs half of one for each
-                continue
-            for span, trace_id in zip(spans, trace_ids[end - len(spans) : end], strict=True):
-                if trace_id in clueless and has_marker(span):
-                    clueless.remove(trace_id)
+        clueless = set(among)
+        for origin, spans, ids in with_ids(groups, trace_ids):
+            has_marker = self._marker_search(origin.scope)
+            # One search costs half of one for each.
+            if has_marker(spans[-1]) or has_marker(b"".join(spans := spans[:])):
+                for position, trace_id in enumerate(ids):
+                    if trace_id in clueless and has_marker(spans[position]):
+                        clueless.remove(trace_id)
         for name in map(_encoded, _GENAI_NAMES):
             if clueless and name in payload:
-                every_span = chain.from_iterable(spans for _, spans in groups)
-                clueless -= {trace_id for span, trace_id in zip(every_span, trace_ids, strict=True) if name in span}
+                clueless -= {each for (_, span), each in zip(items_of(groups), trace_ids, strict=True) if name in span}
         return among - clueless
 
     def _compile(self, envelope: bytes) -> Callable[[bytes], object]:

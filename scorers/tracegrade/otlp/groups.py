@@ -1,6 +1,6 @@
 """Splits an export request into encoded items (spans, log records or metrics) and joins them again."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
@@ -22,22 +22,42 @@ class Origin(NamedTuple):
 
 Item = tuple[Origin, bytes]
 Group = tuple[Origin, list[bytes]]
+LazyGroup = tuple[Origin, Sequence[bytes]]
 Packed = tuple[list[Group], list[Group]]  # the spans and the log records of one trace
 
 
 def split(payload: bytes) -> list[Group]:
     """The items of a request by origin, in order. Raises `DecodeError` if the envelope is broken."""
-    groups = []
+    return [(origin, list(items[:])) for origin, items in split_lazily(payload)]
+
+
+def split_lazily(payload: bytes) -> list[LazyGroup]:
+    """For a reader of few items: each is copied out of the request whenever it is read. A slice is a list."""
+    groups: list[LazyGroup] = []
     for resource in Request.FromString(payload).resources:
         scopes = []
         for scope in resource.scopes:
-            items = scope.items[:]
-            scope.ClearField("items")
+            items = scope.items
+            scope.ClearField("items")  # which only detaches them
             scopes.append((scope.SerializeToString(), items))
         resource.ClearField("scopes")
         envelope = resource.SerializeToString()
         groups += [(Origin(envelope, scope), items) for scope, items in scopes if items]
     return groups
+
+
+def items_of(groups: Iterable[LazyGroup]) -> list[Item]:
+    return [(origin, item) for origin, items in groups for item in items[:]]
+
+
+def with_ids(
+    groups: Iterable[LazyGroup], ids: Sequence[bytes]
+) -> Iterator[tuple[Origin, Sequence[bytes], Sequence[bytes]]]:
+    """Each group, with its part of a list that has an id for each item of the request."""
+    end = 0
+    for origin, items in groups:
+        start, end = end, end + len(items)
+        yield origin, items, ids[start:end]
 
 
 def join(groups: Iterable[Group]) -> bytes:
