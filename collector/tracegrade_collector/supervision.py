@@ -10,8 +10,7 @@
 
 import asyncio
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from tracegrade_collector.telemetry.logs import warn_rarely
@@ -52,13 +51,19 @@ def report(part: str, error: Exception) -> None:
     asyncio.get_running_loop().call_exception_handler({"message": f"Error in {part}", "exception": error, "part": part})
 
 
-@contextmanager
-def contained(part: str) -> Iterator[None]:
-    """Report what the block raises, and go on after it."""
-    try:
-        yield
-    except Exception as error:
-        report(part, error)
+class contained:
+    """Report what the block raises, and go on after it. A generator would cost three times as much, for every trace."""
+
+    def __init__(self, part: str) -> None:
+        self._part = part
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if isinstance(error, Exception):
+            report(self._part, error)
+        return isinstance(error, Exception)
 
 
 class Supervisor:

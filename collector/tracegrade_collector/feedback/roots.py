@@ -71,9 +71,10 @@ class RootFinder:
             self._set_aside(_Unread(groups, trace_ids, among, size))
             return
         roots = _usual_roots(groups, trace_ids, among)
-        found = [roots.pop(trace_id) for trace_id in roots.keys() & genai]
+        rootless = genai.difference(roots)
+        found = list(map(roots.pop, genai - rootless))
         self._ordinary.add(roots)
-        if rootless := genai.difference([root.trace_id for root in found]):
+        if rootless:
             self._read_those_with(rootless)
             earlier = self._ordinary.take(rootless)
             found += [*earlier.values(), *_other_roots(groups, trace_ids, rootless.difference(earlier))]

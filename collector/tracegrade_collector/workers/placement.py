@@ -17,6 +17,10 @@ class Placement:
         self._streak = self._strikes = 0
         self._probation = _FIRST_PROBATION
 
+    @property
+    def has_strikes(self) -> bool:
+        return self._strikes > 0
+
     def move(self, habit: Habit) -> None:
         if habit is Habit.QUICK and self.habit is not Habit.QUICK:
             self._probation *= 4  # a scorer whose first call in each worker hangs must not cost one every 200 calls

@@ -116,12 +116,13 @@ def _all_valid(signal: Signal, checked: Checked) -> bool:
         return True
     ids = request.resource_spans.scope_spans.spans
     checked.trace_ids, span_ids = ids.trace_id[:], ids.span_id[:]
+    distinct = set(checked.trace_ids)
     return (
         len(checked.trace_ids) == len(span_ids) == checked.count
-        and set(map(len, checked.trace_ids)) <= {16}
+        and set(map(len, distinct)) <= {16}
         and set(map(len, span_ids)) <= {8}
         and set(map(len, ids.parent_span_id[:])) <= {0, 8}
-        and _NO_TRACE not in checked.trace_ids
+        and _NO_TRACE not in distinct
         and _NO_SPAN not in span_ids
     )
 

@@ -53,10 +53,10 @@ class BatchLoop:
     def _run(self, jobs: list[Job], wants_session: bool) -> None:
         calls: defaultdict[str, list[_Call]] = defaultdict(list)
         read = [self._read(job, calls) for job in jobs]
-        for job, (reply, trace) in zip(jobs, read, strict=True):  # in a row, like each scorer's calls
+        for job, (reply, trace, is_ours) in zip(jobs, read, strict=True):  # in a row, like each scorer's calls
             self._begin(job, READING)
-            reply.summary = self._runtime.summary_of(trace, wants_session)
-        replies = {job.id: reply for job, (reply, _) in zip(jobs, read, strict=True)}
+            reply.summary = self._runtime.summary_of(trace, wants_session and not is_ours)
+        replies = {reply.job: reply for reply, _, _ in read}
         for name, its_calls in calls.items():
             for call in its_calls:
                 if name in self._slow:
@@ -65,8 +65,8 @@ class BatchLoop:
                     self._score(name, call)
         self._replies += replies.values()
 
-    def _read(self, job: Job, calls: defaultdict[str, list[_Call]]) -> tuple[Reply, Trace]:
-        """Add the job's calls to `calls`, and give the reply that they will complete, with its trace."""
+    def _read(self, job: Job, calls: defaultdict[str, list[_Call]]) -> tuple[Reply, Trace, bool]:
+        """Add the job's calls to `calls`, and give the reply that they complete, its trace, and whether that is ours."""
         runtime = self._runtime
         self._begin(job, READING)
         case, trace = runtime.case_of(job)
@@ -82,7 +82,7 @@ class BatchLoop:
             except Overrun:
                 results.append(encode(Outcome.failed(name, SLOW_FILTER), trace))
         found = survey(runtime, job, case, trace) if job.candidates and not is_ours else None
-        return Reply(job.id, results, None, filtered, found), trace
+        return Reply(job.id, results, None, filtered, found), trace, is_ours
 
     def _score(self, name: str, call: _Call) -> None:
         runtime, (job, position, case, trace, results) = self._runtime, call
@@ -93,8 +93,8 @@ class BatchLoop:
         result = runtime.result(name, runner.score(case), trace, job.rates[name])
         if runner.seconds < QUICK_CALL and not result.calls:
             results.append(result)
-            if name in self._watched:
-                self._watched[name].observe(Habit.QUICK)
+            if (placement := self._watched.get(name)) and placement.has_strikes:
+                placement.observe(Habit.QUICK)
             return
         habit = Habit.WAITS if result.calls else self._placed_by(name, runner.seconds)
         if habit is not Habit.QUICK:

@@ -18,7 +18,7 @@ from tracegrade.text import encodable
 from tracegrade.traces import Trace
 from tracegrade_collector.system.children import Parent
 from tracegrade_collector.system.cpu_limit import within
-from tracegrade_collector.workers.applicability import filters_of, has_pattern, is_due, is_our_own
+from tracegrade_collector.workers.applicability import filters_of, has_pattern, is_due
 from tracegrade_collector.workers.child.loading import load_sources, memory_in_use
 from tracegrade_collector.workers.protocol import Job, Loaded, ScorerInfo, Setup, SharedStatus, TraceSummary, frame
 from tracegrade_collector.workers.traits import traits_of
@@ -78,7 +78,7 @@ class WorkerRuntime:
 
     def summary_of(self, trace: Trace, wants_session: bool) -> TraceSummary:
         root_id = trace.root.view.span_id if trace.root else b""
-        is_turn = wants_session and trace.is_genai and trace.is_complete and not is_our_own(trace)
+        is_turn = wants_session and trace.is_genai and trace.is_complete
         session_id = trace.session_id if is_turn else None
         labels = [encodable(_label(trace, label)) for label in self._labels]
         service, traits = encodable(trace.service or ""), traits_of(trace) if self._wants_traits else None
