@@ -66,7 +66,7 @@ class BatchLoop:
         self._replies += replies.values()
 
     def _read(self, job: Job, calls: defaultdict[str, list[_Call]]) -> tuple[Reply, Trace, bool]:
-        """Add the job's calls to `calls`, and give the reply that they complete, its trace, and whether that is ours."""
+        """Add the job's calls to `calls`, and give the reply that they complete, its trace, and if that is ours."""
         runtime = self._runtime
         self._begin(job, READING)
         case, trace = runtime.case_of(job)
