@@ -4,6 +4,8 @@ import sqlite3
 import threading
 import time
 
+import pytest
+
 from tests.collector.scorer_files import GATED, SHAPE, judge_calls
 from tests.support.backend import Answer
 from tests.support.servers import wait_until
@@ -31,6 +33,7 @@ def test_sigterm_forwards_everything_and_rootless_traces_stay_open_across_the_re
     assert (len(backend.spans), backend.repeats()) == (300, 0)
 
 
+@pytest.mark.slow
 def test_sigterm_does_not_wait_out_a_judge_and_its_result_follows_after_the_restart(serve, backend, tmp_path):
     collector = serve(backend, code=GATED)
     collector.send(trace := rag())
@@ -45,6 +48,7 @@ def test_sigterm_does_not_wait_out_a_judge_and_its_result_follows_after_the_rest
     assert (len(backend.spans), backend.repeats()) == (4, 0)
 
 
+@pytest.mark.slow
 def test_shutdown_with_the_backend_down_ends_in_time_and_says_what_is_left(serve, backend):
     collector = serve(backend)
     backend.stop()
@@ -127,6 +131,7 @@ def test_spans_journaled_for_a_backend_wait_until_one_is_set(serve, backend):
     assert backend.spans == trace
 
 
+@pytest.mark.slow
 def test_sigterm_with_a_slow_backend_cuts_no_export_off(serve, backend):
     fast = threading.Event()
     backend.answer = lambda attempt: fast.wait(5) and None

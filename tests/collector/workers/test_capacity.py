@@ -22,6 +22,7 @@ def distinct(count, **options):
     return [rag(os.urandom(8).hex(), **options)[0] for _ in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["refuses", "is limited"])
 def test_a_judge_over_capacity_scores_a_random_share_and_wastes_no_call(serve, backend, provider, limit):
     answered = []
@@ -71,6 +72,7 @@ def test_a_judge_is_not_delayed_by_a_hung_model_or_by_users_code(serve, backend,
     assert collector.metric("results_total", verdict="error") == 0
 
 
+@pytest.mark.slow
 def test_a_backlog_that_an_outage_left_is_scored_whole(serve, backend, provider):
     provider.delay = 0.05
     collector = serve(backend, scorers="safety", memory_mb=16, judge_concurrency=4, settle_seconds=0)

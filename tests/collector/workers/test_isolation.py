@@ -154,6 +154,7 @@ def test_calls_that_block_an_event_loop_are_each_made_once(serve, backend, tmp_p
     assert len(judge_calls(tmp_path)) == collector.metric("results_total", verdict="pass") == 12
 
 
+@pytest.mark.slow
 def test_scorers_that_cannot_keep_up_are_shed_and_no_span_is_lost(serve, backend):
     code = """
     import time
