@@ -100,7 +100,8 @@ class Benchmark:
 
     def _baselines(self, cell: Cell) -> list[Subject]:
         python = self._options.baseline
-        return [each.installed_in(python) for each in cell.subjects if python and isinstance(each, Tracegrade)]
+        ours = [each for each in cell.subjects if isinstance(each, Tracegrade) and "results_days" not in each.settings]
+        return [each.installed_in(python) for each in ours if python]
 
     def _measure(self, cell: Cell, subject: Subject) -> dict:
         rate = self._peak() / 2 if cell is LATENCY else math.inf

@@ -9,6 +9,7 @@ from benchmarks.traffic import Traffic
 _SETTLE = 0.5  # as the Go Collector's wait_duration
 _DURABLE = GoCollector("file queue")
 _HEADLINE = Traffic()
+_UNKEPT = "keeping no results"  # as 0.1.0, which notes no roots either
 # The rest of the grid runs with --all, or by name.
 _USUAL = """rag-512-grpc rag-512-grpc-gzip rag-512-http rag-512-http-gzip rag-512-json rag-512-json-gzip
     rag-1-grpc rag-1-http rag-1-json small-512-grpc small-512-json small-512-json-gzip
@@ -30,7 +31,8 @@ def _relay(traffic: Traffic) -> Cell:
     subjects = Tracegrade(), _DURABLE, Rotel()
     if traffic == _HEADLINE:
         more = GoCollector("file queue, tuned", tuned=True), GoCollector("memory queue", "otelcol-memory.yaml")
-        return Cell(f"relay/{traffic}", traffic, 200_000, (*subjects, *more), seconds=6)
+        unkept = Tracegrade(_UNKEPT, results_days=0)
+        return Cell(f"relay/{traffic}", traffic, 200_000, (*subjects, *more, unkept), seconds=6)
     spans = {"rag": 60_000, "small": 200_000, "agent": 5_000}[traffic.shape]
     if traffic.protocol == "json" or (traffic.gzip and traffic.protocol == "grpc"):
         spans //= 3
@@ -39,8 +41,8 @@ def _relay(traffic: Traffic) -> Cell:
     return Cell(f"relay/{traffic}", traffic, spans, subjects, usual=str(traffic) in _USUAL.split())
 
 
-def _three(**settings: object) -> Tracegrade:
-    return Tracegrade(scorers="three_scorers.py", results=3, **settings)
+def _three(label: str = "", **settings: object) -> Tracegrade:
+    return Tracegrade(label, "three_scorers.py", results=3, **settings)
 
 
 def _twenty(label: str = "", **settings: object) -> Tracegrade:
@@ -55,7 +57,8 @@ def _heavy(label: str, workers: int) -> Tracegrade:
 _GRID = itertools.product(("rag", "small", "agent"), (512, 1), ("grpc", "http", "json"), (False, True))
 _REDACTING = _twenty("redacting", redact="email,phone,card,secret")
 _GROUPING = GoCollector("grouping", "otelcol-group.yaml")
-SCORED = Cell("scored", _HEADLINE, 80_000, (_three(settle_seconds=_SETTLE), _GROUPING, Mlflow()), seconds=4)
+_SCORING = _three(settle_seconds=_SETTLE), _three(_UNKEPT, settle_seconds=_SETTLE, results_days=0)
+SCORED = Cell("scored", _HEADLINE, 80_000, (*_SCORING, _GROUPING, Mlflow()), seconds=4)
 LATENCY = Cell("latency", _HEADLINE, 0, (_three(),), seconds=10)
 # With one worker, since a second one's memory is not the sessions'.
 _KEEPING = Tracegrade("", "session_scorer.py", settle_seconds=0, workers=1)

@@ -4,7 +4,7 @@ from html import escape
 
 from benchmarks.report import RELAY, SPEED, number
 from benchmarks.results import Results
-from benchmarks.subjects import US
+from benchmarks.subjects import BASELINE, US
 
 _PANELS = {
     RELAY: "Pass-through of 10 KB RAG traces over gRPC",
@@ -18,7 +18,8 @@ def svg(results: Results) -> str:
     """Each panel has its own scale, from zero. A whisker spans the lowest and highest run."""
     parts, y = ['<text x="16" y="28" font-size="16" font-weight="bold">Spans per CPU-second</text>'], 36
     for cell, title in _PANELS.items():
-        runs = {name: values for name in results.cells.get(cell, ()) if (values := results.values(cell, name, SPEED))}
+        names = [name for name in results.cells.get(cell, ()) if not name.startswith(BASELINE)]
+        runs = {name: values for name in names if (values := results.values(cell, name, SPEED))}
         if not runs:
             continue
         scale = _BAR / max(map(max, runs.values()))
