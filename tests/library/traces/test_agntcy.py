@@ -29,3 +29,13 @@ def test_an_objects_fields_are_neither_question_nor_answer():
 
 def test_building_the_graph_is_no_request():
     assert not observed("graph", {"args": [], "kwargs": {}}, "CompiledStateGraph").trace().is_genai
+
+
+def test_returned_text_is_read_without_its_json_quotes():
+    said = 'The "café" opens at seven.\nThe pool too.'
+    assert observed("agent", {"args": [Q], "kwargs": {}}, said).trace().answer == said
+
+
+def test_returned_text_that_was_cut_is_no_answer():
+    trace = Node({"ioa_observe.span.kind": "agent", "ioa_observe.entity.output": json.dumps(A)[:-6]}).trace()
+    assert (trace.answer, trace.why_missing("outputs").code) == (None, "content_truncated")

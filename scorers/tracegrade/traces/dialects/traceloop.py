@@ -140,3 +140,8 @@ class Agntcy(Dialect):
 
     def matches(self, span: Span) -> bool:
         return str(span.get(self.type_key)) != "graph"  # the function that builds the app, and answers nobody
+
+    def outputs(self, span: Span) -> Any:
+        value = span.get(*self.output_keys)
+        # Text is written as JSON too, with quotes and escapes.
+        return from_json(value) if isinstance(value, str) and value.startswith('"') else super().outputs(span)
