@@ -39,3 +39,10 @@ def test_returned_text_is_read_without_its_json_quotes():
 def test_returned_text_that_was_cut_is_no_answer():
     trace = Node({"ioa_observe.span.kind": "agent", "ioa_observe.entity.output": json.dumps(A)[:-6]}).trace()
     assert (trace.answer, trace.why_missing("outputs").code) == (None, "content_truncated")
+
+
+def test_text_under_unknown_keys_is_unreadable_and_not_absent():
+    arguments = {"args": [Q], "kwargs": {}}
+    worded, bare = (observed("agent", arguments, {"by_desk": {"pool": text}}).trace() for text in (A, "desk-1"))
+    assert (worded.answer, worded.why_missing("outputs").code) == (None, "content_unreadable")
+    assert (bare.answer, bare.why_missing("outputs").code) == (None, "no_answer")

@@ -70,12 +70,23 @@ def _outputs(main: MainPath) -> Skip:
     if span is not None and span.outputs is not None:
         if any(message.tool_calls for message in span.output_messages[-1:]):
             return Skip("the trace ends with a tool call, not with an answer", "no_answer")
-        return _limits(span, None, "output") or without_answer(span.outputs, _named(span))
+        return _limits(span, None, "output") or _among_fields(span) or without_answer(span.outputs, _named(span))
     steps = (step for step in main.graph.spans if not main.is_side_step(step))
     if span is None and not main.calls and any(step.recorded_outputs is not None for step in steps):
         return Skip("the trace has no model call, and its last step returned nothing", "no_answer")
     span = span or (main.last_call.spans[0] if main.last_call else None)
     return _gap(span, "output") or _not_recorded(main, span, span and span.recorded_outputs, "output")
+
+
+def _among_fields(span: Span) -> Skip | None:
+    """Fields that are not taken for a structured answer may hold the answer all the same."""
+    value = span.outputs
+    if span.dialect.has_app_values or span.span_type not in (SpanType.AGENT, SpanType.CHAIN):
+        return None
+    if not isinstance(value, dict) or span.output_messages or is_state(value) or not _has_prose(value):
+        return None
+    fix = 'Record it as text, or under the key "answer"'
+    return Skip(f"the output of {_named(span)} has text in which the answer cannot be told. {fix}", UNREADABLE)
 
 
 def _gap(span: Span | None, what: str) -> Skip | None:
