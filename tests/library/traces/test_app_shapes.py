@@ -201,3 +201,13 @@ def test_a_mastra_workflow_that_returns_an_agents_text_in_a_field_answers_with_t
         return Node(workflow, Node(run, Node({"mastra.span.type": "model_inference"}))).trace().answer
 
     assert (answer({"notice": SAID}), answer({"hour": 7})) == (SAID, '{"hour": 7}')
+
+
+def test_the_chunks_of_a_prompt_flow_generator_are_joined():
+    def answer(name, items):
+        content = {"inputs": json.dumps({"question": ASKED}), "output": json.dumps(json.dumps(items, indent=2))}
+        return Node({"framework": "promptflow", "span_type": "Function"} | content, name=name).trace().answer
+
+    assert answer("Iterated(chat)", [SAID[:5], SAID[5:]]) == answer("Iterated(chat)", [SAID]) == SAID
+    assert answer("Iterated(chat)", []) is None
+    assert json.loads(answer("list_places", ["pool", "gym"])) == ["pool", "gym"]

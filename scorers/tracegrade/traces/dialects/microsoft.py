@@ -183,7 +183,13 @@ class PromptFlow(Dialect):
         return from_json(span.get("inputs"))
 
     def outputs(self, span: Span) -> Any:
-        return from_json(span.get("output"))
+        value = from_json(span.get("output"))
+        if not span.name.startswith("Iterated("):
+            return value
+        # The span that drains a generator has the list of its items, encoded a second time.
+        items = maybe_json(value)
+        is_text = isinstance(items, list) and all(isinstance(item, str) for item in items)
+        return ("".join(items) or None) if is_text else items
 
     def documents(self, span: Span) -> list[Document] | None:
         found = [without_prefix(row, "document.") for row in as_list(from_json(span.get("retrieval.documents")))]
