@@ -8,11 +8,12 @@ from tracegrade.traces.content import strip_span
 Q, A = "When does the pool open?", "It opens at seven."
 
 
-def monocle(kind, inputs=None, response=None, *children, tokens=None, more=None):
+def monocle(kind, inputs=None, response=None, *children, tokens=None, more=None, name="step"):
     events = [(0, "data.input", {"input": inputs})] if inputs else []
     events += [(0, "data.output", {"response": response})] if response else []
     events += [(0, "metadata", {"prompt_tokens": tokens, "completion_tokens": 1})] if tokens else []
-    return Node({"monocle_apptrace.version": "0.7.0", "span.type": kind} | (more or {}), *children, events=events)
+    attributes = {"monocle_apptrace.version": "0.7.0", "span.type": kind} | (more or {})
+    return Node(attributes, *children, events=events, name=name)
 
 
 def model(reply, *later, tokens=None):
@@ -74,3 +75,20 @@ def test_stripping_leaves_no_content():
     left = b"".join(strip_span(span, origin) for origin, spans in agent_run().groups() for span in spans)
     assert b"hours" in left
     assert not any(text in left for text in (b"pool", b"seven", b"7 to 21"))
+
+
+def knowledge_base():
+    name, asked = "botocore.client.BedrockAgentRuntime", [json.dumps(Q)]
+    found = json.dumps({"retrieved_references": [{"content": "Pool: 7 to 21."}]})
+    return monocle("retrieval", asked, found, monocle("inference", asked, json.dumps(A), name=name), name=name)
+
+
+def test_a_knowledge_base_that_also_answers_gives_both_documents_and_answer():
+    trace = monocle("workflow", None, None, knowledge_base()).trace()
+    assert (trace.question, trace.answer) == (Q, A)
+    assert [document.page_content for document in trace.documents] == ["Pool: 7 to 21."]
+
+
+def test_a_model_call_in_a_tools_knowledge_base_or_in_another_retriever_does_not_answer():
+    for step in (monocle("agentic.tool.invocation", Q, A, knowledge_base()), monocle("retrieval", Q, "7", model(A))):
+        assert monocle("workflow", None, None, step).trace().answer is None

@@ -204,6 +204,10 @@ class Dialect:
         """Whether this span, with all below it, is a chore of the framework's that answers nobody."""
         return False
 
+    def also_answers(self, span: "Span") -> bool:
+        """Whether this retriever is a service that writes the answer too, so that its model call is no side step."""
+        return False
+
     def harmless_name(self, span: "Span") -> str | None:
         """What to call this span when content is stripped, if its own name quotes that content."""
         return None

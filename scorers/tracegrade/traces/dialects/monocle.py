@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from tracegrade.traces import Dialect, Span, SpanType, ToolCall
+from tracegrade.traces import Dialect, Document, Span, SpanType, ToolCall
 from tracegrade.traces.dialects.base import token_usage, unflatten
-from tracegrade.traces.values import Cut, as_dict, as_list, as_str, first_of, maybe_structure, tool_value
+from tracegrade.traces.documents import parse_documents
+from tracegrade.traces.values import Cut, as_dict, as_list, as_str, first_of, from_json, maybe_structure, tool_value
 
 _ROLES = frozenset(("system", "developer", "user", "human", "assistant", "ai", "model", "tool"))
+_KNOWLEDGE_BASE = "botocore.client.BedrockAgentRuntime"
 _PREVIEW = "Monocle keeps only their first 100 characters. Record them on a retriever span of your own"
 
 
@@ -46,11 +48,19 @@ class Monocle(Dialect):
 
     def outputs(self, span: Span) -> Any:
         value = _content(span, "data.output")
-        if not value:
+        if not value or self.also_answers(span):  # its references would stand in the way of the answer below it
             return None
         if span.span_type == SpanType.RETRIEVER and isinstance(value, str) and value.endswith("..."):
             return Cut(value, _PREVIEW)
         return [_message(value, "assistant")] if span.is_model_call else maybe_structure(value)
+
+    def also_answers(self, span: Span) -> bool:
+        return _searches_and_answers(span)
+
+    def documents(self, span: Span) -> list[Document] | None:
+        if not self.also_answers(span):
+            return super().documents(span)
+        return parse_documents(as_dict(maybe_structure(_content(span, "data.output"))).get("retrieved_references"))
 
     def tool_call(self, span: Span) -> ToolCall | None:
         # A tool that an MCP server runs has a span for the tool, and one inside it for the request.
@@ -84,7 +94,17 @@ def _event(span: Span, name: str) -> dict[str, Any]:
 
 def _content(span: Span, name: str) -> Any:
     value = first_of(_event(span, name), "input", "query", "response", "output")
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if isinstance(value, str) and value.startswith('"') and span.name == _KNOWLEDGE_BASE:
+        return as_str(from_json(value)) or value  # only this client's text is written as JSON
+    return value
+
+
+def _searches_and_answers(span: Span) -> bool:
+    """Bedrock's `retrieve_and_generate` is one call, recorded as a retrieval with an inference inside it."""
+    if span.name != _KNOWLEDGE_BASE or span.get("span.type") != "retrieval":
+        return False
+    return any(child.name == _KNOWLEDGE_BASE and child.get("span.type") == "inference" for child in span.children)
 
 
 def _message(recorded: Any, role: str) -> dict[str, Any]:

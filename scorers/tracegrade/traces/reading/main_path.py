@@ -212,7 +212,9 @@ def _asks_anew(call: ModelCall, answered: ModelCall, earlier: list[ModelCall]) -
 
 
 def _is_side_step(span: Span) -> bool:
-    if span.span_type in SIDE_STEPS or span.dialect.is_aside(span):
+    if span.span_type in SIDE_STEPS:
+        return not span.dialect.also_answers(span)
+    if span.dialect.is_aside(span):
         return True
     # Few libraries have a type for these. A name such as answer_with_guardrails is the app itself.
     name = span.view.name.lower()
