@@ -211,3 +211,9 @@ def test_the_chunks_of_a_prompt_flow_generator_are_joined():
     assert answer("Iterated(chat)", [SAID[:5], SAID[5:]]) == answer("Iterated(chat)", [SAID]) == SAID
     assert answer("Iterated(chat)", []) is None
     assert json.loads(answer("list_places", ["pool", "gym"])) == ["pool", "gym"]
+
+
+def test_autogen_is_not_told_to_set_a_switch_that_it_lacks():
+    skip = Node({"gen_ai.operation.name": "invoke_agent"}, scope="autogen-core").trace().why_missing("outputs")
+    assert skip.code == "content_not_captured"
+    assert "instrument the model's client" in str(skip)

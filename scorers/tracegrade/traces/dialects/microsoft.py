@@ -1,4 +1,4 @@
-"""Microsoft's Semantic Kernel, its successor Agent Framework, GitHub Copilot's command line, and Prompt flow."""
+"""Microsoft's Semantic Kernel, AutoGen, Agent Framework, GitHub Copilot's command line, and Prompt flow."""
 
 import re
 from collections.abc import Iterator
@@ -51,6 +51,14 @@ class AgentFramework(GenAi):
     def is_label(self, key: str, value: str) -> bool:
         # With the Responses API, the conversation's id is that of the previous response, and so new on each call.
         return not value.startswith("resp_")
+
+
+class AutoGen(GenAi):
+    """AutoGen's agents and tools, which have no switch for content."""
+
+    name = "AutoGen"
+    scopes = ("autogen-core",)
+    capture_switch = "instrument the model's client as well, since AutoGen's agent spans never hold messages"
 
 
 class SemanticKernel(GenAi):
