@@ -194,11 +194,8 @@ class Pipeline:
     def _sweep(self, now: float) -> None:
         self._table.expire(now, caught_up=self._store.lag < 1)
         self._ordinary.renew(now, self._table.traces)
-        awaited: dict[int, float] = {}
-        for trace in self._table.traces if self._scoring.session_rate else ():
-            if trace.request and (trace.owes_turn or trace.in_flight):
-                awaited[trace.partition] = min(trace.last_seen, awaited.get(trace.partition, trace.last_seen))
-        self._store.note_turns(awaited)
+        traces = self._table.traces if self._scoring.session_rate else ()
+        self._sessions.expect([trace for trace in traces if trace.may_become_turn])
 
     # Records that are damaged, or that our own code fails on
 

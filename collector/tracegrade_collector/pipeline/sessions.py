@@ -1,6 +1,7 @@
 """Stores turns as they come, and scores each session that has gone idle."""
 
 import asyncio
+import time
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from functools import partial
 from typing import Any
@@ -16,11 +17,12 @@ from tracegrade_collector.processors.chain import Chain
 from tracegrade_collector.scoring import Request, Update
 from tracegrade_collector.scoring.service import ScoringService
 from tracegrade_collector.settings import Settings
-from tracegrade_collector.store import Record
+from tracegrade_collector.store import TURNS, Record
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.formats import MAX_BYTES, Loss, Turn
 from tracegrade_collector.store.sessions.file import Idle
 from tracegrade_collector.supervision import report, spawn
+from tracegrade_collector.table.trace import LiveTrace
 
 _POLL_SECONDS = 0.1
 _UNSTORED_BYTES = 2 * 2**20
@@ -47,6 +49,7 @@ class SessionScorer:
         self._tasks: dict[asyncio.Task[None], int] = {}  # with the partition that each works for
         self._unstored = 0  # bytes of turns on their way to disk
         self._letting_go = False
+        self._expecting: asyncio.Task[None] | None = None
         self.paused = False
 
     @property
@@ -88,6 +91,23 @@ class SessionScorer:
         """Let go of a turn that cannot be stored, and remember that its session lacks it."""
         self._sessions.lose(record, loss)
         self._checkpointer.settle(record)
+
+    def expect(self, traces: list[LiveTrace]) -> None:
+        """Every trace that was due has closed. These are on their way, and a session that looks idle may lack one."""
+        awaited: dict[int, float] = {}
+        for trace in traces:
+            awaited[trace.partition] = min(trace.last_seen, awaited.get(trace.partition, trace.last_seen))
+        self._store.note_turns(awaited)
+        if self._expecting is None or self._expecting.done():
+            self._expecting = spawn(self._wait_for_turns(traces, self._sessions.read_until))
+
+    async def _wait_for_turns(self, traces: list[LiveTrace], reading: float) -> None:
+        while traces := [trace for trace in traces if trace.may_become_turn]:
+            await asyncio.sleep(_POLL_SECONDS)
+        journaled_at = time.monotonic()
+        while self._store.lag_of(TURNS) > time.monotonic() - journaled_at:
+            await asyncio.sleep(_POLL_SECONDS)
+        self._sessions.complete_until = reading
 
     def scored(self, update: Update) -> None:
         if update.is_final and (answer := self._answers.get(update.request)) and not answer.done():

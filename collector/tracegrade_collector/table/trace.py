@@ -129,6 +129,11 @@ class LiveTrace(msgspec.Struct, eq=False):
     def weight(self) -> int:
         return self.size + _ITEM_BYTES * (len(self.spans) + len(self.twins) + len(self.logs)) + _TRACE_BYTES
 
+    @property
+    def may_become_turn(self) -> bool:
+        """Whether it has closed, and its session, if it has one, may have yet to hear of it."""
+        return self.request is not None and self.phase is not Phase.DONE and (self.owes_turn or self.in_flight > 0)
+
     def all_spans(self) -> list[Item]:
         return [*self.spans.values(), *self.twins.values()]
 

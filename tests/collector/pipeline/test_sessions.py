@@ -1,7 +1,11 @@
 """Multi-turn scoring on live traffic."""
 
 import sqlite3
+from pathlib import Path
 
+import pytest
+
+from tests.chaos import run as chaos
 from tests.collector.scorer_files import STORY
 from tests.support.servers import wait_until
 from tests.support.spans import assessments, attributes, rag
@@ -82,3 +86,37 @@ def test_downtime_does_not_expire_the_session_of_a_turn_that_waits_in_the_journa
         db.execute("UPDATE sessions SET touched = touched - 86400")
     collector.start(settle_seconds=2)
     assert story_on(backend, second) == "one two"
+
+
+@pytest.mark.parametrize("step", [-(10**8), 10**8])
+def test_a_step_of_the_clock_changes_no_session_s_age(serve, backend, tmp_path, step):
+    (clock := tmp_path / "clock").write_bytes(bytes(8))
+    shim = {"PYTHONPATH": str(Path(chaos.__file__).with_name("clock")), "CHAOS_CLOCK_FILE": str(clock)}
+    collector = serve(backend, code=STORY, environment=shim, session_idle_seconds=0.1, session_ttl_seconds=3600)
+    first, *old = (rag(answer, session=f"chat-{answer}") for answer in ("one", "old-1", "old-2"))
+    collector.send([*first, *old[0], *old[1]])
+    assert [story_on(backend, turn) for turn in (first, *old)] == ["one", "old-1", "old-2"]
+    with clock.open("r+b") as file:
+        file.write(step.to_bytes(8, "little", signed=True))
+    db = sqlite3.connect(collector.settings["data_dir"] / "sessions.db", isolation_level=None)
+    holding = "SELECT session FROM turns WHERE instr(turn, ?)"
+    for answer in b"old-1", b"old-2":  # the second expiry was asked for after the step
+        db.execute(f"UPDATE sessions SET touched = touched - 86400 WHERE key IN ({holding})", [answer])
+        wait_until(lambda answer=answer: not db.execute(holding, [answer]).fetchall())
+    db.close()
+    collector.send(second := rag("two", session="chat-one"))
+    assert story_on(backend, second) == "one two"
+
+
+def test_a_session_waits_for_a_turn_that_a_worker_has_yet_to_read(serve, backend):
+    collector = serve(backend, code=STORY, session_idle_seconds=2, workers=1)
+    one, two = rag("one", session="chat-1"), rag("two", session="chat-1")
+    collector.send(one)
+    collector.wait_until_settled()
+    [worker] = collector.workers()
+    worker.suspend()
+    collector.send(two)
+    wait_until(lambda: collector.metric("oldest_span_age_seconds") > 3)
+    worker.resume()
+    assert story_on(backend, two) == "one two"
+    assert not backend.evaluations(one[0])

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import math
 import sqlite3
-import time
 from pathlib import Path
 from typing import Protocol
 
@@ -43,8 +42,9 @@ class Sessions:
 
     def __init__(self, path: Path, settings: Settings, journal: Database, delays: Delays, metrics: Metrics) -> None:
         self._settings, self._delays = settings, delays
-        self._expiry = time.monotonic(), time.time()  # when the next one was asked for, on both clocks
         self._file = SessionFile(path, settings.sessions_mb * MIB, metrics)
+        self._expiry_asked_at = self._file.wall()
+        self.complete_until = -math.inf  # every trace that was due to close by this reading is stored, if it is a turn
         seconds = max(settings.session_ttl_seconds, settings.session_idle_seconds)
         self._stored = ExpiringTable(journal, "stored_turns", bytes, seconds, _TABLE_BYTES)
         self._lost = ExpiringTable(journal, "lost_turns", tuple[Loss, list[bytes]], seconds, _TABLE_BYTES)
@@ -54,6 +54,11 @@ class Sessions:
     @property
     def trouble(self) -> str | None:
         return self._file.db.trouble
+
+    @property
+    def read_until(self) -> float:
+        """Up to where spans have been read, on the clock by which sessions go idle."""
+        return self._file.now() - self._delays.lag_of(Signal.TRACES)
 
     async def add(self, record: Record) -> None:
         """Store a record of the lane of turns."""
@@ -81,7 +86,7 @@ class Sessions:
 
     async def _idle(self) -> list[Idle]:
         self._file.now.pause_while(self._delays.is_refusing)
-        latest = self._file.now() - self._settings.session_idle_seconds
+        latest = self.complete_until - self._settings.session_idle_seconds
         return [] if self._behind else await self._file.idle([(0, latest, math.inf)])
 
     @property
@@ -115,13 +120,13 @@ class Sessions:
 
     async def _expire(self) -> None:
         """Only once the traces that had come by then have finished, since any may be a turn that keeps its session."""
-        settings, (asked_at, wall) = self._settings, self._expiry
+        settings, asked_at, now = self._settings, self._expiry_asked_at, self._file.wall()
         longest_trace = settings.max_trace_age_seconds + settings.trace_timeout_seconds
-        if not self._behind and time.monotonic() - asked_at > min(self._delays.oldest_age(), longest_trace):
-            self._expiry = time.monotonic(), time.time()
+        if not self._behind and now - asked_at > min(self._delays.oldest_age(), longest_trace):
+            self._expiry_asked_at = now
             self._stored.expire()
             self._lost.expire()
-            await self._file.expire(wall - settings.session_ttl_seconds)
+            await self._file.expire(asked_at - settings.session_ttl_seconds)
 
     async def _apply_losses(self) -> None:
         """Tell the file which sessions lack a turn. Raises `sqlite3.Error`."""

@@ -59,6 +59,7 @@ class SessionFile:
         file.refuse_newer()
         self._max_bytes, self._metrics = max_bytes, metrics
         self.now = Uptime(None)
+        self.wall = Uptime(time.time())  # it counts downtime, but no step of the system's clock while we run
         self.in_use = True  # until the file shows otherwise
         self.reminded_at = 0  # the `builds` at which it was last told which sessions it should have
         self.db = Database(file, cache_mb=8, on_open=self._opened)
@@ -96,7 +97,7 @@ class SessionFile:
                    ON CONFLICT (key) DO UPDATE SET version = ifnull(?4, version + 1), due = 1, seen = ?5, touched = ?6,
                        part = ?3, first = iif(first < 0, ifnull(?4, -1), first), size = iif(loss IS NULL, size + ?2, 0)
                    RETURNING size, loss""",
-                (key, len(encoded) - known, *(arrival or (0, None, self.now(), time.time()))),
+                (key, len(encoded) - known, *(arrival or (0, None, self.now(), self.wall()))),
             )
             _put(db, key, turn, encoded)
             if loss or turn.loss or size > MAX_BYTES:
@@ -112,7 +113,7 @@ class SessionFile:
             losses = []
             for key, loss in sessions.items():
                 insert = "INSERT OR IGNORE INTO sessions VALUES (?, 1, 0, 0, ?, 0, -1, 0, NULL)"
-                if db.execute(insert, (key, time.time())).rowcount or not only_unknown:
+                if db.execute(insert, (key, self.wall())).rowcount or not only_unknown:
                     losses += _lose(db, key, loss)
             return losses
 
