@@ -21,7 +21,6 @@ from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade.traces.values import as_str, resource_attributes
 from tracegrade_collector.feedback.ledger import Ledger
 from tracegrade_collector.feedback.received import Received, no_parent, stand_in, with_feedback
-from tracegrade_collector.feedback.roots import root_of
 from tracegrade_collector.processors import Departure
 from tracegrade_collector.results import Label, Root
 from tracegrade_collector.results.keeper import Keeper
@@ -132,9 +131,8 @@ class Desk:
         for position, item in enumerate(export.items if spans else ()):
             # Feedback on a later part waits for the store of results, which may have an earlier label for it.
             if item.span_id in by_span and item.end and (item is root or trace.is_whole):
-                taken = self._take(
-                    trace.trace_id, by_span.pop(item.span_id)[:_ON_ONE_SPAN], root_of(root) if root else None
-                )
+                place = root.as_root(trace.trace_id) if root else None
+                taken = self._take(trace.trace_id, by_span.pop(item.span_id)[:_ON_ONE_SPAN], place)
                 for each in taken:
                     self._count(each, (root or item).origin.resource, "on_span")
                 spans[position] = item.origin, with_feedback(spans[position][1], taken)
@@ -181,7 +179,7 @@ class Desk:
     def _place(self, trace_id: bytes, waiting: _Waiting, root: Root | None) -> None:
         ready, trace = waiting.received, self._table.unfinished(trace_id, waiting.partition)
         if trace and (own := _own_root(trace)) and own.has_left and trace.keep:
-            root = root_of(own)
+            root = own.as_root(trace_id)
         if trace and trace.is_whole and not waiting.is_crowded_out:
             held = {item.span_id for item in trace.held if not item.has_left}
             ready = [each for each in ready if each.target not in held] if root and root.span_id not in held else []

@@ -146,7 +146,7 @@ class Diagnoses:
     async def _send(self, kept: KeptTrace, update: Update, received: Received) -> None:
         spans = {SpanHead.FromString(raw).span_id: (origin, raw) for origin, group in kept.trace[0] for raw in group}
         root = spans[kept.root_id]
-        departure = Departure(results=update.results, root=root, summary=update.summary, root_id=kept.root_id)
+        departure = Departure(results=update.results, root=Root.of(*root), summary=update.summary, root_id=kept.root_id)
         departure.identity = [_SECOND_LOOK, *received.identity]
         notes = additions(update.results, trace_verdict(kept.results))
         if kept.has_left:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count, repeat
 from typing import Generic, TypeVar
 
-from tracegrade.otlp.groups import LazyGroup, with_ids
+from tracegrade.otlp.groups import LazyGroup, Origin, with_ids
 from tracegrade.otlp.views_pb2 import SpanColumns, SpanHead
 from tracegrade_collector.results import Root
 from tracegrade_collector.table.trace import Item
@@ -95,43 +95,39 @@ class RootFinder:
             self._ordinary.add(_usual_roots(request.groups, request.trace_ids, request.distinct))
 
 
-def root_of(item: Item) -> Root:
-    return Root.of(SpanHead.FromString(item.raw), item.origin.resource, is_entry=not item.is_root)
-
-
 def _usual_roots(groups: list[LazyGroup], trace_ids: Sequence[bytes], among: set[bytes]) -> dict[bytes, Root]:
     """A root ends last, so a trace's other spans are read only if its last one is not the root."""
     roots: dict[bytes, Root] = {}
-    for (resource, _), spans, ids in with_ids(groups, trace_ids):
+    for origin, spans, ids in with_ids(groups, trace_ids):
         last = dict(zip(ids, count()))
         wanted = last.keys() & among
-        found = _parentless([spans[last[trace_id]] for trace_id in wanted], resource)
+        found = _parentless([spans[last[trace_id]] for trace_id in wanted], origin)
         if wanted := wanted.difference(found):
-            found |= _parentless([spans[at] for at, trace_id in enumerate(ids) if trace_id in wanted], resource)
+            found |= _parentless([spans[at] for at, trace_id in enumerate(ids) if trace_id in wanted], origin)
         roots |= found
     return roots
 
 
-def _parentless(spans: list[bytes], resource: bytes) -> dict[bytes, Root]:
+def _parentless(spans: list[bytes], origin: Origin) -> dict[bytes, Root]:
     """Those that have ended, by trace id. Usually one parse does for all that may be."""
     if not (spans := [span for span in spans if span[_AFTER_IDS] != _PARENT_FIELD]):
         return {}
     view = SpanColumns.FromString(b"".join(spans))
     columns = view.trace_id[:], view.span_id[:], view.start[:], view.end[:]
     if all(len(column) == len(spans) for column in columns) and not any(view.parent_span_id[:]):
-        roots: Iterable[Root] = map(Root, *columns, repeat(resource))
+        roots: Iterable[Root] = map(Root, *columns, repeat(origin.resource))
     else:
-        roots = (Root.of(head, resource) for head in map(SpanHead.FromString, spans) if not head.parent_span_id)
+        roots = (Root.of(origin, span) for span in spans if not SpanHead.FromString(span).parent_span_id)
     return {root.trace_id: root for root in roots if root.end}
 
 
 def _other_roots(groups: list[LazyGroup], trace_ids: Sequence[bytes], wanted: set[bytes]) -> list[Root]:
     """A parent id of zeros marks a root too. Behind a load balancer, the span where the request entered stands in."""
     items = [
-        Item.span(spans[at], origin, None, 0, True, 0)
+        (trace_id, Item.span(spans[at], origin, None, 0, True, 0))
         for origin, spans, ids in with_ids(groups if wanted else (), trace_ids)
         for at, trace_id in enumerate(ids)
         if trace_id in wanted
     ]
-    roots = [root_of(item) for item in items if item.end and (item.is_root or item.is_entry)]
+    roots = [item.as_root(trace_id) for trace_id, item in items if item.end and (item.is_root or item.is_entry)]
     return sorted(roots, key=lambda root: root.start)

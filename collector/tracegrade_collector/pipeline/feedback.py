@@ -8,7 +8,7 @@ from tracegrade.traces import Trace
 from tracegrade_collector.feedback.desk import Desk
 from tracegrade_collector.feedback.diagnoses import Diagnoses
 from tracegrade_collector.feedback.received import Received
-from tracegrade_collector.feedback.roots import RootFinder, root_of
+from tracegrade_collector.feedback.roots import RootFinder
 from tracegrade_collector.pipeline.checkpoint import Checkpointer
 from tracegrade_collector.processors.chain import Chain
 from tracegrade_collector.results.keeper import Keeper
@@ -50,7 +50,7 @@ class FeedbackStage:
         is_wanted = trace.keep is not False or self.diagnoses.names
         if trace.root and is_wanted and self._is_genai(trace):
             if trace.keep is not False:
-                self.desk.note_roots([root_of(trace.root)])
+                self.desk.note_roots([trace.root.as_root(trace.trace_id)])
             if self.diagnoses.names:
                 self.diagnoses.keep(trace)
         self.desk.look_again(trace.trace_id)

@@ -14,6 +14,7 @@ from tracegrade_collector.exporter.outbox import Outbox
 from tracegrade_collector.pipeline.checkpoint import Checkpointer
 from tracegrade_collector.processors import Departure
 from tracegrade_collector.processors.chain import Chain
+from tracegrade_collector.results import Root
 from tracegrade_collector.scoring import Request, Update
 from tracegrade_collector.scoring.service import ScoringService
 from tracegrade_collector.settings import Settings
@@ -185,7 +186,7 @@ class SessionScorer:
 def _departure(last: Turn, results: Sequence[Result], identity: str) -> Departure:
     """The results go under the last turn. If `KEEP_RATE` dropped that, only a failure brings it back, and whole."""
     trace, overall = Trace(*last.trace), trace_verdict(results)
-    root = (trace.root.origin, trace.root.raw) if trace.root else None
+    root = Root.of(trace.root.origin, trace.root.raw) if trace.root else None
     departure = Departure(identity=[identity, *(each.scorer for each in results)], results=results, root=root)
     departure.root_id = trace.root.view.span_id if trace.root else b""
     notes = additions(results, overall)

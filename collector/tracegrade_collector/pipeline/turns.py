@@ -1,6 +1,5 @@
 """A closed trace as a turn of its session. One that is not whole gives a stand-in, so that its session is skipped."""
 
-from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade.scoring.sampling import sample_point
 from tracegrade.traces import Trace
 from tracegrade_collector.store.formats import Turn, bare, rootless_stand_in
@@ -11,7 +10,7 @@ from tracegrade_collector.workers.applicability import is_our_own
 def turn_of(trace: LiveTrace) -> Turn | None:
     """None if the trace is no turn, as far as this part of it and the earlier ones show."""
     memory, root, summary = trace.memory, trace.root, trace.update and trace.update.summary
-    start = SpanHead.FromString(root.raw).start_time_unix_nano if root else 0
+    start = root.start if root else 0
     if trace.loss is None:
         if not (summary and summary.session_id):
             return None

@@ -10,6 +10,7 @@ import msgspec
 
 from tracegrade.annotation import Result
 from tracegrade.otlp.groups import Origin
+from tracegrade_collector.results import Root
 from tracegrade_collector.workers.protocol import TraceSummary
 
 
@@ -25,7 +26,7 @@ class Departure(msgspec.Struct, gc=False):
     root_id: bytes = b""  # if it is known
     # Only in the last departure of a trace or session that was scored, even one that `KEEP_RATE` has emptied:
     results: Sequence[Result] = ()
-    root: tuple[Origin, bytes] | None = None
+    root: Root | None = None
     summary: TraceSummary | None = None
 
 

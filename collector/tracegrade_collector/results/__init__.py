@@ -12,6 +12,7 @@ from hashlib import blake2s
 
 import msgspec
 
+from tracegrade.otlp.groups import Origin
 from tracegrade.otlp.views_pb2 import SpanHead
 
 SERVICE = "service.name"
@@ -66,8 +67,9 @@ class Root(msgspec.Struct, array_like=True, gc=False):
     is_entry: bool = False  # it has a remote parent, so a true root wins over it
 
     @classmethod
-    def of(cls, head: SpanHead, resource: bytes, *, is_entry: bool = False) -> "Root":
-        return cls(head.trace_id, head.span_id, head.start_time_unix_nano, head.end_time_unix_nano, resource, is_entry)
+    def of(cls, origin: Origin, span: bytes) -> "Root":
+        head, resource = SpanHead.FromString(span), origin.resource
+        return cls(head.trace_id, head.span_id, head.start_time_unix_nano, head.end_time_unix_nano, resource)
 
 
 class Label(msgspec.Struct, array_like=True, gc=False):

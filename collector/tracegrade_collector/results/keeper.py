@@ -9,8 +9,6 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from tracegrade.annotation import Result
-from tracegrade.otlp.groups import Origin
-from tracegrade.otlp.views_pb2 import SpanHead
 from tracegrade_collector.results import Label, Root
 from tracegrade_collector.results.batch import Batch, Notice, batches_of
 from tracegrade_collector.results.file import DAY, ResultFile
@@ -86,12 +84,11 @@ class Keeper:
         if amount:
             self._loop.call_soon_threadsafe(add)
 
-    def keep(self, results: Sequence[Result], root: tuple[Origin, bytes], summary: TraceSummary) -> None:
+    def keep(self, results: Sequence[Result], root: Root, summary: TraceSummary) -> None:
         if self._is_stalled and len(self._pending.rows) >= _MAX_ROWS:
             self._metrics.results_lost[()] += 1
         else:
-            place = Root.of(SpanHead.FromString(root[1]), root[0].resource)
-            self._pending.rows.append(Scored(place, tuple(results), summary))
+            self._pending.rows.append(Scored(root, tuple(results), summary))
             self._has_work.set()
 
     def note_roots(self, roots: Iterable[Root]) -> None:

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from tracegrade import keys
 from tracegrade.annotation import Result
@@ -16,9 +17,10 @@ _MAX_NAMES = 20  # of one scorer's assessments
 _MAX_NAME = 200
 _EXPLANATION, _VALUE = keys.EXPLANATION.encode(), keys.VALUE.encode()
 _VERDICTS = {True: Verdict.PASSED, False: Verdict.FAILED, None: Verdict.NEUTRAL}
+_decode_traits = msgspec.msgpack.Decoder(dict[str, str]).decode
 
 
-class Scored(NamedTuple):
+class Scored(msgspec.Struct, gc=False):
     """What a row is made of. Rows are made in batches, since that is cheaper than making each as it comes."""
 
     root: Root
@@ -28,13 +30,13 @@ class Scored(NamedTuple):
 
 def row_of(scored: Scored, labels: Sequence[str], seconds: float) -> Row:
     """`labels` names those of the summary, and `seconds` is how long rows are kept."""
-    (root, results, summary), now = scored, time.time()
-    attributes = resource_traits(root.resource) | (summary.traits or {})
+    root, summary, now = scored.root, scored.summary, time.time()
+    attributes = resource_traits(root.resource) | _decode_traits(summary.traits)
     if labels:
         attributes.update(pair for pair in zip(labels, summary.labels, strict=False) if 0 < len(pair[1]) <= _MAX_NAME)
     attributes[SERVICE] = summary.service[:_MAX_NAME]
     scores = []
-    for result in results:
+    for result in scored.results:
         verdict = _unscored(result) if result.skip or result.error else _VERDICTS[result.passed]
         score = Score(result.scorer, verdict, result.selected_by == "sample", result.sample_rate or 1, result.version)
         scores.append(score)

@@ -556,7 +556,7 @@ class TraceTable:
         departure = Departure(root_id=trace.root.span_id if trace.root else b"")
         carried: dict[tuple[str, bytes], Item] = {}
         if trace.phase is Phase.LEAVING and trace.update and trace.root:
-            departure.results, departure.root = trace.update.results, (trace.root.origin, trace.root.raw)
+            departure.results, departure.root = trace.update.results, trace.root.as_root(trace.trace_id)
             departure.summary = trace.update.summary
         if trace.keep is False:
             self._metrics.discarded["traces", "keep_rate"] += len(leaving)

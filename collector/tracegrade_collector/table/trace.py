@@ -8,13 +8,14 @@ from isal.isal_zlib import crc32
 
 from tracegrade.otlp.groups import Group, Origin, Packed
 from tracegrade.otlp.views_pb2 import LogHead, SpanHead
+from tracegrade_collector.results import Root
 from tracegrade_collector.scoring import Request, Update
 from tracegrade_collector.store import Record
 from tracegrade_collector.store.formats import CloseReason, Loss
 from tracegrade_collector.table.closed import Closed
 
 # What a span and a trace cost in memory beyond their bytes.
-_ITEM_BYTES, _TRACE_BYTES = 350, 1500
+_ITEM_BYTES, _TRACE_BYTES = 390, 1500
 _PARENT_KNOWN, _PARENT_REMOTE = 0x100, 0x200
 _SERVER, _CONSUMER = 2, 5
 _STATUS_ERROR = 2
@@ -41,6 +42,7 @@ class Item(msgspec.Struct, gc=False, eq=False):
     has_left: bool  # its id is at the backend, so results can only follow on an `evaluation` span
     span_id: bytes
     parent_id: bytes = b""
+    start: int = 0
     end: int = 0
     held_since: float = 0.0
     was_delivered: bool = False  # of a copy: the backend has acknowledged its original
@@ -48,8 +50,8 @@ class Item(msgspec.Struct, gc=False, eq=False):
     @classmethod
     def span(cls, raw: bytes, origin: Origin, record: Record | None, index: int, has_left: bool, now: float) -> "Item":
         head = SpanHead.FromString(raw)
-        end = head.end_time_unix_nano
-        return cls(raw, origin, record, index, has_left, head.span_id, head.parent_span_id, end, now)
+        start, end = head.start_time_unix_nano, head.end_time_unix_nano
+        return cls(raw, origin, record, index, has_left, head.span_id, head.parent_span_id, start, end, now)
 
     @classmethod
     def log(cls, raw: bytes, origin: Origin, record: Record | None, index: int) -> "Item":
@@ -57,6 +59,9 @@ class Item(msgspec.Struct, gc=False, eq=False):
 
     def copy(self) -> "Item":
         return msgspec.structs.replace(self, record=None, has_left=True)
+
+    def as_root(self, trace_id: bytes) -> Root:
+        return Root(trace_id, self.span_id, self.start, self.end, self.origin.resource, is_entry=not self.is_root)
 
     @property
     def digest(self) -> bytes:
@@ -69,7 +74,7 @@ class Item(msgspec.Struct, gc=False, eq=False):
     @property
     def is_unfinished(self) -> bool:
         """Some libraries also send a span as it starts, with no end time or with its start time for one."""
-        return not self.end or self.end == SpanHead.FromString(self.raw).start_time_unix_nano
+        return not self.end or self.end == self.start
 
     @property
     def is_entry(self) -> bool:

@@ -144,7 +144,8 @@ class TraceSummary(msgspec.Struct, array_like=True, gc=False):
     service: str = ""
     session_id: str | None = None
     labels: Sequence[str] = ()
-    traits: dict[str, str] | None = None  # what its results are sliced by
+    # What its results are sliced by. It stays encoded until its row is made, which spares the heap two dozen objects.
+    traits: bytes = msgspec.msgpack.encode({})
 
 
 class Survey(msgspec.Struct, array_like=True, gc=False):

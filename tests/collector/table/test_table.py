@@ -16,7 +16,6 @@ from tracegrade.otlp.groups import Origin, split
 from tracegrade.otlp.wire import attribute
 from tracegrade.traces import Trace
 from tracegrade_collector.feedback.desk import Desk
-from tracegrade_collector.feedback.roots import root_of
 from tracegrade_collector.processors.annotate import annotate
 from tracegrade_collector.receiver.feedback import feedback_in_json
 from tracegrade_collector.scoring import Update
@@ -164,7 +163,7 @@ class World:
             self.copies.append(action.copy)
         self.rows += [action.row] if action.row else []
         if action.trace.root and action.trace.keep is not False:
-            self.desk.note_roots([root_of(action.trace.root)])
+            self.desk.note_roots([action.trace.root.as_root(action.trace.trace_id)])
         self.desk.look_again(action.trace.trace_id)
 
     def mark(self, items, flags):

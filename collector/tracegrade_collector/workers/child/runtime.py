@@ -81,8 +81,10 @@ class WorkerRuntime:
         is_turn = wants_session and trace.is_genai and trace.is_complete
         session_id = trace.session_id if is_turn else None
         labels = [encodable(_label(trace, label)) for label in self._labels]
-        service, traits = encodable(trace.service or ""), traits_of(trace) if self._wants_traits else None
-        return TraceSummary(root_id, service, session_id and encodable(session_id), labels, traits)
+        service, traits = encodable(trace.service or ""), traits_of(trace) if self._wants_traits else {}
+        return TraceSummary(
+            root_id, service, session_id and encodable(session_id), labels, msgspec.msgpack.encode(traits)
+        )
 
     def applies(self, name: str, case: Case, trace: Trace) -> bool:
         """Whether the scorer is due on the case. Raises `Overrun` if its filter takes too long to tell."""
