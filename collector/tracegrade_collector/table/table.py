@@ -198,6 +198,8 @@ class TraceTable:
         is_last = trace.phase is Phase.LEAVING and not trace.in_flight
         if isinstance(action, Export):  # only this marks a span as sent, since a job may have taken it over
             self._mark_sent(trace, action.items, [] if is_last else list(action.carried))
+        else:
+            trace.is_writing_turn = False
         if is_last:
             self._finish(trace)
 
@@ -550,6 +552,7 @@ class TraceTable:
                 trace.loss = Loss.UNREADABLE if Trace(*trace.packed()).is_complete else Loss.INCOMPLETE
                 self._learn_from_part(trace, trace.memory)
         trace.in_flight += 1
+        trace.is_writing_turn = True
         self.actions.append(RecordTurn(trace))
 
     def _export(self, trace: LiveTrace, leaving: list[Item], *, late_too: bool) -> None:

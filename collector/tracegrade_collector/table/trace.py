@@ -125,6 +125,7 @@ class LiveTrace(msgspec.Struct, eq=False):
     delivered: frozenset[tuple[str, bytes]] = frozenset()  # the scorer and target of each result that has left
     promised: bytes | None = None  # the span that last left with the verdict `pending`
     owes_turn: bool = False  # its session, if it has one, has yet to hear of it
+    is_writing_turn: bool = False  # from when it is no longer owed until the journal has it
     loss: Loss | None = None  # why that session cannot be scored
     in_flight: int = 0  # exports and writes that must succeed before the journal may forget the trace
     span_ids: bytes = b""  # for its `ClosedRow`, with those of later parts that finished first
@@ -137,7 +138,7 @@ class LiveTrace(msgspec.Struct, eq=False):
     @property
     def may_become_turn(self) -> bool:
         """Whether it has closed, and its session, if it has one, may have yet to hear of it."""
-        return self.request is not None and self.phase is not Phase.DONE and (self.owes_turn or self.in_flight > 0)
+        return self.request is not None and self.phase is not Phase.DONE and (self.owes_turn or self.is_writing_turn)
 
     def all_spans(self) -> list[Item]:
         return [*self.spans.values(), *self.twins.values()]
