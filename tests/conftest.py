@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -20,6 +21,13 @@ def _own_environment(monkeypatch, tmp_path):
         if name.startswith(_OUTSIDE):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TRACEGRADE_DATA_DIR", str(tmp_path / "data"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """A full collection of all that earlier tests have imported would outlast a scorer's short timeout."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
