@@ -31,8 +31,10 @@ def installed(name):
 
 def free_port():
     """A port below the range that outgoing connections use, so that it stays free across a server's restart."""
+    # Each test process has ports of its own, since another may be about to bind one that is free now.
+    own = (int(os.environ.get("PYTEST_XDIST_WORKER", "gw-1").removeprefix("gw")) + 1) % 8
     while True:
-        port = 15000 + int.from_bytes(os.urandom(2)) % 17000
+        port = 16000 + 2000 * own + int.from_bytes(os.urandom(2)) % 2000
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             if port not in _handed_out:

@@ -54,6 +54,9 @@ def test_scorers_see_the_ordinary_spans_that_left_before_the_first_genai_span(se
     collector.send([span("SELECT again", root)])
     collector.wait_until_settled()
     if restart:
+        with sqlite3.connect(collector.settings["data_dir"] / "journal.db") as db:  # or they would wait and leave again
+            wait_until(lambda: not db.execute("SELECT 1 FROM records").fetchall())
+        db.close()
         collector.kill()
         collector.start()
     collector.send([*genai, root, *background, *worker])

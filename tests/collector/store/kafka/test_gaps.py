@@ -124,7 +124,8 @@ def test_added_partitions_split_only_the_traces_that_move(replica, replicas):
             admin = AdminClient(replicas.broker.config())
             admin.create_partitions([NewPartitions(replicas.topic, 3)])[replicas.topic].result()
             await until(lambda: len(one.partitions) == 3 and one.gaps(moves, stays) == [Gap.REPARTITIONED, None])
-            await until(lambda: any(each.partition() == 2 for each in replicas.broker.read(replicas.topic)))
+            # By a notice in the topic, unless the replica had that partition by the time that it saw the change.
+            await until(lambda: moves[0].trace_id in one.store._owned[2].gaps)
 
     asyncio.run(run())
 
