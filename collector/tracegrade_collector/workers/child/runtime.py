@@ -1,6 +1,7 @@
 """What every worker has: the loaded scorers, and the connection to the collector."""
 
 import signal
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
@@ -55,7 +56,8 @@ class WorkerRuntime:
         return msgspec.msgpack.decode(self._parent.read_message(), type=kind)
 
     def send(self, message: Any) -> None:
-        self._parent.socket.sendall(frame(message))
+        with suppress(ConnectionError):  # the collector has ended, and the next read ends us
+            self._parent.socket.sendall(frame(message))
 
     def load(self, setup: Setup) -> Loaded:
         self._scorers, loaded = load_sources(setup, self.status)
