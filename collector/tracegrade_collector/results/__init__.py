@@ -8,7 +8,6 @@ The feed brings every replica's batches to each of them, in one order. So each f
 
 from collections.abc import Sequence
 from enum import IntEnum
-from hashlib import blake2s
 
 import msgspec
 
@@ -16,6 +15,7 @@ from tracegrade.otlp.groups import Origin
 from tracegrade.otlp.views_pb2 import SpanHead
 
 SERVICE = "service.name"
+_PRIME = 0xC96C_5795_D787_0F75  # of 64 bits, with no pattern that ids could share
 
 
 class Verdict(IntEnum):
@@ -53,7 +53,7 @@ class Row(msgspec.Struct, gc=False):
 
     @property
     def key(self) -> int:
-        return int.from_bytes(blake2s(self.trace_id + self.root_id, digest_size=8).digest())
+        return int.from_bytes(self.trace_id + self.root_id) % _PRIME
 
 
 class Root(msgspec.Struct, array_like=True, gc=False):

@@ -1,7 +1,8 @@
 """The unit that is stored, and that replicas pass to each other."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TypeVar
 
 import msgspec
@@ -44,7 +45,7 @@ decode = msgspec.msgpack.Decoder(Batch).decode
 
 
 def batches_of(
-    rows: Sequence[Row],
+    rows: Iterable[Row],
     vocabulary: Vocabulary,
     *,
     roots: Sequence[Root] = (),
@@ -53,20 +54,22 @@ def batches_of(
     notices: Sequence[Notice] = (),
 ) -> Iterator[Batch]:
     now = time.time()
-    rationales = [
-        (row.key, score.name, score.rationale[:MAX_RATIONALE])
-        for row in rows
-        for score in row.scores
-        if score.rationale and score.verdict == Verdict.FAILED
-    ]
-    # Whoever reads a row then finds its rationales too.
-    yield from (Batch(now, FORMAT, rationales=some) for some in _in_parts(rationales))
-    yield from (Batch(now, FORMAT, block=block_of(some, vocabulary)) for some in _in_parts(rows))
+    for part in _in_parts(rows):
+        rationales = [
+            (row.key, score.name, score.rationale[:MAX_RATIONALE])
+            for row in part
+            for score in row.scores
+            if score.rationale and score.verdict == Verdict.FAILED
+        ]
+        # Whoever reads a row then finds its rationales too.
+        yield from (Batch(now, FORMAT, rationales=some) for some in _in_parts(rationales))
+        yield Batch(now, FORMAT, block=block_of(part, vocabulary))
     yield from (Batch(now, FORMAT, roots=pack_roots(some)) for some in _in_parts(roots))
     yield from (Batch(now, FORMAT, labels=some) for some in _in_parts(labels))
     yield from (Batch(now, FORMAT, draws=[draw]) for draw in draws)
     yield from (Batch(now, FORMAT, notices=some) for some in _in_parts(notices))
 
 
-def _in_parts(items: Sequence[T]) -> Iterator[list[T]]:
-    return (list(items[start : start + _ITEMS]) for start in range(0, len(items), _ITEMS))
+def _in_parts(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, _ITEMS)), [])

@@ -1,11 +1,11 @@
 """Rows as columns of numbers, so that a million of them need no Python object each."""
 
 import math
+import struct
 from array import array
-from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
-from itertools import compress
+from itertools import compress, repeat
 from operator import attrgetter
 from typing import Any
 
@@ -67,7 +67,7 @@ def block_of(rows: Sequence[Row], vocabulary: Vocabulary) -> Block:
     cells: dict[Name, list[Any]] = {(Field.KEY, ""): keys, (Field.TIME, ""): [row.time for row in rows]}
     attributes = [row.attributes for row in rows]
     for key in sorted(set().union(*attributes)):
-        cells[Field.ATTRIBUTE, key] = [each.get(key) for each in attributes]
+        cells[Field.ATTRIBUTE, key] = list(map(dict.get, attributes, repeat(key)))
     scorers: dict[str, list[Score]] = {}
     for position, row in enumerate(rows):
         for score in row.scores:
@@ -82,13 +82,11 @@ def block_of(rows: Sequence[Row], vocabulary: Vocabulary) -> Block:
     for (field, name), values in cells.items():
         texts: list[str] = []
         if field in _TEXTS:
-            if not any(values):
+            if not any(seen := [text for text in dict.fromkeys(values) if text is not None]):
                 continue
-            counts = Counter(values)
-            del counts[None]
-            texts = list(counts) if field is Field.VERSION else vocabulary.shared((field, name), counts)
+            texts = seen if field is Field.VERSION else vocabulary.shared((field, name), seen, values)
             codes = {None: 0} | {text: code for code, text in enumerate(texts, 1)}
-            if rare := {text: digest_of((field, name), text) for text in counts if text not in codes}:
+            if rare := {text: digest_of((field, name), text) for text in seen if text not in codes}:
                 rare_keys.extend(compress(keys, map(rare.__contains__, values)))
                 rare_digests.extend(rare[text] for text in values if text in rare)
                 if field is Field.CATEGORY and OTHER not in codes:
@@ -99,7 +97,8 @@ def block_of(rows: Sequence[Row], vocabulary: Vocabulary) -> Block:
             values = list(map(codes.__getitem__, values))
         elif field is Field.NUMBER:
             values = [math.nan if number is None else number for number in values]
-        columns.append((field, name, texts, array(_BLANKS[field].typecode, values).tobytes()))
+        # An array would take three times as long to fill.
+        columns.append((field, name, texts, struct.pack(f"{len(rows)}{_BLANKS[field].typecode}", *values)))
     return Block(b"".join([row.trace_id for row in rows]), columns, rare_keys.tobytes(), rare_digests.tobytes())
 
 
@@ -149,9 +148,7 @@ class Frame:
                     continue
             if texts:
                 known = self._codes.setdefault((field, name), {})
-                codes = [0, *(known.get(text) or _new_code(known, text) for text in texts)]
-                if codes != list(range(len(codes))):
-                    new = array("H", [codes[code] for code in new])
+                new = _recoded(new, [0, *(known.get(text) or _new_code(known, text) for text in texts)])
             self.cells(field, name).extend(new)
         self.trace_ids += _chosen_ids(block.trace_ids, wanted) if wanted else block.trace_ids
         self._rare_keys.frombytes(block.rare_keys)
@@ -219,6 +216,12 @@ class Frame:
 
 def _new_code(known: dict[str, int], text: str) -> int:
     return known.setdefault(text, len(known) + 1) if len(known) < _MAX_CODE else 0
+
+
+def _recoded(cells: "array[int]", codes: list[int]) -> "array[int]":
+    if max(len(codes) - 1, *codes) < 256:  # then one byte of each cell is 0, and stays so
+        return array("H", cells.tobytes().translate(bytes(codes).ljust(256)))
+    return array("H", [codes[code] for code in cells])
 
 
 def _rows_of_service(block: Block, service: str) -> bytes:

@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol, TypeVar
 
 from tracegrade.annotation import Result
-from tracegrade_collector.results import Label, Root
+from tracegrade_collector.results import Label, Root, Row
 from tracegrade_collector.results.batch import Batch, Notice, batches_of
 from tracegrade_collector.results.file import DAY, ResultFile
 from tracegrade_collector.results.rows import Scored, row_of
@@ -22,7 +22,7 @@ from tracegrade_collector.telemetry.metrics import Counter, Labels, Metrics
 from tracegrade_collector.workers.protocol import TraceSummary
 
 T = TypeVar("T")
-_GATHER_SECONDS = 0.1  # the least time between two writes
+_GATHER_SECONDS = 0.05  # the least time between two writes
 _BEHIND_SECONDS, _IDLE_SECONDS = 0.05, 0.25  # between looks at what other replicas have written
 _BACKLOG = 100  # batches received at once, at which the next are read without a pause
 _PATIENCE = 0.5  # for how long a write may hold up spans
@@ -42,8 +42,10 @@ class _Pending:
     def release(self) -> None:
         waiting, self.waiting = self.waiting, []
         for then in waiting:
-            with contained("results"):
+            try:
                 then()
+            except Exception as error:
+                report("results", error)
 
 
 class Follower(Protocol):
@@ -190,13 +192,17 @@ class Keeper:
 
     def _store(self, pending: _Pending, state: bytes | None) -> list[Batch]:
         """On the thread."""
-        rows = []
-        for scored in pending.rows:
-            try:
-                rows.append(row_of(scored, self._settings.metric_labels, self._seconds))
-            except Exception as error:  # which costs only its own row
-                self._loop.call_soon_threadsafe(report, "results", error)
+        rows = self._rows_of(pending.rows)
         batches = batches_of(
             rows, self._vocabulary, roots=pending.roots, labels=pending.labels, notices=pending.notices
         )
         return self._writer.write(list(batches), state)
+
+    def _rows_of(self, traces: list[Scored]) -> Iterator[Row]:
+        """As they are needed, so that a block's rows are still in the CPU's cache when it is made."""
+        labels = self._settings.metric_labels
+        for scored in traces:
+            try:
+                yield row_of(scored, labels, self._seconds)
+            except Exception as error:  # which costs only its own row
+                self._loop.call_soon_threadsafe(report, "results", error)

@@ -6,7 +6,7 @@ find it among the few shared texts of its column later, and too little to confir
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from zlib import crc32
 
@@ -52,15 +52,16 @@ class Vocabulary:
             self._scorers.add(scorer)
         return scorer in self._scorers
 
-    def shared(self, name: tuple[str, str], counts: Mapping[str, int]) -> list[str]:
-        """Count so many more traces for each text, and give those of them that may be stored."""
+    def shared(self, name: tuple[str, str], texts: list[str], cells: Iterable[str]) -> list[str]:
+        """Count the traces that have each of these texts, given a cell for each, and give those that may be stored."""
         if time.monotonic() - self._since > _SECONDS:
             self._start_again()
         if self._waiting > _MAX_WAITING:
             self._forget_singles()
         column, is_service = self._columns[name], name == ("attribute", SERVICE)
-        if not (new := {text: count for text, count in counts.items() if text not in column.shared}):
-            return list(counts)
+        if not (unshared := set(texts) - column.shared):
+            return texts
+        new = Counter(filter(unshared.__contains__, cells))
         self._waiting -= len(column.waiting)
         column.waiting.update(new)
         column.waiting_traces += sum(new.values())
@@ -77,7 +78,7 @@ class Vocabulary:
                 column.waiting_traces -= column.waiting.pop(text)
                 self._in_use.add(name)
         self._waiting += len(column.waiting)
-        return [text for text in counts if text in column.shared]
+        return [text for text in texts if text in column.shared]
 
     def _forget_singles(self) -> None:
         """Ids fill the memory. Their columns stay suspect, but less so as time passes."""

@@ -71,6 +71,27 @@ def test_rows_come_back_whatever_their_batches_and_repeats(rng, service, since):
         assert verdicts == {score.name: score.verdict for score in each.scores}
 
 
+@pytest.mark.parametrize("count", [255, 256, 700])
+def test_each_row_keeps_its_own_text_however_many_a_column_has(count):
+    services = [f"service-{number}" for number in range(count)]
+    services += services[::-1] + services[:3]
+    rows = [row(number, attributes={"service.name": name}) for number, name in enumerate(services)]
+    vocabulary, parts = Vocabulary(), (rows[:count], rows[count:-3], rows[-3:])
+    results = Results.of([batch for part in parts for batch in batches_of(part, vocabulary)])
+    assert [results.attributes_of(number)["service.name"] for number in range(len(results))] == services
+
+
+def test_traces_whose_ids_are_counters_are_never_taken_for_one():
+    ids = [
+        (trace.to_bytes(16, order), root)
+        for order in ("big", "little")
+        for trace in range(1, 200)
+        for root in range(50)
+    ]
+    rows = [Row(trace_id, 0, {}, [], root.to_bytes(8, "little") if root else b"") for trace_id, root in ids]
+    assert len(results_of(rows)) == len(rows)
+
+
 def test_a_later_result_replaces_neither_a_sampled_one_nor_a_score_with_a_skip():
     first = [row(number, Verdict.PASSED) for number in range(3)]
     later = [row(0), row(1, sampled=False), row(2, Verdict.SKIPPED)]
@@ -131,7 +152,7 @@ def test_rationales_expire_before_rows_and_rows_before_long():
 def test_the_cap_takes_the_oldest_and_no_flood_takes_another_kind():
     rng, vocabulary = random.Random(0), Vocabulary()
     with opened(results_mb=1) as file:
-        for start in range(0, 40_000, 200):
+        for start in range(0, 80_000, 200):
             file.add(batches_of([row(n, rationale="x" * 50) for n in range(start, start + 200)], vocabulary), {})
             file.tidy()
         kept = len(read_results(Settings()))
@@ -142,7 +163,7 @@ def test_the_cap_takes_the_oldest_and_no_flood_takes_another_kind():
             file.tidy()
         assert file.size <= MIB
     results = read_results(Settings())
-    assert 5000 < len(results) == kept < 40_000 and results.trace_id(kept - 1) == (39_999).to_bytes(16)
+    assert 5000 < len(results) == kept < 80_000 and results.trace_id(kept - 1) == (79_999).to_bytes(16)
 
 
 def test_a_damaged_batch_costs_only_its_rows_and_a_newer_format_is_refused():
