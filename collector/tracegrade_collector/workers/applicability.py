@@ -4,17 +4,16 @@ from tracegrade import keys
 from tracegrade.filters import applies, compile_filter
 from tracegrade.judges.own_calls import is_judge_call
 from tracegrade.traces import Trace
+from tracegrade.traces.values import resource_attributes
 from tracegrade_collector.workers.protocol import ScorerInfo
-
-_RUN_ID = keys.RUN_ID.encode()
 
 
 def is_our_own(trace: Trace) -> bool:
     """Traces of a judge's calls and of `evaluate()` are never scored."""
     root = trace.root
-    if root is None or (root.origin.resource.find(_RUN_ID) < 0 and root.raw.find(_RUN_ID) < 0):
-        return is_judge_call(trace)
-    return keys.RUN_ID in root.resource or keys.RUN_ID in root.attributes or is_judge_call(trace)
+    if root and (keys.RUN_ID in root.view.attributes or keys.RUN_ID in resource_attributes(root.origin.resource)):
+        return True
+    return is_judge_call(trace)
 
 
 def filters_of(scorer: ScorerInfo) -> str:

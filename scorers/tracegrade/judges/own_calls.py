@@ -3,7 +3,7 @@
 from tracegrade.judges.prompts.layout import SIGNATURE
 from tracegrade.traces import Message, Trace
 
-_MARK = SIGNATURE[:28].encode()
+_MARK = SIGNATURE.encode()
 
 
 def is_judge_call(trace: Trace) -> bool:

@@ -238,7 +238,11 @@ class Dialect:
         return self.capture_switch
 
     def _text(self, span: "Span", keys: Iterable[str]) -> str | None:
-        return next((value for key in keys if (value := as_str(span.get_attribute(key)))), None)
+        present = span.view.attributes
+        for key in keys:
+            if key in present and (value := as_str(span.get_attribute(key))):
+                return value
+        return None
 
 
 def outermost_below(span: "Span", is_wanted: Callable[["Span"], bool]) -> Iterator["Span"]:
