@@ -143,7 +143,7 @@ class TraceSummary(msgspec.Struct, array_like=True, gc=False):
     root_id: bytes = b""
     service: str = ""
     session_id: str | None = None
-    labels: Sequence[str] = ()
+    labels: tuple[str, ...] = ()
     # What its results are sliced by. It stays encoded until its row is made, which spares the heap two dozen objects.
     traits: bytes = msgspec.msgpack.encode({})
 

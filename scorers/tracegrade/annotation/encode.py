@@ -32,10 +32,11 @@ class Result(msgspec.Struct, array_like=True, gc=False):
     passed: bool | None = None
     error: str | None = None  # its code
     skip: tuple[str, str] | None = None  # its code and reason
-    values: Sequence[tuple[str, float | None]] = ()  # each Feedback's name, and the number that it counts as
-    calls: Sequence[ModelCall] = ()
-    categories: Sequence[tuple[str, str]] = ()  # the name and category of each Feedback that has one
-    parts: "Sequence[Result]" = ()  # under `on_spans`, how each span's call ended: only `passed`, `error` and `skip`
+    # These are tuples, since most are empty, and an empty list would be one more object to decode and to hold.
+    values: tuple[tuple[str, float | None], ...] = ()  # each Feedback's name, and the number that it counts as
+    calls: tuple[ModelCall, ...] = ()
+    categories: tuple[tuple[str, str], ...] = ()  # the name and category of each Feedback that has one
+    parts: "tuple[Result, ...]" = ()  # under `on_spans`, how each call ended: only `passed`, `error` and `skip`
     selected_by: SelectedBy = "sample"  # no other may enter a rate
     sample_rate: float | None = None  # the true one, of a live result in the random sample
     version: str | None = None  # of the scorer
@@ -54,7 +55,7 @@ def encode(
 ) -> Result:
     """Without the `scorer`, results of one name roll up by the default rule."""
     result = _encoded(outcome, trace, scorer, selection, version)
-    result.version = version
+    result.version, result.calls = version, tuple(outcome.calls)
     if isinstance(selection, str):
         result.selected_by = selection
     else:
@@ -67,15 +68,15 @@ def _encoded(
 ) -> Result:
     name, root = outcome.scorer, trace.root
     if outcome.skip is not None and not outcome.parts:
-        return Result(name, {ROOT: _why_unscored(outcome)}, skip=_skip(outcome), calls=outcome.calls)
+        return Result(name, {ROOT: _why_unscored(outcome)}, skip=_skip(outcome))
 
     root_end = root.view.end if root else 0
     only = outcome.feedbacks[0] if len(outcome.feedbacks) == 1 else None
     if only and only.span_id is None and only.value is not None and not only.error:  # as usual, nothing to roll up
         addition = _event(only, root_end, name, selection, version) + _value_attribute(only.name, only.value)
-        result = Result(name, {ROOT: addition}, outcome.passed, calls=outcome.calls)
-        result.values = [(only.name, as_number(only.value))]
-        result.categories = [(only.name, category)] if (category := as_category(only.value)) else []
+        result = Result(name, {ROOT: addition}, outcome.passed, values=((only.name, as_number(only.value)),))
+        if category := as_category(only.value):
+            result.categories = ((only.name, category),)
         return result
 
     spans: dict[str | None, tuple[bytes, int]] = {}  # the id and the end of each but the root
@@ -104,9 +105,10 @@ def _encoded(
         encoded[target].append(_value_attribute(label, _rolled_up(list(calls.values()), scorer)))
     encoded[ROOT].append(_why_unscored(outcome))
     additions = {target: b"".join(pieces) for target, pieces in encoded.items()}
-    result = Result(name, additions, outcome.passed, _error(outcome), _skip(outcome), values, outcome.calls, categories)
-    if outcome.parts:
-        result.parts = [Result(name, {}, call.passed, _error(call), _skip(call)) for call in outcome.parts.values()]
+    result = Result(name, additions, outcome.passed, _error(outcome), _skip(outcome), tuple(values))
+    result.categories = tuple(categories)
+    if parts := outcome.parts:
+        result.parts = tuple(Result(name, {}, call.passed, _error(call), _skip(call)) for call in parts.values())
     return result
 
 

@@ -82,7 +82,7 @@ class WorkerRuntime:
         root_id = trace.root.view.span_id if trace.root else b""
         is_turn = wants_session and trace.is_genai and trace.is_complete
         session_id = trace.session_id if is_turn else None
-        labels = [encodable(_label(trace, label)) for label in self._labels]
+        labels = tuple([encodable(_label(trace, label)) for label in self._labels])
         service, traits = encodable(trace.service or ""), traits_of(trace) if self._wants_traits else {}
         return TraceSummary(
             root_id, service, session_id and encodable(session_id), labels, msgspec.msgpack.encode(traits)
