@@ -46,7 +46,7 @@ class _Recent(Generic[T]):
 class _Unread:
     """A request of ordinary spans, whose roots are parsed only if one of its traces turns out to be GenAI."""
 
-    groups: list[LazyGroup]
+    groups: Sequence[LazyGroup]
     trace_ids: Sequence[bytes]  # of each span
     distinct: set[bytes]
     size: int
@@ -63,7 +63,7 @@ class RootFinder:
         self._unread_bytes = 0
 
     def see(
-        self, groups: list[LazyGroup], size: int, trace_ids: Sequence[bytes], among: set[bytes], genai: set[bytes]
+        self, groups: Sequence[LazyGroup], size: int, trace_ids: Sequence[bytes], among: set[bytes], genai: set[bytes]
     ) -> None:
         """`among` are the traces to look at, and `genai` those of them that have a GenAI span here."""
         genai = genai | self._rootless.among(among)
@@ -95,7 +95,7 @@ class RootFinder:
             self._ordinary.add(_usual_roots(request.groups, request.trace_ids, request.distinct))
 
 
-def _usual_roots(groups: list[LazyGroup], trace_ids: Sequence[bytes], among: set[bytes]) -> dict[bytes, Root]:
+def _usual_roots(groups: Sequence[LazyGroup], trace_ids: Sequence[bytes], among: set[bytes]) -> dict[bytes, Root]:
     """A root ends last, so a trace's other spans are read only if its last one is not the root."""
     roots: dict[bytes, Root] = {}
     for origin, spans, ids in with_ids(groups, trace_ids):
@@ -121,7 +121,7 @@ def _parentless(spans: list[bytes], origin: Origin) -> dict[bytes, Root]:
     return {root.trace_id: root for root in roots if root.end}
 
 
-def _other_roots(groups: list[LazyGroup], trace_ids: Sequence[bytes], wanted: set[bytes]) -> list[Root]:
+def _other_roots(groups: Sequence[LazyGroup], trace_ids: Sequence[bytes], wanted: set[bytes]) -> list[Root]:
     """A parent id of zeros marks a root too. Behind a load balancer, the span where the request entered stands in."""
     items = [
         (trace_id, Item.span(spans[at], origin, None, 0, True, 0))

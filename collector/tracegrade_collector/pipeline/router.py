@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tracegrade.feedback import SCOPE as FEEDBACK_SCOPE
-from tracegrade.otlp.groups import LazyGroup, Origin, items_of, pack, split_lazily
+from tracegrade.otlp.groups import LazyGroup, Origin, items_of, pack, split, split_lazily
 from tracegrade.otlp.signals import Signal
 from tracegrade.otlp.validation import trace_ids_of
 from tracegrade.otlp.views_pb2 import LogHead
@@ -68,7 +68,9 @@ class Router:
     async def route_spans(self, record: Record, held_since: float) -> None:
         payload, record.payload = record.payload, b""
         trace_ids, record.trace_ids = record.trace_ids or trace_ids_of(payload), None
-        groups, count = split_lazily(payload), len(trace_ids)
+        # Where every trace is sampled, every span is read, and often twice.
+        groups: Sequence[LazyGroup] = split(payload) if self.rate == 1 else split_lazily(payload)
+        count = len(trace_ids)
         indexes: Sequence[int] = range(count)  # of the spans of `groups`, in the record
         if feedback := {origin for origin, _ in groups if scope_name(origin.scope) == FEEDBACK_SCOPE}:
             indexes = self._take_feedback(record, items_of(groups), feedback)
@@ -159,7 +161,7 @@ class Router:
             )
 
     def _sort(
-        self, unknown: set[bytes], payload: bytes, groups: list[LazyGroup], trace_ids: Sequence[bytes]
+        self, unknown: set[bytes], payload: bytes, groups: Sequence[LazyGroup], trace_ids: Sequence[bytes]
     ) -> tuple[set[bytes], set[bytes]]:
         """Of the traces that the table does not know, those that go to it and the ordinary ones. The rest pass."""
         clues, finder = self._scoring.active.clues, self._feedback.finder
