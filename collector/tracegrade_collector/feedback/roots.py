@@ -99,16 +99,15 @@ def _usual_roots(groups: Sequence[LazyGroup], trace_ids: Sequence[bytes], among:
     """A root ends last, so a trace's other spans are read only if its last one is not the root."""
     roots: dict[bytes, Root] = {}
     for origin, spans, ids in with_ids(groups, trace_ids):
-        last = dict(zip(ids, count()))
-        wanted = last.keys() & among
-        found = _parentless([spans[last[trace_id]] for trace_id in wanted], origin)
-        if wanted := wanted.difference(found):
+        last = {trace_id: spans[at] for trace_id, at in dict(zip(ids, count())).items() if trace_id in among}
+        found = _parentless(last.values(), origin)
+        if wanted := last.keys() - found.keys():
             found |= _parentless([spans[at] for at, trace_id in enumerate(ids) if trace_id in wanted], origin)
         roots |= found
     return roots
 
 
-def _parentless(spans: list[bytes], origin: Origin) -> dict[bytes, Root]:
+def _parentless(spans: Iterable[bytes], origin: Origin) -> dict[bytes, Root]:
     """Those that have ended, by trace id. Usually one parse does for all that may be."""
     if not (spans := [span for span in spans if span[_AFTER_IDS] != _PARENT_FIELD]):
         return {}

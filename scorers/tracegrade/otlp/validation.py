@@ -115,8 +115,10 @@ def _all_valid(signal: Signal, checked: Checked) -> bool:
     if signal is not Signal.TRACES:
         return True
     ids = request.resource_spans.scope_spans.spans
-    checked.trace_ids, span_ids = ids.trace_id[:], ids.span_id[:]
-    distinct = set(checked.trace_ids)
+    trace_ids, span_ids = ids.trace_id[:], ids.span_id[:]
+    distinct: dict[bytes, bytes] = {}
+    # With one object for each trace, they take less memory and are quicker to compare.
+    checked.trace_ids = list(map(distinct.setdefault, trace_ids, trace_ids))
     return (
         len(checked.trace_ids) == len(span_ids) == checked.count
         and set(map(len, distinct)) <= {16}
