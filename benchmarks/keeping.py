@@ -100,10 +100,11 @@ async def main() -> int:
             print(f"RESULTS_DAYS={days}: {runs[days][-1][0]:,.0f} spans a CPU-second", file=sys.stderr)
     without, kept = (statistics.median(speed for speed, _ in each) for each in runs.values())
     # Round by round, since a machine's speed drifts.
-    cost = statistics.median(1 - on[0] / off[0] for off, on in zip(*runs.values(), strict=True))
+    costs = sorted(1 - on[0] / off[0] for off, on in zip(*runs.values(), strict=True))
+    cost, outside = statistics.median(costs), max(int(len(costs) / 2 - len(costs) ** 0.5) - 1, 0)
     size = statistics.median(size for _, size in runs[30])
     print(f"Spans scored a CPU-second: {without:,.0f} with no results kept, {kept:,.0f} with them")
-    print(f"The median round lost {cost:.1%}")
+    print(f"The median round lost {cost:.1%} (95% interval {costs[outside]:.1%} to {costs[-1 - outside]:.1%})")
     print(f"On disk, with the index of roots: {size:.0f} bytes a trace")
     return int(cost >= MOST_COST or size >= MOST_BYTES)
 

@@ -59,6 +59,7 @@ async def measure(cell: Cell, subject: Subject, size: float, wrap: Sequence[str]
         warm = Sent() if cell is LATENCY else await send(post, warm_up, senders, seconds=seconds / 5)
         await drain(warm)
         sink.clear()
+        await asyncio.to_thread(_touch_free_memory)
         cpu, memory, own_cpu, start = server.cpu(), server.memory(), time.process_time(), time.monotonic()
         sent = await send(post, requests, senders, seconds=math.inf if cell is LATENCY else seconds, rate=rate)
         all_sent = time.monotonic()
@@ -88,6 +89,11 @@ async def measure(cell: Cell, subject: Subject, size: float, wrap: Sequence[str]
             cuts = statistics.quantiles(delays, n=100)
             figures |= {"p50_seconds": cuts[49], "p99_seconds": cuts[98], "offered_spans_per_second": rate}
     return figures
+
+
+def _touch_free_memory() -> None:
+    """A virtual machine's host takes back free pages, and the run that next needs them can pay a fifth more for it."""
+    bytearray(b"x") * 2**30
 
 
 def _expect(found: int, wanted: int, what: str) -> None:

@@ -97,7 +97,7 @@ def block_of(rows: Sequence[Row], vocabulary: Vocabulary) -> Block:
             values = list(map(codes.__getitem__, values))
         elif field is Field.NUMBER:
             values = [math.nan if number is None else number for number in values]
-        # An array would take three times as long to fill.
+        # An array would take twice as long to fill.
         columns.append((field, name, texts, struct.pack(f"{len(rows)}{_BLANKS[field].typecode}", *values)))
     return Block(b"".join([row.trace_id for row in rows]), columns, rare_keys.tobytes(), rare_digests.tobytes())
 
