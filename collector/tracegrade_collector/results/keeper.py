@@ -42,10 +42,8 @@ class _Pending:
     def release(self) -> None:
         waiting, self.waiting = self.waiting, []
         for then in waiting:
-            try:
+            with contained("results"):
                 then()
-            except Exception as error:
-                report("results", error)
 
 
 class Follower(Protocol):

@@ -18,7 +18,6 @@ from tracegrade.traces.values import decode, from_json, resource_attributes
 
 MODEL, TOOL_PREFIX = "model", "tool."
 _MAX_KEY, _MAX_LENGTH, _MAX_WORDS, _MAX_DIGITS, _MAX_TRAITS = 100, 64, 5, 6, 40
-_CACHED_TEXTS = 2048
 _SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")
 _RENAMED = {mlflow.TAG_PREFIX: "tags.", mlflow.METADATA_PREFIX: "metadata."}  # as filters name them
 _OURS = ("tracegrade.", "mlflow.", keys.EVAL_PREFIX)
@@ -60,27 +59,6 @@ class _Takes(IntEnum):
     NUMBERS = 3  # and a label under `http.status_code`
 
 
-class _Texts(dict[bytes, str | None]):
-    """The text of each encoded value that one kind of key takes. An `lru_cache` would be slower."""
-
-    def __init__(self, takes: _Takes) -> None:
-        self._takes = takes
-
-    def __missing__(self, encoded: bytes) -> str | None:
-        if len(encoded) > 2 * _MAX_LENGTH:
-            return None
-        if len(self) >= _CACHED_TEXTS:
-            self.clear()
-        value = decode(encoded)
-        # MLflow puts its attributes in JSON quotes, also on the spans of other libraries.
-        if isinstance(value, str) and value.startswith('"'):
-            value = from_json(value)
-        return self.setdefault(encoded, _short(value, self._takes))
-
-
-_TEXTS = {takes: _Texts(takes) for takes in _Takes}
-
-
 def traits_of(trace: Trace) -> dict[str, str]:
     """Those of the root, the tags, the last model and the tools. The resource's are the same for many traces."""
     root = last_call = trace.root
@@ -110,7 +88,11 @@ def _traits_on(span: Span) -> dict[str, str]:
     attributes = span.view.attributes
     span_keys = tuple(attributes)
     wanted = _wanted if len(span_keys) < _MAX_TRAITS else _wanted.__wrapped__  # which would fill the cache
-    return {name: text for key, name, texts in wanted(span_keys) if (text := texts[attributes[key]])}
+    return {
+        name: text
+        for key, name, takes in wanted(span_keys)
+        if len(encoded := attributes[key]) <= 2 * _MAX_LENGTH and (text := _text_of(encoded, takes))
+    }
 
 
 @lru_cache(maxsize=256)
@@ -125,10 +107,9 @@ def names_a_person(key: str) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _wanted(span_keys: tuple[str, ...]) -> list[tuple[str, str, _Texts]]:
+def _wanted(span_keys: tuple[str, ...]) -> list[tuple[str, str, _Takes]]:
     """The spans of one place in an app have the same keys."""
-    kept = ((key, *_kept_as(key)) for key in sorted(span_keys))
-    return [(key, name, _TEXTS[takes]) for key, name, takes in kept if takes][:_MAX_TRAITS]
+    return [(key, *kept) for key in sorted(span_keys) if (kept := _kept_as(key))[1]][:_MAX_TRAITS]
 
 
 @lru_cache(maxsize=4096)
@@ -157,6 +138,13 @@ def _takes(key: str) -> _Takes:
 
 def _words(key: str) -> str:
     return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", key[-_MAX_KEY:])).lower()
+
+
+@lru_cache(maxsize=2048)
+def _text_of(encoded: bytes, takes: _Takes) -> str | None:
+    value = decode(encoded)
+    # MLflow puts its attributes in JSON quotes, also on the spans of other libraries.
+    return _short(from_json(value) if isinstance(value, str) and value.startswith('"') else value, takes)
 
 
 def _short(value: Any, takes: _Takes = _Takes.NUMBERS) -> str | None:
