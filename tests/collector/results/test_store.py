@@ -152,8 +152,11 @@ def test_rationales_expire_before_rows_and_rows_before_long():
 def test_the_cap_takes_the_oldest_and_no_flood_takes_another_kind():
     rng, vocabulary = random.Random(0), Vocabulary()
     with opened(results_mb=1) as file:
-        for start in range(0, 80_000, 200):
-            file.add(batches_of([row(n, rationale="x" * 50) for n in range(start, start + 200)], vocabulary), {})
+        for start in range(0, 40_000, 200):
+            rows = [row(n, rationale="x" * 50) for n in range(start, start + 200)]
+            for each in rows:  # as real ids, which do not compress
+                each.root_id = rng.randbytes(8)
+            file.add(batches_of(rows, vocabulary), {})
             file.tidy()
         kept = len(read_results(Settings()))
         for _ in range(100):
@@ -163,7 +166,7 @@ def test_the_cap_takes_the_oldest_and_no_flood_takes_another_kind():
             file.tidy()
         assert file.size <= MIB
     results = read_results(Settings())
-    assert 5000 < len(results) == kept < 80_000 and results.trace_id(kept - 1) == (79_999).to_bytes(16)
+    assert 5000 < len(results) == kept < 40_000 and results.trace_id(kept - 1) == (39_999).to_bytes(16)
 
 
 def test_a_damaged_batch_costs_only_its_rows_and_a_newer_format_is_refused():
