@@ -101,7 +101,9 @@ async def main() -> int:
     without, kept = (statistics.median(speed for speed, _ in each) for each in runs.values())
     # Round by round, since a machine's speed drifts.
     costs = sorted(1 - on[0] / off[0] for off, on in zip(*runs.values(), strict=True))
-    cost, outside = statistics.median(costs), max(int(len(costs) / 2 - len(costs) ** 0.5) - 1, 0)
+    cost = statistics.median(costs)
+    # The median's rank varies by half the root of the count. From six rounds on, twice that covers 95% or more.
+    outside = max(int(len(costs) / 2 - len(costs) ** 0.5) - 1, 0)
     size = statistics.median(size for _, size in runs[30])
     print(f"Spans scored a CPU-second: {without:,.0f} with no results kept, {kept:,.0f} with them")
     print(f"The median round lost {cost:.1%} (95% interval {costs[outside]:.1%} to {costs[-1 - outside]:.1%})")
