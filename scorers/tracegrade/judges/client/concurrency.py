@@ -14,8 +14,9 @@ from collections import deque
 from typing import NamedTuple
 
 FEW = 4  # this many in flight are taken not to queue at the provider
-LONGEST_HOLD = 24  # in multiples of a Retry-After, so that probing for more costs under a tenth of the capacity
+LONGEST_HOLD = 24  # seconds without a rise, so that probing for more costs under a tenth of the capacity
 SHARED_SECONDS = 60  # for which a model that was asked keeps its part of the ceiling
+_SPELL_GAP_SECONDS = 10  # of freely trying for more, after which a refusal begins a new spell
 _SMOOTHING = 0.2
 _MARGIN = 0.97  # of the rate at which the provider refused
 _SLOWEST_RATE = 0.1  # requests a second
@@ -58,8 +59,9 @@ class Concurrency:
         self._limit = float(ceiling.size)  # the requests at once that the provider takes
         self._refused_at = 0  # the limit that the last refusal set
         self._refusing_since = math.inf  # the first refusal's time, until a request sent after it is answered
-        self._holds = 1  # for how many Retry-After periods the limit may not rise after a refusal
-        self._held_until = 0.0
+        self._limited_since = 0.0  # when it began to refuse at about the present level
+        self._held_until = 0.0  # until when the limit may not rise
+        self._careful_until = 0.0  # until when it rises only slowly
         self._next_start = 0.0
 
         self._record, self._record_at = 0, 0.0  # the most that it has lately taken at once, and when
@@ -122,7 +124,7 @@ class Concurrency:
         if at_once >= self._record or now > self._record_at + _RECORD_SECONDS:
             self._record, self._record_at = at_once, now
         if now >= self._held_until:
-            self._try_for_more(load)
+            self._try_for_more(load, is_careful=now < self._careful_until)
         self.latency = _smoothed(self.latency, seconds)
         self._mean_load = _smoothed(self._mean_load, load)
         if load <= FEW:
@@ -142,10 +144,14 @@ class Concurrency:
         is_known = self._lower_rate(now) if self._counts_rate(sent, now) else self._lower_limit(sent, now)
         self._refusing_since = min(self._refusing_since, now)
         self._next_start = max(self._next_start, now + retry_after)  # or the wait would end in a burst
-        if now >= self._held_until:
-            # Refused again at about the same level: that is its capacity, so try for more ever less often.
-            self._holds = min(self._holds * 4, LONGEST_HOLD) if is_known else 1
-            self._held_until = now + max(retry_after + min(retry_after, 1) * self._holds, 0.1)
+        if now < self._held_until:
+            return
+        if not is_known or now > self._careful_until + _SPELL_GAP_SECONDS:
+            self._limited_since = now
+        # A limit is believed for about as long as it has lasted, so that a short spell of refusals is soon over.
+        lasted = min(now - self._limited_since, LONGEST_HOLD)
+        self._held_until = now + max(retry_after + min(retry_after, 1) * lasted, 0.1)
+        self._careful_until = self._held_until + lasted / 2
 
     def _counts_rate(self, refused: Sent, now: float) -> bool:
         if not self._starts and self._pace_at(now) < _SLOWEST_RATE:  # it took nothing lately, so there is no rate
@@ -173,14 +179,15 @@ class Concurrency:
         self._limit = max(self._limit, 2 * self._rate * self.latency + 2)
         return is_known
 
-    def _try_for_more(self, load: int) -> None:
-        """Slowly, near the level of the last refusals."""
-        is_near = self._holds > 1 and self._rate <= 1.15 * self._refused_rate
-        self._rate += 0.03 if is_near else 0.3
+    def _try_for_more(self, load: int, *, is_careful: bool) -> None:
+        """Slowly near the level of the last refusals, and fast once it is well past."""
+        is_near = is_careful and self._rate <= 1.15 * self._refused_rate
+        is_lifted = self._rate > 1.3 * self._refused_rate
+        self._rate += 0.03 if is_near else 2 if is_lifted else 0.3
         if self._rate > 4 * len(self._starts) + 4:  # the traffic is far below it
             self._rate = math.inf
         if load + 1 > self._limit / 2:
-            is_near = self._holds > 1 and self._limit <= 1.25 * self._refused_at + 1
+            is_near = is_careful and self._limit <= 1.25 * self._refused_at + 1
             self._limit = min(self._limit + (max(0.5 / self._limit, 0.1) if is_near else 1), self._ceiling.size)
 
     def timed_out(self) -> None:
