@@ -101,7 +101,10 @@ class HttpTransport(HttpClient):
             data = igzip.compress(data, 1)
         reply, body = await self.request("POST", destination.url.geturl(), data, payload)
         if error := self.error_in(reply, body, payload):
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # or it and this frame would keep each other, and the payload, until a garbage collection
         response = _decoded(destination.signal.response, reply, body) if body else None
         return transport.partial_success(response, destination, payload) if response else (0, "")
 

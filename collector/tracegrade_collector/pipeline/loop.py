@@ -24,7 +24,7 @@ from tracegrade_collector.store import SCORES, TRACE_LOGS, TURNS, Assigned, Inte
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.formats import Gap, Loss
 from tracegrade_collector.supervision import contained, keep_running, report, spawn
-from tracegrade_collector.system.tuning import release_memory
+from tracegrade_collector.system.reclaim import Reclaimer
 from tracegrade_collector.table.table import TraceTable
 from tracegrade_collector.table.trace import Phase
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 _TICK = 0.05
 _PAUSE = 0.005  # between looks at whether spans may be read again
-_BURST = 16 * 2**20
 _SIGNALS, _SIDE_SIGNALS = tuple(Signal), (Signal.LOGS, Signal.METRICS)
 # Of the 25 s that a shutdown may take
 _SCORE_SECONDS, _EXPORT_SECONDS, _SCORE_API_SECONDS = 15, 21, 3
@@ -112,13 +111,13 @@ class Pipeline:
 
     async def _read(self) -> None:
         last_tick = last_sweep = 0.0
-        routed = routed_before = 0  # bytes since memory was last given back: now, and at the last sweep
+        reclaimer = Reclaimer()
         while True:
             lanes = self._lanes_with_room()
             values = await self._store.read(_TICK if Signal.TRACES in lanes else _PAUSE, lanes, self._router.rate)
             self._is_routing = True
             for value in values:
-                routed += value.size if isinstance(value, Record) else 0
+                reclaimer.routed += value.size if isinstance(value, Record) else 0
                 await self._take(value)
                 self._dispatcher.run()
             self._is_routing = False
@@ -131,10 +130,7 @@ class Pipeline:
             if now == last_tick and now - last_sweep >= 1:
                 last_sweep = now
                 self._sweep(now)
-                if routed == routed_before > _BURST:
-                    routed = 0
-                    release_memory()
-                routed_before = routed
+                reclaimer.sweep()
 
     def _lanes_with_room(self) -> list[str]:
         lanes: list[str] = [signal for signal in _SIDE_SIGNALS if self._router.has_room_for(signal)]

@@ -75,6 +75,17 @@ def test_with_the_backend_down_memory_stays_flat_and_the_cap_pushes_senders_back
     assert collector.call("GET", "/readyz").status == 200
 
 
+@both_protocols
+def test_requests_that_failed_once_do_not_stay_in_memory(serve, backend):
+    backend.answer = lambda attempt: Answer(503) if len(backend.attempts) % 2 else None
+    collector, memory = serve(backend), []
+    for _ in range(40):
+        collector.send([one := large(3.5)])
+        backend.wait_for(one)
+        memory.append(collector.memory())
+    assert max(memory) - memory[4] < 60 * 2**20  # of the 120 MiB since
+
+
 def test_a_backlog_is_scored_once_the_backend_is_back(serve, backend):
     collector = serve(backend, code=SHAPE, settle_seconds=0.1, hold_seconds=3)
     backend.stop()
