@@ -5,6 +5,7 @@ counts its copies, and its excuses: the times that a fault met it in flight. It 
 It must have one at least, unless a damaged block held its request.
 """
 
+import math
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -20,6 +21,7 @@ _OUTCOME = {name: SPANS + index for index, name in enumerate(RATES)}
 _PAID = SPANS + len(RATES)
 _SLOTS = _PAID + 1
 _RECENT_SECONDS = 60
+_RAMP = 30  # answers in a row, by which the judge must be back at its full pace
 
 
 def true_verdict(number):
@@ -35,6 +37,9 @@ class Ledger:
         self.traces = 0
         self.owed = set()  # slots of spans that are acknowledged and have not arrived
         self.outcomes = Counter()  # first copies, by scorer and kind
+        self.verdicts_in_a_row = 0  # of the judge, since it last skipped or failed
+        self._starved_below = 0  # the traces that came before the judge was last back at its pace
+        self._answers_in_a_row = math.inf
         self.problems, self._examples = Counter(), defaultdict(list)
         self.sessions = sessions.SessionLedger(self.broken)
         self._damaged, self._damaged_traces = set(), set()  # slots of spans, and numbers
@@ -106,6 +111,13 @@ class Ledger:
         with self._lock:
             self._count("verdicts", [number * _SLOTS + _PAID])
 
+    def judge_asked(self, *, has_room):
+        """While the provider hangs or refuses, and for the calls that queued meanwhile, skips are the promise."""
+        with self._lock:
+            self._answers_in_a_row = self._answers_in_a_row + 1 if has_room else 0
+            if self._answers_in_a_row <= _RAMP:
+                self._starved_below = self.traces if self._answers_in_a_row == _RAMP else math.inf
+
     def excuse(self, slots):
         with self._lock:
             for slot in slots:
@@ -134,11 +146,14 @@ class Ledger:
         if number >= self.traces or not (is_late or 0 <= position < SPANS):
             self.broken("a span arrived that was never sent", span.trace_id.hex())
             return
+        # If the root was lost, the first child takes its place.
+        takes_results = is_late or position == 0 or (position == 1 and number * _SLOTS in self._damaged)
         if not is_late:
             yield number * _SLOTS + position
-            if check and _without_additions(span) != Span.FromString(stream.span(number, position)):
+            bare = _without_additions(span) if takes_results else span
+            if check and bare != Span.FromString(stream.span(number, position)):
                 self.broken("a span was changed", f"trace {number}")
-        for scorer, kind, detail in _outcomes(span) if is_late or position == 0 else ():
+        for scorer, kind, detail in _outcomes(span) if takes_results else ():
             if scorer == sessions.SCORER:
                 if check:
                     self.sessions.note(number, kind, detail)
@@ -148,9 +163,17 @@ class Ledger:
             slot = number * _SLOTS + _OUTCOME[scorer]
             yield slot
             if check:
-                self.outcomes[scorer, kind] += not self._copies[slot]
+                if not self._copies[slot]:
+                    self._tally(number, scorer, kind)
                 if not self._is_right(number, scorer, kind, detail):
                     self.broken(f"{scorer} has an outcome that it should not", f"trace {number}: {kind} {detail!r}")
+
+    def _tally(self, number, scorer, kind):
+        if scorer == "safety":
+            self.verdicts_in_a_row = self.verdicts_in_a_row + 1 if kind == "score" else 0
+            if kind == "skip" and number < self._starved_below:
+                kind = "skip for want of capacity"
+        self.outcomes[scorer, kind] += 1
 
     def _is_right(self, number, scorer, kind, detail):
         if not sampled(number, scorer):
@@ -187,8 +210,6 @@ class Ledger:
 
 
 def _without_additions(span):
-    if span.parent_span_id:
-        return span
     bare = Span()
     bare.CopyFrom(span)
     del bare.events[:], bare.attributes[:]

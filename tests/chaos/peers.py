@@ -80,6 +80,7 @@ class ChaosJudge(Provider):
         self.calls.clear()
         self.met[self.mode] += 1
         number = int(re.search(r"ticket (\d+)", call.prompt)[1])
+        self._ledger.judge_asked(has_room=self.mode in (None, "nonsense"))
         if self.mode == "hang":
             return Reply(delay=3600)
         if self.mode == "throttle" or (self.mode == "limit" and not self._admits()):

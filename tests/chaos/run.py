@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import re
+import signal
 import statistics
 import time
 from collections import Counter
@@ -21,6 +23,7 @@ from tests.support.servers import wait_until
 MEMORY_MB = 256
 _GROWTH_MB = 40
 _CALM_RATE = 800
+_FULL_COVERAGE = 30  # verdicts with no skip or error between them
 _SPARED = 0.2  # the last part of a run has no restarts, which would hide a leak
 
 
@@ -43,7 +46,7 @@ def chaos_collector(folder, backend, judge, environment=None, **settings):
 def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
     ledger, clock_file = Ledger(), folder / "clock"
     clock_file.write_bytes(bytes(8))
-    shim = {"PYTHONPATH": str(Path(__file__).with_name("clock")), "CHAOS_CLOCK_FILE": str(clock_file)}
+    shim = {"PYTHONPATH": str(Path(__file__).with_name("shim")), "CHAOS_CLOCK_FILE": str(clock_file)}
     memory = []  # the share of the run that has passed, and MB
 
     def note(text):
@@ -58,7 +61,7 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
         collector = chaos_collector(folder, backend, judge, shim, memory_mb=MEMORY_MB, trace_timeout_seconds=timeout)
         stack.callback(collector.kill)
         collector.start()
-        idle, start = collector.memory() / 1e6, time.monotonic()
+        idle, in_use, start = collector.memory() / 1e6, _mb_in_use(collector), time.monotonic()
         with contextlib.ExitStack() as storm:
             stream = Stream(collector, ledger, rate)
             storm.callback(stream.close)
@@ -73,9 +76,9 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
                         memory.append((passed, collector.memory() / 1e6))
                 time.sleep(0.25)
         parked = _settle(collector, backend, ledger)
-        at_rest = collector.memory() / 1e6
+        at_rest, kept = collector.memory() / 1e6, _mb_in_use(collector) - in_use
 
-    medians = _check_memory(memory, idle, at_rest, ledger)
+    medians = _check_memory(memory, idle, kept, ledger)
     if "Traceback" in collector.log:
         ledger.broken("the log has a traceback", collector.log[collector.log.index("Traceback") :][:2000])
     if ledger.lost_to_damage()[0] and "damaged" not in collector.log:
@@ -99,6 +102,7 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
         "backend calls": dict(backend.met),
         "judge calls": dict(judge.met),
         "MB idle, at peak and at rest": (round(idle), round(max(size for _, size in memory)), round(at_rest)),
+        "more MB in use at rest than when idle": round(kept),
         "median MB by part of the run": medians,
     }
     return Report(ledger.audit(), figures)
@@ -106,12 +110,12 @@ def run(folder, *, seconds, seed, rate, protocol="http", say=lambda text: None):
 
 def _settle(collector, backend, ledger):
     """Gives the number of spans that were parked."""
-    backend.poisoned_until, calm_since, verdicts = ledger.traces, time.monotonic(), ledger.outcomes["safety", "score"]
+    backend.poisoned_until, calm_since, ledger.verdicts_in_a_row = ledger.traces, time.monotonic(), 0
 
     def has_recovered():
         time.sleep(0.2)
         is_old_work_done = collector.metric("oldest_span_age_seconds") < time.monotonic() - calm_since - 1
-        return is_old_work_done and ledger.outcomes["safety", "score"] > verdicts
+        return is_old_work_done and ledger.verdicts_in_a_row >= _FULL_COVERAGE
 
     try:
         # Traffic goes on, because a span is known for poison only while others get through.
@@ -135,10 +139,19 @@ def wait_for_sessions(ledger):
         wait_until(lambda: not ledger.missing_sessions(), 30)
 
 
-def _check_memory(samples, idle, at_rest, ledger):
+def _mb_in_use(collector):
+    def answers():
+        return re.findall(r"bytes in use: (\d+)\n", collector.log)
+
+    before = len(answers())
+    collector.process.send_signal(signal.SIGUSR1)
+    return int(wait_until(lambda: answers()[before:])[0]) / 1e6
+
+
+def _check_memory(samples, idle, kept, ledger):
     """Under its cap, and no higher late than early: across restarts, and within the last life.
 
-    A run may end in an outage, with the queues full. That is no leak if they give the memory back.
+    A run may end in an outage, with the queues full. That is no leak if the memory is not `kept` in use.
     """
     spared = 1 - _SPARED
     parts = [(0.2, 0.4), (0.6, spared), (spared + _SPARED / 4, spared + _SPARED / 2), (1 - _SPARED / 4, 1)]
@@ -147,6 +160,6 @@ def _check_memory(samples, idle, at_rest, ledger):
     ]
     if (peak := max(size for _, size in samples)) > idle + MEMORY_MB:
         ledger.broken("memory passed its cap", f"{peak:.0f} MB")
-    if medians[1] > medians[0] + _GROWTH_MB or min(medians[3], at_rest) > medians[2] + _GROWTH_MB:
-        ledger.broken("memory is not flat", [*medians, round(at_rest)])
+    if medians[1] > medians[0] + _GROWTH_MB or min(medians[3] - medians[2], kept) > _GROWTH_MB:
+        ledger.broken("memory is not flat", [*medians, round(kept)])
     return medians

@@ -60,6 +60,22 @@ def test_the_ledger_notices_a_broken_promise(exports, verdicts, problem):
     assert list(extra) == [problem]
 
 
+def test_a_judge_may_skip_only_what_came_while_its_provider_had_no_room():
+    def tallied(*events):
+        ledger, spans = Ledger(), graded(JUDGED, safety=None)
+        spans[0].attributes.extend(pairs({"tracegrade.skipped.safety": "overloaded"}))
+        for event in events:
+            if event == "sent":
+                ledger.new_traces(JUDGED + 1)
+            for _ in range({"refused": 1, "answered": 30, "sent": 0}[event]):
+                ledger.judge_asked(has_room=event == "answered")
+        ledger.exported(spans)
+        return [kind for scorer, kind in ledger.outcomes if scorer == "safety"]
+
+    assert tallied("refused", "sent") == tallied("refused", "sent", "answered") == ["skip for want of capacity"]
+    assert tallied("sent", "answered") == tallied("refused", "answered", "sent", "answered") == ["skip"]
+
+
 def test_damage_excuses_only_the_requests_that_the_block_held():
     def lost(held):
         ledger = Ledger()

@@ -91,7 +91,7 @@ def test_downtime_does_not_expire_the_session_of_a_turn_that_waits_in_the_journa
 @pytest.mark.parametrize("step", [-(10**8), 10**8])
 def test_a_step_of_the_clock_changes_no_session_s_age(serve, backend, tmp_path, step):
     (clock := tmp_path / "clock").write_bytes(bytes(8))
-    shim = {"PYTHONPATH": str(Path(chaos.__file__).with_name("clock")), "CHAOS_CLOCK_FILE": str(clock)}
+    shim = {"PYTHONPATH": str(Path(chaos.__file__).with_name("shim")), "CHAOS_CLOCK_FILE": str(clock)}
     collector = serve(backend, code=STORY, environment=shim, session_idle_seconds=0.1, session_ttl_seconds=3600)
     first, *old = (rag(answer, session=f"chat-{answer}") for answer in ("one", "old-1", "old-2"))
     collector.send([*first, *old[0], *old[1]])
