@@ -1,6 +1,5 @@
 """Puts the stages together, runs them, and shuts them down in order."""
 
-import gc
 import os
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
@@ -22,6 +21,7 @@ from tracegrade_collector.settings import Settings
 from tracegrade_collector.store.disk.data_dir import exclusive
 from tracegrade_collector.store.opening import open_store
 from tracegrade_collector.supervision import Supervisor, keep_running
+from tracegrade_collector.system.reclaim import reclaim_memory
 from tracegrade_collector.system.tuning import tune_allocator, tune_scheduler
 from tracegrade_collector.telemetry.metrics import Metrics
 
@@ -64,9 +64,6 @@ async def _serve(settings: Settings, until: Callable[[Running], Awaitable[None]]
     async with AsyncExitStack() as stack:
         collector = _Collector(settings, stack)
         await collector.start(wrap)
-        # What start-up made lives for good, and spans make no cycles.
-        gc.freeze()
-        gc.set_threshold(50_000, 20, 20)
         await collector.supervisor.run([collector.live(until), *(loop() for loop in collector.loops)])
 
 
@@ -87,7 +84,10 @@ class _Collector:
             stack.callback(self._scoring.close)
         self._pipeline: Pipeline | None = None
         self._stopping = False
-        self.loops: list[Callable[[], Coroutine[Any, Any, None]]] = [self._store.run]
+        self.loops: list[Callable[[], Coroutine[Any, Any, None]]] = [
+            self._store.run,
+            partial(keep_running, "memory", reclaim_memory),
+        ]
 
     async def start(self, wrap: Wrap | None) -> None:
         # Imported here, while the first worker loads the scorers.

@@ -24,7 +24,6 @@ from tracegrade_collector.store import SCORES, TRACE_LOGS, TURNS, Assigned, Inte
 from tracegrade_collector.store.base import Store
 from tracegrade_collector.store.formats import Gap, Loss
 from tracegrade_collector.supervision import contained, keep_running, report, spawn
-from tracegrade_collector.system.reclaim import Reclaimer
 from tracegrade_collector.table.table import TraceTable
 from tracegrade_collector.table.trace import Phase
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -111,13 +110,11 @@ class Pipeline:
 
     async def _read(self) -> None:
         last_tick = last_sweep = 0.0
-        reclaimer = Reclaimer()
         while True:
             lanes = self._lanes_with_room()
             values = await self._store.read(_TICK if Signal.TRACES in lanes else _PAUSE, lanes, self._router.rate)
             self._is_routing = True
             for value in values:
-                reclaimer.routed += value.size if isinstance(value, Record) else 0
                 await self._take(value)
                 self._dispatcher.run()
             self._is_routing = False
@@ -130,7 +127,6 @@ class Pipeline:
             if now == last_tick and now - last_sweep >= 1:
                 last_sweep = now
                 self._sweep(now)
-                reclaimer.sweep()
 
     def _lanes_with_room(self) -> list[str]:
         lanes: list[str] = [signal for signal in _SIDE_SIGNALS if self._router.has_room_for(signal)]

@@ -1,1 +1,1 @@
-"""What the collector asks of the operating system: child processes, limits on CPU time, and tuning."""
+"""What the collector asks of the operating system: child processes, limits on CPU time, memory, and tuning."""
