@@ -1,9 +1,10 @@
 """Joins the parts of `feedback/` to the table, the journal and the store of results."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 
+from tracegrade.otlp.groups import LazyGroup, Origin, items_of, join
 from tracegrade.traces import Trace
 from tracegrade_collector.feedback.desk import Desk
 from tracegrade_collector.feedback.diagnoses import Diagnoses
@@ -16,7 +17,7 @@ from tracegrade_collector.scoring.service import ScoringService
 from tracegrade_collector.settings import Settings
 from tracegrade_collector.store import SCORED
 from tracegrade_collector.store.base import Store
-from tracegrade_collector.supervision import keep_running
+from tracegrade_collector.supervision import contained, keep_running
 from tracegrade_collector.table.table import TraceTable
 from tracegrade_collector.table.trace import LiveTrace
 from tracegrade_collector.telemetry.metrics import Metrics
@@ -42,9 +43,27 @@ class FeedbackStage:
             settings, store, table, scoring, chain, self.desk.ledger.values, self._settle, metrics
         )
         self.finder = RootFinder(self.desk.note_roots) if results.keeps else None
+        self._small: dict[Origin, list[tuple[bytes, bytes]]] = {}  # spans, each after its trace id
 
     async def run(self) -> None:
         await asyncio.gather(keep_running("feedback", self.desk.run), keep_running("feedback", self.diagnoses.run))
+
+    def find_roots_soon(self, groups: Sequence[LazyGroup], trace_ids: Sequence[bytes]) -> None:
+        """In a small request that passes. Those of one turn of the event loop cost little more together than one."""
+        if not self._small:
+            asyncio.get_running_loop().call_soon(self._find_roots)
+        for trace_id, (origin, span) in zip(trace_ids, items_of(groups), strict=True):
+            self._small.setdefault(origin, []).append((trace_id, span))
+
+    def _find_roots(self) -> None:
+        small, self._small = self._small, {}
+        groups = [(origin, [span for _, span in spans]) for origin, spans in small.items()]
+        trace_ids = [trace_id for spans in small.values() for trace_id, _ in spans]
+        payload, among = join(groups), set(trace_ids)
+        assert self.finder
+        with contained("feedback"):
+            genai = self._scoring.active.clues.find(payload, groups, trace_ids, among)
+            self.finder.see(groups, len(payload), trace_ids, among, genai)
 
     def finished(self, trace: LiveTrace) -> None:
         is_wanted = trace.keep is not False or self.diagnoses.names

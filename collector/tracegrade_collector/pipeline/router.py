@@ -34,6 +34,7 @@ from tracegrade_collector.telemetry.metrics import Metrics
 
 _Placed = tuple[int, bytes, tuple[Origin, bytes]]  # a span, after its index in its record and its trace id
 _MAX_FORWARDING = 2048
+_SMALL_BYTES = 2**14
 _ID_BYTES = 130  # of a trace id in a set
 
 
@@ -166,6 +167,9 @@ class Router:
         """Of the traces that the table does not know, those that go to it and the ordinary ones. The rest pass."""
         clues, finder = self._scoring.active.clues, self._feedback.finder
         sampled = self._sample(unknown)
+        if finder and not sampled and len(payload) < _SMALL_BYTES and unknown.issuperset(trace_ids):
+            self._feedback.find_roots_soon(groups, trace_ids)
+            return set(), set()
         blind = _below(1 if self._settings.keep_rate < 1 else clues.blind_rate, sampled)
         unsure = (unknown if finder else sampled) - blind
         genai = clues.find(payload, groups, trace_ids, unsure) if unsure else set()
