@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 import msgspec
 
 from tracegrade_collector.results import Draw, Label, Root, Row, Verdict
-from tracegrade_collector.results.frame import Block, block_of
+from tracegrade_collector.results.columns import Columns
+from tracegrade_collector.results.frame import Block
 from tracegrade_collector.results.roots import PackedRoots, pack_roots
 from tracegrade_collector.results.vocabulary import Vocabulary
 
@@ -16,6 +17,7 @@ T = TypeVar("T")
 FORMAT = 1
 MAX_RATIONALE = 500  # characters
 _ITEMS = 400  # so that a batch fits in a Kafka record of the usual megabyte
+_FEW = 40
 
 
 class Notice(msgspec.Struct, array_like=True):
@@ -53,23 +55,26 @@ def batches_of(
     draws: Sequence[Draw] = (),
     notices: Sequence[Notice] = (),
 ) -> Iterator[Batch]:
-    now = time.time()
-    for part in _in_parts(rows):
-        rationales = [
-            (row.key, score.name, score.rationale[:MAX_RATIONALE])
-            for row in part
-            for score in row.scores
-            if score.rationale and score.verdict == Verdict.FAILED
-        ]
+    now, few_rows = time.time(), _in_parts(rows, _FEW)
+    for first in few_rows:
+        columns, rationales = Columns(), []
+        for few in chain([first], islice(few_rows, _ITEMS // _FEW - 1)):
+            columns.add(few)
+            rationales += [
+                (row.key, score.name, score.rationale[:MAX_RATIONALE])
+                for row in few
+                for score in row.scores
+                if score.rationale and score.verdict == Verdict.FAILED
+            ]
         # Whoever reads a row then finds its rationales too.
         yield from (Batch(now, FORMAT, rationales=some) for some in _in_parts(rationales))
-        yield Batch(now, FORMAT, block=block_of(part, vocabulary))
+        yield Batch(now, FORMAT, block=columns.block(vocabulary))
     yield from (Batch(now, FORMAT, roots=pack_roots(some)) for some in _in_parts(roots))
     yield from (Batch(now, FORMAT, labels=some) for some in _in_parts(labels))
     yield from (Batch(now, FORMAT, draws=[draw]) for draw in draws)
     yield from (Batch(now, FORMAT, notices=some) for some in _in_parts(notices))
 
 
-def _in_parts(items: Iterable[T]) -> Iterator[list[T]]:
+def _in_parts(items: Iterable[T], size: int = _ITEMS) -> Iterator[list[T]]:
     rest = iter(items)
-    return iter(lambda: list(islice(rest, _ITEMS)), [])
+    return iter(lambda: list(islice(rest, size)), [])

@@ -1,19 +1,16 @@
 """Rows as columns of numbers, so that a million of them need no Python object each."""
 
 import math
-import struct
 from array import array
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from enum import StrEnum
-from itertools import compress, repeat
-from operator import attrgetter
+from itertools import compress
 from typing import Any
 
 import msgspec
 
-from tracegrade.assessments import OTHER
-from tracegrade_collector.results import SERVICE, Row, Score, Verdict
-from tracegrade_collector.results.vocabulary import Vocabulary, digest_of
+from tracegrade_collector.results import SERVICE, Verdict
+from tracegrade_collector.results.vocabulary import digest_of
 
 _MAX_CODE = 2**16 - 1
 _ID = 16
@@ -35,18 +32,17 @@ class Field(StrEnum):
 
 
 Name = tuple[Field, str]  # with the name of the attribute or the scorer
-_TEXTS = (Field.ATTRIBUTE, Field.VERSION, Field.CATEGORY)
-_OF_SCORES = (Field.VERDICT, Field.SAMPLED, Field.RATE, Field.NUMBER, Field.VERSION, Field.CATEGORY)
-_BLANKS: dict[Field, "array[Any]"] = {
+TEXTS = (Field.ATTRIBUTE, Field.VERSION, Field.CATEGORY)
+OF_SCORES = (Field.VERDICT, Field.SAMPLED, Field.RATE, Field.NUMBER, Field.VERSION, Field.CATEGORY)
+BLANKS: dict[Field, "array[Any]"] = {
     Field.KEY: array("Q", [0]),
     Field.TIME: array("d", [0]),
     Field.VERDICT: array("B", [0]),
     Field.SAMPLED: array("B", [0]),
     Field.RATE: array("f", [0]),
     Field.NUMBER: array("d", [math.nan]),
-    **{field: array("H", [0]) for field in _TEXTS},
+    **{field: array("H", [0]) for field in TEXTS},
 }
-_NO_SCORE = Score("", Verdict.NONE, sampled=False, rate=0)
 
 
 class Block(msgspec.Struct, array_like=True):
@@ -60,46 +56,6 @@ class Block(msgspec.Struct, array_like=True):
 
     def __len__(self) -> int:
         return len(self.trace_ids) // _ID
-
-
-def block_of(rows: Sequence[Row], vocabulary: Vocabulary) -> Block:
-    keys = [row.key for row in rows]
-    cells: dict[Name, list[Any]] = {(Field.KEY, ""): keys, (Field.TIME, ""): [row.time for row in rows]}
-    attributes = [row.attributes for row in rows]
-    for key in sorted(set().union(*attributes)):
-        cells[Field.ATTRIBUTE, key] = list(map(dict.get, attributes, repeat(key)))
-    scorers: dict[str, list[Score]] = {}
-    for position, row in enumerate(rows):
-        for score in row.scores:
-            if score.name not in scorers:
-                scorers[score.name] = [_NO_SCORE] * len(rows)
-            scorers[score.name][position] = score
-    for name, scores in scorers.items():
-        if vocabulary.has_room_for(name):
-            cells |= {(field, name): list(map(attrgetter(field), scores)) for field in _OF_SCORES}
-
-    columns, rare_keys, rare_digests = [], array("Q"), array("I")
-    for (field, name), values in cells.items():
-        texts: list[str] = []
-        if field in _TEXTS:
-            if not any(seen := [text for text in dict.fromkeys(values) if text is not None]):
-                continue
-            texts = seen if field is Field.VERSION else vocabulary.shared((field, name), seen, values)
-            codes = {None: 0} | {text: code for code, text in enumerate(texts, 1)}
-            if rare := {text: digest_of((field, name), text) for text in seen if text not in codes}:
-                rare_keys.extend(compress(keys, map(rare.__contains__, values)))
-                rare_digests.extend(rare[text] for text in values if text in rare)
-                if field is Field.CATEGORY and OTHER not in codes:
-                    texts.append(OTHER)
-                codes |= dict.fromkeys(rare, texts.index(OTHER) + 1 if field is Field.CATEGORY else 0)
-            if not texts:
-                continue
-            values = list(map(codes.__getitem__, values))
-        elif field is Field.NUMBER:
-            values = [math.nan if number is None else number for number in values]
-        # An array would take twice as long to fill.
-        columns.append((field, name, texts, struct.pack(f"{len(rows)}{_BLANKS[field].typecode}", *values)))
-    return Block(b"".join([row.trace_id for row in rows]), columns, rare_keys.tobytes(), rare_digests.tobytes())
 
 
 class Frame:
@@ -122,9 +78,9 @@ class Frame:
 
     def cells(self, field: Field, name: str = "") -> "array[Any]":
         if (cells := self._cells.get((field, name))) is None:
-            cells = self._cells[field, name] = _BLANKS[field][:0]
+            cells = self._cells[field, name] = BLANKS[field][:0]
         if missing := len(self) - len(cells):
-            cells += _BLANKS[field] * missing
+            cells += BLANKS[field] * missing
         return cells
 
     def texts(self, field: Field, name: str) -> list[str]:
@@ -141,14 +97,14 @@ class Frame:
         if wanted is not None and 0 not in wanted:
             wanted = None
         for field, name, texts, data in block.columns:
-            new = array(_BLANKS[field].typecode, data)
+            new = array(BLANKS[field].typecode, data)
             if wanted:
                 new = array(new.typecode, compress(new, wanted))
-                if field in _TEXTS and not any(new):
+                if field in TEXTS and not any(new):
                     continue
             if texts:
                 known = self._codes.setdefault((field, name), {})
-                new = _recoded(new, [0, *(known.get(text) or _new_code(known, text) for text in texts)])
+                new = recoded(new, [0, *(known.get(text) or _new_code(known, text) for text in texts)])
             self.cells(field, name).extend(new)
         self.trace_ids += _chosen_ids(block.trace_ids, wanted) if wanted else block.trace_ids
         self._rare_keys.frombytes(block.rare_keys)
@@ -188,7 +144,7 @@ class Frame:
             for kept, later in pairs:
                 cells[kept] = cells[kept] or cells[later]
         for name in self.names(Field.VERDICT):
-            verdicts, sampled, *_ = columns = [self.cells(field, name) for field in _OF_SCORES]
+            verdicts, sampled, *_ = columns = [self.cells(field, name) for field in OF_SCORES]
             for kept, later in pairs:
                 # The later wins, but a skip takes the place of no score, nor a targeted result that of the sample's.
                 old, new = (verdicts[kept] in _SCORED, sampled[kept]), (verdicts[later] in _SCORED, sampled[later])
@@ -218,7 +174,7 @@ def _new_code(known: dict[str, int], text: str) -> int:
     return known.setdefault(text, len(known) + 1) if len(known) < _MAX_CODE else 0
 
 
-def _recoded(cells: "array[int]", codes: list[int]) -> "array[int]":
+def recoded(cells: "array[int]", codes: list[int]) -> "array[int]":
     if max(len(codes) - 1, *codes) < 256:  # then one byte of each cell is 0, and stays so
         return array("H", cells.tobytes().translate(bytes(codes).ljust(256)))
     return array("H", [codes[code] for code in cells])

@@ -197,7 +197,7 @@ class Keeper:
         return self._writer.write(list(batches), state)
 
     def _rows_of(self, traces: list[Scored]) -> Iterator[Row]:
-        """As they are needed, so that a block's rows are still in the CPU's cache when it is made."""
+        """As they are needed, so that rows are still in the CPU's cache when they go into columns."""
         labels = self._settings.metric_labels
         for scored in traces:
             try:
