@@ -34,7 +34,7 @@ from tracegrade_collector.telemetry.metrics import Metrics
 
 _Placed = tuple[int, bytes, tuple[Origin, bytes]]  # a span, after its index in its record and its trace id
 _MAX_FORWARDING = 2048
-_SMALL_BYTES = 2**14
+_SMALL_BYTES = 2**14  # of a request whose roots are looked for together with others'
 _ID_BYTES = 130  # of a trace id in a set
 
 

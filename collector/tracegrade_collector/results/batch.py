@@ -17,7 +17,7 @@ T = TypeVar("T")
 FORMAT = 1
 MAX_RATIONALE = 500  # characters
 _ITEMS = 400  # so that a batch fits in a Kafka record of the usual megabyte
-_FEW = 40
+_FEW = 40  # rows, whose objects fit in the CPU's cache
 
 
 class Notice(msgspec.Struct, array_like=True):

@@ -27,9 +27,6 @@ class Columns:
         self._cells: dict[Name, array[Any]] = {}
         self._codes: dict[Name, dict[str | None, int]] = defaultdict(lambda: defaultdict(count(1).__next__, {None: 0}))
 
-    def __len__(self) -> int:
-        return len(self._trace_ids)
-
     def add(self, rows: Sequence[Row]) -> None:
         self._extend(Field.KEY, "", [row.key for row in rows], len(rows))
         self._extend(Field.TIME, "", [row.time for row in rows], len(rows))
