@@ -6,14 +6,13 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import compress, count, repeat
-from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import astuple
 
 from tracegrade.assessments import OTHER
 from tracegrade_collector.results import Row, Score, Verdict
-from tracegrade_collector.results.frame import BLANKS, OF_SCORES, TEXTS, Block, Field, Name, recoded
+from tracegrade_collector.results.frame import OF_SCORES, TEXTS, Block, Field, Frame, Name, recoded
 from tracegrade_collector.results.vocabulary import Vocabulary, digest_of
 
 _NO_SCORE = Score("", Verdict.NONE, sampled=False, rate=0)
@@ -23,8 +22,7 @@ class Columns:
     """Takes rows a few at a time. Each few then reuses the memory of the last, which is still in the CPU's cache."""
 
     def __init__(self) -> None:
-        self._trace_ids: list[bytes] = []
-        self._cells: dict[Name, array[Any]] = {}
+        self._frame = Frame()  # for its cells alone, since not every text in `_codes` may be stored
         self._codes: dict[Name, dict[str | None, int]] = defaultdict(lambda: defaultdict(count(1).__next__, {None: 0}))
 
     def add(self, rows: Sequence[Row]) -> None:
@@ -43,36 +41,32 @@ class Columns:
             by_field = dict(zip(Score.__struct_fields__, zip(*map(astuple, scores), strict=True), strict=True))
             for field in OF_SCORES:
                 self._extend(field, name, by_field[field], len(rows))
-        self._trace_ids += [row.trace_id for row in rows]
+        self._frame.trace_ids += b"".join([row.trace_id for row in rows])
 
     def _extend(self, field: Field, name: str, values: Iterable[Any], size: int) -> None:
         if field in TEXTS:
             values = map(self._codes[field, name].__getitem__, values)
         elif field is Field.NUMBER:
             values = [math.nan if number is None else number for number in values]
-        cells = self._padded(field, name)
+        cells = self._frame.cells(field, name)
         cells.frombytes(struct.pack(f"{size}{cells.typecode}", *values))  # `extend` would take twice as long
 
-    def _padded(self, field: Field, name: str) -> "array[Any]":
-        if (cells := self._cells.get((field, name))) is None:
-            cells = self._cells[field, name] = BLANKS[field][:0]
-        if missing := len(self._trace_ids) - len(cells):
-            cells += BLANKS[field] * missing
-        return cells
-
     def block(self, vocabulary: Vocabulary) -> Block:
-        block = Block(b"".join(self._trace_ids), [])
-        of_rows = sorted((name for name in self._cells if name[0] not in OF_SCORES), key=itemgetter(1))
-        of_scores = [name for name in self._cells if name[0] in OF_SCORES and vocabulary.has_room_for(name[1])]
-        for name in of_rows + of_scores:
+        frame = self._frame
+        names = [(Field.KEY, ""), (Field.TIME, "")]
+        names += [(Field.ATTRIBUTE, key) for key in sorted(frame.names(Field.ATTRIBUTE))]
+        for scorer in filter(vocabulary.has_room_for, frame.names(Field.VERDICT)):
+            names += [(field, scorer) for field in OF_SCORES]
+        block = Block(bytes(frame.trace_ids), [])
+        for name in names:
             if name[0] in TEXTS:
                 self._put_texts(name, block, vocabulary)
             else:
-                block.columns.append((*name, [], self._padded(*name).tobytes()))
+                block.columns.append((*name, [], frame.cells(*name).tobytes()))
         return block
 
     def _put_texts(self, name: Name, block: Block, vocabulary: Vocabulary) -> None:
-        field, cells = name[0], self._padded(*name)
+        field, cells = name[0], self._frame.cells(*name)
         if not any(seen := [text for text in self._codes[name] if text is not None]):
             return
         in_cells = (seen[code - 1] for code in cells if code)
@@ -80,7 +74,7 @@ class Columns:
         if len(texts) < len(seen):
             codes = {text: code for code, text in enumerate(texts, 1)}
             rare = {code: digest_of(name, text) for code, text in enumerate(seen, 1) if text not in codes}
-            keys = compress(self._cells[Field.KEY, ""], map(rare.__contains__, cells))
+            keys = compress(self._frame.cells(Field.KEY), map(rare.__contains__, cells))
             block.rare_keys += array("Q", keys).tobytes()
             block.rare_digests += array("I", [rare[code] for code in cells if code in rare]).tobytes()
             if field is Field.CATEGORY and OTHER not in codes:

@@ -34,7 +34,7 @@ class Field(StrEnum):
 Name = tuple[Field, str]  # with the name of the attribute or the scorer
 TEXTS = (Field.ATTRIBUTE, Field.VERSION, Field.CATEGORY)
 OF_SCORES = (Field.VERDICT, Field.SAMPLED, Field.RATE, Field.NUMBER, Field.VERSION, Field.CATEGORY)
-BLANKS: dict[Field, "array[Any]"] = {
+_BLANKS: dict[Field, "array[Any]"] = {
     Field.KEY: array("Q", [0]),
     Field.TIME: array("d", [0]),
     Field.VERDICT: array("B", [0]),
@@ -78,9 +78,9 @@ class Frame:
 
     def cells(self, field: Field, name: str = "") -> "array[Any]":
         if (cells := self._cells.get((field, name))) is None:
-            cells = self._cells[field, name] = BLANKS[field][:0]
+            cells = self._cells[field, name] = _BLANKS[field][:0]
         if missing := len(self) - len(cells):
-            cells += BLANKS[field] * missing
+            cells += _BLANKS[field] * missing
         return cells
 
     def texts(self, field: Field, name: str) -> list[str]:
@@ -97,7 +97,7 @@ class Frame:
         if wanted is not None and 0 not in wanted:
             wanted = None
         for field, name, texts, data in block.columns:
-            new = array(BLANKS[field].typecode, data)
+            new = array(_BLANKS[field].typecode, data)
             if wanted:
                 new = array(new.typecode, compress(new, wanted))
                 if field in TEXTS and not any(new):
